@@ -1,0 +1,1 @@
+"""Every quantity that is a function of stored results alone. No torch."""

@@ -1,0 +1,95 @@
+"""What moved the margin: attention, the MLP, or a change of competitor."""
+
+import numpy as np
+import xarray as xr
+from sklearn.linear_model import LinearRegression
+from sklearn.metrics import r2_score
+
+from ..errors import TrajectoryError, check_choice
+from ..results.provenance import provenance
+from ..results.schema import Array, objects, require
+from .margins import Contest, with_options
+from .statistics import bootstrap, ratio, with_bounds
+
+
+def step_terms(contest: Contest, score: Array, embedding_score: Array, stage_score: Array, stages: list[str]) -> dict[str, Array]:
+    """Each component's change of the margin over (prompt, layer). They add up to the drift."""
+    at = {stage: contest.margin(stage_score[:, :, i]) for i, stage in enumerate(stages)}
+    margin = contest.margin(score)
+    earlier = np.concatenate([contest.embedding_margin(embedding_score), margin[:, :-1]], 1)
+    previous = contest.margin(np.concatenate([embedding_score[:, None], score[:, :-1]], 1))
+    translated = at.get("translated", previous)
+    start, end = at.get("input", translated), at.get("mlp", margin)
+    terms = {"attention": at["attention"] - start}
+    if "mlp_alone" in at:  # parallel branches have no order, so take the mean of both
+        terms["attention"] = (terms["attention"] + end - at["mlp_alone"]) / 2
+    if "cross_attention" in at:
+        terms["cross_attention"] = at["cross_attention"] - at["attention"]
+    terms["mlp"] = end - start - sum(terms.values())
+    terms["switch"] = previous - earlier
+    if "input" in at:
+        terms["edit"] = start - translated + margin - end
+    if "translated" in at:
+        terms["lens"] = translated - previous
+    return terms
+
+
+def decompose(run: xr.Dataset, method: str = "step") -> xr.DataArray:
+    """What each component did to the margin, over (prompt, layer, component), in logits.
+
+    With ``"step"``, `attention` and `mlp` are the changes of the margin across each sublayer against
+    the competitor at the block's output, and `switch` is what changing to that competitor did. Where
+    they apply there are also `cross_attention`, `edit` (what a hook wrote to the stream) and `lens`
+    (the change of a tuned lens's translator). The components add up to `run.drift`.
+
+    With ``"direct"``, each is the direct logit attribution of a branch's output, with the final norm
+    scale and competitor held fixed. With the embeddings' and biases' share they add up to the final
+    margin before any soft cap.
+
+    Example:
+        >>> terms = tlt.decompose(run)
+        >>> bool(abs(terms.sum("component") - run.drift).max() < 1e-6)
+        True
+    """
+    check_choice("method", method, ("step", "direct"))
+    run = require(run)
+    if method == "direct" or "table_term" in run:
+        name = "direct_term" if method == "direct" else "table_term"
+        run = with_options(run, name) if method == "direct" else run
+        values, components = run[name].values.astype(float), list(run["component"].values)
+    else:
+        run = with_options(run, "stage_score")
+        score, embedding, staged = (run[name].values for name in ("score", "embedding_score", "stage_score"))
+        terms = step_terms(Contest.of(run), score, embedding, staged, list(run["stage"].values))
+        values, components = np.stack(list(terms.values()), -1), list(terms)
+    coords = {"prompt": run["prompt"].values, "layer": run["layer"].values, "component": objects(components)}
+    return xr.DataArray(values, coords, list(coords), "term", provenance("terms", run, method=method))
+
+
+def drift_regression(run: xr.Dataset, *, test_share: float = 0.3, seed: int = 0) -> xr.Dataset:
+    """The paper's check: drift regressed on the attention and MLP terms, from layer 1.
+
+    Gives `r2` on held-out prompts with its interval, each `coefficient`, and the `intercept`. What
+    it misses is the `switch` term, which `decompose` gives exactly.
+
+    Example:
+        >>> r2 = float(tlt.drift_regression(run).r2)
+    """
+    terms = decompose(run)
+    names = [name for name in terms["component"].values if name.endswith(("attention", "mlp"))]
+    x, y = terms.sel(component=names).values[:, 1:], require(run)["drift"].values[:, 1:]
+    n_test = round(test_share * len(x))
+    if not 0 < n_test < len(x) or x.shape[1] == 0:
+        raise TrajectoryError(f"{len(x)} prompt(s) of {y.shape[1] + 1} layer(s) cannot be split with test_share={test_share}.")
+    test, train = np.split(np.random.default_rng(seed).permutation(len(x)), [n_test])
+    fit = LinearRegression().fit(x[train].reshape(-1, len(names)), y[train].ravel())
+    truth, predicted = y[test], x[test] @ fit.coef_ + fit.intercept_
+    errors, sums, squares = ((truth - predicted) ** 2).sum(1), truth.sum(1), (truth**2).sum(1)
+
+    def r2(counts: Array) -> Array:
+        return 1 - ratio(counts @ errors, counts @ squares - (counts @ sums) ** 2 / truth.size)
+
+    estimate = np.r_[r2_score(truth.ravel(), predicted.ravel()), bootstrap([n_test], r2, seed)]
+    variables = with_bounds("r2", (), estimate) | {"coefficient": (("component",), fit.coef_)}
+    attrs = provenance("drift_regression", run, test_share=test_share, seed=seed)
+    return xr.Dataset(variables | {"intercept": ((), fit.intercept_)}, {"component": objects(names)}, attrs)

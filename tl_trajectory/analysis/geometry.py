@@ -1,0 +1,136 @@
+"""Dataset-level geometry of logit updates: centroids, coherence, rotation and span maps."""
+
+import numpy as np
+import xarray as xr
+from numpy.lib.stride_tricks import sliding_window_view
+
+from ..errors import check_count, listing, warn
+from ..results.provenance import provenance
+from ..results.schema import Array, Variables, with_variables
+from .groups import By, Groups
+from .states import Sums, from_layer_zero, squares, updates, with_states
+from .statistics import cosine, mean_interval, nanmean, ratio, with_bounds
+
+BY_GROUP, BY_PROMPT, BY_SPAN = ("group", "layer"), ("prompt", "layer"), ("group", "start", "end")
+
+
+def baseline_names(run: xr.Dataset, center: bool) -> dict[str, str]:
+    """The scalar baselines that a run has, each with the variable that holds it."""
+    names = {"kl": "kl", "kl_to_last": "kl_to_last", "hidden_cosine": "hidden_cosine"}
+    names["logit_cosine"] = "centered_logit_cosine" if center else "logit_cosine"
+    return {name: stored for name, stored in names.items() if stored in run}
+
+
+def aggregate(
+    run: xr.Dataset, *, by: By = None, center: bool = True, width: int = 4, resamples: int = 300, seed: int = 0
+) -> xr.Dataset:
+    """The geometry of the logit updates ``z(l) − z(l−1)`` in each group. What is undefined is NaN.
+
+    Over (group, layer): `coherence` (mean cosine with the centroid), `held_out_coherence` (with the
+    centroid of the other prompts) and `update_size`, each with an interval; `sign_flip_coherence`, the
+    control; `centroid_size`, `cumulative_size`, `rotation` in degrees, the `fragile` and `critical`
+    windows as masks, and the baselines' means. Over (group, start, end): `span_magnitude`,
+    `span_cosine` and `span_mean`. Over (prompt, layer): `agreement` and `held_out_agreement`. In
+    compact coordinates: `centroid`, `cumulative`, and `direction` (the mean unit update).
+
+    Args:
+        run: A run with states; a folder's is streamed.
+        by: One or more metadata fields, or a labelling such as `regimes` gives.
+        center: Remove each update's mean over the vocabulary, which changes no prediction.
+            False is the paper to the letter.
+        width: Of the fragile and critical windows.
+        resamples: For the intervals.
+        seed: For the intervals and the signs.
+
+    Example:
+        >>> geometry = tlt.aggregate(run, by="subject")
+        >>> geometry.span_cosine.dims
+        ('group', 'start', 'end')
+    """
+    check_count("width", width)
+    check_count("resamples", resamples, 2)
+    (run,) = with_states([run], center)
+    groups = Groups.of(run, by)
+    n, n_layers, n_axes = run["state"].shape
+    sums, directions = (Sums.empty(len(groups.names), n_layers - 1, n_axes + 1) for _ in range(2))
+    size, dot = np.empty((2, n, n_layers - 1))
+    for rows, update in updates(run, center):
+        sums.add(groups.index[rows], update)
+        size[rows] = np.sqrt(squares(update))
+        update /= np.where(size[rows] > 0, size[rows], 1)[..., None]
+        directions.add(groups.index[rows], update)
+    for rows, update in updates(run, center):
+        dot[rows] = np.vecdot(update, sums.total[groups.index[rows]])
+    total = squares(sums.total)[groups.index]
+    others = total - 2 * dot + size**2  # the squared length of the sum of the other prompts' updates
+    others[others <= 1e-12 * total] = 0
+    agreement, held_out = ratio(dot, size * np.sqrt(total)), ratio(dot - size**2, size * np.sqrt(others))
+    if len(alone := groups.names[groups.sizes == 1]):
+        warn(f"A group of one prompt has no coherence, so it is NaN for: {listing(alone)}.")
+        agreement[groups.sizes[groups.index] == 1] = np.nan
+    agreement, held_out, members = agreement.clip(-1, 1), held_out.clip(-1, 1), groups.members()
+    variables: Variables = {"n_prompts": (("group",), groups.sizes)}
+    each = from_layer_zero(np.stack([agreement, held_out, size], -1))
+    estimates = np.stack([mean_interval(each[rows], seed, resamples) for rows in members], 1)
+    for i, name in enumerate(("coherence", "held_out_coherence", "update_size")):
+        variables |= with_bounds(name, BY_GROUP, estimates[..., i])
+    signs = np.random.default_rng(seed).choice([-1, 1], each.shape[:2])
+    curves = {name: run[stored].values for name, stored in baseline_names(run, center).items()}
+    for name, values in {"sign_flip_coherence": each[..., 0] * signs, **curves}.items():
+        variables[name] = (BY_GROUP, np.stack([nanmean(values[rows]) for rows in members]))
+    moving = np.stack([(size[rows] > 0).sum(0) for rows in members])
+    variables["direction"] = ((*BY_GROUP, "axis"), from_layer_zero(ratio(directions.total, moving[..., None])))
+    variables |= _of_centroids(sums.mean, width)
+    variables["span_mean"] = (BY_SPAN, _span_means(run, members))
+    variables |= {"agreement": (BY_PROMPT, each[..., 0]), "held_out_agreement": (BY_PROMPT, each[..., 1])}
+    variables["prompt_group"] = (("prompt",), groups.names[groups.index])
+    layers = {name: run["layer"].values for name in ("layer", "start", "end")} | {"prompt": run["prompt"].values}
+    settings = {"center": int(center), "width": width, "resamples": resamples, "seed": seed, "by": list(groups.fields)}
+    attrs = provenance("geometry", run, basis=run["basis"].values[0], **settings)
+    return with_variables(xr.Dataset(coords=groups.coords({*variables, *layers, "axis"}) | layers, attrs=attrs), variables)
+
+
+def _of_centroids(centroid: Array, width: int) -> Variables:
+    cumulative = np.pad(centroid.cumsum(1), ((0, 0), (1, 0), (0, 0)))
+    rotation = from_layer_zero(np.degrees(np.arccos(cosine(centroid[:, :-1], centroid[:, 1:]))), 2)
+    magnitude, alignment = np.full((2, len(centroid), *[cumulative.shape[1]] * 2), np.nan)
+    for start in range(centroid.shape[1]):
+        change = centroid[:, start:].cumsum(1)
+        magnitude[:, start, start + 1 :] = np.sqrt(squares(change)) / np.arange(1, change.shape[1] + 1)
+        alignment[:, start, start + 1 :] = cosine(change, cumulative[:, -1:])
+    return {
+        "centroid": ((*BY_GROUP, "axis"), from_layer_zero(centroid)),
+        "centroid_size": (BY_GROUP, from_layer_zero(np.sqrt(squares(centroid)))),
+        "cumulative": ((*BY_GROUP, "axis"), cumulative),
+        "cumulative_size": (BY_GROUP, np.sqrt(squares(cumulative))),
+        "rotation": (BY_GROUP, rotation),
+        "fragile": (BY_GROUP, _window(rotation, width)),
+        "critical": (BY_GROUP, _window(-rotation, width)),
+        "span_magnitude": (BY_SPAN, magnitude),
+        "span_cosine": (BY_SPAN, alignment),
+    }
+
+
+def _window(values: Array, width: int) -> Array:
+    """For each group a mask of the window with the highest mean; empty where no window is defined."""
+    layer = np.arange(values.shape[1])
+    if width > len(layer):
+        return np.zeros(values.shape, bool)
+    means = np.nan_to_num(sliding_window_view(values, width, axis=1).mean(-1), nan=-np.inf)
+    start = means.argmax(1)[:, None]
+    mask: Array = (start <= layer) & (layer < start + width) & (means.max(1, keepdims=True) > -np.inf)
+    return mask
+
+
+def span_slopes(values: Array) -> Array:
+    """``(v(end) − v(start)) / (end − start)`` over (..., start, end); NaN unless start < end."""
+    layer = np.arange(values.shape[-1])
+    return ratio(values[..., None, :] - values[..., :, None], (layer - layer[:, None]).clip(0))
+
+
+def _span_means(run: xr.Dataset, members: list[Array]) -> Array:
+    mean = np.stack([run["mean_logit"].values[rows].mean(0) for rows in members])
+    if run.attrs["centered_weights"]:
+        warn("This model's unembedding is centred, so span_mean is undefined (NaN). Use tlt.load_model for it.")
+        mean[:] = np.nan
+    return span_slopes(mean)

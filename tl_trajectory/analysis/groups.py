@@ -1,0 +1,84 @@
+"""Splitting a result's prompts by metadata fields or by any labelling."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from ..errors import TrajectoryError, listing
+from ..results.schema import Array, objects
+
+By = str | xr.DataArray | Sequence[str | xr.DataArray] | None
+REGIMES = ("stable_correct", "stable_wrong", "unstable_correct", "unstable_wrong", "stable", "unstable")
+
+
+def field_values(result: Any, field: str | xr.DataArray) -> Array:
+    """One value for each prompt, from a field's name or from an array over `prompt`."""
+    ids = result["prompt"].values
+    if isinstance(field, xr.DataArray):
+        if field.dims != ("prompt",) or "prompt" not in field.coords:
+            raise TrajectoryError(f"A labelling must run over the prompt ids alone, but this one has {field.dims}.")
+        rows = field.indexes["prompt"].get_indexer(ids)
+        if (rows < 0).any():
+            raise TrajectoryError(f"The labelling lacks the prompts {listing(ids[rows < 0])}.")
+        values, field = field.values[rows], str(field.name)
+    else:
+        variables = result.variables if isinstance(result, xr.Dataset) else result.coords
+        fields = [name for name in variables if variables[name].dims == ("prompt",)]
+        name = next((name for name in (field, f"meta_{field}", str(field).lower()) if name in fields), None)
+        if name is None:
+            known = listing(result.attrs.get("metadata", fields), 20)
+            raise TrajectoryError(f"There is no field {field!r} with one value a prompt. The metadata fields are: {known}.")
+        values = result[name].values
+    if (missing := pd.isna(values)).any():
+        raise TrajectoryError(f"The field {field!r} is missing for {listing(ids[missing])}. Select the others with .sel.")
+    return values
+
+
+@dataclass(frozen=True)
+class Groups:
+    """A split of the prompts.
+
+    Attributes:
+        index: Each prompt's group.
+        names: Each group's name: its value, or its values joined by `` / ``.
+        fields: For each field, its value in each group.
+    """
+
+    index: Array
+    names: Array
+    fields: dict[str, Array]
+
+    @classmethod
+    def of(cls, result: Any, by: By) -> "Groups":
+        """Groups in sorted order; without `by`, the one group ``"all"``."""
+        given = [] if by is None else [by] if isinstance(by, str | xr.DataArray) else list(by)
+        if not given:
+            return cls(np.zeros(result.sizes["prompt"], int), objects(["all"]), {})
+        names = [field if isinstance(field, str) else str(field.name or "label") for field in given]
+        keys = list(zip(*(field_values(result, field).tolist() for field in given), strict=True))
+        try:
+            distinct = sorted(set(keys), key=lambda key: [(isinstance(value, str), value) for value in key])
+        except TypeError:
+            raise TrajectoryError(f"The values of {listing(names)} are not all strings or numbers.") from None
+        place = {key: i for i, key in enumerate(distinct)}
+        labels = objects(key[0] if len(key) == 1 else " / ".join(map(str, key)) for key in distinct)
+        fields = {name: objects(key[i] for key in distinct) for i, name in enumerate(names)}
+        return cls(np.array([place[key] for key in keys]), labels, fields)
+
+    @property
+    def sizes(self) -> Array:
+        """How many prompts each group has."""
+        return np.bincount(self.index, minlength=len(self.names))
+
+    def members(self) -> list[Array]:
+        """Each group's rows."""
+        return np.split(np.argsort(self.index, kind="stable"), np.cumsum(self.sizes)[:-1])
+
+    def coords(self, taken: Any = ()) -> dict[str, Any]:
+        """The `group` coordinate, and one for each field."""
+        fields = {f"meta_{name}" if name in taken or name == "group" else name: v for name, v in self.fields.items()}
+        return {"group": self.names, **{name: ("group", values) for name, values in fields.items()}}

@@ -1,0 +1,128 @@
+"""Margins, drift and boundary distance, from option scores."""
+
+import numpy as np
+import xarray as xr
+from scipy.special import logsumexp
+
+from ..errors import TrajectoryError, check_choice, listing
+from ..results.schema import Array, Variables, require, with_variables
+
+COMPETITORS = ("strongest", "final", "soft")
+
+
+def best(score: Array, rank: Array) -> Array:
+    """The top option of ``score[prompt, ..., option]``; a tie goes to the prompt's first."""
+    score = np.where(np.isnan(score), -np.inf, score)
+    rank = np.where(rank < 0, rank.shape[1], rank).reshape(len(rank), *[1] * (score.ndim - 2), -1)
+    return np.where(score == score.max(-1, keepdims=True), rank, rank.shape[-1] + 1).argmin(-1)
+
+
+def pick(score: Array, option: Array) -> Array:
+    """The scores of one option, which is given over the leading dimensions of `score`."""
+    index = option.reshape(option.shape + (1,) * (score.ndim - option.ndim))
+    return np.take_along_axis(score, index, -1)[..., 0]
+
+
+class Contest:
+    """Who competes with whom, for scores over (prompt, layer, option).
+
+    Attributes:
+        target: The answer, or without one the final choice, over prompt.
+        competitor: The option that the margin is taken against, over (prompt, layer).
+    """
+
+    def __init__(self, score: Array, rank: Array, answer: Array, rule: str = "strongest") -> None:
+        self.rank, self.rule = rank, rule
+        self.choice = best(score[:, -1], rank)
+        self.target = np.where(answer >= 0, answer, self.choice)
+        self.competitor = best(self._others(score), rank)
+        if rule == "final":
+            self.competitor = np.broadcast_to(self.competitor[:, -1:], self.competitor.shape)
+
+    @classmethod
+    def of(cls, run: xr.Dataset, rule: str | None = None) -> "Contest":
+        """The contest of a run, by default under the run's own competitor rule."""
+        rule = rule or run.attrs["competitor"]
+        return cls(run["score"].values, run["option_rank"].values, answer_index(run), rule)
+
+    def _others(self, score: Array) -> Array:
+        is_target = np.arange(score.shape[-1]) == self.target[:, None, None]
+        return np.where(is_target | np.isnan(score), -np.inf, score)
+
+    def margin(self, score: Array, competitor: Array | None = None) -> Array:
+        """The target's lead in any scores over (prompt, layer, option)."""
+        score = score.astype(np.float64)
+        if self.rule == "soft":
+            return pick(score, self.target) - logsumexp(self._others(score), axis=-1)
+        return pick(score, self.target) - pick(score, self.competitor if competitor is None else competitor)
+
+    def embedding_margin(self, embedding_score: Array) -> Array:
+        """The margin before block 0, over (prompt, 1)."""
+        score = embedding_score[:, None]
+        return self.margin(score, self.competitor[:, :1] if self.rule == "final" else best(self._others(score), self.rank))
+
+
+def answer_index(result: xr.Dataset) -> Array:
+    """Each prompt's answer as an index into `option`; -1 where there is none."""
+    index = {label: i for i, label in enumerate(result["option"].values)} | {"": -1}
+    if lost := set(result["answer"].values) - index.keys():
+        raise TrajectoryError(f"This run lacks the option {listing(lost)}. Select prompts, not options.")
+    return np.array([index[answer] for answer in result["answer"].values])
+
+
+def path_variables(margin: Array, start: Array) -> Variables:
+    """Margin, drift and boundary distance; `start` is the margin before block 0."""
+    dims = ("prompt", "layer")
+    return {
+        "margin": (dims, margin),
+        "drift": (dims, np.diff(margin, axis=1, prepend=start)),
+        "boundary": (dims, np.abs(margin)),
+    }
+
+
+def margin_variables(contest: Contest, score: Array, embedding_score: Array, labels: Array) -> Variables:
+    """The variables that depend on the competitor rule."""
+    competitor = np.where((contest.rank >= 0).any(1)[:, None], labels[contest.competitor], "")
+    path = path_variables(contest.margin(score), contest.embedding_margin(embedding_score))
+    return path | {"competitor": (("prompt", "layer"), competitor)}
+
+
+def margins(run: xr.Dataset, competitor: str = "strongest") -> xr.Dataset:
+    """The same run with `margin`, `drift`, `boundary` and `competitor` under another rule.
+
+    Every analysis of the returned run follows that rule. `correct` and `prediction` stay.
+
+    Args:
+        run: A run of prompts with options.
+        competitor: ``"strongest"`` is the best other option at each layer, ``"final"`` the one
+            that is best at the last layer, and ``"soft"`` the log-sum-exp of all others.
+
+    Example:
+        >>> soft = tlt.margins(run, "soft")
+        >>> bool((soft.margin <= run.margin).all())
+        True
+    """
+    check_choice("competitor", competitor, COMPETITORS)
+    run = with_options(run)
+    contest = Contest.of(run, competitor)
+    variables = margin_variables(contest, run["score"].values, run["embedding_score"].values, run["option"].values)
+    return with_variables(run, variables).assign_attrs(competitor=competitor)
+
+
+def with_options(run: xr.Dataset, *names: str) -> xr.Dataset:
+    """A run in which every prompt has options."""
+    run = require(run, "score", *names)
+    if len(bare := run["prompt"].values[(run["option_rank"].values < 0).all(1)]):
+        raise TrajectoryError(f"These prompts have no options: {listing(bare)}. Select the others with run.sel.")
+    return run
+
+
+def with_margins(run: xr.Dataset) -> xr.Dataset:
+    """A run in which every prompt has a margin at every layer."""
+    run = require(run, "margin")
+    if len(bare := run["prompt"].values[np.isnan(run["margin"].values).any(1)]):
+        raise TrajectoryError(
+            f"These prompts have no margins: {listing(bare)}. Give them options, or trace with keep=\"vocabulary\" "
+            "to follow the top token."
+        )
+    return run

@@ -1,0 +1,133 @@
+"""Whether a trajectory has settled, and on what."""
+
+from collections.abc import Iterable
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from ..errors import TrajectoryError, check_count, warn
+from ..results.provenance import provenance
+from ..results.schema import Array, objects, with_variables
+from .groups import REGIMES, Groups
+from .margins import with_margins
+
+FLOOR = 0.3
+
+
+def default_tail(n_layers: int) -> int:
+    """The paper's 8 of 28 layers, scaled down for shallower models."""
+    return min(8, max(2, round(8 * n_layers / 28)), n_layers)
+
+
+def regime_labels(correct: Array, tail_flips: Array, tail_boundary: Array, floor: float = FLOOR) -> Array:
+    """The rule itself, on one row a prompt; `correct` is NaN where there is no answer."""
+    unstable = (np.asarray(tail_flips) > 0) | (np.asarray(tail_boundary) < floor)
+    correct = np.asarray(correct, float)
+    return objects(REGIMES)[np.where(np.isnan(correct), 4 + unstable, 2 * unstable + (correct == 0))]
+
+
+def count_flips(margin: Array) -> Array:
+    """Changes of sign along the layers, zeros ignored."""
+    sign = np.sign(margin)
+    latest = np.maximum.accumulate(np.where(sign != 0, np.arange(sign.shape[1]), 0), axis=1)
+    held = np.take_along_axis(sign, latest, 1)
+    flips: Array = (held[:, 1:] * held[:, :-1] < 0).sum(1)
+    return flips
+
+
+def checked_tail(n_layers: int, tail: int | None, floor: float) -> int:
+    """The tail to use, once both settings are known to be in range."""
+    check_count("tail", tail)
+    tail = default_tail(n_layers) if tail is None else tail
+    if tail > n_layers or not floor >= 0:
+        raise TrajectoryError(f"tail={tail} must be from 1 to {n_layers}, and floor={floor} at least 0.")
+    return tail
+
+
+def settle(margin: Array, answered: Array, tail: int, floor: float) -> dict[str, Array]:
+    """The variables of `stability`, from margins over (prompt, layer)."""
+    tail_flips, tail_boundary = count_flips(margin[:, -tail:]), np.abs(margin[:, -tail:]).min(1)
+    holds = (margin * np.sign(margin[:, -1:]) >= floor) & (margin[:, -1:] != 0)
+    n_held = np.logical_and.accumulate(holds[:, ::-1], axis=1).sum(1)
+    return {
+        "regime": regime_labels(np.where(answered, margin[:, -1] > 0, np.nan), tail_flips, tail_boundary, floor),
+        "flips": count_flips(margin),
+        "tail_flips": tail_flips,
+        "tail_boundary": tail_boundary,
+        "commitment_layer": np.where(n_held > 0, margin.shape[1] - n_held, np.nan),
+    }
+
+
+def stability(run: xr.Dataset, *, tail: int | None = None, floor: float = FLOOR) -> xr.Dataset:
+    """How settled each prompt is: its regime, and the quantities behind it.
+
+    `flips` counts the margin's changes of sign, `tail_flips` those in the tail, and `tail_boundary` is
+    the smallest ``|margin|`` there. `commitment_layer` is the first layer from which the final sign
+    holds with ``|margin| ≥ floor``; NaN if there is none.
+
+    Args:
+        run: A run with margins.
+        tail: How many last layers must be settled; by default ``min(8, max(2, round(8L/28)))``.
+        floor: The smallest ``|margin|`` that counts as settled.
+
+    Example:
+        >>> settled = tlt.stability(run, floor=0.5).commitment_layer
+    """
+    run = with_margins(run)
+    tail = checked_tail(run.sizes["layer"], tail, floor)
+    if 0 < floor < run.attrs.get("noise", 0):
+        warn(f"floor={floor} is below this model's margin noise in {run.attrs['dtype']}, {run.attrs['noise']:.3f}.")
+    values = settle(run["margin"].values, run["answer"].values != "" if "answer" in run else np.array(True), tail, floor)
+    result = xr.Dataset(coords={"prompt": run["prompt"].values}, attrs=provenance("stability", run, tail=tail, floor=floor))
+    return with_variables(result, {name: (("prompt",), array) for name, array in values.items()})
+
+
+def regimes(run: xr.Dataset, *, tail: int | None = None, floor: float = FLOOR) -> xr.DataArray:
+    """Each prompt's regime, such as ``stable_correct``; just ``stable`` or ``unstable`` without an answer.
+
+    Correct: the final margin is above 0. Stable: over the last `tail` layers the margin keeps its
+    sign and stays at least `floor` from 0. See `stability` for the arguments.
+
+    Example:
+        >>> unsettled = run.sel(prompt=tlt.regimes(run) == "unstable_correct")
+    """
+    found = stability(run, tail=tail, floor=floor)
+    return found["regime"].assign_attrs(found.attrs, kind="regimes")
+
+
+def regime_sensitivity(
+    run: xr.Dataset, *, tails: Iterable[int] | None = None, floors: Iterable[float] = (0.1, 0.3, 0.5, 1.0)
+) -> pd.DataFrame:
+    """How many prompts each regime has under other settings: one row for each tail and floor.
+
+    Example:
+        >>> table = tlt.regime_sensitivity(run, tails=[2, 3])
+    """
+    n_layers, floors = with_margins(run).sizes["layer"], list(floors)
+    usual = default_tail(n_layers)
+    tails = sorted({max(1, usual // 2), usual, min(n_layers, usual * 3 // 2)}) if tails is None else tails
+    counts = {(t, f): pd.Series(regimes(run, tail=t, floor=f).values).value_counts() for t in tails for f in floors}
+    table = pd.DataFrame(counts).T.rename_axis(["tail", "floor"])
+    return table.reindex(columns=regime_names(table.columns)).fillna(0).astype(int)
+
+
+def regime_names(present: Iterable[str]) -> list[str]:
+    """The regimes to tabulate: the four with an answer, the two without, or all."""
+    found = set(present)
+    return [name for family in (REGIMES[:4], REGIMES[4:]) if found.intersection(family) for name in family]
+
+
+def balanced_subset(run: xr.Dataset, n: int, *, by: str | xr.DataArray | None = None, seed: int = 0) -> xr.Dataset:
+    """A run of `n` random prompts from each regime, or from each value of `by`. Warns where there are fewer.
+
+    Example:
+        >>> subset = tlt.balanced_subset(run, 2, by="subject")
+    """
+    check_count("n", n)
+    groups, rng = Groups.of(run, regimes(run) if by is None else by), np.random.default_rng(seed)
+    sizes = dict.fromkeys(regime_names(groups.names), 0) | dict(zip(groups.names, groups.sizes, strict=True))
+    if short := [f"{name} has {size}" for name, size in sizes.items() if size < n]:
+        warn(f"The subset is not balanced: {n} prompts were asked of each, but {', '.join(short)}.")
+    rows = np.concatenate([rng.permutation(members)[:n] for members in groups.members()])
+    return run.isel(prompt=np.sort(rows)).assign_attrs(seed=seed)

@@ -1,0 +1,153 @@
+"""Flags that several commands share, and their translation into arguments."""
+
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+
+import tl_trajectory as tlt
+
+Decorator = Callable[[Any], Any]
+Flags = dict[str, Any]
+
+
+def together(*decorators: Decorator) -> Decorator:
+    """Several options as one decorator."""
+
+    def apply(command: Any) -> Any:
+        for decorator in reversed(decorators):
+            command = decorator(command)
+        return command
+
+    return apply
+
+
+def integers(ctx: Any, param: Any, text: str | None) -> list[int] | None:
+    """``16-19,23`` as integers; as in the papers, a range includes its end."""
+    if text is None:
+        return None
+    found = [re.fullmatch(r"(-?\d+)|(\d+)-(\d+)", part.strip()) for part in text.split(",")]
+    if not all(part and (part[1] or int(part[2]) <= int(part[3])) for part in found):
+        raise click.BadParameter(f"{text!r} is not a list such as 16-19,23.")
+    return [i for p in found if p for i in ([int(p[1])] if p[1] else range(int(p[2]), int(p[3]) + 1))]
+
+
+def _shard(ctx: Any, param: Any, text: str | None) -> tuple[int, int] | None:
+    if text is not None and not re.fullmatch(r"\d+/\d+", text):
+        raise click.BadParameter(f"{text!r} is not of the form i/n, such as 0/4.")
+    return None if text is None else (int(text.split("/")[0]), int(text.split("/")[1]))
+
+
+def _where(ctx: Any, param: Any, pairs: tuple[str, ...]) -> dict[str, list[str]] | None:
+    where: dict[str, list[str]] = {}
+    for pair in pairs:
+        if "=" not in pair:
+            raise click.BadParameter(f"{pair!r} is not of the form FIELD=VALUE.")
+        where.setdefault(pair.split("=")[0], []).append(pair.split("=", 1)[1])
+    return where or None
+
+
+def _choice(*values: str) -> click.Choice[str]:
+    return click.Choice(values)
+
+
+option = click.option
+loading = together(
+    option("--device", help="By default the accelerator, if there is one."),
+    option("--dtype", type=_choice("float32", "bfloat16", "float16", "float64"), help="By default float32."),
+    option("--revision", help="A hub branch, tag or commit."),
+    option("--device-map", help="Spread the model over devices, for instance: auto."),
+    option("--trust-remote-code", is_flag=True, default=None, help="Let the model's repository run its own code."),
+)
+stack = option("--stack", type=_choice("decoder", "encoder"), help="Which stack of an encoder-decoder.")
+reading = together(
+    option("--data", required=True, help="A file, a folder, a hub dataset, or sample:questions."),
+    option("--text-column", "text", help="The column of the text or question."),
+    option("--choices-column", "choices", multiple=True, help="The column of the choices; repeat for one each."),
+    option("--option", "options", multiple=True, help="A word to read after the text; repeat. Alone: their column."),
+    option("--answer-column", "answer", help="The column of the answer."),
+    option("--id-column", "id", help="The column of ids."),
+    option("--answer-format", type=_choice("letter", "index0", "index1", "text"), help="If the data leaves it open."),
+    option("--where", multiple=True, callback=_where, help="Keep rows with FIELD=VALUE; repeat."),
+    option("--first", type=int, help="Keep only the first rows."),
+    option("--limit", type=int, help="Keep a random sample of this size."),
+    option("--stratify", multiple=True, help="Sample evenly from each value of this field; repeat."),
+    option("--seed", default=0, help="For sampling, shuffling and statistics."),
+    option("--shuffle-options", is_flag=True, help="Put each question's choices in a random order."),
+    option("--instruction", help="The template's first line; '' for none."),
+    option("--examples", help="A source of few-shot examples."),
+    option("--shots", type=int, help="Examples for each prompt; by default 5."),
+    option("--bad-rows", type=_choice("error", "drop"), help="By default an error."),
+    option("--encoding", help="Of a text file."),
+    option("--delimiter", help="Of a text file."),
+    option("--header/--no-header", default=None, help="Whether a table has a header."),
+    option("--sheet", help="Of a workbook."),
+    option("--config", help="Of a hub dataset."),
+    option("--split", help="Of a hub dataset."),
+    option("--stream", is_flag=True, help="Read a hub dataset without downloading it."),
+)
+running = together(
+    option("--model", required=True, help="A Hugging Face name or a folder."),
+    option("--out", required=True, type=Path, help="The folder to write; the same command resumes it."),
+    reading,
+    loading,
+    stack,
+    option("--lens", help="norm (the default), raw, or the folder of a tuned lens."),
+    option("--position", help="A token index, or a span whose last token is read."),
+    option("--bos/--no-bos", default=None, help="Force the BOS token on or off."),
+    option("--eos", is_flag=True, default=None, help="Append the EOS token."),
+    option("--chat", is_flag=True, default=None, help="Apply the chat template."),
+    option("--system", help="A system message, with --chat."),
+    option("--max-tokens", type=int, help="A limit below the model's own."),
+    option("--too-long", type=_choice("error", "cut", "cut_end", "skip"), help="By default an error."),
+    option("--layout", type=_choice("auto", "plain"), help="plain turns every shortcut off."),
+    option("--batch-size", type=int, help="The most prompts in a batch."),
+    option("--batch-tokens", type=int, help="The most tokens in a batch."),
+    option("--workers", type=int, help="Spread the work over this many Ray workers."),
+    option("--shard", callback=_shard, help="Run only part i/n, counting from 0; see merge."),
+    option("--overwrite", is_flag=True, help="Start the folder again."),
+    option("--progress/--no-progress", default=True, help="Show a progress bar."),
+)
+by = option("--by", multiple=True, help="Group by this metadata field; repeat.")
+center = option("--center/--no-center", default=True, help="Remove each update's mean over the vocabulary.")
+settling = together(
+    option("--tail", type=int, help="Last layers that must be settled."),
+    option("--floor", default=0.3, show_default=True, help="The smallest settled |margin|."),
+)
+saving = together(
+    option("--out", type=Path, help="A folder for the result, its tables and its figures."),
+    option("--overwrite", is_flag=True, help="Replace a result that is there."),
+)
+source = click.argument("run", type=Path)
+
+LOADING = ("device", "dtype", "revision", "device_map", "trust_remote_code")
+READING = """text choices options answer id answer_format where first limit stratify shuffle_options examples shots
+bad_rows encoding delimiter header sheet config split stream""".split()
+
+
+def take(flags: Flags, names: Any) -> Flags:
+    """Remove these flags, and return those that were given."""
+    return {name: value for name in names if (value := flags.pop(name, None)) is not None and value != ()}
+
+
+def prompts_of(flags: Flags) -> "list[tlt.Prompt]":
+    """Read the prompts, and remove their flags."""
+    data, instruction, given = flags.pop("data"), flags.pop("instruction"), take(flags, READING)
+    given |= {name: given[name][0] for name in ("choices", "options") if len(given.get(name, ())) == 1}
+    given["seed"] = flags.pop("seed")
+    if instruction is not None:
+        given["template"] = tlt.Template(instruction)
+    if data.startswith("sample:"):
+        return tlt.sample_prompts(data.removeprefix("sample:"), **given)
+    return tlt.read_prompts(data, **given)
+
+
+def work_of(flags: Flags) -> "tuple[str, list[tlt.Prompt], Flags]":
+    """The model's name, the prompts, and the remaining flags as arguments."""
+    flags = dict(flags)
+    model, prompts, load = flags.pop("model"), prompts_of(flags), take(flags, LOADING)
+    if re.fullmatch(r"-?\d+", flags["position"] or ""):
+        flags["position"] = int(flags["position"])
+    return model, prompts, take(flags, list(flags)) | {"load": load}

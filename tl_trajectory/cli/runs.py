@@ -1,0 +1,107 @@
+"""Commands that make, join and show runs."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+import tl_trajectory as tlt
+
+from . import flags
+from .output import publish, show
+
+
+@click.command()
+@click.argument("model")
+@flags.loading
+@flags.stack
+def check(model: str, stack: str | None, **load: Any) -> None:
+    """Print what a model supports."""
+    table = tlt.check(tlt.load_model(model, **flags.take(load, flags.LOADING)), stack=stack)
+    for name, value in table.attrs.items():
+        click.echo(f"{name:20}{value:.1e}" if name == "noise" else f"{name:20}{value}")
+    click.echo()
+    for feature, reason in table["reason"].items():
+        click.echo(f"{feature!s:20}{'no: ' + reason if reason else 'yes'}")
+
+
+@click.command()
+@flags.running
+@click.option("--keep", multiple=True, help="states (the default), residual, vocabulary, heads or none; repeat.")
+@click.option("--vocabulary", type=int, help="Restrict geometry to the K most frequent tokens.")
+@click.option("--skip-blocks", callback=flags.integers, help="Skip these blocks, such as 16-19.")
+@click.option("--delete-span", multiple=True, help="Delete this span; repeat.")
+@click.option("--mask-span", multiple=True, help="Mask this span; repeat.")
+@flags.by
+def trace(
+    keep: tuple[str, ...],
+    skip_blocks: list[int] | None,
+    delete_span: tuple[str, ...],
+    mask_span: tuple[str, ...],
+    by: tuple[str, ...],
+    **given: Any,
+) -> None:
+    """Trace prompts through a model; write the run, its summary and its figures."""
+    model, prompts, options = flags.work_of(given)
+    edits = [*map(tlt.DeleteSpan, delete_span), *map(tlt.MaskSpan, mask_span)]
+    edits += [tlt.SkipBlocks(skip_blocks)] if skip_blocks else []
+    run = tlt.trace(model, prompts, edits=edits, keep=[name for name in keep or ["states"] if name != "none"], **options)
+    publish(run, options["out"], by=by or None)
+
+
+@click.command()
+@click.option("--model", default="google/flan-t5-base", show_default=True, help="A Hugging Face name or a folder.")
+@click.option("--out", type=Path, help="By default demo-output/MODEL.")
+@click.option("--limit", type=int, help="Use only this many of the questions.")
+@click.option("--overwrite", is_flag=True, help="Start the folder again.")
+@flags.loading
+def demo(model: str, out: Path | None, limit: int | None, overwrite: bool, **load: Any) -> None:
+    """Trace the built-in, model-written questions; write the run, figures and a report."""
+    out = out or Path("demo-output") / Path(model).name
+    prompts = tlt.sample_prompts(limit=limit, stratify="subject" if limit else None)
+    run = tlt.trace(model, prompts, out=out, overwrite=overwrite, load=flags.take(load, flags.LOADING))
+    publish(run, out)
+    click.echo(f"Open {tlt.report(run, out / 'report.html', overwrite=True).path}")
+
+
+@click.command()
+@click.argument("folders", nargs=-1, required=True, type=Path)
+@click.option("--out", type=Path, help="Where the shards of several folders are joined.")
+def merge(folders: tuple[Path, ...], out: Path | None) -> None:
+    """Join the work of jobs that ran with --shard."""
+    publish(tlt.merge(folders, out), out or folders[0])
+
+
+@click.command()
+@click.argument("results", nargs=-1, required=True, type=Path)
+@flags.by
+@flags.settling
+def summary(results: tuple[Path, ...], by: tuple[str, ...], tail: int | None, floor: float) -> None:
+    """Print the headline table of one result, or of several runs."""
+    loaded = [tlt.load(path) for path in results]
+    show(tlt.summary(loaded if len(loaded) > 1 else loaded[0], by=by or None, tail=tail, floor=floor))
+
+
+@click.command()
+@flags.source
+@click.option("--out", required=True, type=Path, help="The HTML file.")
+@click.option("--effects", type=Path, help="The result of span-effects on the same prompts.")
+@click.option("--overwrite", is_flag=True, help="Replace the file.")
+def report(run: Path, out: Path, effects: Path | None, overwrite: bool) -> None:
+    """Write one self-contained HTML page for a run."""
+    tlt.report(tlt.load(run), out, effects=tlt.load(effects) if effects else None, overwrite=overwrite)
+    click.echo(f"Wrote {out}")
+
+
+@click.command()
+@flags.reading
+@click.option("--show", "n", default=1, show_default=True, help="How many prompts to print.")
+def read(n: int, **given: Any) -> None:
+    """Show how data is read, without running a model."""
+    prompts = flags.prompts_of(given)
+    click.echo(f"{len(prompts)} prompts")
+    for prompt in prompts[:n]:
+        click.echo(f"\nid: {prompt.id}\nanswer: {prompt.answer}\nmetadata: {dict(prompt.meta)}\n{prompt.text}")
+
+
+COMMANDS = (check, trace, demo, merge, summary, report, read)

@@ -1,0 +1,1 @@
+"""Interventions: printable values that turn into TransformerLens hooks."""

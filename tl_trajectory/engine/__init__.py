@@ -1,0 +1,1 @@
+"""The batch loop: layouts, capture, readout, the self-check, resuming and workers."""

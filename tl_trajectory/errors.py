@@ -1,0 +1,47 @@
+"""The package's error and warning, and the argument checks that raise them."""
+
+import inspect
+import numbers
+import warnings
+from collections.abc import Collection, Iterable
+from itertools import islice
+from pathlib import Path
+
+
+class TrajectoryError(Exception):
+    """A fault that the user can mend. The message names the item, the rule and the remedy."""
+
+
+class TrajectoryWarning(UserWarning):
+    """A result is correct but easy to misread, or something was left out on request."""
+
+
+def warn(message: str) -> None:
+    """Issue a `TrajectoryWarning` that points at the first caller outside the package."""
+    package, frame, level = str(Path(__file__).parent), inspect.currentframe(), 1
+    while frame is not None and frame.f_code.co_filename.startswith(package):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, TrajectoryWarning, stacklevel=level)
+
+
+def listing(items: Iterable[object], most: int = 8) -> str:
+    """Join the first few items for a message."""
+    shown = [str(item) for item in islice(items, most + 1)]
+    return ", ".join(shown[:most]) + (", …" if len(shown) > most else "") or "none"
+
+
+def check_choice(name: str, value: object, allowed: Collection[object]) -> None:
+    """Refuse an argument that is not one of the allowed values."""
+    if not any(value == option for option in allowed):
+        raise TrajectoryError(f"{name}={value!r} is not known. Use one of {listing(map(repr, allowed), 20)}.")
+
+
+def is_integer(value: object) -> bool:
+    """Whether the value is a Python or NumPy integer, and not a truth value."""
+    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
+
+
+def check_count(name: str, value: int | None, least: int = 1) -> None:
+    """Refuse a count that is given but is no integer of at least `least`."""
+    if value is not None and not (is_integer(value) and value >= least):
+        raise TrajectoryError(f"{name}={value!r} must be a whole number of at least {least}.")

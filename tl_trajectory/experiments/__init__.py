@@ -1,0 +1,1 @@
+"""Protocols and readouts that need the model."""

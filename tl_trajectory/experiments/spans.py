@@ -1,0 +1,132 @@
+"""The second paper's span deletion, and its form as a mask."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import xarray as xr
+
+from ..analysis.effects import THRESHOLD
+from ..analysis.margins import Contest
+from ..edits.base import Job
+from ..edits.structure import without_span
+from ..engine.execute import Outline, Task, Tick, execute
+from ..engine.options import Options
+from ..engine.session import Session
+from ..errors import TrajectoryError, check_choice, listing
+from ..models.tokens import Encoded
+from ..prompts.prompt import Prompt, Prompts, as_prompts
+from ..prompts.spans import split_sentences
+from ..results.schema import Array, Variables, objects, with_variables
+from .common import final_scores, require_options
+
+NAMES = """effect span_role span_start span_end final_margin effect_based_label role effect_based control role_n role_mean
+role_mean_low role_mean_high role_median role_p_value effect_based_n effect_based_mean effect_based_median
+control_evidence control_gap""".split()
+
+
+def span_effects(
+    model: Any,
+    prompts: Prompts,
+    spans: str | Iterable[str] | None = None,
+    *,
+    method: str = "delete",
+    threshold: float = THRESHOLD,
+    seed: int = 0,
+    **options: Any,
+) -> xr.Dataset:
+    """Delete or mask each span in turn. Its effect is the margin before − after, against the original competitor.
+
+    Over (prompt, span): `effect`, NaN where a prompt lacks the span, and `span_role`. The headline
+    table, which `summary` gives, groups them by `role`, known before the deletion, with intervals and
+    a sign-flip test over prompts. The paper's labels (`effect_based_*`) and controls (`control_*`)
+    are there too, but they come from the effect itself and so separate even pure noise.
+
+    Args:
+        model: See `trace`.
+        prompts: Prompts with options and spans.
+        spans: Names, or ``"sentences"`` for those of the question, or of the whole text if there is
+            no such span. By default every span but the one that holds the decision position.
+        method: ``"delete"`` the text and tokenise again, or ``"mask"`` it from attention.
+        threshold: For the effect-based labels.
+        seed: For the intervals, tests and controls.
+        **options: See `trace`.
+
+    Example:
+        >>> effects = tlt.span_effects(model, prompts[:4])
+        >>> by_role = tlt.summary(effects)
+    """
+    check_choice("method", method, ("delete", "mask"))
+    settings, given = Options.of(options), as_prompts(prompts)
+    require_options(given, "span_effects")
+    by_sentence = isinstance(spans, str) and spans == "sentences"
+    asked = None if spans is None or by_sentence else [spans] if isinstance(spans, str) else list(dict.fromkeys(spans))
+    given = [split_sentences(prompt) for prompt in given] if by_sentence else given
+    present = dict.fromkeys(name for prompt in given for name in prompt.spans)
+    if unknown := [name for name in asked or () if name not in present]:
+        raise TrajectoryError(f"No prompt has the span {listing(map(repr, unknown))}. The spans are: {listing(present, 12)}.")
+
+    def build(model: Any) -> Task:
+        session = Session(model, given, settings)
+        if method == "mask":
+            session.wiring.require("span masks", session.net)
+        chosen = [_chosen(session, encoded, asked, by_sentence) for encoded in session.encoded]
+        used = {name for found in chosen for name in found}
+        if not (names := [name for name in present if name in used]):
+            raise TrajectoryError("No span can be removed: the prompts have none but the one with the decision position.")
+        bounds = np.full((2, len(chosen), len(names)), -1)
+        for row, found in enumerate(chosen):
+            for name in found:
+                bounds[:, row, names.index(name)] = session.prompts[row].spans[name]
+        frame = session.frame("span_effects", NAMES, method=method, threshold=threshold, seed=seed)
+        dims = ("prompt", "span")
+        frame = with_variables(frame.assign_coords(span=objects(names)), {"span_start": (dims, bounds[0]), "span_end": (dims, bounds[1])})
+
+        def compute(rows: Array, tick: Tick) -> Variables:
+            cells = [(i, name) for i, row in enumerate(rows) for name in chosen[row]]
+            jobs = [Job(session.encoded[row]) for row in rows]
+            jobs += [_without(session, jobs[i], name, method) for i, name in cells]
+            scores = final_scores(session, jobs, len(rows), tick)
+            return _effects([session.prompts[row] for row in rows], names, cells, scores)
+
+        cost = session.lengths() * np.array([1 + len(found) for found in chosen])
+        return Task(Outline(frame, session.order(), cost, 70 * len(names) + 20), compute)
+
+    return execute(model, settings, build)
+
+
+def _chosen(session: Session, encoded: Encoded, asked: list[str] | None, by_sentence: bool) -> list[str]:
+    """The spans of one prompt that are removed."""
+    if encoded.n_cut:
+        raise TrajectoryError(f'{encoded.prompt.name} is cut, so its spans are not whole. Pass too_long="skip".')
+    if asked is None:
+        asked = [name for name in encoded.prompt.spans if not by_sentence or name.startswith("sentence_")]
+        asked = [name for name in asked if session.net.single_step or encoded.position not in encoded.span(name)]
+    found = [name for name in asked if name in encoded.prompt.spans]
+    for name in found:
+        session.plan.removable(encoded, name)
+    return found
+
+
+def _without(session: Session, job: Job, name: str, method: str) -> Job:
+    if method == "mask":
+        return replace(job, hidden=session.plan.hidden(job.encoded, [name]))
+    return Job(session.encoder.encode(without_span(session.plan, job.encoded.prompt, name)))
+
+
+def _effects(prompts: list[Prompt], names: list[str], cells: list[tuple[int, str]], scores: Array) -> Variables:
+    """`scores` holds each prompt's own, and then those of each cell."""
+    n, before = len(prompts), scores[: len(prompts), None]
+    rank = np.where(np.isnan(before[:, 0]), -1, np.arange(scores.shape[1]))
+    contest = Contest(before, rank, np.array([p.options.index(p.answer) if p.answer else -1 for p in prompts]))
+    margin, target, rival = contest.margin(before)[:, 0], contest.target, contest.competitor[:, 0]
+    effect, role = np.full((n, len(names)), np.nan), np.full((n, len(names)), "", object)
+    for (i, name), after in zip(cells, scores[n:], strict=True):
+        prompt, column = prompts[i], names.index(name)
+        roles = {f"option_{label}": "other_option" for label in prompt.options}
+        roles[f"option_{prompt.options[target[i]]}"] = "correct_option" if prompt.answer else "chosen_option"
+        roles[f"option_{prompt.options[rival[i]]}"] = "competitor"
+        effect[i, column], role[i, column] = margin[i] - (after[target[i]] - after[rival[i]]), roles.get(name, name)
+    dims = ("prompt", "span")
+    return {"effect": (dims, effect), "span_role": (dims, role), "final_margin": (("prompt",), margin)}

@@ -1,0 +1,143 @@
+"""Geometry that needs the vocabulary back: top tokens, the permutation control, and one token's span map."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import xarray as xr
+
+from ..analysis.geometry import BY_SPAN, span_slopes
+from ..analysis.groups import By, Groups
+from ..analysis.states import from_layer_zero, updates, with_states
+from ..analysis.statistics import ratio
+from ..engine.selfcheck import checked
+from ..errors import TrajectoryError, check_choice, check_count
+from ..models.basis import basis_of
+from ..models.head import Head
+from ..models.loading import load_model, plain_tokenizer
+from ..models.network import Network
+from ..models.options import single_token
+from ..results.provenance import provenance
+from ..results.schema import Array, objects, require, with_variables
+
+
+class _Vocabulary:
+    """The way back from a result's compact coordinates, checked to be those of this model."""
+
+    def __init__(self, model: Any, result: xr.Dataset, basis: str) -> None:
+        net = Network(load_model(model) if isinstance(model, str | Path) else model, result.attrs["stack"])
+        checked(net).require("readout", net)
+        self.head, self.tokenizer = Head.of(net), plain_tokenizer(net.model)
+        self.basis = basis_of(self.head, json.loads(result.attrs["vocabulary"]))
+        if self.basis.key != basis.split("/")[0]:
+            raise TrajectoryError(
+                f"This result is from {result.attrs['model']} in {result.attrs['dtype']}, whose head differs from "
+                f"that of {net.name}. Pass the model that was traced."
+            )
+        self.ids = np.arange(self.basis.size) if self.basis.tokens is None else self.basis.tokens.cpu().numpy()
+
+    def logits(self, vectors: Array) -> Array:
+        """Compact vectors over the vocabulary."""
+        return self.basis.to_vocabulary(self.head, torch.from_numpy(vectors)).cpu().numpy()
+
+
+def centroid_tokens(model: Any, result: xr.Dataset, n: int = 10, *, contrast: tuple[Any, Any] | None = None) -> xr.Dataset:
+    """The tokens that each centroid raises and lowers most, over (group, layer, side, rank).
+
+    Gives `token`, `token_id` and `change` (in logits), from layer 1.
+
+    Args:
+        model: The model that was traced.
+        result: From `aggregate` or `similarity`.
+        n: Tokens on each side.
+        contrast: Two groups. The one centroid is then the first's minus the second's.
+
+    Example:
+        >>> tokens = tlt.centroid_tokens(model, tlt.aggregate(run, by="subject"), 3, contrast=("biology", "physics"))
+        >>> tokens.token.sel(side="top").shape[1:]
+        (3, 3)
+    """
+    check_count("n", n)
+    result = require(result, "centroid", kind="similarity" if result.attrs.get("kind") == "similarity" else "geometry")
+    centroid = result["centroid"] if "group" in result.dims else result["centroid"].expand_dims("group")
+    centroid = centroid.drop_sel(layer=0, errors="ignore")
+    vocabulary, names, vectors = _Vocabulary(model, result, result.attrs["basis"]), list(centroid["group"].values), centroid.values
+    if contrast is not None:
+        for name in contrast:
+            check_choice("contrast", name, names)
+        vectors, names = vectors[[names.index(contrast[0])]] - vectors[names.index(contrast[1])], ["{} − {}".format(*contrast)]
+    n = min(n, len(vocabulary.ids))
+    ids, change = np.empty((*vectors.shape[:2], 2, n), int), np.empty((*vectors.shape[:2], 2, n))
+    for group, vector in enumerate(vectors):
+        logits = torch.from_numpy(vocabulary.logits(vector))
+        for side, largest in enumerate((True, False)):
+            change[group, :, side], places = (part.numpy() for part in logits.topk(n, largest=largest))
+            ids[group, :, side] = vocabulary.ids[places]
+    text = objects(vocabulary.tokenizer.decode([id]) for id in ids.ravel().tolist()).reshape(ids.shape)
+    still = ~vectors.any(-1)  # a zero update favours no token
+    text[still], ids[still], change[still] = "", -1, np.nan
+    dims = ("group", "layer", "side", "rank")
+    coords = {"group": objects(names), "layer": centroid["layer"].values, "side": objects(["top", "bottom"])}
+    found = xr.Dataset(coords=coords, attrs=provenance("centroid_tokens", result))
+    return with_variables(found, {"token": (dims, text), "token_id": (dims, ids), "change": (dims, change)})
+
+
+def permutation_control(model: Any, geometry: xr.Dataset, *, seed: int = 0) -> xr.DataArray:
+    """Coherence with the original centroids after permuting the updates' vocabulary dimensions, over (group, layer).
+
+    Example:
+        >>> control = tlt.permutation_control(model, tlt.aggregate(run))
+    """
+    geometry = require(geometry, "direction", kind="geometry")
+    vocabulary = _Vocabulary(model, geometry, geometry.attrs["basis"])
+    order, values = np.random.default_rng(seed).permutation(len(vocabulary.ids)), []
+    for pair in zip(geometry["direction"].values, geometry["centroid"].values, strict=True):
+        direction, centroid = vocabulary.logits(np.stack(pair))
+        values.append(ratio((direction[:, order] * centroid).sum(-1), np.linalg.norm(centroid, axis=-1)))
+    attrs = provenance("permutation_control", geometry, seed=seed)
+    return xr.DataArray(np.stack(values), geometry["coherence"].coords, ("group", "layer"), "permuted_coherence", attrs)
+
+
+def token_span_map(
+    model: Any, run: xr.Dataset, token: str | int | Sequence[str | int], *, by: By = None, center: bool = True
+) -> xr.Dataset:
+    """The mean and the variance over prompts of a token's logit change per layer, over each span of layers.
+
+    Gives `span_token_mean` and `span_token_variance` over (group, start, end).
+
+    Args:
+        model: The model that was traced.
+        run: A run with states.
+        token: A token's text or id, or one for each prompt.
+        by: See `aggregate`.
+        center: See `aggregate`; False is the token's raw logit.
+
+    Example:
+        >>> maps = tlt.token_span_map(model, run, " A")
+    """
+    (run,) = with_states([run], center)
+    vocabulary, groups, n = _Vocabulary(model, run, run["basis"].values[0]), Groups.of(run, by), run.sizes["prompt"]
+    given = [token] * n if isinstance(token, str | int | np.integer) else list(token)
+    if len(given) != n:
+        raise TrajectoryError(f"There are {len(given)} tokens for {n} prompts. Give one, or one each.")
+    ids = {item: single_token(vocabulary.tokenizer, item, len(vocabulary.head.weight)) for item in set(given)}
+    distinct, which = np.unique([ids[item] for item in given], return_inverse=True)
+    if not np.isin(distinct, vocabulary.ids).all():
+        raise TrajectoryError("The token is outside this run's restricted vocabulary.")
+    reading = vocabulary.basis.reading(vocabulary.head.rows(torch.from_numpy(distinct))).cpu().numpy()
+    steps = np.concatenate([np.vecdot(update, reading[which[rows], None]) for rows, update in updates(run, center)])
+    path = np.nan_to_num(from_layer_zero(steps)).cumsum(1)
+    mean, variance = np.full((2, len(groups.names), *[path.shape[1]] * 2), np.nan)
+    for group, rows in enumerate(groups.members()):
+        mean[group] = span_slopes(path[rows].mean(0))
+        if len(rows) > 1:
+            covariance, layer = np.cov(path[rows].T), np.arange(path.shape[1])
+            spread = covariance.diagonal() + covariance.diagonal()[:, None] - 2 * covariance
+            variance[group] = ratio(spread.clip(0), (layer - layer[:, None]).clip(0) ** 2)
+    variables = {"span_token_mean": (BY_SPAN, mean), "span_token_variance": (BY_SPAN, variance)}
+    layers = {name: run["layer"].values for name in ("start", "end")}
+    attrs = provenance("token_span_map", run, center=int(center), token=str(distinct.tolist()), by=list(groups.fields))
+    return xr.Dataset(variables, groups.coords(layers) | layers, attrs)

@@ -1,0 +1,1 @@
+"""All that knows TransformerLens versions and model families."""

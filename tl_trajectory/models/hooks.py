@@ -1,0 +1,115 @@
+"""Attaching hooks for a while, and finding or pausing the user's own."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+# Whose hooks are part of the model. Other hooks from TransformerLens, such as for caching, are the user's doing.
+LIBRARIES = ("transformer_lens.model_bridge.", "transformers.", "accelerate.")
+CACHING = ("bridge_core", "transformer_bridge")
+
+
+class Tap(NamedTuple):
+    """A TransformerLens hook function at a named point; `first` runs it before those already there."""
+
+    name: str
+    function: Callable[..., Tensor | None]
+    first: bool = False
+
+
+class StopPass(Exception):  # noqa: N818
+    """Ends a forward pass once all that is wanted has been read."""
+
+
+def stop(activation: Tensor, hook: Any) -> None:
+    """A hook function that ends the pass."""
+    raise StopPass
+
+
+def storing(store: dict[Any, Tensor], key: Any, copy: bool = True) -> Callable[..., None]:
+    """A hook function that keeps the whole activation; copied, since later code may work in place."""
+
+    def keep(activation: Tensor, hook: Any) -> None:
+        store[key] = activation.clone() if copy else activation
+
+    return keep
+
+
+@contextmanager
+def attached(points: dict[str, Any], taps: Iterable[Tap]) -> Iterator[None]:
+    """Add hooks, and remove exactly these afterwards; `reset_hooks` would remove the user's too."""
+    before: dict[Any, tuple[list[Any], set[int]]] = {}
+    try:
+        for name, function, first in taps:
+            point = points[name]
+            if point not in before:
+                before[point] = (list(point.fwd_hooks), set(point._forward_hooks))
+            point.add_hook(function, prepend=first)
+        yield
+    finally:
+        for point, (handles, ids) in before.items():
+            for id in point._forward_hooks.keys() - ids:
+                del point._forward_hooks[id]
+            point.fwd_hooks = [handle for handle in handles if handle.hook.id in point._forward_hooks]
+
+
+def _users(module: nn.Module) -> set[int]:
+    """The ids of the user's hooks on a module. The libraries keep some of their own."""
+    hooks: dict[int, Any] = {**module._forward_hooks, **module._forward_pre_hooks}
+    if hooks:  # a hook point wraps each function, and only TransformerLens 4 says which it wrapped
+        hooks |= {handle.hook.id: getattr(handle, "user_hook", None) for handle in module.__dict__.get("fwd_hooks", ())}
+    sources = {id: getattr(getattr(hook, "func", hook), "__module__", None) or "" for id, hook in hooks.items()}
+    return {id for id, source in sources.items() if not source.startswith(LIBRARIES) or source.endswith(CACHING)}
+
+
+def hooked_modules(modules: Iterable[nn.Module]) -> list[nn.Module]:
+    """The modules on which the user has a forward hook."""
+    return [module for module in modules if _users(module)]
+
+
+@contextmanager
+def paused(modules: Iterable[nn.Module]) -> Iterator[None]:
+    """Keep the user's hooks on these modules from firing."""
+    saved: list[tuple[dict[int, Any], int, Any]] = []
+    try:
+        for module in modules:
+            for id in _users(module):
+                hooks = module._forward_hooks if id in module._forward_hooks else module._forward_pre_hooks
+                saved.append((hooks, id, hooks[id]))
+                hooks[id] = lambda *args: None
+        yield
+    finally:
+        for hooks, id, hook in saved:
+            hooks[id] = hook
+
+
+@contextmanager
+def evaluating(modules: Iterable[nn.Module]) -> Iterator[None]:
+    """Turn off dropout and gradients, and restore each module's mode afterwards."""
+    training = [module for module in modules if module.training]
+    try:
+        for module in training:
+            module.training = False
+        with torch.no_grad():
+            yield
+    finally:
+        for module in training:
+            module.training = True
+
+
+@contextmanager
+def replaced_forwards(forwards: dict[nn.Module, Callable[..., Any]]) -> Iterator[None]:
+    """Call other functions in place of some modules' `forward`."""
+    saved = {module: module.__dict__.get("forward") for module in forwards}
+    try:
+        for module, function in forwards.items():
+            module.__dict__["forward"] = function
+        yield
+    finally:
+        for module, own in saved.items():
+            module.__dict__.pop("forward", None)
+            if own is not None:
+                module.__dict__["forward"] = own

@@ -1,0 +1,136 @@
+"""One view of a `TransformerBridge` or a `HookedTransformer`, and of one stack of its blocks."""
+
+import hashlib
+import inspect
+from collections.abc import Iterable
+from contextlib import suppress
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..errors import TrajectoryError, check_choice
+from .hooks import StopPass, Tap, attached, hooked_modules
+from .loading import has_hooked_transformer, origin_of
+
+
+def tensor_bytes(tensor: Tensor) -> bytes:
+    """A tensor's values, the same on every device."""
+    return tensor.detach().contiguous().cpu().view(torch.uint8).numpy().tobytes()
+
+
+class Network:
+    """The user's model, which is never changed, with the names and calls that its kind needs.
+
+    Attributes:
+        kind: ``"decoder"``, ``"encoder"`` or ``"encoder_decoder"``.
+        stack: ``"decoder"`` or ``"encoder"``: whose blocks are traced.
+        causal: Whether the prompt's tokens see only those before them.
+        single_step: Whether the traced stack runs on one start token and not on the prompt.
+    """
+
+    def __init__(self, model: Any, stack: str | None = None) -> None:
+        classes = {cls.__name__ for cls in type(model).__mro__}
+        if not classes & {"HookedTransformer", "TransformerBridge"}:
+            raise TrajectoryError(
+                f"Expected a TransformerBridge or a HookedTransformer, not a {type(model).__name__}. "
+                "Load it with tlt.load_model."
+            )
+        self.model, self.is_bridge = model, "TransformerBridge" in classes
+        if self.is_bridge and has_hooked_transformer():
+            raise TrajectoryError(
+                "The bridge of TransformerLens 3 ignores unknown hooks without a word, so it is not supported. "
+                "Use a HookedTransformer, or TransformerLens 4."
+            )
+        self.config = model.original_model.config if self.is_bridge else model.cfg
+        if getattr(self.config, "is_encoder_decoder", False):
+            self.kind = "encoder_decoder"
+        else:
+            self.kind = "decoder" if model.cfg.attention_dir == "causal" else "encoder"
+        stacks = ("decoder", "encoder") if self.kind == "encoder_decoder" else (self.kind,)
+        self.stack = stack or stacks[0]
+        check_choice("stack", self.stack, stacks)
+        self.causal = self.kind == "decoder"
+        self.single_step = self.kind == "encoder_decoder" and self.stack == "decoder"
+        self.prefix = f"{self.stack}_" if self.kind == "encoder_decoder" else ""
+        self.points: dict[str, Any] = dict(model.hook_dict)
+        self.blocks: list[Any] = list(getattr(model, f"{self.prefix}blocks", ()))
+        self.n_layers = len(self.blocks)
+        self.name = origin_of(model).name
+        if not (self.blocks and self.has("hook_resid_pre") and self.has("hook_resid_post")):
+            raise TrajectoryError(f"{self.name} has no stack of blocks with hooks on the stream, so it cannot be traced.")
+        self.dtype: torch.dtype = next(p.dtype for p in model.parameters() if p.is_floating_point())
+        self.device = torch.device(model.cfg.device or "cpu")
+        first = next(model.parameters()).device
+        if first.type != "meta" and model.cfg.n_devices == 1:  # `cfg.device` misses a plain `.to`
+            self.device = first
+
+    def hook(self, layer: int, suffix: str) -> str:
+        """The full name of a hook point in a block of the traced stack."""
+        return f"{self.prefix}blocks.{layer}.{suffix}"
+
+    def has(self, suffix: str) -> bool:
+        """Whether every block has this hook point."""
+        return all(self.hook(layer, suffix) in self.points for layer in range(self.n_layers))
+
+    @cached_property
+    def modules(self) -> list[nn.Module]:
+        """Every module, the wrapped Hugging Face model's included."""
+        inner = self.model.original_model.modules() if self.is_bridge else ()
+        return list(dict.fromkeys([*self.model.modules(), *inner, *self.points.values()]))
+
+    def user_hooks(self) -> list[str]:
+        """Where the user has hooks of their own."""
+        return [str(getattr(m, "name", None) or type(m).__name__) for m in hooked_modules(self.modules)]
+
+    @cached_property
+    def _arguments(self) -> set[str]:
+        return set(inspect.signature(self.model.original_model.forward).parameters) if self.is_bridge else set()
+
+    def forward(self, ids: Tensor, taps: Iterable[Tap] = (), last_only: bool = False, **inputs: Any) -> Tensor | None:
+        """Run token ids under some hooks. Return the logits, or None if a hook stopped the pass."""
+        if "use_cache" in self._arguments:
+            inputs["use_cache"] = False
+        if last_only and "logits_to_keep" in self._arguments:
+            inputs["logits_to_keep"] = 1
+        if self.kind == "encoder_decoder":
+            inputs["decoder_input_ids"] = torch.full_like(ids[:, :1], self.config.decoder_start_token_id)
+        inputs.setdefault("attention_mask", None)
+        if not self.is_bridge and inputs["attention_mask"] is None:
+            # Without a mask it would take the tokenizer's pad id, often also BOS or EOS, for padding.
+            inputs["attention_mask"] = torch.ones_like(ids)
+        with attached(self.points, taps), suppress(StopPass):
+            logits: Tensor = self.model(ids, **inputs)
+            return logits
+        return None
+
+    def encode(self, ids: Tensor, mask: Tensor | None) -> Tensor:
+        """The output of an encoder-decoder's encoder."""
+        output: Tensor = self.model.original_model.get_encoder()(input_ids=ids, attention_mask=mask)[0]
+        return output
+
+    @property
+    def context(self) -> int | None:
+        """The most tokens that the model can take; None where positions are relative or absent."""
+        if not self.is_bridge:
+            return int(self.model.cfg.n_ctx)
+        limit = getattr(self.config.get_text_config(), "max_position_embeddings", None)
+        if limit and "roberta" in self.config.model_type:  # its positions start after the padding index
+            return int(limit - self.config.pad_token_id - 1)
+        return limit if limit and limit > 0 else None
+
+    @property
+    def weight_processing(self) -> str:
+        """What TransformerLens did to the published weights."""
+        if self.is_bridge:
+            return "processed" if getattr(self.model, "_weights_processed", False) else "none"
+        embedding = self.model.W_E[:64].float()
+        centered = bool(embedding.mean(-1).abs().max() < 1e-2 * embedding.std() / embedding.shape[-1] ** 0.5)
+        return "processed" if centered or str(self.model.cfg.normalization_type).endswith("Pre") else "none"
+
+    def fingerprint(self) -> str:
+        """A hash of a sample of every weight, which tells checkpoints of one name apart."""
+        flat = (p.detach().flatten() for p in self.model.parameters() if p.device.type != "meta")
+        samples = [p[:: max(1, len(p) // 257)].to(self.device).float() for p in flat]
+        return hashlib.sha256(tensor_bytes(torch.cat(samples))).hexdigest()[:16]

@@ -1,0 +1,250 @@
+"""From prompts to token ids, decision positions and token spans."""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from ..errors import TrajectoryError, check_choice, check_count, is_integer, listing, warn
+from ..prompts.prompt import Prompt
+from ..prompts.spans import span_of
+from ..results.schema import Array
+from .network import Network
+
+# A token's id and its characters in the prompt's text; None for one that is not from that text.
+Token = tuple[int, tuple[int, int] | None]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tokenization:
+    """How text becomes tokens, and where it is read. `trace` documents the fields."""
+
+    position: int | str | None = None
+    bos: bool | None = None
+    eos: bool = False
+    chat: bool = False
+    system: str | None = None
+    max_tokens: int | None = None
+    too_long: str = "error"
+
+    def __post_init__(self) -> None:
+        check_choice("too_long", self.too_long, ("error", "cut", "cut_end", "skip"))
+        check_count("max_tokens", self.max_tokens)
+        if self.system is not None and not self.chat:
+            raise TrajectoryError("A system message needs the chat template. Pass chat=True as well.")
+        if not (self.position is None or isinstance(self.position, str) or is_integer(self.position)):
+            raise TrajectoryError(f"position={self.position!r} must be a token index or the name of a span.")
+
+    def record(self) -> dict[str, Any]:
+        """These settings alone, for provenance."""
+        return {field.name: getattr(self, field.name) for field in fields(Tokenization)}
+
+
+@dataclass(frozen=True, slots=True)
+class Encoded:
+    """A prompt's tokens.
+
+    Attributes:
+        position: The decision position in the traced stack.
+        spans: The range of tokens that each span touches.
+    """
+
+    prompt: Prompt
+    ids: Array
+    position: int
+    spans: dict[str, range]
+    n_cut: int = 0
+
+    def span(self, name: str) -> range:
+        """The tokens of a span, of which there must be some."""
+        span_of(self.prompt, name)
+        if not self.spans.get(name):
+            raise TrajectoryError(
+                f"{self.prompt.name}: span {name!r} has no tokens. It was cut off, or the tokenizer gives no offsets."
+            )
+        return self.spans[name]
+
+
+class Encoder:
+    """Tokenises prompts for one model."""
+
+    def __init__(self, net: Network, tokenizer: Any, settings: Tokenization) -> None:
+        self.net, self.tokenizer, self.settings = net, tokenizer, settings
+        self.limit = settings.max_tokens or net.context
+        if net.context and self.limit and self.limit > net.context:
+            raise TrajectoryError(f"max_tokens={self.limit} is more than the {net.context} that {net.name} can take.")
+        if settings.chat and not tokenizer.chat_template:
+            raise TrajectoryError(f"{net.name} has no chat template. Leave out chat=True.")
+        for name in ("bos", "eos"):
+            if getattr(settings, name) and getattr(tokenizer, f"{name}_token_id") is None:
+                raise TrajectoryError(f"{net.name} has no {name.upper()} token. Leave out {name}=True.")
+        if net.single_step and settings.position is not None:
+            raise TrajectoryError('The decoder is read at its first step. To choose a position, pass stack="encoder".')
+
+    def encode_all(self, prompts: Sequence[Prompt]) -> tuple[list[Encoded], list[str]]:
+        """The prompts that are kept, and the ids of those left out as too long. Warns of both kinds of loss."""
+        kept, left_out = [], []
+        for prompt in prompts:
+            tokens = self._tokens(prompt)
+            if self.settings.too_long == "skip" and self.limit and len(tokens) > self.limit:
+                left_out.append(str(prompt.id))
+            else:
+                kept.append(self._fitted(prompt, tokens))
+        if not kept:
+            raise TrajectoryError(f"Every prompt is longer than {self.limit} tokens, so none is left.")
+        if left_out:
+            warn(f"{len(left_out)} prompt(s) of more than {self.limit} tokens are left out: {listing(left_out)}.")
+        if cut := [e.prompt.id for e in kept if e.n_cut]:
+            warn(f"{len(cut)} prompt(s) are cut to {self.limit} tokens: {listing(cut)}.")
+        nominal = None if self.limit else getattr(self.net.config, "n_positions", None)
+        if nominal and (long := [e.prompt.id for e in kept if len(e.ids) > nominal]):
+            warn(
+                f"{len(long)} prompt(s) exceed the {nominal} tokens that {self.net.name} declares: {listing(long)}. "
+                "Its positions are relative, so they run whole; max_tokens= sets a limit."
+            )
+        return kept, left_out
+
+    def encode(self, prompt: Prompt, whole: bool = False) -> Encoded:
+        """One prompt's tokens; with `whole`, however many they are."""
+        return self._fitted(prompt, self._tokens(prompt), whole)
+
+    def _split(self, text: str, special: bool) -> list[Token]:
+        fast = getattr(self.tokenizer, "is_fast", False)
+        found = self.tokenizer(
+            text, add_special_tokens=special, return_offsets_mapping=fast, return_special_tokens_mask=True, verbose=False
+        )
+        offsets = found["offset_mapping"] if fast else [(0, 0)] * len(found["input_ids"])
+        tokens: list[Token] = []
+        for id, added, (start, end) in zip(found["input_ids"], found["special_tokens_mask"], offsets, strict=True):
+            # Space before a word belongs to no span in particular, so a token starts at its content.
+            if content := text[start:end].lstrip():
+                start = end - len(content)
+            tokens.append((id, None if added and start == end else (start, end)))
+        return tokens
+
+    def _chat_tokens(self, prompt: Prompt) -> list[Token]:
+        """The prompt as the user's turn, with its closing cue moved to open the assistant's."""
+        text = prompt.text
+        cue, end = prompt.spans.get("cue", (0, 0))
+        cue = cue if end == len(text) and text[:cue].strip() else len(text)
+        body, lead = text[:cue].strip(), len(text) - len(text.lstrip())
+        system = [] if self.settings.system is None else [{"role": "system", "content": self.settings.system}]
+
+        def render(content: str) -> str:
+            messages = [*system, {"role": "user", "content": content}]
+            return str(self.tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True))
+
+        try:
+            rendered, at = render(body), render("\ue000").rfind("\ue000")
+        except Exception as error:  # templates raise their own errors, such as for a system role
+            raise TrajectoryError(f"The chat template of {self.net.name} refused {prompt.name}: {error}") from error
+        if at < 0 or not rendered.startswith(body, at):
+            raise TrajectoryError(f"The chat template rewrites {prompt.name}. Apply it yourself, without chat=True.")
+        parts = ((at, at + len(body), lead - at), (len(rendered), len(rendered) + len(text) - cue, cue - len(rendered)))
+
+        def in_text(start: int, end: int) -> tuple[int, int] | None:
+            inside = [(max(start, a) + by, min(end, b) + by) for a, b, by in parts if start < b and end > a]
+            return inside[0] if inside else None
+
+        return [(id, span and in_text(*span)) for id, span in self._split(rendered + text[cue:], special=False)]
+
+    def _tokens(self, prompt: Prompt) -> list[Token]:
+        settings, bos, eos = self.settings, self.tokenizer.bos_token_id, self.tokenizer.eos_token_id
+        tokens = self._chat_tokens(prompt) if settings.chat else self._split(prompt.text, special=True)
+        if all(span is None for _, span in tokens):
+            raise TrajectoryError(f"{prompt.name} has no tokens under this tokenizer. Give it text or leave it out.")
+        if len(tokens) > 1 and tokens[0] == (bos, None) and (tokens[1][0] == bos or settings.bos is False):
+            tokens = tokens[1:]
+        if settings.bos and tokens[0][0] != bos:
+            tokens.insert(0, (bos, None))
+        if settings.eos and tokens[-1][0] != eos:
+            tokens.append((eos, None))
+        return tokens
+
+    def _fitted(self, prompt: Prompt, tokens: list[Token], whole: bool = False) -> Encoded:
+        excess = max(0, len(tokens) - self.limit) if self.limit and not whole else 0
+        if excess:
+            if not self.settings.too_long.startswith("cut"):
+                raise TrajectoryError(
+                    f"{prompt.name} has {len(tokens)} tokens, but the limit is {self.limit}. "
+                    'Pass too_long="cut" to cut it from the left, or "skip" to leave it out.'
+                )
+            own = [i for i, (_, span) in enumerate(tokens) if span is not None]
+            if excess >= len(own):
+                raise TrajectoryError(f"{self.limit} tokens leave no room for the text of {prompt.name}.")
+            gone = set(own[:excess] if self.settings.too_long == "cut" else own[-excess:])
+            if any(tokens[i][0] == self.tokenizer.mask_token_id for i in gone) and self.net.kind == "encoder":
+                raise TrajectoryError(f"Cutting {prompt.name} would remove its mask token. Shorten it yourself.")
+            tokens = [token for i, token in enumerate(tokens) if i not in gone]
+        ids = np.array([id for id, _ in tokens], np.int32)
+        return self._placed(prompt, ids, _token_spans(prompt, tokens), excess)
+
+    def _placed(self, prompt: Prompt, ids: Array, spans: dict[str, range], n_cut: int = 0) -> Encoded:
+        """Find the decision position."""
+        asked = self.settings.position
+        if isinstance(asked, str):
+            position = Encoded(prompt, ids, 0, spans).span(asked)[-1]
+        elif asked is not None:
+            if not -len(ids) <= asked < len(ids):
+                raise TrajectoryError(f"position={asked} is out of range: {prompt.name} has {len(ids)} tokens.")
+            position = int(asked % len(ids))
+        elif self.net.kind == "encoder":
+            masks = np.flatnonzero(ids == self.tokenizer.mask_token_id)
+            if len(masks) > 1:
+                raise TrajectoryError(f"{prompt.name} has {len(masks)} mask tokens. Choose one with position=.")
+            position = int(masks[0]) if len(masks) else 0
+        else:
+            position = 0 if self.net.single_step else len(ids) - 1
+        return Encoded(prompt, ids, position, spans, n_cut)
+
+    def align(self, prompts: Sequence[Prompt], tokens: Tensor, mask: Tensor | None) -> list[tuple[Encoded, int]]:
+        """Find each prompt in its row of the user's own tokens: its real tokens, and their first column."""
+        rows = np.atleast_2d(np.asarray(tokens.cpu()))
+        if len(rows) != len(prompts) or (mask is not None and mask.numel() != rows.size):
+            raise TrajectoryError(
+                f"There are {len(prompts)} prompt(s), but tokens has shape {rows.shape}"
+                + ("." if mask is None else f" and attention_mask {tuple(mask.shape)}.")
+            )
+        masks = [None] * len(rows) if mask is None else np.asarray(mask.cpu()).reshape(rows.shape)
+        return [self._aligned(*args) for args in zip(prompts, rows, masks, strict=True)]
+
+    def _aligned(self, prompt: Prompt, row: Array, mask: Array | None) -> tuple[Encoded, int]:
+        ours = self._tokens(prompt)
+        own = [i for i, (_, span) in enumerate(ours) if span is not None]
+        core, after = ours[own[0] : own[-1] + 1], ours[own[-1] + 1 :]
+        ids, wanted = row.tolist(), [id for id, _ in core]
+        at = next((i for i in range(len(ids) - len(core) + 1) if ids[i : i + len(core)] == wanted), None)
+        if at is None:
+            raise TrajectoryError(
+                f"The tokens of {prompt.name} are not in its row of tokens. Give the prompts in the rows' order, "
+                "whole, and with the text that was tokenised."
+            )
+        if mask is not None:
+            start, end = (int(edge) for edge in np.flatnonzero(np.r_[False, mask != 0] != np.r_[mask != 0, False])[[0, -1]])
+            if not (start <= at and at + len(core) <= end):
+                raise TrajectoryError(f"attention_mask hides a part of {prompt.name}.")
+        else:
+            # Without a mask, padding is told from a BOS or EOS of the same id by what we would add.
+            pads = {self.tokenizer.pad_token_id, getattr(self.net.model.tokenizer, "pad_token_id", None)}
+            closing = len(after) if ids[at + len(core) :][: len(after)] == [id for id, _ in after] else 0
+            start, end = 0, len(ids)
+            while end > at + len(core) + closing and ids[end - 1] in pads:
+                end -= 1
+            while not self.net.causal and start < at and ids[start] in pads:
+                start += 1
+        placed: list[Token] = [*((id, None) for id in ids[start:at]), *core]
+        return self._placed(prompt, row[start:end].astype(np.int32), _token_spans(prompt, placed)), start
+
+
+def _token_spans(prompt: Prompt, tokens: list[Token]) -> dict[str, range]:
+    if not prompt.spans:
+        return {}
+    index, starts, ends = zip(*((i, *span) for i, (_, span) in enumerate(tokens) if span), strict=True)
+    spans = {}
+    for name, (start, end) in prompt.spans.items():
+        first, last = bisect_right(ends, start), bisect_left(starts, end) - 1
+        spans[name] = range(index[first], index[last] + 1) if first <= last else range(0)
+    return spans

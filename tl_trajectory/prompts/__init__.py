@@ -1,0 +1,1 @@
+"""Prompts, templates and readers. No torch."""

@@ -1,0 +1,71 @@
+"""Reading an answer column: letters, numbers from 0 or from 1, or the options' own texts."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from ..errors import TrajectoryError
+from .rows import BadRow
+
+FORMATS = ("letter", "index0", "index1", "text")
+DECORATED = re.compile(r"[(\[]?\s*(\w+?)(?:\.0)?\s*[)\]]?[.:]?")
+
+
+def bare(answer: Any) -> str:
+    """An answer without case, space, brackets or a closing stop."""
+    text = str(answer).strip().lower()
+    return found[1] if (found := DECORATED.fullmatch(text)) else text
+
+
+def letter_index(answer: Any) -> int | None:
+    """The place of ``b`` or ``(B)`` in the alphabet; None for anything but one letter."""
+    text = bare(answer)
+    return ord(text) - ord("a") if len(text) == 1 and "a" <= text <= "z" else None
+
+
+def readings(answer: str, choices: Sequence[str]) -> dict[str, int]:
+    """The option that the answer means under each format in which it is valid."""
+    number = int(text) if (text := bare(answer)).isdecimal() and len(text) < 6 else None
+    matches = [i for i, choice in enumerate(choices) if choice.strip() == answer.strip()]
+    matches = matches or [i for i, choice in enumerate(choices) if choice.strip().lower() == answer.strip().lower()]
+    found = {
+        "letter": letter_index(answer),
+        "index0": number,
+        "index1": None if number is None else number - 1,
+        "text": matches[0] if len(matches) == 1 else None,
+    }
+    return {name: index for name, index in found.items() if index is not None and 0 <= index < len(choices)}
+
+
+def formats_of(all_readings: Sequence[dict[str, int]], source: str) -> tuple[str, ...]:
+    """The formats in which a whole column is read, the first that fits a row being used."""
+    counts = {name: sum(name in found for found in all_readings) for name in FORMATS}
+    leaders = [name for name in FORMATS if counts[name] == max(counts.values())]
+    if counts["letter"] == len(all_readings) or not any(counts.values()):
+        return ("letter",)
+    if "letter" not in leaders and any(len({found.get(name) for name in leaders}) > 1 for found in all_readings):
+        meanings = {"index0": "count from 0", "index1": "count from 1", "text": "be the options' texts"}
+        raise TrajectoryError(
+            f"The answers in {source} could {' or '.join(meanings[name] for name in leaders)}. "
+            f"Settle it with {' or '.join(f'answer_format={name!r}' for name in leaders)}."
+        )
+    if leaders[0].startswith("index"):
+        # Both a 0 and an n among n options: which rows are the bad ones depends on the format.
+        other = "index1" if leaders[0] == "index0" else "index0"
+        if any(other in found and leaders[0] not in found for found in all_readings):
+            raise TrajectoryError(
+                f"Some answers in {source} count from 0 and others from 1. "
+                "Pass answer_format='index0' or 'index1' to have the bad rows named."
+            )
+        return leaders[0], "letter"
+    return "letter", "text"
+
+
+def resolve(answer: str, found: dict[str, int], formats: Sequence[str], n_choices: int) -> int:
+    """One row's answer as an index."""
+    meant = {found[name] for name in formats if name in found}
+    if len(meant) > 1:
+        raise BadRow(f"the answer {answer!r} is one option's letter and another's text; pass answer_format=")
+    if not meant:
+        raise BadRow(f"the answer {answer!r} is not exactly one of its {n_choices} options")
+    return meant.pop()

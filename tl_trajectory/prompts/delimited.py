@@ -1,0 +1,167 @@
+"""Text files and sheets as people save them: encodings, delimiters, title rows and headers."""
+
+import codecs
+import csv
+import io
+import re
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any
+
+from ..errors import TrajectoryError, listing, warn
+from .answers import letter_index
+from .rows import MAX_ROW_CHARACTERS, Row, field_name, row_of
+from .template import letters
+
+# A record's first line, and its cells.
+Line = tuple[int, Sequence[Any]]
+BOMS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF8: "utf-8",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
+
+
+def decode(content: bytes, name: str, encoding: str | None) -> str:
+    """A file's text, with line ends as ``\\n``."""
+    encoding = encoding or next((codec for bom, codec in BOMS.items() if content.startswith(bom)), None)
+    start = content[:4096]
+    if encoding is None and start.count(0) > len(start) // 8:
+        encoding = "utf-16-le" if start[1::2].count(0) > start[::2].count(0) else "utf-16-be"
+    try:
+        try:
+            text = content.decode(encoding or "utf-8")
+        except UnicodeDecodeError:
+            # Valid multi-byte characters beside invalid ones mean damaged UTF-8, not another encoding.
+            if encoding or not content.decode("utf-8", "ignore").isascii():
+                raise
+            text = content.decode("cp1252")
+            warn(f"{name} is not UTF-8, so it is read as Windows-1252. If it is something else, pass encoding=.")
+    except UnicodeDecodeError as error:
+        line = content.count(b"\n", 0, error.start) + 1
+        raise TrajectoryError(f"{name}, line {line}: not valid {error.encoding}. Mend it, or pass encoding=.") from None
+    except LookupError:
+        raise TrajectoryError(f"encoding={encoding!r} is not known.") from None
+    text = text.lstrip("\ufeff")
+    return re.sub(r"\r+\n", "\n", text) if "\n" in text else text.replace("\r", "\n")
+
+
+def _parse(text: str, delimiter: str, name: str) -> Iterator[Line]:
+    reader, line = csv.reader(io.StringIO(text, newline="\n"), delimiter=delimiter, strict=True), 1
+    limit = csv.field_size_limit(MAX_ROW_CHARACTERS)
+    try:
+        for cells in reader:
+            yield line, cells
+            line = reader.line_num + 1
+    except csv.Error as error:
+        raise TrajectoryError(f"{name}, line {line}: {error}. Look for a stray quote there.") from None
+    finally:
+        csv.field_size_limit(limit)
+
+
+def _find_delimiter(text: str, usual: str) -> str:
+    """The delimiter under which most of the first rows have one width above 1."""
+
+    def agreement(delimiter: str) -> tuple[float, bool]:
+        widths: Counter[int] = Counter()
+        try:
+            for line, cells in _parse(text[: 4 * MAX_ROW_CHARACTERS], delimiter, ""):
+                widths[len(cells)] += bool(cells)
+                if line > 200:
+                    break
+        except TrajectoryError:
+            widths[1] += 1
+        share = max((n for width, n in widths.items() if width > 1), default=0) / max(widths.total(), 1)
+        return share if share > 0.5 else 0, delimiter == usual
+
+    return max(",;\t|", key=agreement)
+
+
+def split_cells(text: str, name: str, delimiter: str | None, usual: str) -> list[Line]:
+    """The records of a delimited file."""
+    if declared := re.match(r"sep=(.)\n", text):
+        text, delimiter = text[declared.end() - 1 :], delimiter or declared[1]
+    if delimiter is not None and len(delimiter) != 1:
+        raise TrajectoryError(f"delimiter={delimiter!r} must be one character.")
+    delimiter = delimiter or ("\t" if is_tab_separated(text) and usual == "\t" else _find_delimiter(text, usual))
+    if delimiter != "\t" or not is_tab_separated(text):
+        return list(_parse(text, delimiter, name))
+    # Each line is a whole record, so a quote is text unless a program quoted the file's cells.
+    literal: list[Line] = [(line, row.split("\t")) for line, row in enumerate(text.split("\n"), 1)]
+    opened = [cell for _, cells in literal for cell in cells if cell.startswith('"')]
+    well_formed = all(re.fullmatch(r'"(?:[^"]|"")*"', cell) for cell in opened)
+    needed = any(re.search('[",]', cell[1:-1]) for cell in opened) or len(opened) >= len(literal) - 1
+    return list(_parse(text, "\t", name)) if well_formed and needed else literal
+
+
+def is_tab_separated(text: str) -> bool:
+    """Whether every line has the same number of tabs, and at least one."""
+    counts = {line.count("\t") for line in text.split("\n") if line.strip()}
+    return len(counts) == 1 and counts != {0}
+
+
+def _is_blank(cell: Any) -> bool:
+    return cell is None or (isinstance(cell, str) and not cell.strip())
+
+
+def _filled(cells: Sequence[Any]) -> list[int]:
+    return [i for i, cell in enumerate(cells) if not _is_blank(cell)]
+
+
+def rows_of(lines: Sequence[Line], name: str, header: bool | None, text_names: Collection[str]) -> list[Row]:
+    """Find the header, or name the columns of a file that has none."""
+    lines = [line for line in lines if _filled(line[1])]
+    if not lines:
+        return []
+    start = None if header is False else _find_header(lines, text_names, bool(header))
+    if start is not None:
+        names, body = [field_name(cell) if not _is_blank(cell) else "" for cell in lines[start][1]], lines[start + 1 :]
+        if twice := [item for item, n in Counter(names).items() if item and n > 1]:
+            raise TrajectoryError(f"{name}, line {lines[start][0]}: the column {listing(twice)} occurs twice.")
+    else:
+        body, names = _without_header(lines, name, header is False)
+    return [_row(f"{name}, line {line}", names, cells) for line, cells in body]
+
+
+def _find_header(lines: Sequence[Line], text_names: Collection[str], certain: bool) -> int | None:
+    """The first full row, below any title rows, if it names a text column."""
+    width = Counter(len(_filled(cells)) for _, cells in lines[:200]).most_common(1)[0][0]
+    for index, (_, cells) in enumerate(lines[:20]):
+        filled = [cells[i] for i in _filled(cells)]
+        named = [field_name(cell) in text_names for cell in filled]
+        is_question = len(filled) > 3 and letter_index(filled[-1]) is not None and not named[0]
+        if any(named) and not (is_question and "a" not in map(field_name, filled[:-1])) and 2 * len(filled) > width:
+            return index
+        if len(filled) >= max(width, 2) or (certain and width == 1):
+            return index if certain else None
+    return None
+
+
+def _without_header(lines: Sequence[Line], name: str, certain: bool) -> tuple[Sequence[Line], list[str]]:
+    """A question, its options and a letter, as in MMLU; or a text and perhaps a label."""
+    first, last = Counter((f[0], f[-1]) for f in (_filled(cells) for _, cells in lines)).most_common(1)[0][0]
+    width, margin = last - first + 1, [""] * first
+    titles = next(i for i, (_, cells) in enumerate(lines) if width < 3 or len(_filled(cells)) > 2 or i == len(lines) - 1)
+    ends = [cells[last] if len(cells) > last else "" for _, cells in lines[titles:]]
+    if width > 3 and (certain or sum(letter_index(end) is not None for end in ends) > len(ends) / 2):
+        if titles:
+            warn(f"{name}: the {titles} line(s) above line {lines[titles][0]} are taken for a title.")
+        return lines[titles:], [*margin, "question", *(f"option_{label}" for label in letters(width - 2)), "answer"]
+    if (width == 2 and (certain or ends[0] in ends[1:])) or (width == 1 and certain):
+        return lines, [*margin, "text", "label"][: first + width]
+    raise TrajectoryError(
+        f"{name}, line {lines[titles][0]}: no text column is recognised among {listing(lines[titles][1])}. "
+        "Name it with text=, or pass header=False if this line is data."
+    )
+
+
+def _row(place: str, names: Sequence[str], cells: Sequence[Any]) -> Row:
+    width = max(i for i, name in enumerate(names) if name) + 1
+    if len(cells) < width or any(i >= len(names) for i in _filled(cells)):
+        return Row(place, {}, f"it has {len(cells)} cells, but there are {width} columns")
+    if [field_name(cell) for cell in cells[:width]] == list(names[:width]):
+        return Row(place, {}, "it repeats the header")
+    pairs = enumerate(zip(names, cells, strict=False), 1)
+    return row_of(place, {name or f"column_{i}": cell for i, (name, cell) in pairs if name or not _is_blank(cell)})

@@ -1,0 +1,84 @@
+"""What every source is turned into before its layout is known, and the limits on a row."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from ..errors import TrajectoryError
+
+MAX_ROW_CHARACTERS = 1_000_000
+MAX_NESTING = 32
+
+
+class BadRow(TrajectoryError):  # noqa: N818
+    """One row is unusable, and the others may be fine."""
+
+
+class Number(float):
+    """A decimal from JSON that remembers how it was typed."""
+
+    text: str
+
+    @classmethod
+    def parse(cls, text: str) -> "Number":
+        """From its JSON text."""
+        number = cls(text)
+        number.text = text
+        return number
+
+
+@dataclass(frozen=True)
+class Formatted:
+    """A spreadsheet date or formatted number, whose typed text is lost."""
+
+    value: Any
+
+
+@dataclass(frozen=True)
+class Row:
+    """One record, or the reason why it could not be read. `place` is its file and line."""
+
+    place: str
+    values: Mapping[str, Any]
+    fault: str = ""
+
+
+@dataclass(frozen=True)
+class Table:
+    """The rows of one file or dataset.
+
+    Attributes:
+        meta: Fields that follow from the file's name.
+        class_names: For columns of a `datasets` ClassLabel type, the name of each number.
+    """
+
+    name: str
+    rows: Iterable[Row]
+    meta: Mapping[str, Any]
+    class_names: Mapping[str, list[str]]
+    is_stream: bool = False
+
+
+def field_name(name: object) -> str:
+    """A column's name without regard to case or outer space."""
+    return str(name).replace("\ufeff", "").strip().lower()
+
+
+def row_of(place: str, record: Any) -> Row:
+    """A row from a record or a bare text."""
+    if isinstance(record, str):
+        record = {"text": record}
+    if not isinstance(record, Mapping):
+        return Row(place, {}, f"expected a record or a text, not {type(record).__name__}")
+    values = {field_name(name): value for name, value in record.items()}
+    if len(values) < len(record):
+        return Row(place, {}, "two of its fields have the same name, case aside")
+    size, level = 0, list(values.values())
+    for _ in range(MAX_NESTING):
+        size += sum(len(value) if isinstance(value, str) else 1 for value in level)
+        if size > MAX_ROW_CHARACTERS:
+            return Row(place, {}, f"it has more than {MAX_ROW_CHARACTERS:,} characters")
+        nested = (value.values() if isinstance(value, dict) else value for value in level if isinstance(value, dict | list))
+        if not (level := [item for items in nested for item in items]):
+            return Row(place, values)
+    return Row(place, {}, f"it is nested more than {MAX_NESTING} deep")

@@ -1,0 +1,31 @@
+"""The samples that ship with the package. All are model-written."""
+
+from importlib import resources
+from typing import Any
+
+from ..errors import check_choice
+from .prompt import Prompt
+from .reading import read_prompts
+
+FILES = {"questions": "questions.tsv", "multilingual": "multilingual.tsv", "indirect_object": "indirect_object.jsonl"}
+
+
+def sample_prompts(name: str = "questions", **options: Any) -> list[Prompt]:
+    """A small built-in dataset, model-written for this project.
+
+    Args:
+        name: ``"questions"``: four-choice questions with the field ``subject``.
+            ``"multilingual"``: short texts with ``language``, ``task`` and ``tone``.
+            ``"indirect_object"``: sentences that end before one of two names.
+        **options: As for `read_prompts`, for instance `limit` or `template`.
+
+    Example:
+        >>> len(tlt.sample_prompts(limit=8, stratify="subject"))
+        8
+    """
+    check_choice("name", name, FILES)
+    with resources.as_file(resources.files(__package__) / "data" / FILES[name]) as path:
+        if name != "indirect_object":
+            return read_prompts(path, **options)
+        prompts = read_prompts(path, options="options", **options)
+    return [Prompt(p.text, p.options, p.answer, p.id, spans=p.meta["spans"]) for p in prompts]

@@ -1,0 +1,219 @@
+"""From files, folders, frames and datasets to tables of rows."""
+
+import gzip
+import json
+import re
+import zipfile
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from datetime import date, time, timedelta
+from pathlib import Path
+from typing import Any
+
+from ..errors import TrajectoryError, listing, warn
+from .delimited import Line, decode, is_tab_separated, rows_of, split_cells
+from .rows import MAX_ROW_CHARACTERS, Formatted, Number, Row, Table, field_name, row_of
+
+SUFFIXES = (".csv", ".tsv", ".txt", ".json", ".jsonl", ".ndjson", ".parquet", ".xlsx")
+NOT_DATA = re.compile(r"readme|licen[cs]e|[.~]", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Opener:
+    """Opens sources. `read_prompts` documents the fields; `text_names` are the columns that mark a header."""
+
+    text_names: Collection[str]
+    encoding: str | None
+    delimiter: str | None
+    header: bool | None
+    sheet: str | None
+    config: str | None
+    split: str | None
+    stream: bool
+
+    def tables(self, source: Any) -> list[Table]:
+        """One table for each file of the source."""
+        if isinstance(source, str | Path):
+            path = Path(source).expanduser()
+            if path.is_file():
+                if self.config or self.split:
+                    raise TrajectoryError(f"{path} is a file, so it has no config or split. Leave those out.")
+                return [self._file(path, {})]
+            if path.is_dir() and not (self.config or self.split or _is_saved_dataset(path)):
+                return self._folder(path)
+            return [self._dataset(self._from_hub(source), str(source))]
+        library = type(source).__module__.split(".")[0]
+        if library == "datasets":
+            return [self._dataset(source, "the dataset")]
+        if library == "pandas":
+            return [_frame(source)]
+        if isinstance(source, Mapping) or not isinstance(source, Iterable):
+            raise TrajectoryError(f"Cannot read prompts from a {type(source).__name__}. Give a path, a table or records.")
+        return [Table("the records", _numbered("record", source), {}, {}, is_stream=not isinstance(source, Collection))]
+
+    def _folder(self, folder: Path) -> list[Table]:
+        found = (path for path in sorted(folder.rglob("*")) if path.is_file())
+        files = [path for path in found if not any(NOT_DATA.match(part) for part in path.relative_to(folder).parts)]
+        data = [path for path in files if _suffix(path) in SUFFIXES]
+        if not data:
+            raise TrajectoryError(f"{folder} holds no data files. They end in {listing(SUFFIXES)}.")
+        if others := [path.name for path in files if path not in data]:
+            warn(f"These files in {folder} are of no known format and are not read: {listing(others)}.")
+        if len(parents := dict.fromkeys(path.parent.name for path in data)) > 1:
+            warn(f"The prompts come from several folders ({listing(parents)}). The field 'file' tells them apart.")
+        return [self._file(path, {"file": path.relative_to(folder).as_posix()}) for path in data]
+
+    def _file(self, path: Path, meta: dict[str, Any]) -> Table:
+        try:
+            rows = list(self._rows(path))
+        except (OSError, EOFError, ValueError, KeyError, zipfile.BadZipFile) as error:
+            raise TrajectoryError(f"Could not read {path}: {error}") from error
+        if not rows:
+            raise TrajectoryError(f"{path} holds no rows.")
+        # MMLU keeps the subject in the file's name alone.
+        named = re.fullmatch(r"(.+)_(?:test|dev|val)\.\w+", path.name)
+        if named and any("option_a" in row.values for row in rows):
+            meta = {"subject": named[1], **meta}
+        return Table(str(path), rows, meta, {})
+
+    def _rows(self, path: Path) -> Iterable[Row]:
+        name, suffix = str(path), _suffix(path)
+        if suffix == ".parquet":
+            import pyarrow.parquet
+
+            return _numbered(f"{name}, row", pyarrow.parquet.read_table(path).to_pylist())
+        if suffix == ".xlsx":
+            return rows_of(self._sheet(path), name, self.header, self.text_names)
+        if suffix not in (*SUFFIXES, ""):
+            raise TrajectoryError(f"{path} is of no known format. Save it as one of {listing(SUFFIXES)}.")
+        content = gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()
+        text = decode(content, name, self.encoding)
+        if suffix in (".json", ".jsonl", ".ndjson"):
+            return _json_rows(text, name)
+        lines = [(number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
+        is_table = self.delimiter or self.header or sum("\t" in line for _, line in lines) > len(lines) / 2
+        if suffix in (".txt", "") and not (is_table or is_tab_separated(text)):
+            return (row_of(f"{name}, line {number}", line) for number, line in lines)
+        cells = split_cells(text, name, self.delimiter, "," if suffix == ".csv" else "\t")
+        return rows_of(cells, name, self.header, self.text_names)
+
+    def _sheet(self, path: Path) -> list[Line]:
+        import openpyxl
+
+        book = openpyxl.load_workbook(path, read_only=True, data_only=True)
+        try:
+            used = [s.title for s in book.worksheets if any(v is not None for row in s.values for v in row)]
+            if self.sheet not in used and (self.sheet is not None or len(used) > 1):
+                raise TrajectoryError(f"{path} has the sheets {listing(used)}. Choose one with sheet=.")
+            rows = [[_cell(cell) for cell in row] for row in book[self.sheet or used[0]].iter_rows()] if used else []
+        finally:
+            book.close()
+        width = max(map(len, rows), default=0)
+        return [(number, row + [""] * (width - len(row))) for number, row in enumerate(rows, 1)]
+
+    def _from_hub(self, source: str | Path) -> Any:
+        path = Path(source).expanduser()
+        is_name = isinstance(source, str) and re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", source) and _suffix(path) not in SUFFIXES
+        if not (path.is_dir() or is_name):
+            raise TrajectoryError(f"{source} does not exist.")
+        import datasets
+
+        try:
+            if _is_saved_dataset(path):
+                return datasets.load_from_disk(str(path))
+            return datasets.load_dataset(str(source), self.config, split=self.split, streaming=self.stream)
+        except Exception as error:  # the hub client has many kinds of error
+            reason = str(error).strip()[:400]
+            raise TrajectoryError(f"{source} is no file here, and could not be loaded as a dataset: {reason}") from error
+
+    def _dataset(self, dataset: Any, name: str) -> Table:
+        if isinstance(dataset, Mapping):
+            if self.split not in dataset and (self.split is not None or len(dataset) > 1):
+                raise TrajectoryError(f"{name} has the splits {listing(dataset)}. Choose one with split=.")
+            dataset = dataset[self.split or next(iter(dataset))]
+        features = (dataset.features or {}).items()
+        names = {field_name(column): feature.names for column, feature in features if hasattr(feature, "names")}
+        rows = _numbered(f"{name}, row", dataset.with_format(None))
+        return Table(name, rows, {}, names, is_stream=not hasattr(dataset, "__len__"))
+
+
+def _suffix(path: Path) -> str:
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def _is_saved_dataset(path: Path) -> bool:
+    return (path / "state.json").exists() or (path / "dataset_dict.json").exists()
+
+
+def _numbered(place: str, records: Iterable[Any]) -> Iterator[Row]:
+    return (row_of(f"{place} {number}", record) for number, record in enumerate(records))
+
+
+def _frame(frame: Any) -> Table:
+    frame = frame.to_frame(frame.name or "text") if frame.ndim == 1 else frame
+    if frame.columns.has_duplicates:
+        raise TrajectoryError(f"The table has two columns named {frame.columns[frame.columns.duplicated()][0]!r}.")
+    frame = frame.reset_index() if frame.index.name and frame.index.name not in frame else frame
+    records = frame.astype(object).where(frame.notna(), float("nan")).to_dict("records")
+    return Table("the table", _numbered("row", records), {}, {})
+
+
+def _cell(cell: Any) -> Any:
+    """A spreadsheet cell as the text that a CSV export would hold, where that can be known."""
+    value = cell.value
+    if value is None or isinstance(value, str):
+        return (value or "").replace("_x000D_", "")
+    if isinstance(value, date | time | timedelta) or cell.number_format not in ("General", "@", "0"):
+        return Formatted(value)
+    return str(value).upper() if isinstance(value, bool) else f"{value:.15g}" if isinstance(value, float) else str(value)
+
+
+def _no_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(record := dict(pairs)) < len(pairs):
+        raise ValueError("a key occurs twice in one object")
+    return record
+
+
+def _loads(text: str) -> Any:
+    try:
+        return json.loads(text, parse_float=Number.parse, object_pairs_hook=_no_repeats)
+    except RecursionError:
+        raise ValueError("it is nested too deeply") from None
+
+
+def _json_rows(text: str, name: str) -> Iterable[Row]:
+    lines = [(number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
+    try:
+        document = _loads(text)
+    except ValueError as error:
+        rows = [_json_line(f"{name}, line {number}", line) for number, line in lines]
+        if name.lower().endswith(".json") and sum(bool(row.fault) for row in rows) > len(rows) / 2:
+            raise TrajectoryError(f"{name} is not valid JSON: {error}.") from None
+        return rows
+    if isinstance(document, dict) and not name.lower().endswith("l"):
+        document = _records(document, name)
+    return _numbered(f"{name}, item", document) if isinstance(document, list) else [row_of(f"{name}, line 1", document)]
+
+
+def _json_line(place: str, line: str) -> Row:
+    if len(line) > 6 * MAX_ROW_CHARACTERS:  # an escaped character takes six
+        return Row(place, {}, f"it has more than {MAX_ROW_CHARACTERS:,} characters")
+    try:
+        return row_of(place, _loads(line))
+    except ValueError as error:
+        return Row(place, {}, f"it is not valid JSON ({getattr(error, 'msg', error)})")
+
+
+def _records(document: dict[str, Any], name: str) -> Any:
+    """The records of a JSON object: its one list of them, its columns, its values by id, or itself."""
+    values = list(document.values())
+    lists = [key for key, value in document.items() if isinstance(value, list) and value and isinstance(value[0], dict)]
+    if len(lists) > 1:
+        raise TrajectoryError(f"{name} holds several lists of records ({listing(lists)}). Pass the one that you mean.")
+    if lists and field_name(lists[0]) not in ("choices", "options"):
+        return document[lists[0]]
+    if values and all(isinstance(value, list) and len(value) == len(values[0]) for value in values):
+        return [dict(zip(document, row, strict=True)) for row in zip(*values, strict=True)]
+    if values and all(isinstance(value, dict) for value in values):
+        return [{"id": key, **value} for key, value in document.items()]
+    return document

@@ -1,0 +1,61 @@
+"""Changed copies of a prompt that keep its spans in place."""
+
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+
+from ..errors import TrajectoryError, listing
+from .prompt import Prompt
+
+# A sentence ends at a line end, at a stop followed by space, or at a full-width or Devanagari stop.
+SENTENCE = re.compile(r"\S.*?(?:[.!?][\"')\]”’]*\s+|[。！？।]\s*|\n\s*|\Z)", re.DOTALL)
+
+
+def span_of(prompt: Prompt, name: str) -> tuple[int, int]:
+    """The characters of a named span."""
+    if name not in prompt.spans:
+        raise TrajectoryError(f"{prompt.name} has no span {name!r}. Its spans are: {listing(prompt.spans, 12)}.")
+    start, end = prompt.spans[name]
+    return start, end
+
+
+def _rewrite(prompt: Prompt, texts: Mapping[str, str]) -> tuple[str, dict[str, tuple[int, int]]]:
+    """The text and spans after giving some spans new text."""
+    text, spans, done = "", {}, 0
+    for name, (start, end) in sorted(prompt.spans.items(), key=lambda item: item[1]):
+        text += prompt.text[done:start]
+        if part := texts.get(name, prompt.text[start:end]):
+            spans[name] = (len(text), len(text) + len(part))
+        text, done = text + part, end
+    return text + prompt.text[done:], spans
+
+
+def delete_spans(prompt: Prompt, names: Iterable[str]) -> Prompt:
+    """The prompt without the text of these spans."""
+    gone = {name: "" for name in names if span_of(prompt, name)}
+    text, spans = _rewrite(prompt, gone)
+    if not text.strip():
+        raise TrajectoryError(f"Deleting {listing(gone)} leaves nothing of {prompt.name}. Delete a smaller span.")
+    return replace(prompt, text=text, spans=spans)
+
+
+def split_sentences(prompt: Prompt) -> Prompt:
+    """Split the ``question`` span, or else the whole text, into the spans ``sentence_1`` …"""
+    start, end = prompt.spans.get("question", (0, len(prompt.text)))
+    kept = {name: span for name, span in prompt.spans.items() if span[1] <= start or span[0] >= end}
+    found = SENTENCE.finditer(prompt.text, start, end)
+    return replace(prompt, spans=kept | {f"sentence_{i}": match.span() for i, match in enumerate(found, 1)})
+
+
+def rotate_options(prompt: Prompt, steps: int) -> Prompt:
+    """Move every option's text, and the answer with it, `steps` labels further down."""
+    labels, bodies = prompt.options, []
+    for label in labels:
+        start, end = span_of(prompt, f"option_{label}")
+        if not prompt.text.startswith(label, start):
+            raise TrajectoryError(f"{prompt.name}: span option_{label} must start with its label to be rotated.")
+        bodies.append(prompt.text[start + len(label) : end])
+    moved = {f"option_{label}": label + bodies[(i - steps) % len(labels)] for i, label in enumerate(labels)}
+    text, spans = _rewrite(prompt, moved)
+    answer = prompt.answer and labels[(labels.index(prompt.answer) + steps) % len(labels)]
+    return replace(prompt, text=text, spans=spans, answer=answer)

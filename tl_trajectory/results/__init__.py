@@ -1,0 +1,1 @@
+"""The schema of results, their provenance, files and run folders. No torch."""

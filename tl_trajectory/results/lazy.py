@@ -1,0 +1,45 @@
+"""A variable whose rows lie in many shards and are read only when they are asked for."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import h5py
+import numpy as np
+import xarray as xr
+from xarray.core import indexing
+
+from ..errors import TrajectoryError
+from .schema import Array
+
+
+class ShardedArray(xr.backends.BackendArray):
+    """Row i is row ``rows[i]`` of the file ``paths[shards[i]]``."""
+
+    def __init__(self, name: str, like: xr.Variable, paths: Sequence[Path], shards: Array, rows: Array) -> None:
+        self.name, self.paths, self.shards, self.rows = name, [path.resolve() for path in paths], shards, rows
+        self.shape, self.dtype = (len(rows), *like.shape[1:]), like.dtype
+
+    def __getitem__(self, key: indexing.ExplicitIndexer) -> Any:
+        return indexing.explicit_indexing_adapter(key, self.shape, indexing.IndexingSupport.OUTER, self._read)
+
+    def _read(self, key: tuple[Any, ...]) -> Array:
+        shards, rows = np.atleast_1d(self.shards[key[0]]), np.atleast_1d(self.rows[key[0]])
+        rest = [np.arange(size)[part] for size, part in zip(self.shape[1:], key[1:], strict=True)]
+        inner = np.ix_(*map(np.atleast_1d, rest))
+        whole = all(np.array_equal(part, np.arange(size)) for part, size in zip(rest, self.shape[1:], strict=True))
+        out = np.empty((len(rows), *(part.size for part in rest)), self.dtype)
+        for shard in np.unique(shards):
+            here = np.flatnonzero(shards == shard)
+            wanted, inverse = np.unique(rows[here], return_inverse=True)
+            try:
+                with h5py.File(self.paths[shard], "r", locking=False) as file:
+                    values = file[self.name][wanted][inverse]
+            except OSError as error:
+                raise TrajectoryError(f"{self.paths[shard]} can no longer be read. Load the folder again.") from error
+            out[here] = values if whole else values[(slice(None), *inner)]
+        return out.reshape(np.shape(self.rows[key[0]]) + tuple(part.size for part in rest if part.ndim))
+
+    def as_variable(self, dims: Any) -> xr.Variable:
+        """This array as a lazily indexed xarray variable."""
+        return xr.Variable(dims, indexing.LazilyIndexedArray(self))

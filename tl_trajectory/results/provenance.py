@@ -1,0 +1,41 @@
+"""The attributes that say how a result was made."""
+
+from collections.abc import Iterable, Mapping
+from functools import cache
+from importlib import metadata
+from typing import Any
+
+import xarray as xr
+
+from .. import __version__
+from .schema import FORMAT_VERSION
+
+# These may differ between the parts of one result, since they do not define its numbers.
+INCIDENTAL = frozenset({"versions", "layout", "layout_reason", "device", "noise", "model", "revision"})
+
+
+@cache
+def _versions() -> str:
+    found = [f"tl_trajectory {__version__}"]
+    for name in ("transformer-lens", "transformers", "torch", "numpy", "scipy", "scikit-learn", "xarray"):
+        try:
+            found.append(f"{name} {metadata.version(name)}")
+        except metadata.PackageNotFoundError:
+            continue
+    return ", ".join(found)
+
+
+def provenance(kind: str, source: xr.Dataset | None = None, **settings: Any) -> dict[str, Any]:
+    """Attributes for a new result: those of its source, then its own settings."""
+    inherited = source.attrs if source is not None else {}
+    return {**inherited, "kind": kind, "format_version": FORMAT_VERSION, "versions": _versions(), **settings}
+
+
+def differences(first: Mapping[str, Any], second: Mapping[str, Any], names: Iterable[str] | None = None) -> list[str]:
+    """One line for each attribute that differs; by default among all that affect the numbers."""
+    names = sorted((first.keys() | second.keys()) - INCIDENTAL) if names is None else names
+    return [
+        f"{name}: {str(first.get(name))[:200]} against {str(second.get(name))[:200]}"
+        for name in names
+        if first.get(name) != second.get(name)
+    ]

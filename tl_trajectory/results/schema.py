@@ -1,0 +1,140 @@
+"""What a result holds, and the checks that an analysis makes before it reads one."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import xarray as xr
+from numpy.typing import NDArray
+
+from ..errors import TrajectoryError, is_integer, listing, warn
+from ..prompts.prompt import Prompt, prompt_hash
+
+FORMAT_VERSION = 1
+
+Array = NDArray[Any]
+# Variables by name, each as (dimensions, values). The first dimension is `prompt`.
+Variables = dict[str, tuple[tuple[str, ...], Array]]
+Layers = int | Iterable[int]
+
+# Read from a folder only when they are used.
+LARGE = frozenset(
+    "state residual attention_output cross_attention_output mlp_output head_span_term attention_mass".split()
+)
+# A metadata field with one of these names is stored as ``meta_<name>``.
+RESERVED = LARGE | frozenset(
+    """prompt layer option stage component axis hidden rank head span
+    text answer prompt_hash option_rank n_tokens n_cut position basis
+    score embedding_score stage_score margin drift boundary competitor correct prediction tied option_mass
+    direct_term table_term mean_logit hidden_cosine logit_cosine centered_logit_cosine final_token final_lead
+    top_token top_token_id top_probability entropy kl kl_to_last head_term head_rest""".split()
+)
+REMEDIES = {
+    "state": 'Trace with keep="states".',
+    "kl": 'Trace with keep=("states", "vocabulary").',
+    "top_token": 'Trace with keep="vocabulary".',
+    "head_term": 'Trace with keep="heads".',
+    "score": "Trace prompts that have options.",
+    "stage_score": "It needs prompts with options, and the attention and MLP outputs of a model whose parts "
+    "add up: see `tl-trajectory check MODEL`.",
+    "direct_term": "It needs prompts with options, and a model whose head is linear after one norm: see "
+    "`tl-trajectory check MODEL`.",
+}
+
+
+def objects(values: Iterable[Any]) -> Array:
+    """A 1-D object array, so that one long string does not widen all the others."""
+    return np.fromiter(values, dtype=object)
+
+
+def variable(dims: tuple[str, ...], values: Array) -> xr.Variable:
+    """Wrap values as they are; left to itself, xarray turns None among strings into NaN."""
+    return xr.Variable(dims, values, fastpath=True)
+
+
+def with_variables(result: xr.Dataset, variables: Variables) -> xr.Dataset:
+    """The result with these variables added."""
+    return result.assign({name: variable(*item) for name, item in variables.items()})
+
+
+def require(result: xr.Dataset, *names: str, kind: str = "run") -> xr.Dataset:
+    """Check that a result is whole and has these variables; restore a dropped `prompt` dimension."""
+    found = result.attrs.get("kind") if isinstance(result, xr.Dataset) else type(result).__name__
+    if found != kind:
+        raise TrajectoryError(f"Expected a result of kind {kind!r}, but got {found or 'a Dataset without provenance'}.")
+    for name in names:
+        if name not in result.variables:
+            raise TrajectoryError(f"This {kind} has no {name!r}. {REMEDIES.get(name, '')}".strip())
+    if kind != "run":
+        return result
+    if not np.array_equal(result["layer"].values, np.arange(result.attrs["n_layers"])):
+        raise TrajectoryError("This run lacks some of its layers. Analyse the whole run, and select layers afterwards.")
+    if "prompt" not in result.dims:
+        result = result.expand_dims("prompt")
+    if result.sizes["prompt"] == 0:
+        raise TrajectoryError("This run has no prompts.")
+    return result.transpose("prompt", "layer", ...)
+
+
+def resolve_layers(layers: Layers, n_layers: int) -> tuple[int, ...]:
+    """Sorted, distinct layers from 0; negative ones count from the end."""
+    given = as_integers("layers", layers)
+    if outside := [layer for layer in given if not -n_layers <= layer < n_layers]:
+        raise TrajectoryError(f"Layer {listing(outside)} is out of range: the model has layers 0 to {n_layers - 1}.")
+    return tuple(sorted({layer % n_layers for layer in given}))
+
+
+def as_integers(name: str, values: Layers) -> tuple[int, ...]:
+    """One integer or several, as a tuple."""
+    given = tuple(values) if isinstance(values, Iterable) else (values,)
+    if not all(map(is_integer, given)):
+        raise TrajectoryError(f"{name}={values!r} must be integers, such as range(16, 20).")
+    return tuple(map(int, given))
+
+
+def prompt_chunks(values: xr.DataArray, size: int = 1 << 22) -> Iterator[tuple[slice, Array]]:
+    """Read a variable a few prompts, about `size` numbers, at a time."""
+    n = values.sizes["prompt"]
+    step = max(1, size * n // max(values.size, 1))
+    for start in range(0, n, step):
+        rows = slice(start, min(start + step, n))
+        yield rows, values.variable.isel(prompt=rows).values
+
+
+def metadata_name(name: str, taken: Iterable[str], reserved: frozenset[str] = RESERVED) -> str:
+    """The variable that holds a metadata field."""
+    stored, taken = name, set(taken)
+    while stored in reserved or (stored != name and stored in taken):
+        stored = f"meta_{stored}"
+    if stored != name:
+        warn(f"The metadata field {name!r} has the name of a result variable, so it is stored as {stored!r}.")
+    return stored
+
+
+def column(values: Sequence[Any]) -> Array:
+    """Values of one numeric type as a typed array; all others as objects, unchanged."""
+    plain = [value.item() if isinstance(value, np.generic) else value for value in values]
+    kinds = {type(value) for value in plain}
+    if kinds in ({bool}, {float}) or (kinds == {int} and all(abs(value) < 2**63 for value in plain)):
+        return np.array(plain)
+    return objects(plain)
+
+
+def prompt_frame(prompts: Sequence[Prompt], attrs: Mapping[str, Any], reserved: frozenset[str], with_metadata: bool) -> xr.Dataset:
+    """The part of a result that is known before the model runs."""
+    variables: Variables = {
+        "text": (("prompt",), objects(p.text for p in prompts)),
+        "answer": (("prompt",), objects(p.answer or "" for p in prompts)),
+        "prompt_hash": (("prompt",), objects(map(prompt_hash, prompts))),
+    }
+    fields = dict.fromkeys(name for prompt in prompts for name in prompt.meta if with_metadata)
+    stored = [metadata_name(name, fields, reserved) for name in fields]
+    for name, field in zip(stored, fields, strict=True):
+        variables[name] = (("prompt",), column([p.meta.get(field) for p in prompts]))
+    coords = {"prompt": objects(p.id for p in prompts)}
+    if labels := {label: i for i, label in enumerate(dict.fromkeys(o for p in prompts for o in p.options))}:
+        rank = np.full((len(prompts), len(labels)), -1, np.int16)
+        for row, prompt in zip(rank, prompts, strict=True):
+            row[[labels[option] for option in prompt.options]] = range(len(prompt.options))
+        variables["option_rank"], coords["option"] = (("prompt", "option"), rank), objects(labels)
+    return with_variables(xr.Dataset(coords=coords, attrs={**attrs, "metadata": stored}), variables)
