@@ -74,10 +74,15 @@ OTHERS = {
 }
 
 
+def wide_llama():
+    """For the benchmark of scale: 100,000 prompts' states take about a gigabyte."""
+    return tf.LlamaForCausalLM(tf.LlamaConfig(**GROUPED | dict(hidden_size=512, head_dim=8, intermediate_size=16)))
+
+
 def build(family, folder):
     """Randomise norms and biases too, so that code which forgets one gives wrong numbers."""
     torch.manual_seed(0)
-    model = {**FAMILIES, **OTHERS}[family]()
+    model = {**FAMILIES, **OTHERS, "wide_llama": wide_llama}[family]()
     with torch.no_grad():
         for name, weight in model.named_parameters():
             if weight.ndim == 1:
@@ -88,3 +93,7 @@ def build(family, folder):
     specials = {"bert": "[CLS] $A [SEP]", "t5": "$A </s>", "flan": "$A </s>", "gpt2": "$A", "pythia": "$A"}
     tokenizer(specials.get(family, "<s> $A")).save_pretrained(folder)
     return str(folder)
+
+
+# Every named family, with each of its stacks.
+STACKS = [*((family, None) for family in FAMILIES), ("t5", "encoder"), ("flan", "encoder")]

@@ -13,7 +13,7 @@ from .regimes import FLOOR, regime_names, stability
 from .statistics import mean_interval, share_interval, with_bounds
 
 BORDERLINE = 0.2
-TOLD = "model revision weights dtype weight_processing stack lens competitor template tokenization edits user_hooks".split()
+TOLD = "model revision weights dtype weight_processing stack lens template tokenization edits user_hooks".split()
 
 
 def borderline(margin: Array) -> Array:
@@ -92,7 +92,10 @@ def compare(
             warn(f"{changed} prompt(s) share an id but not their text, and are compared as pairs.")
     if before.attrs["competitor"] != after.attrs["competitor"]:
         raise TrajectoryError("The runs use different competitor rules. Give them the same with tlt.margins.")
-    flipped, (lead, later_lead) = before["prediction"].values != after["prediction"].values, _choice_margins(before, after)
+    flipped, (lead, later_lead) = (
+        before["prediction"].values != after["prediction"].values,
+        _choice_margins(before, after),
+    )
     each = {"flipped": flipped, "borderline": borderline(lead), "choice_shift": later_lead - lead}
     variables = flip_statistics(flipped, each["choice_shift"], each["borderline"], (), seed)
     gained = after["correct"].values.astype(float) - before["correct"].values
@@ -117,7 +120,9 @@ def compare(
         for name in each.keys() & {"final_shift", "commitment_shift"}:
             variables |= with_bounds(f"mean_{name}", (), mean_interval(each[name], seed))
     variables |= {name: (("prompt",), values) for name, values in each.items()}
-    attrs = provenance("comparison", before, differences="; ".join(told), after=json.dumps(after.attrs, default=str), seed=seed)
+    attrs = provenance(
+        "comparison", before, differences="; ".join(told), after=json.dumps(after.attrs, default=str), seed=seed
+    )
     return with_variables(xr.Dataset(coords=coords, attrs=attrs), dict(sorted(variables.items())))
 
 

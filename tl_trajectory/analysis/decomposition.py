@@ -12,7 +12,9 @@ from .margins import Contest, with_options
 from .statistics import bootstrap, ratio, with_bounds
 
 
-def step_terms(contest: Contest, score: Array, embedding_score: Array, stage_score: Array, stages: list[str]) -> dict[str, Array]:
+def step_terms(
+    contest: Contest, score: Array, embedding_score: Array, stage_score: Array, stages: list[str]
+) -> dict[str, Array]:
     """Each component's change of the margin over (prompt, layer). They add up to the drift."""
     at = {stage: contest.margin(stage_score[:, :, i]) for i, stage in enumerate(stages)}
     margin = contest.margin(score)
@@ -32,6 +34,11 @@ def step_terms(contest: Contest, score: Array, embedding_score: Array, stage_sco
     if "translated" in at:
         terms["lens"] = translated - previous
     return terms
+
+
+def has_terms(run: xr.Dataset) -> bool:
+    """Whether `decompose` accepts this run."""
+    return "table_term" in run or ("stage_score" in run and bool((run["option_rank"].values >= 0).any(1).all()))
 
 
 def decompose(run: xr.Dataset, method: str = "step") -> xr.DataArray:
@@ -80,7 +87,9 @@ def drift_regression(run: xr.Dataset, *, test_share: float = 0.3, seed: int = 0)
     x, y = terms.sel(component=names).values[:, 1:], require(run)["drift"].values[:, 1:]
     n_test = round(test_share * len(x))
     if not 0 < n_test < len(x) or x.shape[1] == 0:
-        raise TrajectoryError(f"{len(x)} prompt(s) of {y.shape[1] + 1} layer(s) cannot be split with test_share={test_share}.")
+        raise TrajectoryError(
+            f"{len(x)} prompt(s) of {y.shape[1] + 1} layer(s) cannot be split with test_share={test_share}."
+        )
     test, train = np.split(np.random.default_rng(seed).permutation(len(x)), [n_test])
     fit = LinearRegression().fit(x[train].reshape(-1, len(names)), y[train].ravel())
     truth, predicted = y[test], x[test] @ fit.coef_ + fit.intercept_

@@ -16,6 +16,15 @@ CAVEAT = (
 )
 
 
+def span_role(span: str, target: str, competitor: str, answered: bool = True) -> str:
+    """What a span is, as known before it is removed."""
+    roles = {
+        f"option_{target}": "correct_option" if answered else "chosen_option",
+        f"option_{competitor}": "competitor",
+    }
+    return roles.get(span, "other_option" if span.startswith("option_") else span)
+
+
 def effect_labels(effect: Array, threshold: float = THRESHOLD) -> Array:
     """The paper's label of each effect."""
     return objects(LABELS)[np.where(effect >= threshold, 0, np.where(effect <= -threshold, 1, 2))]
@@ -34,7 +43,7 @@ def effect_table(effect: Array, label: Array, prompt: Array, seed: int = 0) -> p
 
 
 def label_controls(effect: Array, label: Array, seed: int = 0) -> pd.DataFrame:
-    """The mean effect of evidence, and its gap to distractors: observed, with shuffled labels, and with random signs."""
+    """The mean effect of evidence and its gap to distractors: observed, shuffled, and with random signs."""
     rng = np.random.default_rng(seed)
 
     def scores(values: Array) -> tuple[float, float]:

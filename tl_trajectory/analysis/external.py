@@ -32,7 +32,9 @@ def from_table(frame: pd.DataFrame) -> xr.Dataset:
     row, ids = pd.factorize(frame["prompt"].astype(str))
     numbers = frame[["layer", *NUMBERS]].apply(pd.to_numeric, errors="coerce").to_numpy(float)
     if (bad := ~np.isfinite(numbers).all(1)).any():
-        raise TrajectoryError(f"The table has a missing or non-numeric value for prompt {listing(ids[np.unique(row[bad])])}.")
+        raise TrajectoryError(
+            f"The table has a missing or non-numeric value for prompt {listing(ids[np.unique(row[bad])])}."
+        )
     order, n_layers = np.lexsort((numbers[:, 0], row)), int(numbers[:, 0].max()) + 1
     uneven = np.bincount(row) != n_layers
     if uneven.any() or (uneven := (numbers[order, 0].reshape(-1, n_layers) != np.arange(n_layers)).any(1)).any():
@@ -50,6 +52,10 @@ def from_table(frame: pd.DataFrame) -> xr.Dataset:
         constant = ((values == values[:, :1]) | (pd.isna(values) & pd.isna(values[:, :1]))).all()
         stored.append(metadata_name(str(field), map(str, fields)))
         variables[stored[-1]] = (("prompt",), values[:, 0]) if constant else (("prompt", "layer"), values)
-    coords = {"prompt": objects(ids), "layer": np.arange(n_layers), "component": objects(["attention", "mlp", "switch"])}
+    coords = {
+        "prompt": objects(ids),
+        "layer": np.arange(n_layers),
+        "component": objects(["attention", "mlp", "switch"]),
+    }
     attrs = provenance("run", model="from_table", n_layers=n_layers, competitor="strongest", metadata=stored)
     return with_variables(xr.Dataset(coords=coords, attrs=attrs), variables)

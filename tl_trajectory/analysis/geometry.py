@@ -84,10 +84,12 @@ def aggregate(
     variables["span_mean"] = (BY_SPAN, _span_means(run, members))
     variables |= {"agreement": (BY_PROMPT, each[..., 0]), "held_out_agreement": (BY_PROMPT, each[..., 1])}
     variables["prompt_group"] = (("prompt",), groups.names[groups.index])
-    layers = {name: run["layer"].values for name in ("layer", "start", "end")} | {"prompt": run["prompt"].values}
+    layers = dict.fromkeys(("layer", "start", "end"), run["layer"].values) | {"prompt": run["prompt"].values}
     settings = {"center": int(center), "width": width, "resamples": resamples, "seed": seed, "by": list(groups.fields)}
     attrs = provenance("geometry", run, basis=run["basis"].values[0], **settings)
-    return with_variables(xr.Dataset(coords=groups.coords({*variables, *layers, "axis"}) | layers, attrs=attrs), variables)
+    return with_variables(
+        xr.Dataset(coords=groups.coords({*variables, *layers, "axis"}) | layers, attrs=attrs), variables
+    )
 
 
 def _of_centroids(centroid: Array, width: int) -> Variables:

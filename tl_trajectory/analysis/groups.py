@@ -31,10 +31,14 @@ def field_values(result: Any, field: str | xr.DataArray) -> Array:
         name = next((name for name in (field, f"meta_{field}", str(field).lower()) if name in fields), None)
         if name is None:
             known = listing(result.attrs.get("metadata", fields), 20)
-            raise TrajectoryError(f"There is no field {field!r} with one value a prompt. The metadata fields are: {known}.")
+            raise TrajectoryError(
+                f"There is no field {field!r} with one value a prompt. The metadata fields are: {known}."
+            )
         values = result[name].values
     if (missing := pd.isna(values)).any():
-        raise TrajectoryError(f"The field {field!r} is missing for {listing(ids[missing])}. Select the others with .sel.")
+        raise TrajectoryError(
+            f"The field {field!r} is missing for {listing(ids[missing])}. Select the others with .sel."
+        )
     return values
 
 

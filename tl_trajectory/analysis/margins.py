@@ -59,7 +59,9 @@ class Contest:
     def embedding_margin(self, embedding_score: Array) -> Array:
         """The margin before block 0, over (prompt, 1)."""
         score = embedding_score[:, None]
-        return self.margin(score, self.competitor[:, :1] if self.rule == "final" else best(self._others(score), self.rank))
+        return self.margin(
+            score, self.competitor[:, :1] if self.rule == "final" else best(self._others(score), self.rank)
+        )
 
 
 def answer_index(result: xr.Dataset) -> Array:
@@ -82,7 +84,7 @@ def path_variables(margin: Array, start: Array) -> Variables:
 
 def margin_variables(contest: Contest, score: Array, embedding_score: Array, labels: Array) -> Variables:
     """The variables that depend on the competitor rule."""
-    competitor = np.where((contest.rank >= 0).any(1)[:, None], labels[contest.competitor], "")
+    competitor = np.where((contest.rank >= 0).any(1, keepdims=True), labels[contest.competitor], "")
     path = path_variables(contest.margin(score), contest.embedding_margin(embedding_score))
     return path | {"competitor": (("prompt", "layer"), competitor)}
 
@@ -122,7 +124,7 @@ def with_margins(run: xr.Dataset) -> xr.Dataset:
     run = require(run, "margin")
     if len(bare := run["prompt"].values[np.isnan(run["margin"].values).any(1)]):
         raise TrajectoryError(
-            f"These prompts have no margins: {listing(bare)}. Give them options, or trace with keep=\"vocabulary\" "
+            f'These prompts have no margins: {listing(bare)}. Give them options, or trace with keep="vocabulary" '
             "to follow the top token."
         )
     return run

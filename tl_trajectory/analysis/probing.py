@@ -81,7 +81,9 @@ def _classes(run: xr.Dataset, label: Label) -> Groups:
 
 
 def _depths(k: Layers | None, n_updates: int) -> list[int]:
-    depths = sorted({n_updates, *(2**i for i in range(n_updates.bit_length()))} if k is None else set(as_integers("k", k)))
+    depths = sorted(
+        {n_updates, *(2**i for i in range(n_updates.bit_length()))} if k is None else set(as_integers("k", k))
+    )
     if not depths or depths[0] < 1 or depths[-1] > n_updates:
         raise TrajectoryError(f"k={k} is out of range: this model has from 1 to {n_updates} updates.")
     return depths
@@ -145,7 +147,10 @@ def probe(
             for d, depth in enumerate(depths):
                 for name, values in features.items():
                     design = Design(values[train, :depth])
-                    for tag, taught in {name: labels[train], **({"shuffled": shuffled} if name == "update" else {})}.items():
+                    for tag, taught in {
+                        name: labels[train],
+                        **({"shuffled": shuffled} if name == "update" else {}),
+                    }.items():
                         predicted = design.fit(taught, strength).probabilities(values[held_out, :depth])
                         found[s, names.index(tag), d] += _metrics(labels[held_out], predicted) / len(splits)
     spread = found.std(0, ddof=1) if len(seeds) > 1 else np.full(found.shape[1:], np.nan)
@@ -161,23 +166,33 @@ def _test_labels(runs: list[xr.Dataset], label: Label, classes: Groups, groups: 
         raise TrajectoryError("groups= shapes the folds of cross-validation. With test=, split the groups yourself.")
     tested = Groups.of(runs[1], label)
     if list(tested.names) != list(classes.names):
-        raise TrajectoryError(f"The test run has the classes {listing(tested.names)}, the other {listing(classes.names)}.")
+        raise TrajectoryError(
+            f"The test run has the classes {listing(tested.names)}, the other {listing(classes.names)}."
+        )
     if shared := set(runs[0]["prompt_hash"].values).intersection(runs[1]["prompt_hash"].values):
-        raise TrajectoryError(f"{len(shared)} test prompt(s) are also training prompts. Remove them from one of the runs.")
+        raise TrajectoryError(
+            f"{len(shared)} test prompt(s) are also training prompts. Remove them from one of the runs."
+        )
     return tested.index
 
 
-def _folds(run: xr.Dataset, classes: Groups, groups: Label | None, folds: int, seed: int) -> Iterator[tuple[Array, ...]]:
+def _folds(
+    run: xr.Dataset, classes: Groups, groups: Label | None, folds: int, seed: int
+) -> Iterator[tuple[Array, ...]]:
     check_count("folds", folds, 2)
     if len(small := classes.names[classes.sizes < folds]):
-        raise TrajectoryError(f"Each class needs at least {folds} prompts for {folds} folds: {listing(small)} has fewer.")
+        raise TrajectoryError(
+            f"Each class needs at least {folds} prompts for {folds} folds: {listing(small)} has fewer."
+        )
     together = Groups.of(run, "prompt_hash" if groups is None else groups)  # a duplicate must not test its twin
     if len(together.names) < folds:
         raise TrajectoryError(f"There are {len(together.names)} groups, which is too few for {folds} folds.")
     if len(together.names) == len(classes.index):
         splits = StratifiedKFold(folds, shuffle=True, random_state=seed).split(classes.index, classes.index)
     else:
-        splits = StratifiedGroupKFold(folds, shuffle=True, random_state=seed).split(classes.index, classes.index, together.index)
+        splits = StratifiedGroupKFold(folds, shuffle=True, random_state=seed).split(
+            classes.index, classes.index, together.index
+        )
     for split in splits:
         if any(len(set(classes.index[part])) < len(classes.names) for part in split):
             raise TrajectoryError("A fold lacks one of the classes. Use fewer folds, or finer groups.")
@@ -188,7 +203,9 @@ def _metrics(labels: Array, probabilities: Array) -> Array:
     binary = probabilities.shape[1] == 2
     auc = roc_auc_score(labels, probabilities[:, 1] if binary else probabilities, multi_class="ovr")
     average = "binary" if binary else "macro"
-    precision, recall, f1, _ = precision_recall_fscore_support(labels, probabilities.argmax(1), average=average, zero_division=0)
+    precision, recall, f1, _ = precision_recall_fscore_support(
+        labels, probabilities.argmax(1), average=average, zero_division=0
+    )
     return np.array([auc, f1, precision, recall])
 
 

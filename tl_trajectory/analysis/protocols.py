@@ -9,13 +9,22 @@ from .effects import span_statistics
 from .statistics import bootstrap, mean_interval, ratio, share_interval, with_bounds
 
 PAIR_GROUPS = ("same_answer", "other_answer", "all", "control")
-AGREEMENT = ("mean_live_shift", "mean_replay_shift", "live_positive_share", "replay_positive_share", "sign_agreement", "correlation")
+AGREEMENT: tuple[str, ...] = (
+    "mean_live_shift",
+    "mean_replay_shift",
+    "live_positive_share",
+    "replay_positive_share",
+    "sign_agreement",
+    "correlation",
+)
 
 
 def skip_statistics(result: xr.Dataset) -> xr.Dataset:
     """Table 3's columns for each window."""
     near = borderline(result["choice_margin"].values)
-    found = flip_statistics(result["flipped"].values, result["choice_shift"].values, near, ("window",), result.attrs["seed"])
+    found = flip_statistics(
+        result["flipped"].values, result["choice_shift"].values, near, ("window",), result.attrs["seed"]
+    )
     return with_variables(result, {"borderline": (("prompt",), near)} | found)
 
 
@@ -43,7 +52,9 @@ def _agreement(live: Array, replayed: Array, inside: Array, seed: int) -> Array:
     def statistic(targets: Array, sources: Array) -> Array:
         n, *sums = (((targets @ (moment * inside)) * sources).sum(1) for moment in moments)
         mx, my, px, py, agree, xx, yy, xy = (ratio(total, n) for total in sums)
-        variances = [np.where(square - mean**2 > 1e-12 * square, square - mean**2, 0) for square, mean in ((xx, mx), (yy, my))]
+        variances = [
+            np.where(square - mean**2 > 1e-12 * square, square - mean**2, 0) for square, mean in ((xx, mx), (yy, my))
+        ]
         return np.stack([mx, my, px, py, agree, ratio(xy - mx * my, np.sqrt(variances[0] * variances[1]))], 1)
 
     n, m = inside.shape

@@ -78,8 +78,12 @@ def stability(run: xr.Dataset, *, tail: int | None = None, floor: float = FLOOR)
     tail = checked_tail(run.sizes["layer"], tail, floor)
     if 0 < floor < run.attrs.get("noise", 0):
         warn(f"floor={floor} is below this model's margin noise in {run.attrs['dtype']}, {run.attrs['noise']:.3f}.")
-    values = settle(run["margin"].values, run["answer"].values != "" if "answer" in run else np.array(True), tail, floor)
-    result = xr.Dataset(coords={"prompt": run["prompt"].values}, attrs=provenance("stability", run, tail=tail, floor=floor))
+    values = settle(
+        run["margin"].values, run["answer"].values != "" if "answer" in run else np.array(True), tail, floor
+    )
+    result = xr.Dataset(
+        coords={"prompt": run["prompt"].values}, attrs=provenance("stability", run, tail=tail, floor=floor)
+    )
     return with_variables(result, {name: (("prompt",), array) for name, array in values.items()})
 
 

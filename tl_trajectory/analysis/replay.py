@@ -22,7 +22,9 @@ def _rows(run: xr.Dataset, ids: Ids, role: str) -> Array:
     names = pd.Index([str(id.id if isinstance(id, Prompt) else id) for id in given])
     if names.empty:
         wanted = "stable-correct" if role == "source" else "wrong"
-        raise TrajectoryError(f"There is no {role} prompt (the paper uses the {wanted} ones). Trace more, or choose others.")
+        raise TrajectoryError(
+            f"There is no {role} prompt (the paper uses the {wanted} ones). Trace more, or choose others."
+        )
     rows: Array = run.indexes["prompt"].get_indexer(names)
     if (bad := (rows < 0) | names.duplicated()).any():
         raise TrajectoryError(f"These {role} ids are not in the run, or are given twice: {listing(names[bad])}.")

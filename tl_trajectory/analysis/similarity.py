@@ -93,7 +93,9 @@ def similarity(
     coords = {"metric": objects(metrics), "other_group": groups.names, "layer": np.arange(n_updates + 1)}
     settings = {"center": int(center), "samples": samples, "permutations": permutations, "seed": seed}
     attrs = provenance("similarity", runs[0], basis=runs[0]["basis"].values[0], **settings)
-    return with_variables(xr.Dataset(coords=groups.coords({*variables, *coords, "axis"}) | coords, attrs=attrs), variables)
+    return with_variables(
+        xr.Dataset(coords=groups.coords({*variables, *coords, "axis"}) | coords, attrs=attrs), variables
+    )
 
 
 def _groups(runs: list[xr.Dataset], by: By, samples: int) -> Groups:
@@ -101,7 +103,7 @@ def _groups(runs: list[xr.Dataset], by: By, samples: int) -> Groups:
         raise TrajectoryError("Give the groups either as by= or as a second run.")
     if by is None:
         if shared := set(runs[0]["prompt_hash"].values).intersection(runs[1]["prompt_hash"].values):
-            warn(f"The runs share {len(shared)} prompt(s), but this test is for independent samples. compare() pairs them.")
+            warn(f"The runs share {len(shared)} prompt(s), but this tests independent samples. Use compare for pairs.")
         groups = Groups(np.repeat([0, 1], [run.sizes["prompt"] for run in runs]), objects(["first", "second"]), {})
     else:
         groups = Groups.of(runs[0], by)
@@ -157,11 +159,20 @@ def _test(matrix: Array, samples: int, permutations: int, rng: np.random.Generat
     cells = np.nan_to_num(matrix - matrix.mean((1, 2), keepdims=True)).transpose(1, 2, 0).copy()
 
     def within(order: Array, axis: int) -> Array:
-        return np.moveaxis(cells[order[..., first], order[..., second]].mean(-2), -1, 0)
+        order = order[..., 0, :]  # every metric gets the same permutation
+        mean: Array = cells[order[..., first], order[..., second]].mean(-2)
+        return mean
 
     batch = max(1, (1 << 21) // (len(first) * len(matrix)))
     test = stats.permutation_test(
-        [np.arange(n)], within, permutation_type="pairings", n_resamples=permutations, batch=batch, alternative="greater", rng=rng
+        [np.tile(np.arange(n), (len(matrix), 1))],
+        within,
+        permutation_type="pairings",
+        n_resamples=permutations,
+        batch=batch,
+        alternative="greater",
+        axis=-1,
+        rng=rng,
     )
     return np.where(defined, test.pvalue, np.nan)
 

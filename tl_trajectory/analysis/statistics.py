@@ -39,7 +39,9 @@ def bootstrap(sizes: Sequence[int], statistic: Callable[..., Array], seed: int, 
         return np.full((2, *statistic(*(np.ones((1, n)) for n in sizes)).shape[1:]), np.nan)
 
     def from_indices(*draws: Array, axis: int) -> Array:
-        counts = [np.stack([np.bincount(row, minlength=n) for row in draw]) for draw, n in zip(draws, sizes, strict=True)]
+        counts = [
+            np.stack([np.bincount(row, minlength=n) for row in draw]) for draw, n in zip(draws, sizes, strict=True)
+        ]
         return np.moveaxis(statistic(*(count.astype(float) for count in counts)), 0, -1)
 
     with warnings.catch_warnings():
@@ -87,5 +89,7 @@ def sign_flip_test(values: Array, seed: int) -> float:
     if len(values) < 2:
         return np.nan
     batch = max(1, (1 << 21) // len(values))
-    test = stats.permutation_test([values], np.mean, permutation_type="samples", n_resamples=PERMUTATIONS, batch=batch, rng=seed)
+    test = stats.permutation_test(
+        [values], np.mean, permutation_type="samples", n_resamples=PERMUTATIONS, batch=batch, rng=seed
+    )
     return float(test.pvalue)

@@ -11,13 +11,13 @@ from scipy import stats
 
 from ..errors import TrajectoryError, warn
 from ..results.schema import require
-from .decomposition import drift_regression
+from .decomposition import drift_regression, has_terms
 from .groups import By, Groups
 from .regimes import FLOOR, regime_names, regime_sensitivity, stability
 from .statistics import nanmean, share_interval
 
 # For each kind of result, the dimensions of its table's rows.
-ROWS = {
+ROWS: dict[str, tuple[str, ...]] = {
     "geometry": ("group", "layer"),
     "similarity": ("metric",),
     "probe_sweep": ("features", "k"),
@@ -33,7 +33,7 @@ ROWS = {
     "probe_scores": ("prompt", "class"),
 }
 # The further tables of each kind, by the dimensions of their rows.
-DETAILS = {
+DETAILS: dict[str, list[tuple[str, ...]]] = {
     "run": [("prompt",)],
     "geometry": [("group", "start", "end")],
     "similarity": [("layer",), ("metric", "group", "other_group")],
@@ -68,7 +68,8 @@ def summary(
         if by is not None:
             raise TrajectoryError(f"by= is for runs. Select the prompts of a {result.attrs['kind']} beforehand.")
         return table_over(result, *ROWS[result.attrs["kind"]])
-    runs = [require(run) for run in ([result] if isinstance(result, xr.Dataset | xr.DataArray) else result)]
+    given: Any = [result] if isinstance(result, xr.Dataset | xr.DataArray) else result
+    runs = [require(run) for run in given]
     if not runs:
         raise TrajectoryError("There is no run to summarise.")
     names, rows, notes = Counter(run.attrs["model"] for run in runs), {}, []
@@ -90,7 +91,9 @@ def table_over(result: xr.Dataset, *dims: str) -> pd.DataFrame:
     """Every variable of a result that has exactly these dimensions, as a table."""
     part = result[[name for name, values in result.data_vars.items() if values.dims == dims]].reset_coords(drop=True)
     if not dims:
-        return pd.DataFrame({name: values.item() for name, values in part.items()}, pd.Index([result.attrs["model"]], name="model"))
+        return pd.DataFrame(
+            {name: values.item() for name, values in part.items()}, pd.Index([result.attrs["model"]], name="model")
+        )
     table = part.to_dataframe(dims).rename(columns=lambda name: name.removeprefix(f"{dims[0]}_"))
     table.attrs["caveats"] = [result.attrs["caveat"]] if dims[0] == "effect_based" else []
     return table
@@ -139,8 +142,7 @@ def _row(run: xr.Dataset, tail: int | None, floor: float) -> dict[str, Any]:
         for name in regime_names(regime):
             row |= {name: int((regime == name).sum())} | _bounded(f"{name}_share", share_interval(regime == name))
         row["commitment_layer"] = commitment.median() if commitment.notna().any() else np.nan
-    can_fit = "table_term" in run or ("stage_score" in run and (run["option_rank"].values >= 0).any(1).all())
-    if can_fit and run.sizes["prompt"] >= ENOUGH and run.sizes["layer"] > 1:
+    if has_terms(run) and run.sizes["prompt"] >= ENOUGH and run.sizes["layer"] > 1:
         fit = drift_regression(run)
         row |= _bounded("drift_r2", (float(fit[name]) for name in ("r2", "r2_low", "r2_high")))
     if "score" in run:
@@ -159,9 +161,11 @@ def task_warnings(run: xr.Dataset) -> list[str]:
     ((label, count),) = Counter(run["prediction"].values[n_options > 0]).most_common(1)
     share, expected = count / (n_options > 0).sum(), nanmean((run["answer"].values[answered] == label).astype(float))
     if count >= ENOUGH and share >= ONE_LABEL and not share <= expected + 0.1:
-        notes.append(f"{share:.0%} of predictions are {label!r}, so the model may not be doing the task.")
+        notes.append(f"{share:.0%} of predictions are {str(label)!r}, so the model may not be doing the task.")
     if answered.sum() >= 2 * ENOUGH:
         chance, right = float((1 / n_options[answered]).mean()), int(run["correct"].values[answered].sum())
         if stats.binomtest(right, int(answered.sum()), chance, "greater").pvalue > 0.05:
-            notes.append(f"accuracy is not clearly above chance ({chance:.0%}), so the model may not be doing the task.")
+            notes.append(
+                f"accuracy is not clearly above chance ({chance:.0%}), so the model may not be doing the task."
+            )
     return notes

@@ -44,7 +44,9 @@ def aggregate(run: Path, by: tuple[str, ...], out: Path | None, overwrite: bool,
 @click.option("--permutations", default=5000, show_default=True)
 @seed
 @flags.saving
-def similarity(run: Path, other: Path | None, by: tuple[str, ...], out: Path | None, overwrite: bool, **arguments: Any) -> None:
+def similarity(
+    run: Path, other: Path | None, by: tuple[str, ...], out: Path | None, overwrite: bool, **arguments: Any
+) -> None:
     """Test whether groups, or two runs, have different trajectories."""
     second = tlt.load(other) if other else None
     save_and_publish(tlt.similarity(tlt.load(run), second, by=by or None, **arguments), out, overwrite)
@@ -132,7 +134,9 @@ def compare(before: Path, after: Path, out: Path | None, overwrite: bool, **argu
 @flags.settling
 @seed
 @flags.saving
-def replay(run: Path, remove: bool, tail: int | None, floor: float, out: Path | None, overwrite: bool, **arguments: Any) -> None:
+def replay(
+    run: Path, remove: bool, tail: int | None, floor: float, out: Path | None, overwrite: bool, **arguments: Any
+) -> None:
     """Replay wrong prompts with the recorded terms of stable-correct ones."""
     loaded = tlt.load(run)
     targets, sources = (loaded["prompt"], None) if remove else wrong_and_settled(loaded, tail, floor)

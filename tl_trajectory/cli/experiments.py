@@ -25,7 +25,9 @@ def skip_sweep(windows: str, run: Path | None, **given: Any) -> None:
     """Skip windows of blocks, and count flipped choices."""
     model, prompts, options = flags.work_of(given)
     chosen = windows if windows in ("all", "paper") else flags.integers(None, None, windows) or ()
-    result = tlt.skip_sweep(model, prompts, windows=chosen, run=tlt.load(run) if run else None, seed=given["seed"], **options)
+    result = tlt.skip_sweep(
+        model, prompts, windows=chosen, run=tlt.load(run) if run else None, seed=given["seed"], **options
+    )
     publish(result, options["out"])
 
 
@@ -34,7 +36,9 @@ def skip_sweep(windows: str, run: Path | None, **given: Any) -> None:
 @component
 @pairing
 @click.option("--targets", "n_targets", type=click.IntRange(1), help="Sample this many of the wrong prompts.")
-@click.option("--sources", "n_sources", default=32, type=click.IntRange(1), help="At most this many sources, and controls.")
+@click.option(
+    "--sources", "n_sources", default=32, type=click.IntRange(1), help="At most this many sources, and controls."
+)
 @baseline
 @flags.settling
 def substitution_sweep(
@@ -52,12 +56,20 @@ def substitution_sweep(
     model, prompts, options = flags.work_of(given)
     if run is None and "shard" in options:
         raise click.UsageError("All shards must use the same pairs. Trace the prompts first, and pass --run.")
-    traced = tlt.load(run) if run else tlt.trace(model, prompts, keep=(), **options | {"out": options["out"] / "baseline"})
+    traced = (
+        tlt.load(run) if run else tlt.trace(model, prompts, keep=(), **options | {"out": options["out"] / "baseline"})
+    )
     by_id, rng = {prompt.id: prompt for prompt in prompts}, random.Random(given["seed"])
     wrong, settled = ([by_id[id] for id in ids if id in by_id] for ids in wrong_and_settled(traced, tail, floor))
     sizes = ((wrong, n_targets or len(wrong)), (settled, n_sources), (wrong, n_sources))
     targets, sources, controls = (rng.sample(pool, min(n, len(pool))) for pool, n in sizes)
-    arguments = {"targets": targets, "sources": sources, "controls": controls, "pairing": pairing, "seed": given["seed"]}
+    arguments = {
+        "targets": targets,
+        "sources": sources,
+        "controls": controls,
+        "pairing": pairing,
+        "seed": given["seed"],
+    }
     publish(tlt.substitution_sweep(model, component, layers, **arguments, **options), options["out"])
 
 

@@ -45,7 +45,9 @@ def trace(
     model, prompts, options = flags.work_of(given)
     edits = [*map(tlt.DeleteSpan, delete_span), *map(tlt.MaskSpan, mask_span)]
     edits += [tlt.SkipBlocks(skip_blocks)] if skip_blocks else []
-    run = tlt.trace(model, prompts, edits=edits, keep=[name for name in keep or ["states"] if name != "none"], **options)
+    run = tlt.trace(
+        model, prompts, edits=edits, keep=[name for name in keep or ["states"] if name != "none"], **options
+    )
     publish(run, options["out"], by=by or None)
 
 

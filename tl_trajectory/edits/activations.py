@@ -12,15 +12,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..errors import TrajectoryError, check_choice, listing
+from ..errors import TrajectoryError, check_choice, listing, warn
 from ..models.attention import attention_module
 from ..models.hooks import Tap
 from ..models.network import tensor_bytes
 from ..models.tokens import Encoded
 from ..prompts.prompt import Prompt, Prompts, as_prompts, digest, prompt_hash
 from ..results.schema import Layers, as_integers, resolve_layers
-from .base import Edit, Plan, Position
+from .base import Edit
 from .patches import Patch, call_hook
+from .plan import Plan, Position
 
 ATTENTION = ("attention", "cross_attention")
 
@@ -183,7 +184,9 @@ class Substitute(_Overwrite):
             return lambda id: given
         if not isinstance(given, Mapping):
             if len(given) != len(ids):
-                raise TrajectoryError(f"Substitute has {len(given)} sources for {len(ids)} prompts. Give one, or one each.")
+                raise TrajectoryError(
+                    f"Substitute has {len(given)} sources for {len(ids)} prompts. Give one, or one each."
+                )
             given = dict(zip(ids, given, strict=True))
         if missing := [id for id in ids if id not in given] if ids else ["a batch without prompts"]:
             raise TrajectoryError(f"Substitute has no source for {listing(missing)}. Map every target's id to one.")
@@ -262,7 +265,11 @@ class Hook(Edit):
         plan.edits_stream |= site not in (*wiring.branches, "heads")
         if self.position == "all" or site is None:
             plan.needs_plain = f"the hook at {self.name} sees whole rows"
-        calls = []
+        if self.name.endswith(("hook_pattern", "hook_attn_scores")) and wiring.masking != "scores":
+            raise TrajectoryError(f"{net.name} discards edits at {self.name}. Edit attn.hook_z, or use MaskSpan.")
+        if self.name.endswith("hook_resid_mid") and net.is_bridge and not net.prefix:
+            warn(f"On a bridge, an edit at {self.name} reaches only the next norm, not the stream. Use hook_attn_out.")
+        calls: list[bool] = []
 
         def function(activation: Tensor, hook: Any) -> Tensor:
             calls[:] = [True]
@@ -311,7 +318,11 @@ def _fingerprint(function: Any) -> str:
             defaults = (value.__defaults__, tuple((value.__kwdefaults__ or {}).items()))
             add((value.__code__, defaults, tuple(found.nonlocals.values()), tuple(sorted(found.globals.items()))))
         elif isinstance(value, list | dict):  # often a log or a counter, so only its tensors count
-            add(tuple(item for item in (value.values() if isinstance(value, dict) else value) if isinstance(item, Tensor)))
+            add(
+                tuple(
+                    item for item in (value.values() if isinstance(value, dict) else value) if isinstance(item, Tensor)
+                )
+            )
 
     add(function)
     return hasher.hexdigest()[:8]

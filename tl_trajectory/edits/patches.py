@@ -100,7 +100,8 @@ def call_hook(function: Callable[..., Tensor | None], activation: Tensor, hook: 
     if result is not None and not (isinstance(result, Tensor) and result.shape == activation.shape):
         raise TrajectoryError(
             f"The hook at {hook.name} got shape {tuple(activation.shape)}, but returned "
-            f"{tuple(result.shape) if isinstance(result, Tensor) else type(result).__name__}. Return that shape or None."
+            f"{tuple(result.shape) if isinstance(result, Tensor) else type(result).__name__}. "
+            "Return that shape or None."
         )
     return activation if result is None else result
 

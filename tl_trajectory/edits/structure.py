@@ -6,7 +6,8 @@ from ..errors import TrajectoryError
 from ..prompts.prompt import Prompt
 from ..prompts.spans import delete_spans
 from ..results.schema import Layers, as_integers, resolve_layers
-from .base import Edit, Plan
+from .base import Edit
+from .plan import Plan
 
 
 @dataclass(frozen=True)

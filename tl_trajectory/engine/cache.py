@@ -9,7 +9,7 @@ import torch
 import xarray as xr
 from torch import Tensor
 
-from ..edits.base import Job
+from ..edits.plan import Job
 from ..errors import TrajectoryError
 from ..models.network import Network
 from ..models.tokens import Encoded, Encoder
@@ -101,11 +101,15 @@ def _captured(net: Network, sites: dict[str, str], cache: Any, columns: list[int
         picked: Tensor = values[range(len(columns)), columns].to(net.device)
         return picked
 
-    found: dict[str, list[Any]] = {site: [read(i, suffix) for i in range(net.n_layers)] for site, suffix in sites.items()}
+    found: dict[str, list[Any]] = {
+        site: [read(i, suffix) for i in range(net.n_layers)] for site, suffix in sites.items()
+    }
     needed = {net.hook(0, sites["input"]): found["input"][0]}
     needed |= {net.hook(i, sites["output"]): values for i, values in enumerate(found["output"])}
     if missing := [name for name, values in needed.items() if values is None]:
-        raise TrajectoryError(f"The cache lacks {missing[0]}. It needs hook_resid_pre of block 0 and every hook_resid_post.")
+        raise TrajectoryError(
+            f"The cache lacks {missing[0]}. It needs hook_resid_pre of block 0 and every hook_resid_post."
+        )
     whole = {site: torch.stack(parts, 1) for site, parts in found.items() if all(part is not None for part in parts)}
     return whole | {"embedding": found["input"][0][:, None]}
 

@@ -132,7 +132,10 @@ def execute(model: Any, options: Options, build: Callable[[Any], Task]) -> xr.Da
         if len(todo):
             folder.require_space(size := len(todo) * outline.bytes_per_prompt)
             if options.progress:
-                print(f"{len(todo)} of {len(mine)} prompts to run, about {size / 1e6:,.1f} MB in {folder.path}", file=sys.stderr)
+                print(
+                    f"{len(todo)} of {len(mine)} prompts to run, about {size / 1e6:,.1f} MB in {folder.path}",
+                    file=sys.stderr,
+                )
             for rows, variables in _work(pool, todo, options):
                 folder.add(rows, variables, outline.frame.attrs["layout"])
         if count > 1:

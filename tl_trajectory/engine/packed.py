@@ -15,8 +15,8 @@ import torch
 from einops import rearrange
 from torch import Tensor
 
-from ..edits.base import Job, Plan
 from ..edits.patches import OnDevice, Placed
+from ..edits.plan import Job, Plan
 from ..models.attention import Attention
 from ..models.hooks import Tap, storing
 from ..results.schema import Array
@@ -88,15 +88,17 @@ class PackedBatch:
 
     def _tiles(self, subtree_end: Array, hidden: Array, job_ends: Array) -> list[tuple[slice, OnDevice]]:
         """Runs of queries, each with the keys that any of them sees and an additive mask over those."""
-        size, tiles, start = self.layout.tile, [], self.n_carried
+        size, tiles, start, device = self.layout.tile, [], self.n_carried, self.net.device
+        ends_at, is_hidden = (torch.as_tensor(x, device=device) for x in (subtree_end, hidden))
         while start < len(hidden):
             end = min(start + size, len(hidden))
             # Ending with a job spares the next tile the keys of this job's own tokens.
             if end < len(hidden) and len(ends := job_ends[(job_ends > start + size // 3) & (job_ends <= end)]):
                 end = int(ends.max())
-            keys, queries = np.flatnonzero(subtree_end[:end] > start), np.arange(start, end)[:, None]
-            visible = (keys <= queries) & (queries < subtree_end[keys]) & (~hidden[keys] | hidden[queries])
-            mask = torch.zeros(visible.shape, dtype=self.net.dtype).masked_fill_(torch.as_tensor(~visible), -torch.inf)
+            keys = torch.as_tensor(np.flatnonzero(subtree_end[:end] > start), device=device)
+            queries = torch.arange(start, end, device=device)[:, None]
+            visible = (keys <= queries) & (queries < ends_at[keys]) & (~is_hidden[keys] | is_hidden[queries])
+            mask = torch.zeros_like(visible, dtype=self.net.dtype).masked_fill_(~visible, -torch.inf)
             tiles.append((slice(start - self.n_carried, end - self.n_carried), OnDevice(keys, mask)))
             start = end
         return tiles
@@ -118,12 +120,15 @@ class PackedBatch:
             result = torch.empty_like(q)
             for queries, tile in self.tiles:
                 keys, mask = tile.like(z)
-                parts = (x.transpose(0, 1) for x in (q[queries], k.index_select(0, keys), v.index_select(0, keys)))
-                result[queries] = attention(*parts, mask).transpose(0, 1)
+                seen_k, seen_v = (x.index_select(0, keys).transpose(0, 1) for x in (k, v))
+                result[queries] = attention(q[queries].transpose(0, 1), seen_k, seen_v, mask).transpose(0, 1)
             return rearrange(result, "node head d_head -> node 1 head d_head")
 
         names = {"q": attention.query, "k": attention.key, "v": attention.value}
-        return [*(Tap(name, storing(seen, key, copy=False)) for key, name in names.items()), Tap(attention.result, attend, True)]
+        return [
+            *(Tap(name, storing(seen, key, copy=False)) for key, name in names.items()),
+            Tap(attention.result, attend, True),
+        ]
 
     def last_taps(self, layer: int) -> list[Tap]:
         """Hooks by which the last block works only on tokens that are read, keys and values aside."""

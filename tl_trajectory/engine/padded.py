@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..edits.base import Job, Plan, place
 from ..edits.patches import OnDevice
+from ..edits.plan import Job, Plan, place
 from ..models.hooks import Tap
 from ..models.wiring import hide
 

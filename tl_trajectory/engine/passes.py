@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..edits.base import Job, Plan
+from ..edits.plan import Job, Plan
 from ..errors import TrajectoryError
 from ..models.hooks import Tap, evaluating, replaced_forwards, stop, storing
 from .packed import PackedBatch, PackedLayout
@@ -148,7 +148,9 @@ class Runner:
             captured["logits"] = logits[:, -1] if batch.reads_last else logits[rows, columns]
         return captured
 
-    def _stacked(self, store: dict[tuple[str, int], Tensor], name: str, layers: Sequence[int], skipped: set[int]) -> Tensor:
+    def _stacked(
+        self, store: dict[tuple[str, int], Tensor], name: str, layers: Sequence[int], skipped: set[int]
+    ) -> Tensor:
         """One site over (job, layer, ...). Inside a skipped block nothing is written and the stream stays."""
         net = self.plan.net
         if name not in ("input", "output", "embedding"):
@@ -156,7 +158,9 @@ class Runner:
                 if name.startswith("after_"):
                     store[name, layer] = store["input", layer]
                 else:
-                    like = next((value for (site, _), value in store.items() if site == name), store["output", layers[-1]])
+                    like = next(
+                        (value for (site, _), value in store.items() if site == name), store["output", layers[-1]]
+                    )
                     store[name, layer] = torch.zeros_like(like)
         return torch.stack([store[name, layer].to(net.device) for layer in layers], 1)
 

@@ -11,7 +11,7 @@ from torch.nn.functional import cosine_similarity
 
 from ..analysis.decomposition import step_terms
 from ..analysis.margins import Contest, answer_index, margin_variables, path_variables
-from ..edits.base import Job
+from ..edits.plan import Job
 from ..errors import TrajectoryError
 from ..models.basis import Basis
 from ..results.schema import Array, Variables, objects, with_variables
@@ -101,7 +101,9 @@ class Readout:
             found |= {f"{name}_output": ((*LAYERS, "hidden"), captured[name].float()) for name in self.branches}
         if "vocabulary" in self.keep:
             embedding = head.features(captured["embedding"], -1)
-            found |= vocabulary_pass(head, self.basis and self.basis.tokens, embedding, features, found["top_id"][1])
+            found |= vocabulary_pass(
+                head, self.basis.tokens if self.basis else None, embedding, features, found["top_id"][1]
+            )
         variables = {name: (dims, tensor.cpu().numpy()) for name, (dims, tensor) in found.items()}
         if not (finite := np.isfinite(variables["final_lead"][1])).all():
             raise TrajectoryError(
@@ -127,7 +129,9 @@ class Readout:
         stream = captured.get("input", previous)
         streams = {"translated": previous, "input": stream, "mlp_alone": stream + captured["mlp"]}
         for name in self.branches:
-            stream = streams[name] = captured[f"after_{name}"] if f"after_{name}" in captured else stream + captured[name]
+            stream = streams[name] = (
+                captured[f"after_{name}"] if f"after_{name}" in captured else stream + captured[name]
+            )
         return streams
 
     def _scores(self, table: OptionTable, captured: Captured, features: Tensor) -> Tensors:
@@ -174,12 +178,16 @@ class Readout:
             rank, labels, answer = frame["option_rank"].values, frame["option"].values, answer_index(frame)
             for name in variables.keys() & {"score", "embedding_score", "stage_score"}:
                 variables[name] = (variables[name][0], by_label(variables[name][1], rank))
-            score, has = variables["score"][1], (rank >= 0).any(1)
+            score, has = variables["score"][1], rank.max(1) >= 0
             contest = Contest(score, rank, answer)
-            for name, (dims, values) in margin_variables(contest, score, variables["embedding_score"][1], labels).items():
+            for name, (dims, values) in margin_variables(
+                contest, score, variables["embedding_score"][1], labels
+            ).items():
                 outcome[name] = (dims, np.where(has[:, None], values, outcome[name][1]))
             if self.split:
-                terms = step_terms(contest, score, variables["embedding_score"][1], variables["stage_score"][1], self.stages)
+                terms = step_terms(
+                    contest, score, variables["embedding_score"][1], variables["stage_score"][1], self.stages
+                )
                 variables["head_rest"] = (LAYERS, terms[self.split.component] - variables["head_term"][1].sum(-1))
             prediction = np.where(has, labels[contest.choice], top)
             leaders = (score[:, -1] == np.nan_to_num(score[:, -1], nan=-np.inf).max(1, keepdims=True)).sum(1)

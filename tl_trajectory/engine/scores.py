@@ -44,7 +44,9 @@ class OptionTable:
         scores = self.head.capped(self.token_logits(features).amax(-1)).float()
         return scores.masked_fill(~self.valid[:, None], torch.nan)
 
-    def contest(self, scores: Float[Tensor, "job layer option"]) -> tuple[Int[Tensor, " job"], Int[Tensor, "job layer"]]:
+    def contest(
+        self, scores: Float[Tensor, "job layer option"]
+    ) -> tuple[Int[Tensor, " job"], Int[Tensor, "job layer"]]:
         """The target, and its strongest competitor at each layer."""
         scores = scores.nan_to_num(-torch.inf, neginf=-torch.inf)
         target = torch.where(self.answer >= 0, self.answer, scores[:, -1].argmax(-1))

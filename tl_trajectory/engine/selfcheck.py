@@ -9,7 +9,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from ..edits.base import Job, Plan
+from ..edits.plan import Job, Plan
 from ..models.attention import packing_limit
 from ..models.head import Head
 from ..models.hooks import paused
@@ -44,7 +44,9 @@ def _check_layouts(net: Network, wiring: Wiring) -> None:
     n = int(min(8, packing_limit(net), net.context or 8))
     first = probe_ids(net, n).numpy()
     rows = (first, np.r_[first[: n // 2], probe_ids(net, n - n // 2 - 1, seed=1).numpy()])
-    jobs = [Job(Encoded(Prompt("probe", id="self-check"), ids, 0 if net.single_step else len(ids) - 1, {})) for ids in rows]
+    jobs = [
+        Job(Encoded(Prompt("probe", id="self-check"), ids, 0 if net.single_step else len(ids) - 1, {})) for ids in rows
+    ]
     plain = Runner(Plan(net, wiring, None))  # type: ignore[arg-type]  # these jobs are already tokenised
     alone = outputs(replace(plain, most=1), jobs)
 

@@ -11,7 +11,8 @@ import xarray as xr
 from jaxtyping import Float
 from torch import Tensor
 
-from ..edits.base import Edit, Job, Plan, Position
+from ..edits.base import Edit
+from ..edits.plan import Job, Plan, Position
 from ..errors import TrajectoryError
 from ..models.attention import TESTED, packing_limit, rotary_limit
 from ..models.head import Head
@@ -37,7 +38,9 @@ class _BatchedPlan(Plan):
 
     runner: Runner
 
-    def record(self, encoded: Sequence[Encoded], suffix: str, layers: Sequence[int], position: Position) -> list[Tensor]:
+    def record(
+        self, encoded: Sequence[Encoded], suffix: str, layers: Sequence[int], position: Position
+    ) -> list[Tensor]:
         longest = max((len(e.ids) for e in encoded), default=0)
         if position != "decision" or self.runner.layout == "plain" or longest > packing_limit(self.net):
             return super().record(encoded, suffix, layers, position)
@@ -135,12 +138,14 @@ class Session:
                 head = Head.of(self.net)
                 ours = head.logits(head.features(captured[0]["output"][:, -1:]))[:, 0]
                 try:
-                    expect_equal(self.net, ours, captured[0]["logits"], "A hook after the last block changes the logits")
+                    expect_equal(
+                        self.net, ours, captured[0]["logits"], "A hook after the last block changes the logits"
+                    )
                 except CheckFailed as error:
                     raise TrajectoryError(f"{error}, which no layer can show. Move it to the last block.") from None
             yield indices, captured
 
-    def final_request(self, variants: Sequence[Iterable[int]] = ()) -> Request:
+    def final_request(self, variants: Iterable[Iterable[int]] = ()) -> Request:
         """A request for the last block's output alone."""
         return Request({"output": Read("hook_resid_post", [self.net.n_layers - 1])}, [set(v) for v in variants])
 
@@ -155,7 +160,9 @@ class Session:
     def order(self) -> Array:
         """The prompts in an order that keeps those together which batch well."""
         ids, packed = [encoded.ids for encoded in self.encoded], self.runner.layout == "packed"
-        return np.array(sorted(range(len(ids)), key=lambda i: (i // SORT_WINDOW, sort_key(ids[i]) if packed else len(ids[i]))))
+        return np.array(
+            sorted(range(len(ids)), key=lambda i: (i // SORT_WINDOW, sort_key(ids[i]) if packed else len(ids[i])))
+        )
 
     def lengths(self) -> Array:
         """Each prompt's number of tokens."""
@@ -168,7 +175,9 @@ class Session:
             tokens.update(encoded.ids.tobytes() + b"\xff")
         lens = str(self.options.lens)
         if head.translators is not None:
-            lens = "tuned " + hashlib.sha256(b"".join(tensor_bytes(t.float()) for t in head.translators)).hexdigest()[:16]
+            lens = (
+                "tuned " + hashlib.sha256(b"".join(tensor_bytes(t.float()) for t in head.translators)).hexdigest()[:16]
+            )
         attrs = provenance(
             kind,
             model=net.name,

@@ -113,7 +113,9 @@ def as_keep(keep: str | Iterable[str]) -> list[str]:
     return [name for name in KEEP if name in given]
 
 
-def prepare_run(session: Session, keep: Sequence[str], vocabulary: Vocabulary, **parts: bool) -> tuple[Readout, xr.Dataset]:
+def prepare_run(
+    session: Session, keep: Sequence[str], vocabulary: Vocabulary, **parts: bool
+) -> tuple[Readout, xr.Dataset]:
     """The readout of a run, and its frame."""
     tokens = _restricted(session, vocabulary)
     if tokens and not {"states", "vocabulary"}.intersection(keep):

@@ -104,7 +104,7 @@ def ray_pool(model: Any, options: Options, build: Callable[[Any], Task]) -> Iter
     count, ours, actors = options.workers or 1, not ray.is_initialized(), []
     if ours:
         local = {} if "RAY_ADDRESS" in os.environ else {"address": "local", "include_dashboard": False}
-        ray.init(logging_level=logging.ERROR, log_to_driver=False, **local)  # type: ignore[arg-type]
+        ray.init(logging_level=logging.ERROR, log_to_driver=False, **local)
     try:
         resources = ray.cluster_resources()
         gpus = 0 if load.get("device") == "cpu" else resources.get("GPU", 0)
@@ -124,7 +124,9 @@ def ray_pool(model: Any, options: Options, build: Callable[[Any], Task]) -> Iter
             actor.outline.remote()
         pool = RayPool(ray, actors)
         if weights not in (None, pool.outline.frame.attrs["weights"]):
-            raise TrajectoryError(f"Workers load {name!r} anew, but this model's weights differ. Save it, and pass that folder.")
+            raise TrajectoryError(
+                f"Workers load {name!r} anew, but this model's weights differ. Save it, and pass that folder."
+            )
         yield pool
     finally:
         for actor in actors:

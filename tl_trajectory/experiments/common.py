@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..edits.base import Job
+from ..edits.plan import Job
 from ..engine.execute import Tick
 from ..engine.session import Session
 from ..errors import TrajectoryError

@@ -7,7 +7,7 @@ import xarray as xr
 
 from ..analysis.margins import Contest, best
 from ..analysis.regimes import FLOOR, checked_tail, settle
-from ..edits.base import Job
+from ..edits.plan import Job
 from ..engine.execute import Outline, Task, Tick, execute
 from ..engine.options import Options
 from ..engine.passes import Read, Request
@@ -21,7 +21,13 @@ from .common import require_options
 NAMES = ["rotation", "choice", "regime", "lead_share", "choice_survives", "regime_survives"]
 NAMES += [
     name + end
-    for name in ("same_choice_always", "same_choice_share", "same_regime_always", "same_regime_share", "label_preference")
+    for name in (
+        "same_choice_always",
+        "same_choice_share",
+        "same_regime_always",
+        "same_regime_share",
+        "label_preference",
+    )
     for end in ("", "_low", "_high")
 ]
 
@@ -64,7 +70,9 @@ def order_control(
 
         def compute(rows: Array, tick: Tick) -> Variables:
             owner, steps = np.nonzero(np.arange(counts.max()) < counts[rows, None])
-            rotated = [rotate_options(session.prompts[rows[i]], step) for i, step in zip(owner, steps, strict=True)]
+            rotated = [
+                rotate_options(session.prompts[rows[i]], step) for i, step in zip(owner, steps.tolist(), strict=True)
+            ]
             jobs = [Job(session.encoder.encode(prompt)) for prompt in rotated]
             score = np.full((len(jobs), n_layers, counts.max()), np.nan)
             for indices, (captured,) in session.run(jobs, request):
@@ -74,14 +82,20 @@ def order_control(
             rank = np.where(np.isnan(score[:, 0]), -1, np.arange(counts.max()))
             contest = Contest(score, rank, np.array([p.options.index(p.answer) if p.answer else -1 for p in rotated]))
             choice, regime = np.full((2, len(rows), counts.max()), "", object)
-            choice[owner, steps] = [p.options[i % len(p.options)] for p, i in zip(rotated, contest.choice - steps, strict=True)]
+            choice[owner, steps] = [
+                p.options[i % len(p.options)] for p, i in zip(rotated, contest.choice - steps, strict=True)
+            ]
             answered = np.array([prompt.answer is not None for prompt in rotated])
             regime[owner, steps] = settle(contest.margin(score), answered, used_tail, floor)["regime"]
             leads = np.zeros((len(rows), *score.shape[1:]))
             np.add.at(leads, owner, np.eye(counts.max())[best(score, rank)])
             share = by_label(leads / counts[rows, None, None], frame["option_rank"].values[rows])
             dims = ("prompt", "rotation")
-            return {"choice": (dims, choice), "regime": (dims, regime), "lead_share": (("prompt", "layer", "option"), share)}
+            return {
+                "choice": (dims, choice),
+                "regime": (dims, regime),
+                "lead_share": (("prompt", "layer", "option"), share),
+            }
 
         size = int(counts.max()) * 100 + 8 * n_layers * len(session.groups)
         return Task(Outline(frame, session.order(), session.lengths() * counts, size), compute)

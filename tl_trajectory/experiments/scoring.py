@@ -46,7 +46,9 @@ def apply_probe(
         name = hashlib.sha256(linear.weight.tobytes()).hexdigest()[:16]
         frame = session.frame("probe_scores", ("class", "probability", "predicted"), probe=name)
         if found := differences(fitted, frame.attrs, ("weights", "stack", "lens")):
-            raise TrajectoryError(f"The probe was fitted on {fitted['model']} under other settings: {'; '.join(found)}.")
+            raise TrajectoryError(
+                f"The probe was fitted on {fitted['model']} under other settings: {'; '.join(found)}."
+            )
         basis = basis_of(session.head, json.loads(fitted["vocabulary"]))
         request = Request({"output": Read("hook_resid_post", range(fitted["k"] + 1))})
 
@@ -57,9 +59,14 @@ def apply_probe(
                 mean = (change @ basis.mean_row)[..., None] * basis.size**0.5 * (not fitted["center"])
                 probability[indices] = linear.probabilities(torch.cat([change @ basis.root, mean], -1).cpu().numpy())
                 tick(len(indices))
-            return {"probability": (("prompt", "class"), probability), "predicted": (("prompt",), classes[probability.argmax(1)])}
+            return {
+                "probability": (("prompt", "class"), probability),
+                "predicted": (("prompt",), classes[probability.argmax(1)]),
+            }
 
-        outline = Outline(frame.assign_coords({"class": classes}), session.order(), session.lengths(), 8 * len(classes) + 60)
+        outline = Outline(
+            frame.assign_coords({"class": classes}), session.order(), session.lengths(), 8 * len(classes) + 60
+        )
         return Task(outline, compute)
 
     return execute(model, settings, build)

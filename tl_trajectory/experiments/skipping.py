@@ -10,7 +10,8 @@ import xarray as xr
 from torch import Tensor
 
 from ..analysis.geometry import aggregate
-from ..edits.base import Edit, Job, as_edits
+from ..edits.base import Edit, as_edits
+from ..edits.plan import Job
 from ..engine.execute import Outline, Task, Tick, execute, loaded
 from ..engine.options import Options
 from ..engine.passes import Captured
@@ -22,7 +23,9 @@ from ..results.folder import fill
 from ..results.schema import Array, Variables, as_integers, with_variables
 
 NAMES = """window fragile critical random flipped choice_shift choice_margin borderline median_choice_shift""".split()
-NAMES += [name + end for name in ("flip_share", "borderline_flip_share", "mean_choice_shift") for end in ("", "_low", "_high")]
+NAMES += [
+    name + end for name in ("flip_share", "borderline_flip_share", "mean_choice_shift") for end in ("", "_low", "_high")
+]
 
 
 def skip_sweep(
@@ -71,11 +74,12 @@ def skip_sweep(
     asked = windows if isinstance(windows, str) else sorted(set(as_integers("windows", windows)))
     if asked == "paper" and run is None:
         if settings.shard:
-            raise TrajectoryError('All shards must use the same windows. Trace the prompts first, and pass run=.')
+            raise TrajectoryError("All shards must use the same windows. Trace the prompts first, and pass run=.")
         if not settings.workers:
             model, options = loaded(model, settings), options | {"load": None}
             settings = Options.of(options)
-        run = trace(model, given, edits=applied, **options | {"out": settings.out and Path(settings.out) / "baseline"})
+        baseline: dict[str, Any] = options | {"out": settings.out and Path(settings.out) / "baseline"}
+        run = trace(model, given, edits=applied, **baseline)
     marks, weights = ({}, None) if run is None else (_marked_windows(run, width, center), run.attrs["weights"])
 
     def build(model: Any) -> Task:
@@ -91,7 +95,8 @@ def skip_sweep(
             starts = sorted({start for found in kinds.values() for start in found})
         if not starts or starts[0] < 0 or starts[-1] not in possible:
             raise TrajectoryError(
-                f"Windows of {width} blocks from {starts} are out of range: the model has layers 0 to {session.net.n_layers - 1}."
+                f"Windows of {width} blocks from {starts} are out of range: "
+                f"the model has layers 0 to {session.net.n_layers - 1}."
             )
         frame = session.frame("skip_sweep", NAMES, width=width, seed=seed).assign_coords(window=starts)
         frame = with_variables(frame, {name: (("window",), np.isin(starts, found)) for name, found in kinds.items()})
@@ -112,12 +117,14 @@ def skip_sweep(
 def _marked_windows(run: xr.Dataset, width: int, center: bool) -> dict[str, list[int]]:
     geometry = aggregate(run, center=center, width=width, resamples=2)
     if not geometry["fragile"].any():
-        raise TrajectoryError(f"Rotation starts at layer 2, so {run.sizes['layer']} layers have no fragile window of {width}.")
+        raise TrajectoryError(
+            f"Rotation starts at layer 2, so {run.sizes['layer']} layers have no fragile window of {width}."
+        )
     return {name: [int(geometry[name].values[0].argmax())] for name in ("fragile", "critical")}
 
 
 def _lead(scores: Tensor) -> tuple[Tensor, Tensor]:
-    """From scores over (job, pass, candidate): whether each pass flips the first one's choice, and that choice's lead."""
+    """From scores over (job, pass, candidate): whether each pass flips the first's choice, and its lead."""
     choice = scores.argmax(-1, keepdim=True)
     first = choice[:, :1].expand_as(choice)
     lead = scores.gather(-1, first)[..., 0] - scores.scatter(-1, first, -torch.inf).amax(-1)

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from ..analysis.effects import THRESHOLD
+from ..analysis.effects import THRESHOLD, span_role
 from ..analysis.margins import Contest
-from ..edits.base import Job
+from ..edits.plan import Job
 from ..edits.structure import without_span
 from ..engine.execute import Outline, Task, Tick, execute
 from ..engine.options import Options
@@ -21,8 +21,8 @@ from ..prompts.spans import split_sentences
 from ..results.schema import Array, Variables, objects, with_variables
 from .common import final_scores, require_options
 
-NAMES = """effect span_role span_start span_end final_margin effect_based_label role effect_based control role_n role_mean
-role_mean_low role_mean_high role_median role_p_value effect_based_n effect_based_mean effect_based_median
+NAMES = """effect span_role span_start span_end final_margin effect_based_label role effect_based control role_n
+role_mean role_mean_low role_mean_high role_median role_p_value effect_based_n effect_based_mean effect_based_median
 control_evidence control_gap""".split()
 
 
@@ -65,7 +65,9 @@ def span_effects(
     given = [split_sentences(prompt) for prompt in given] if by_sentence else given
     present = dict.fromkeys(name for prompt in given for name in prompt.spans)
     if unknown := [name for name in asked or () if name not in present]:
-        raise TrajectoryError(f"No prompt has the span {listing(map(repr, unknown))}. The spans are: {listing(present, 12)}.")
+        raise TrajectoryError(
+            f"No prompt has the span {listing(map(repr, unknown))}. The spans are: {listing(present, 12)}."
+        )
 
     def build(model: Any) -> Task:
         session = Session(model, given, settings)
@@ -74,14 +76,18 @@ def span_effects(
         chosen = [_chosen(session, encoded, asked, by_sentence) for encoded in session.encoded]
         used = {name for found in chosen for name in found}
         if not (names := [name for name in present if name in used]):
-            raise TrajectoryError("No span can be removed: the prompts have none but the one with the decision position.")
+            raise TrajectoryError(
+                "No span can be removed: the prompts have none but the one with the decision position."
+            )
         bounds = np.full((2, len(chosen), len(names)), -1)
         for row, found in enumerate(chosen):
             for name in found:
                 bounds[:, row, names.index(name)] = session.prompts[row].spans[name]
         frame = session.frame("span_effects", NAMES, method=method, threshold=threshold, seed=seed)
         dims = ("prompt", "span")
-        frame = with_variables(frame.assign_coords(span=objects(names)), {"span_start": (dims, bounds[0]), "span_end": (dims, bounds[1])})
+        frame = with_variables(
+            frame.assign_coords(span=objects(names)), {"span_start": (dims, bounds[0]), "span_end": (dims, bounds[1])}
+        )
 
         def compute(rows: Array, tick: Tick) -> Variables:
             cells = [(i, name) for i, row in enumerate(rows) for name in chosen[row]]
@@ -124,9 +130,9 @@ def _effects(prompts: list[Prompt], names: list[str], cells: list[tuple[int, str
     effect, role = np.full((n, len(names)), np.nan), np.full((n, len(names)), "", object)
     for (i, name), after in zip(cells, scores[n:], strict=True):
         prompt, column = prompts[i], names.index(name)
-        roles = {f"option_{label}": "other_option" for label in prompt.options}
-        roles[f"option_{prompt.options[target[i]]}"] = "correct_option" if prompt.answer else "chosen_option"
-        roles[f"option_{prompt.options[rival[i]]}"] = "competitor"
-        effect[i, column], role[i, column] = margin[i] - (after[target[i]] - after[rival[i]]), roles.get(name, name)
+        effect[i, column] = margin[i] - (after[target[i]] - after[rival[i]])
+        role[i, column] = span_role(
+            name, prompt.options[target[i]], prompt.options[rival[i]], prompt.answer is not None
+        )
     dims = ("prompt", "span")
     return {"effect": (dims, effect), "span_role": (dims, role), "final_margin": (("prompt",), margin)}

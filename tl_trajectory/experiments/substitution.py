@@ -13,7 +13,7 @@ from ..analysis.margins import Contest
 from ..analysis.protocols import AGREEMENT
 from ..analysis.replay import PAIRINGS, pair_up
 from ..edits.activations import Ablate
-from ..edits.base import Job
+from ..edits.plan import Job
 from ..engine.execute import Outline, Task, Tick, execute
 from ..engine.options import Options
 from ..engine.readout import Readout
@@ -81,8 +81,15 @@ def substitution_sweep(
             paired[:, ~is_control] = True
         else:
             paired[pair_up(len(paired), int((~is_control).sum()), pairing, seed)] = True
-        record = {"component": component, "layers": str(list(site.layers)), "pairing": pairing, "seed": seed}
-        frame = session.frame("substitution_sweep", NAMES, sources=digest([*map(prompt_hash, donors)], len(givers)), **record)
+        record: dict[str, Any] = {
+            "component": component,
+            "layers": str(list(site.layers)),
+            "pairing": pairing,
+            "seed": seed,
+        }
+        frame = session.frame(
+            "substitution_sweep", NAMES, sources=digest([*map(prompt_hash, donors)], len(givers)), **record
+        )
         frame = frame.assign_coords(source=objects(p.id for p in origin.prompts))
         passes, source_passes = _Passes(session, component, site.layers), _Passes(origin, component, site.layers)
 
@@ -117,7 +124,9 @@ def _listed(prompts: Prompts, role: str) -> list[Prompt]:
     given = [prompts] if isinstance(prompts, Prompt | str) else list(prompts)
     if not given and role:
         wanted = "stable-correct" if role == "source" else "wrong"
-        raise TrajectoryError(f"There is no {role} prompt (the paper uses the {wanted} ones). Trace more, or choose others.")
+        raise TrajectoryError(
+            f"There is no {role} prompt (the paper uses the {wanted} ones). Trace more, or choose others."
+        )
     return as_prompts(given) if given else []
 
 

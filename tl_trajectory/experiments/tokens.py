@@ -44,7 +44,9 @@ class _Vocabulary:
         return self.basis.to_vocabulary(self.head, torch.from_numpy(vectors)).cpu().numpy()
 
 
-def centroid_tokens(model: Any, result: xr.Dataset, n: int = 10, *, contrast: tuple[Any, Any] | None = None) -> xr.Dataset:
+def centroid_tokens(
+    model: Any, result: xr.Dataset, n: int = 10, *, contrast: tuple[Any, Any] | None = None
+) -> xr.Dataset:
     """The tokens that each centroid raises and lowers most, over (group, layer, side, rank).
 
     Gives `token`, `token_id` and `change` (in logits), from layer 1.
@@ -64,11 +66,18 @@ def centroid_tokens(model: Any, result: xr.Dataset, n: int = 10, *, contrast: tu
     result = require(result, "centroid", kind="similarity" if result.attrs.get("kind") == "similarity" else "geometry")
     centroid = result["centroid"] if "group" in result.dims else result["centroid"].expand_dims("group")
     centroid = centroid.drop_sel(layer=0, errors="ignore")
-    vocabulary, names, vectors = _Vocabulary(model, result, result.attrs["basis"]), list(centroid["group"].values), centroid.values
+    vocabulary, names, vectors = (
+        _Vocabulary(model, result, result.attrs["basis"]),
+        list(centroid["group"].values),
+        centroid.values,
+    )
     if contrast is not None:
         for name in contrast:
             check_choice("contrast", name, names)
-        vectors, names = vectors[[names.index(contrast[0])]] - vectors[names.index(contrast[1])], ["{} − {}".format(*contrast)]
+        vectors, names = (
+            vectors[[names.index(contrast[0])]] - vectors[names.index(contrast[1])],
+            ["{} − {}".format(*contrast)],
+        )
     n = min(n, len(vocabulary.ids))
     ids, change = np.empty((*vectors.shape[:2], 2, n), int), np.empty((*vectors.shape[:2], 2, n))
     for group, vector in enumerate(vectors):
@@ -138,6 +147,6 @@ def token_span_map(
             spread = covariance.diagonal() + covariance.diagonal()[:, None] - 2 * covariance
             variance[group] = ratio(spread.clip(0), (layer - layer[:, None]).clip(0) ** 2)
     variables = {"span_token_mean": (BY_SPAN, mean), "span_token_variance": (BY_SPAN, variance)}
-    layers = {name: run["layer"].values for name in ("start", "end")}
+    layers = dict.fromkeys(("start", "end"), run["layer"].values)
     attrs = provenance("token_span_map", run, center=int(center), token=str(distinct.tolist()), by=list(groups.fields))
     return xr.Dataset(variables, groups.coords(layers) | layers, attrs)

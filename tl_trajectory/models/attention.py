@@ -109,7 +109,9 @@ class OutputMap:
         return output if bias is None else output + self.head.widen(bias)
 
     def _norm(self, layer: int) -> Norm:
-        return Norm.of(self.net.blocks[layer].ln1_post, self.net.model.cfg.d_model, self.head.bias.device, self.net.dtype)
+        return Norm.of(
+            self.net.blocks[layer].ln1_post, self.net.model.cfg.d_model, self.head.bias.device, self.net.dtype
+        )
 
     def _multiplier(self, layer: int) -> float:
         return float(getattr(self.net.blocks[layer], "residual_contribution_scale", 1.0))

@@ -52,7 +52,11 @@ class Basis:
     @cached_property
     def inverse(self) -> Tensor:
         """The root's pseudo-inverse."""
-        return torch.linalg.pinv(self.root.cpu().double(), rtol=1e-7, hermitian=True).to(self.root.dtype).to(self.root.device)
+        return (
+            torch.linalg.pinv(self.root.cpu().double(), rtol=1e-7, hermitian=True)
+            .to(self.root.dtype)
+            .to(self.root.device)
+        )
 
     def reading(self, rows: Float[Tensor, "token features"]) -> Float[Tensor, "token axis"]:
         """For rows of W, the vectors whose products with a compact update are those tokens' logit changes."""
@@ -72,7 +76,9 @@ def basis_of(head: Head, tokens: list[int] | None = None) -> Basis:
     setting = repr((head.scale, tokens, weight.shape)).encode()
     # One product with W notices changed weights at a fraction of the cost of hashing them.
     probe = torch.linspace(-1, 2, weight.shape[1], device=weight.device, dtype=weight.dtype)
-    quick = hashlib.sha256(setting + str(weight.device).encode() + tensor_bytes(weight @ probe) + tensor_bytes(head.bias))
+    quick = hashlib.sha256(
+        setting + str(weight.device).encode() + tensor_bytes(weight @ probe) + tensor_bytes(head.bias)
+    )
     if (key := quick.digest()) not in _recent:
         _recent[key] = _build(head, tokens, setting)
         while len(_recent) > 2:

@@ -72,7 +72,9 @@ class Norm:
     def __call__(self, x: Float[Tensor, "*batch d"]) -> Float[Tensor, "*batch d"]:
         return self._centered(x) / self.scale(x) * self.gain + self.shift
 
-    def pull_back(self, direction: Float[Tensor, "*batch d"], x: Float[Tensor, "*batch d"]) -> Float[Tensor, "*batch d"]:
+    def pull_back(
+        self, direction: Float[Tensor, "*batch d"], x: Float[Tensor, "*batch d"]
+    ) -> Float[Tensor, "*batch d"]:
         """The input direction that moves the output along `direction`, with the scale of `x` held fixed."""
         return self._centered(direction * self.gain) / self.scale(x)
 
@@ -206,7 +208,8 @@ def _read_tuned_lens(folder: Path, net: Network) -> tuple[Tensor, Tensor]:
         weights, biases = ([params[f"{i}.{part}"] for i in range(shape[0])] for part in ("weight", "bias"))
     except Exception as error:  # torch reports a damaged or unsafe file in many ways
         raise TrajectoryError(
-            f"{folder} is no tuned lens: it needs config.json, and params.pt with plain tensors ({type(error).__name__})."
+            f"{folder} is no tuned lens: it needs config.json, and params.pt with plain tensors "
+            f"({type(error).__name__})."
         ) from error
     if shape != (net.n_layers, net.model.cfg.d_model) or weights[0].shape != (shape[1],) * 2:
         raise TrajectoryError(

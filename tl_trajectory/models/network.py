@@ -59,7 +59,9 @@ class Network:
         self.n_layers = len(self.blocks)
         self.name = origin_of(model).name
         if not (self.blocks and self.has("hook_resid_pre") and self.has("hook_resid_post")):
-            raise TrajectoryError(f"{self.name} has no stack of blocks with hooks on the stream, so it cannot be traced.")
+            raise TrajectoryError(
+                f"{self.name} has no stack of blocks with hooks on the stream, so it cannot be traced."
+            )
         self.dtype: torch.dtype = next(p.dtype for p in model.parameters() if p.is_floating_point())
         self.device = torch.device(model.cfg.device or "cpu")
         first = next(model.parameters()).device

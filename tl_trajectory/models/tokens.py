@@ -114,7 +114,11 @@ class Encoder:
     def _split(self, text: str, special: bool) -> list[Token]:
         fast = getattr(self.tokenizer, "is_fast", False)
         found = self.tokenizer(
-            text, add_special_tokens=special, return_offsets_mapping=fast, return_special_tokens_mask=True, verbose=False
+            text,
+            add_special_tokens=special,
+            return_offsets_mapping=fast,
+            return_special_tokens_mask=True,
+            verbose=False,
         )
         offsets = found["offset_mapping"] if fast else [(0, 0)] * len(found["input_ids"])
         tokens: list[Token] = []
@@ -223,7 +227,9 @@ class Encoder:
                 "whole, and with the text that was tokenised."
             )
         if mask is not None:
-            start, end = (int(edge) for edge in np.flatnonzero(np.r_[False, mask != 0] != np.r_[mask != 0, False])[[0, -1]])
+            start, end = (
+                int(edge) for edge in np.flatnonzero(np.r_[False, mask != 0] != np.r_[mask != 0, False])[[0, -1]]
+            )
             if not (start <= at and at + len(core) <= end):
                 raise TrajectoryError(f"attention_mask hides a part of {prompt.name}.")
         else:

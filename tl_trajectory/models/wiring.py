@@ -176,6 +176,8 @@ class _Examiner:
             expect_equal(self.net, base[sites["after_attention"]] + base[sites["mlp"]], base["ln2.hook_in"], otherwise)
             expect_equal(self.net, base[sites["after_mlp"]], after, otherwise)
             wiring.block = "post_norm"
+            if torch.equal(base[BRANCHES["attention"]], base[sites["after_attention"]]):
+                sites["after_attention"] = BRANCHES["attention"]  # the later of the two, so it shows edits at either
         else:
             mlp = self.changed(sites["attention"])[sites["mlp"]]
             wiring.block = "parallel" if torch.equal(mlp[0], base[sites["mlp"]][0]) else "sequential"

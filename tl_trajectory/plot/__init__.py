@@ -1,0 +1,5 @@
+"""Figures and the HTML report. Each plot takes ``ax=`` and returns the axes that it drew on."""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -115,6 +115,7 @@ def rows_of(lines: Sequence[Line], name: str, header: bool | None, text_names: C
     lines = [line for line in lines if _filled(line[1])]
     if not lines:
         return []
+    body: Sequence[Line]
     start = None if header is False else _find_header(lines, text_names, bool(header))
     if start is not None:
         names, body = [field_name(cell) if not _is_blank(cell) else "" for cell in lines[start][1]], lines[start + 1 :]
@@ -143,7 +144,9 @@ def _without_header(lines: Sequence[Line], name: str, certain: bool) -> tuple[Se
     """A question, its options and a letter, as in MMLU; or a text and perhaps a label."""
     first, last = Counter((f[0], f[-1]) for f in (_filled(cells) for _, cells in lines)).most_common(1)[0][0]
     width, margin = last - first + 1, [""] * first
-    titles = next(i for i, (_, cells) in enumerate(lines) if width < 3 or len(_filled(cells)) > 2 or i == len(lines) - 1)
+    titles = next(
+        i for i, (_, cells) in enumerate(lines) if width < 3 or len(_filled(cells)) > 2 or i == len(lines) - 1
+    )
     ends = [cells[last] if len(cells) > last else "" for _, cells in lines[titles:]]
     if width > 3 and (certain or sum(letter_index(end) is not None for end in ends) > len(ends) / 2):
         if titles:

@@ -71,7 +71,9 @@ class Columns:
             choices = next(iter(present(CHOICES)), None) or _option_columns(plain)
         texts = [named(self.text)] if self.text else present(TEXT)
         if len(texts) != 1 and not (choices and texts[:1] == ["question"]):
-            raise TrajectoryError(f"{table.name} has the columns {listing(names, 20)}. Say which is the text with text=.")
+            raise TrajectoryError(
+                f"{table.name} has the columns {listing(names, 20)}. Say which is the text with text=."
+            )
         answers = [named(self.answer)] if self.answer else present(ANSWER) if choices or options else []
         if self.answer and not (choices or options):
             raise TrajectoryError(f"{table.name} has no recognised options for the answer. Pass choices= or options=.")
@@ -80,7 +82,10 @@ class Columns:
         if choices and (context := present(("context", "passage", "article"))):
             warn(f"The column {context[0]!r} of {table.name} becomes metadata, and is not shown to the model.")
         answer = next(iter(answers), None)
-        from_zero = set(names) == {"question", "subject", "choices", "answer"} or answer in ("answer_index", *table.class_names)
+        from_zero = set(names) == {"question", "subject", "choices", "answer"} or answer in (
+            "answer_index",
+            *table.class_names,
+        )
         id = named(self.id) if self.id else next(iter(present(ID)), None)
         return Columns(texts[0], choices, options, answer, id, self.answer_format, from_zero and not self.answer_format)
 
@@ -102,10 +107,16 @@ class Columns:
         answer = values.pop(str(self.answer), None)
         if not _is_missing(answer) and not (self.answer in table.class_names and answer == -1):
             self._read_answer(item, answer, labels, table)
-            if not _is_missing(index := values.pop("answer_index", None)) and letter_index(answer) not in (None, _int(index)):
+            if not _is_missing(index := values.pop("answer_index", None)) and letter_index(answer) not in (
+                None,
+                _int(index),
+            ):
                 raise BadRow(f"its answer is {answer!r}, but its answer_index is {index!r}")
         names = table.class_names
-        item.meta = {**table.meta, **{k: names[k][v] if k in names and _int(v) >= 0 else _plain(v) for k, v in values.items()}}
+        item.meta = {
+            **table.meta,
+            **{k: names[k][v] if k in names and _int(v) >= 0 else _plain(v) for k, v in values.items()},
+        }
         return item
 
     def _read_choices(self, item: Item, values: dict[str, Any]) -> list[str]:
@@ -158,7 +169,9 @@ def _option_columns(plain: Mapping[str, str]) -> list[str] | None:
         n = next(i for i in range(len(columns) + 1) if start + i not in columns)
         if n >= 2:
             if len(columns) > n and start + n + 1 in columns:
-                raise TrajectoryError(f"The option columns {listing(columns.values())} have a gap. Name them with choices=.")
+                raise TrajectoryError(
+                    f"The option columns {listing(columns.values())} have a gap. Name them with choices=."
+                )
             return [columns[start + i] for i in range(n)]
     return None
 
@@ -196,7 +209,11 @@ def _listed(given: Any) -> list[Any]:
 
 
 def _is_missing(value: Any) -> bool:
-    return value is None or (isinstance(value, float) and math.isnan(value)) or (isinstance(value, str) and not value.strip())
+    return (
+        value is None
+        or (isinstance(value, float) and math.isnan(value))
+        or (isinstance(value, str) and not value.strip())
+    )
 
 
 def _int(value: Any) -> int:

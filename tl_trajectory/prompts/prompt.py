@@ -109,12 +109,15 @@ class Prompt:
             pair = isinstance(span, tuple | list) and len(span) == 2 and all(map(is_integer, span))
             if not (pair and 0 <= span[0] < span[1] <= len(self.text)):
                 raise TrajectoryError(
-                    f"{self.name}: span {name!r} is {span!r}. Give (start, end) with 0 ≤ start < end ≤ {len(self.text)}."
+                    f"{self.name}: span {name!r} is {span!r}. "
+                    f"Give (start, end) with 0 ≤ start < end ≤ {len(self.text)}."
                 )
             spans[str(name)] = (int(span[0]), int(span[1]))
         for (first, a), (second, b) in pairwise(sorted(spans.items(), key=lambda item: item[1])):
             if b[0] < a[1]:
-                raise TrajectoryError(f"{self.name}: spans {first!r} {a} and {second!r} {b} overlap. Make them disjoint.")
+                raise TrajectoryError(
+                    f"{self.name}: spans {first!r} {a} and {second!r} {b} overlap. Make them disjoint."
+                )
         return spans
 
     @classmethod

@@ -93,7 +93,9 @@ def read_prompts(
     items: list[Item] = []
     for table in opener.tables(source):
         if table.is_stream and first is None and limit is not None:
-            warn(f"Only the first {limit} rows of the stream are read, which is no sample. Pass a larger first= as well.")
+            warn(
+                f"Only the first {limit} rows of the stream are read, which is no sample. Pass a larger first= as well."
+            )
         items += reader.items(table, (first or limit) if table.is_stream else None)
     items = items[:first] if limit is None else sample(items[:first], limit, seed, stratify)
     if examples is not None and not (isinstance(examples, Sequence) and all(isinstance(e, Prompt) for e in examples)):
@@ -140,7 +142,9 @@ class _Reader:
     def items(self, table: Table, most: int | None) -> list[Item]:
         """A table's rows that pass the filter, with their answers understood."""
         items = list(islice(self._parsed(table), most))
-        open_ = {i: readings(item.answer, item.choices) for i, item in enumerate(items) if item.answer and item.index is None}
+        open_ = {
+            i: readings(item.answer, item.choices) for i, item in enumerate(items) if item.answer and item.index is None
+        }
         given = self.columns.answer_format
         formats = (given,) if given else formats_of(list(open_.values()), table.name)
         for i, found in open_.items():

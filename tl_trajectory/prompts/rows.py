@@ -78,7 +78,9 @@ def row_of(place: str, record: Any) -> Row:
         size += sum(len(value) if isinstance(value, str) else 1 for value in level)
         if size > MAX_ROW_CHARACTERS:
             return Row(place, {}, f"it has more than {MAX_ROW_CHARACTERS:,} characters")
-        nested = (value.values() if isinstance(value, dict) else value for value in level if isinstance(value, dict | list))
+        nested = (
+            value.values() if isinstance(value, dict) else value for value in level if isinstance(value, dict | list)
+        )
         if not (level := [item for items in nested for item in items]):
             return Row(place, values)
     return Row(place, {}, f"it is nested more than {MAX_NESTING} deep")

@@ -15,7 +15,7 @@ def sample_prompts(name: str = "questions", **options: Any) -> list[Prompt]:
 
     Args:
         name: ``"questions"``: four-choice questions with the field ``subject``.
-            ``"multilingual"``: short texts with ``language``, ``task`` and ``tone``.
+            ``"multilingual"``: short texts with ``language``, ``task``, ``topic`` and ``item``.
             ``"indirect_object"``: sentences that end before one of two names.
         **options: As for `read_prompts`, for instance `limit` or `template`.
 

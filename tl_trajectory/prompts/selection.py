@@ -25,7 +25,8 @@ def passes(item: Item, where: Where) -> bool:
     if where is None or callable(where):
         return where is None or bool(where(item.meta))
     return all(
-        _field(item, name) in map(str, wanted if isinstance(wanted, Collection) and not isinstance(wanted, str) else [wanted])
+        _field(item, name)
+        in map(str, wanted if isinstance(wanted, Collection) and not isinstance(wanted, str) else [wanted])
         for name, wanted in where.items()
     )
 

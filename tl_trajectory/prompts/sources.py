@@ -48,7 +48,9 @@ class Opener:
         if library == "pandas":
             return [_frame(source)]
         if isinstance(source, Mapping) or not isinstance(source, Iterable):
-            raise TrajectoryError(f"Cannot read prompts from a {type(source).__name__}. Give a path, a table or records.")
+            raise TrajectoryError(
+                f"Cannot read prompts from a {type(source).__name__}. Give a path, a table or records."
+            )
         return [Table("the records", _numbered("record", source), {}, {}, is_stream=not isinstance(source, Collection))]
 
     def _folder(self, folder: Path) -> list[Table]:
@@ -113,7 +115,9 @@ class Opener:
 
     def _from_hub(self, source: str | Path) -> Any:
         path = Path(source).expanduser()
-        is_name = isinstance(source, str) and re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", source) and _suffix(path) not in SUFFIXES
+        is_name = (
+            isinstance(source, str) and re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", source) and _suffix(path) not in SUFFIXES
+        )
         if not (path.is_dir() or is_name):
             raise TrajectoryError(f"{source} does not exist.")
         import datasets
@@ -124,7 +128,9 @@ class Opener:
             return datasets.load_dataset(str(source), self.config, split=self.split, streaming=self.stream)
         except Exception as error:  # the hub client has many kinds of error
             reason = str(error).strip()[:400]
-            raise TrajectoryError(f"{source} is no file here, and could not be loaded as a dataset: {reason}") from error
+            raise TrajectoryError(
+                f"{source} is no file here, and could not be loaded as a dataset: {reason}"
+            ) from error
 
     def _dataset(self, dataset: Any, name: str) -> Table:
         if isinstance(dataset, Mapping):
@@ -165,7 +171,9 @@ def _cell(cell: Any) -> Any:
         return (value or "").replace("_x000D_", "")
     if isinstance(value, date | time | timedelta) or cell.number_format not in ("General", "@", "0"):
         return Formatted(value)
-    return str(value).upper() if isinstance(value, bool) else f"{value:.15g}" if isinstance(value, float) else str(value)
+    return (
+        str(value).upper() if isinstance(value, bool) else f"{value:.15g}" if isinstance(value, float) else str(value)
+    )
 
 
 def _no_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -120,7 +120,9 @@ def column(values: Sequence[Any]) -> Array:
     return objects(plain)
 
 
-def prompt_frame(prompts: Sequence[Prompt], attrs: Mapping[str, Any], reserved: frozenset[str], with_metadata: bool) -> xr.Dataset:
+def prompt_frame(
+    prompts: Sequence[Prompt], attrs: Mapping[str, Any], reserved: frozenset[str], with_metadata: bool
+) -> xr.Dataset:
     """The part of a result that is known before the model runs."""
     variables: Variables = {
         "text": (("prompt",), objects(p.text for p in prompts)),

@@ -1,0 +1,42 @@
+PYTHON ?= python3
+BIN = .venv/bin
+PINS = tested-versions.txt
+
+.PHONY: demo test test-hooked lint benchmark notebooks
+
+demo: .venv/.base
+	$(BIN)/tl-trajectory demo $(ARGS)
+
+test: .venv/.dev
+	$(BIN)/pytest -q -rs $(ARGS)
+
+# HookedTransformer exists only up to TransformerLens 3.9, so it has an environment of its own.
+test-hooked: .venv-hooked/.ready
+	.venv-hooked/bin/pytest -q tests/models/test_hooked_transformer.py
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+benchmark: .venv/.dev
+	$(BIN)/python benchmarks/speed.py $(ARGS)
+
+notebooks: .venv/.dev
+	PATH="$(CURDIR)/$(BIN):$$PATH" jupyter execute --inplace notebooks/*.ipynb
+
+.venv/.base: setup.cfg $(PINS)
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install -q -c $(PINS) -e .
+	touch $@
+
+.venv/.dev: .venv/.base
+	$(BIN)/pip install -q -c $(PINS) -e ".[dev,ray,notebooks]"
+	touch $@
+
+.venv-hooked/.ready: setup.cfg $(PINS)
+	$(PYTHON) -m venv .venv-hooked
+	grep -v '^transformer-lens==' $(PINS) > .venv-hooked/pins.txt
+	.venv-hooked/bin/pip install -q -c .venv-hooked/pins.txt -e . transformer-lens==3.9.0 pytest hypothesis
+	touch $@

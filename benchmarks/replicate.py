@@ -1,0 +1,144 @@
+"""Rerun the study of either paper on any model and data. The defaults are the papers' settings.
+
+Every step writes to its own folder under --out, so the same command resumes.
+"""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import click
+import numpy as np
+import pandas as pd
+
+import tl_trajectory as tlt
+from tl_trajectory.analysis.statistics import mean_interval
+from tl_trajectory.cli import Commands, flags
+from tl_trajectory.cli.output import publish, show
+
+
+@click.group(cls=Commands)
+def main() -> None:
+    """Rerun a paper's study."""
+
+
+def step(title: str, result: Any, folder: Path | None = None) -> None:
+    click.echo(f"== {title}")
+    if isinstance(result, pd.DataFrame):
+        show(result)
+    else:
+        publish(result, folder)
+
+
+def drawn(items: Sequence[Any], n: int, seed: int) -> list[Any]:
+    return [items[i] for i in sorted(np.random.default_rng(seed).permutation(len(items))[:n])]
+
+
+def means(columns: dict[Any, Any], seed: int) -> pd.DataFrame:
+    """Each column's mean over prompts, with its interval."""
+    rows = {name: mean_interval(np.asarray(values), seed) for name, values in columns.items()}
+    return pd.DataFrame.from_dict(rows, orient="index", columns=["mean", "mean_low", "mean_high"])
+
+
+@main.command()
+@flags.running
+@click.option("--per-regime", default=150, show_default=True, help="The balanced subset.")
+@click.option("--layers", callback=flags.integers, help="By default 20-27, scaled down for models of under 28 layers.")
+@click.option("--spans", "n_spans", default=600, show_default=True, help="Prompts for span deletion.")
+@click.option("--targets", "n_targets", default=300, show_default=True, help="Targets of live substitution.")
+@click.option("--sources", "n_sources", default=150, show_default=True, help="Its sources, and as many controls.")
+@click.option("--orders", "n_orders", default=600, show_default=True, help="Prompts for the order control.")
+def wisdom(
+    per_regime: int, layers: list[int] | None, n_spans: int, n_targets: int, n_sources: int, n_orders: int, **given: Any
+) -> None:
+    """The Shape of Wisdom, on at most 3,000 questions unless --limit is given."""
+    name, prompts, options = flags.work_of(given)
+    seed, out, model = given["seed"], options.pop("out"), tlt.load_model(name, **options.pop("load"))
+    prompts = drawn(prompts, given["limit"] or 3000, seed)
+    run = tlt.trace(model, prompts, out=out / "run", **options)
+    step("Regimes", run, out / "run")
+    step("Regimes under other settings", tlt.regime_sensitivity(run))
+    scale = min(1, run.sizes["layer"] / 28)
+    layers = layers or list(range(round(20 * scale), round(28 * scale)))
+    subset, by_id = tlt.balanced_subset(run, per_regime, seed=seed), {prompt.id: prompt for prompt in prompts}
+    regime, terms = tlt.regimes(subset).to_series(), tlt.decompose(subset).mean("layer")
+    columns = {
+        f"{r}, {c}": terms.sel(prompt=regime.values == r, component=c)
+        for r in sorted(set(regime))
+        for c in terms.component.values
+    }
+    step("Mean term per layer", means(columns, seed))
+    wrong, settled = list(regime.index[regime.str.endswith("_wrong")]), list(regime.index[regime == "stable_correct"])
+    components = ("cross_attention" if "cross_attention" in terms.component else "attention", "mlp")
+    replays = {
+        f"{c}, {pairing}": tlt.summary(
+            tlt.replay(subset, c, layers, targets=wrong, sources=settled, pairing=pairing)
+        ).iloc[0]
+        for c in components
+        for pairing in ("all", "first")
+    }
+    step(f"Replay on layers {layers[0]}-{layers[-1]}", pd.DataFrame(replays).T)
+    sizes = {"targets": (wrong, n_targets), "sources": (settled, n_sources), "controls": (wrong, n_sources)}
+    pairs = {role: [by_id[id] for id in drawn(ids, n, seed + i)] for i, (role, (ids, n)) in enumerate(sizes.items())}
+    for component in components:
+        live = tlt.substitution_sweep(model, component, layers, **pairs, seed=seed, out=out / component, **options)
+        step(f"Live substitution: {component}", live, out / component)
+    chosen = [by_id[id] for id in drawn(regime.index, n_spans, seed)]
+    step("Span deletion", tlt.span_effects(model, chosen, seed=seed, out=out / "spans", **options), out / "spans")
+    order = tlt.order_control(model, drawn(prompts, n_orders, seed), seed=seed, out=out / "order", **options)
+    step("Order control", order, out / "order")
+
+
+@main.command()
+@flags.running
+@flags.by
+@click.option("--per-group", default=10_000, show_default=True, help="Prompts in a condition.")
+@click.option("--label", help="A field for the probe.")
+@click.option("--skips", "n_skips", default=500, show_default=True, help="Prompts for block skipping; 0 for none.")
+@click.option("--run", "saved", type=Path, help="A run of these prompts, which are then not traced again.")
+@click.option("--center/--no-center", default=False, help="The paper does not centre.")
+def trajectory(
+    by: tuple[str, ...], per_group: int, label: str | None, n_skips: int, saved: Path | None, center: bool, **given: Any
+) -> None:
+    """Logit-Trajectory, on prompts cut to 256 tokens unless --max-tokens is given."""
+    name, prompts, options = flags.work_of(given)
+    seed, out, model = given["seed"], options.pop("out"), tlt.load_model(name, **options.pop("load"))
+    options = {"max_tokens": 256, "too_long": "cut" if prompts[0].options else "cut_end", **options}
+    groups: dict[Any, list[tlt.Prompt]] = {}
+    for prompt in prompts:
+        groups.setdefault(tuple(prompt.meta.get(field) for field in by), []).append(prompt)
+    prompts = [prompt for group in groups.values() for prompt in drawn(group, per_group, seed)]
+    run = (
+        tlt.load(saved)
+        if saved
+        else tlt.trace(model, prompts, keep=("states", "vocabulary"), out=out / "run", **options)
+    )
+    overall = tlt.aggregate(run, center=center, seed=seed)
+    agreement, third = overall.held_out_agreement, run.sizes["layer"] // 3
+    columns = {
+        "first third": agreement[:, 1 : third + 1].mean("layer"),
+        "last third": agreement[:, -third:].mean("layer"),
+    }
+    columns["last - first"] = columns["last third"] - columns["first third"]
+    if by:
+        geometry = tlt.aggregate(run, by=by, center=center, seed=seed)
+        tlt.save(geometry, out / "geometry.nc", overwrite=True)
+        columns["own group - all prompts"] = (geometry.held_out_agreement - agreement).mean("layer")
+        step("Similarity", tlt.similarity(run, by=by, center=center, seed=seed), out / "similarity")
+    step("Held-out coherence", means(columns, seed))
+    steps = {"rotation": overall.rotation[0, 2:], "cosine with the whole path": np.diagonal(overall.span_cosine[0], 1)}
+    thirds = {name: [float(np.mean(v[:third])), float(np.mean(v[-third:]))] for name, v in steps.items()}
+    step("The mean update", pd.DataFrame(thirds, ["first third", "last third"]).T)
+    if label:
+        step("Probe", tlt.probe(run, label, center=center, seeds=(500, 1000, 1500)), out / "probe")
+    if n_skips:
+        arguments = {"windows": "paper", "run": run, "center": center, "seed": seed, "out": out / "skips"}
+        step(
+            "Block skipping",
+            tlt.skip_sweep(model, drawn(prompts, n_skips, seed), 4, **arguments, **options),
+            out / "skips",
+        )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,157 @@
+"""Fast equals plain, and really does less work."""
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from oracle import close, same_numbers
+from tiny import FAMILIES, STACKS
+
+import tl_trajectory as tlt
+from tl_trajectory.engine.passes import Runner
+
+SOURCE = tlt.Prompt("babab", spans={"s": (1, 2)})
+
+
+def edits_for(prompts, prefix, spans):
+    hook = f"{prefix}blocks.1.hook_resid_post"
+    found = [
+        tlt.SkipBlocks([0]),
+        tlt.SkipBlocks([-1]),
+        tlt.Ablate("mlp", [1], position="all"),
+        tlt.Ablate("attention", [1, 2], heads=[0, 3], reference=[SOURCE, "abb"]),
+        tlt.Substitute("attention", [1], SOURCE),
+        tlt.Substitute("residual", [1], prompts[::-1]),
+        tlt.Hook(hook, lambda x, hook: x + 0.5, position="decision"),
+        tlt.Hook(hook, lambda x, hook: x + x.mean(1, keepdim=True)),
+    ]
+    if spans:
+        found += [tlt.MaskSpan("s"), tlt.DeleteSpan("s")]
+    if spans and prefix != "decoder_":
+        found += [
+            tlt.Ablate("residual", [0], position="s"),
+            tlt.Hook(hook, lambda x, hook: x.flip(1) * 2, position="s"),
+        ]
+    return found
+
+
+@pytest.mark.parametrize(("family", "stack"), [*STACKS, ("opt", None), ("bloom", None), ("granite", None)])
+@settings(max_examples=10)
+@given(texts=st.lists(st.text("ab", min_size=1, max_size=7), min_size=1, max_size=7), data=st.data())
+def test_fast_equals_plain(load, family, stack, texts, data):
+    spans = data.draw(st.booleans())
+    texts = [text + "ab" for text in texts] if spans else texts
+    texts += [texts[0], texts[0] + "b"]  # a duplicate, and a prompt that extends another
+    ends = [data.draw(st.integers(1, len(text) - 1)) if spans else 0 for text in texts]
+    prompts = [
+        tlt.Prompt(t, ["A", "C"], spans={"s": (end // 2, end)} if spans else {})
+        for t, end in zip(texts, ends, strict=True)
+    ]
+    candidates = edits_for(prompts, f"{stack or 'decoder'}_" if family in ("t5", "flan") else "", spans)
+    chosen = [candidates[i] for i in data.draw(st.sets(st.integers(0, len(candidates) - 1), max_size=3))]
+    if tlt.DeleteSpan("s") in chosen:
+        chosen = [edit for edit in chosen if getattr(edit, "position", None) != "s" and edit != tlt.MaskSpan("s")]
+    if tlt.SkipBlocks([-1]) in chosen and stack:
+        chosen = [edit for edit in chosen if getattr(edit, "heads", None) is None]
+    options = {"edits": chosen, "stack": stack, "keep": ("states", "residual")}
+    fast = tlt.trace(load(family), prompts, batch_tokens=data.draw(st.sampled_from([1, 6, 500])), **options)
+    same_numbers(fast, tlt.trace(load(family), prompts, layout="plain", batch_size=1, **options))
+
+
+@pytest.mark.parametrize(("family", "stack"), STACKS)
+def test_fast_equals_plain_under_each_edit(load, family, stack):
+    prompts = [tlt.Prompt(text, ["A", "B"], spans={"s": (1, 3)}) for text in ("abab", "ababb", "abab", "abbba", "baab")]
+    for edit in edits_for(prompts, f"{stack or 'decoder'}_" if family in ("t5", "flan") else "", True):
+        fast, plain = (
+            tlt.trace(load(family), prompts, edits=edit, stack=stack, layout=name) for name in ("auto", "plain")
+        )
+        same_numbers(fast, plain)
+        close(tlt.decompose(fast).sum("component"), fast.drift)
+
+
+@pytest.mark.parametrize("family", ["gpt2", "llama", "gemma2", "mixtral"])
+def test_long_prompts_cross_tiles_and_batches(load, prompts, family):
+    shots = tlt.sample_prompts(limit=7, template=tlt.Template(""), examples=prompts, shots=1)
+    fast = tlt.trace(load(family), shots, batch_tokens=300, edits=tlt.MaskSpan("option_B"))
+    assert fast.attrs["layout"] == "packed" and fast.n_tokens.max() > 128
+    same_numbers(fast, tlt.trace(load(family), shots, layout="plain", edits=tlt.MaskSpan("option_B")))
+
+
+def test_the_layout_is_recorded(load, questions):
+    layouts = {family: tlt.trace(load(family), questions).attrs["layout"] for family in [*FAMILIES, "bloom", "mamba"]}
+    slow = {
+        "mistral": "plain",
+        "bloom": "plain",
+        "mamba": "plain",
+        "bert": "bucketed",
+        "t5": "bucketed",
+        "flan": "bucketed",
+    }
+    assert layouts == dict.fromkeys(FAMILIES, "packed") | slow
+    assert "window of 24" in tlt.trace(load("mistral"), questions).attrs["layout_reason"]
+    assert tlt.trace(load("mistral"), "short").attrs["layout"] == "packed"
+
+
+@pytest.fixture
+def work(monkeypatch):
+    """Counts the tokens that pass a linear layer, without a hook that would force the plain layout."""
+
+    def watch(linear):
+        seen, forward = [], linear.forward
+        monkeypatch.setattr(linear, "forward", lambda x: seen.append(x.shape[:-1].numel()) or forward(x))
+        return seen
+
+    return watch
+
+
+def test_each_distinct_token_is_computed_once(model, prompts, work):
+    tlt.check(model)
+    rows = [tuple(row) for row in tlt.tokenize(model, prompts).pieces]
+    first, skipped, last = (work(model.blocks[i].mlp.out.original_component) for i in (0, 1, 3))
+    unembedded = work(model.unembed.original_component)
+    tlt.trace(model, prompts, batch_tokens=200, edits=tlt.SkipBlocks([1]))
+    assert sum(first) == len({row[:n] for row in rows for n in range(1, len(row) + 1)}) and len(first) > 10
+    assert (skipped, sum(last), unembedded) == ([], len(prompts), [])
+
+
+def test_sweeps_share_what_they_can(model, load, questions, work):
+    tlt.check(model)
+    seen = [work(model.blocks[i].mlp.out.original_component) for i in range(3)]
+    tlt.skip_sweep(model, questions, 1)
+    assert [len(calls) for calls in seen] == [1, 2, 3]
+    tokens = seen[0].pop()
+    tlt.substitution_sweep(model, "mlp", [1], targets=questions, sources=questions)
+    assert sum(seen[0]) == 2 * tokens + 36
+    tlt.check(load("t5"))
+    encoder = work(load("t5").encoder_blocks[0].mlp.out.original_component)
+    tlt.skip_sweep(load("t5"), questions[0], 1)
+    assert len(encoder) == 1
+
+
+@pytest.mark.parametrize("layout", ["auto", "plain"])
+def test_batches_halve_when_memory_runs_out(model, prompts, run, monkeypatch, layout):
+    passes, failures = Runner._passes, []
+
+    def limited(self, batch, request):
+        found = passes(self, batch, request)  # fail late, after the batch has made its keys and values
+        if batch.ids.numel() > limit:
+            failures.append(1)
+            raise torch.OutOfMemoryError
+        return found
+
+    monkeypatch.setattr(Runner, "_passes", limited)
+    limit = 250
+    close(tlt.trace(model, prompts, layout=layout).score, run.score)
+    assert 1 <= len(failures) <= 4
+    limit = 5
+    with pytest.raises(tlt.TrajectoryError, match="Memory ran out on Prompt"):
+        tlt.trace(model, prompts, layout=layout)
+
+
+def test_real_pythia_agrees_relative_to_its_scale(load, prompts):
+    fast, plain = (
+        tlt.trace(load("EleutherAI/pythia-70m"), prompts[:6], layout=name, keep=()) for name in ("auto", "plain")
+    )
+    close(fast.score, plain.score)
+    assert np.isfinite(fast.margin).all()

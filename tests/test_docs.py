@@ -1,0 +1,50 @@
+"""The examples in docstrings and in the manual run."""
+
+import doctest
+import inspect
+import re
+from pathlib import Path
+
+import pytest
+
+import tl_trajectory as tlt
+
+ROOT = Path(__file__).parents[1]
+PUBLIC = {f"{m.__name__}.{name}": getattr(m, name) for m in (tlt, tlt.plot) for name in m.__all__}
+PUBLIC = {name: item for name, item in PUBLIC.items() if callable(item) and not name.endswith(("Error", "Warning"))}
+PUBLIC["Edit.hooks"] = tlt.SkipBlocks.hooks
+PAGES = [
+    page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if "```python" in page.read_text("utf-8")
+]
+
+
+@pytest.fixture
+def names(model, prompts, run, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return {"tlt": tlt, "model": model, "prompts": prompts, "run": run}
+
+
+@pytest.mark.parametrize("name", PUBLIC)
+def test_docstring_examples(name, names):
+    found = doctest.DocTestFinder().find(PUBLIC[name], name, module=inspect.getmodule(PUBLIC[name]), globs=names)
+    results = [doctest.DocTestRunner().run(test) for test in found]
+    assert sum(result.attempted for result in results) > 0 and not any(result.failed for result in results)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_manual_examples(page, names, model, monkeypatch):
+    """Each page runs from top to bottom, with a tiny model in place of any that it names."""
+    monkeypatch.setattr(tlt, "load_model", lambda *args, **kwargs: model)
+    for block in re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL):
+        exec(compile(block, str(page), "exec"), names)
+
+
+def test_the_manual_names_everything_public():
+    from tl_trajectory.cli import main
+
+    interface, commands = ((ROOT / "docs" / page).read_text("utf-8") for page in ("interface.md", "cli.md"))
+    assert [name for name in PUBLIC if not re.search(rf"\b{name.rsplit('.', 1)[1]}\b", interface)] == []
+    flags = {
+        flag for command in main.commands.values() for param in command.params for flag in param.opts if flag[0] == "-"
+    }
+    assert [name for name in [*main.commands, *flags] if f"`{name}" not in commands] == []

@@ -1,0 +1,38 @@
+"""The notebooks run at a small size, quietly, and are committed with their figures."""
+
+from pathlib import Path
+
+import nbformat
+import pytest
+from nbclient import NotebookClient
+
+SMALL = {
+    "1_tour": 'MODEL, LIMIT = "distilbert/distilgpt2", 6',
+    "2_shape_of_wisdom": 'MODEL, LIMIT, SPANS = "google/flan-t5-small", 24, 2',
+    "3_logit_trajectory": 'MODEL, LIMIT, SEEDS = "distilbert/distilgpt2", 48, [0]',
+    "4_causal_ablations": 'MODEL, LIMIT = "distilbert/distilgpt2", 6',
+}
+
+
+def outputs(notebook):
+    """For each code cell, its noise and its number of figures."""
+    cells = [cell for cell in notebook.cells if cell.cell_type == "code"]
+    noise = [out.text for cell in cells for out in cell.outputs if out.output_type == "stream"]
+    figures = [
+        (sum("image/png" in out.get("data", {}) for out in cell.outputs), cell.source.count("tlt.plot."))
+        for cell in cells
+    ]
+    return noise, [drawn for drawn, _ in figures] == [asked for _, asked in figures]
+
+
+@pytest.mark.parametrize("name", SMALL)
+def test_notebook(name, tmp_path, monkeypatch):
+    monkeypatch.delenv("MPLBACKEND", raising=False)
+    notebook = nbformat.read(Path(__file__).parents[1] / "notebooks" / f"{name}.ipynb", 4)
+    assert outputs(notebook) == ([], True)
+    (settings,) = (cell for cell in notebook.cells if "parameters" in cell.metadata.get("tags", ()))
+    settings.source = SMALL[name]
+    NotebookClient(notebook, resources={"metadata": {"path": tmp_path}}).execute()
+    noise, one_figure_a_plot = outputs(notebook)
+    # At this size the small models may rightly be told that they are not doing the task.
+    assert [text for text in noise if "TrajectoryWarning" not in text] == [] and one_figure_a_plot

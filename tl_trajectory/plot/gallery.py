@@ -1,0 +1,87 @@
+"""All the figures that a result supports."""
+
+import io
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import matplotlib.pyplot as plt
+import numpy as np
+import xarray as xr
+from matplotlib.figure import Figure
+
+from ..analysis.decomposition import decompose, has_terms
+from ..analysis.geometry import aggregate
+from ..analysis.regimes import regimes
+from ..results.atomic import write_bytes
+from . import decisions, geometry, interventions, text
+
+Plots = dict[str, Callable[[], Any]]
+FIXED: dict[str, tuple[Callable[..., Any], ...]] = {
+    "similarity": (geometry.similarity, geometry.similarity_matrix, geometry.layer_gap),
+    "probe_sweep": (geometry.probe,),
+    "replay": (interventions.replay,),
+    "skip_sweep": (interventions.skip_sweep,),
+    "substitution_sweep": (interventions.substitution,),
+    "span_effects": (interventions.span_effects,),
+    "order_control": (interventions.label_preference,),
+    "geometry": (geometry.baselines, geometry.rotation),
+}
+
+
+def _of_run(run: xr.Dataset) -> Plots:
+    plots: Plots = {}
+    first = run.isel(prompt=[0])
+    if not np.isnan(run["margin"].values).any():
+        regime = regimes(run)
+        plots["regimes"] = partial(decisions.regimes, run)
+        plots["margins"] = partial(decisions.margins, run, by=regime)
+        plots["state_motion"] = partial(decisions.state_motion, run, by=regime)
+        if has_terms(run):
+            plots["contributions"] = partial(decisions.contributions, decompose(run), by=regime)
+        plots["first_trajectory"] = partial(decisions.trajectory, first)
+    if "head_term" in run:
+        plots["heads"] = partial(interventions.heads, run)
+    if "top_token" in run:
+        plots["first_top_tokens"] = partial(text.top_tokens, first)
+    if "state" in run and run.sizes["prompt"] > 1 and run.sizes["layer"] > 2:
+        plots |= _plots(aggregate(run), maps=("cosine",))
+    return plots
+
+
+def _plots(result: xr.Dataset, maps: tuple[str, ...] = tuple(geometry.MAPS)) -> Plots:
+    kind = result.attrs["kind"]
+    if kind == "run":
+        return _of_run(result)
+    plots: Plots = {plot.__name__: partial(plot, result) for plot in FIXED.get(kind, ())}
+    plots |= {f"span_{name}": partial(geometry.span_map, result, name) for name in maps if f"span_{name}" in result}
+    if kind == "span_effects":
+        row = int(np.nan_to_num(abs(result["effect"].values)).max(1).argmax())
+        plots["span_text"] = partial(text.span_text, result, result["prompt"].values[row])
+    if kind == "centroid_tokens":
+        plots |= {f"top_tokens_{i}": partial(text.top_tokens, result, g) for i, g in enumerate(result["group"].values)}
+    if kind == "comparison" and "mean_margin_shift" in result:
+        plots["margin_shift"] = partial(interventions.margin_shift, result)
+    return plots
+
+
+def gallery(result: xr.Dataset) -> Iterator[tuple[str, Figure]]:
+    """Each figure by name. They are closed, so a notebook does not show them."""
+    for name, plot in _plots(result).items():
+        with plt.ioff():
+            figure = np.ravel(plot())[0].figure
+        plt.close(figure)
+        yield name, figure
+
+
+def png(figure: Figure, dpi: int = 160) -> bytes:
+    """A figure as a picture."""
+    buffer = io.BytesIO()
+    figure.savefig(buffer, format="png", dpi=dpi)
+    return buffer.getvalue()
+
+
+def write_figure(figure: Figure, path: Path) -> None:
+    """Store a figure."""
+    write_bytes(path, png(figure))

@@ -1,0 +1,115 @@
+"""Figures that are made of tokens and text."""
+
+import re
+import unicodedata
+from itertools import groupby
+from typing import Any
+
+import matplotlib as mpl
+import numpy as np
+import xarray as xr
+from matplotlib.axes import Axes
+
+from ..errors import check_choice
+from . import style
+from .style import drawable, label, literal, styled
+
+COLUMNS = 72
+
+
+def _ink(color: Any) -> str:
+    return "white" if np.dot(color[:3], [0.299, 0.587, 0.114]) < 0.5 else "black"
+
+
+@styled
+def top_tokens(result: xr.Dataset, item: Any = None, *, side: str = "top", ax: Axes | None = None) -> Axes:
+    """Layer × top token: a prompt's logit lens, or a group's tokens from `centroid_tokens`.
+
+    `item` is the prompt's id or the group, where there are several.
+
+    Example:
+        >>> ax = tlt.plot.top_tokens(tlt.trace(model, "The capital of France is", keep="vocabulary"))
+    """
+    if result.attrs.get("kind") == "centroid_tokens":
+        groups = list(result["group"].values)
+        item = groups[0] if item is None and len(groups) == 1 else item
+        check_choice("item", item, groups)
+        check_choice("side", side, ("top", "bottom"))
+        part, title, name = result.sel(group=item, side=side), label(item), "Change in the centroid (logits)"
+        tokens, values, scale = part["token"].values, part["change"].values, style.about_zero(part["change"])
+    else:
+        part = style.one_prompt(result, item, "top_token").isel(prompt=0)
+        title, name = literal(part["text"].item(), 60), "Probability"
+        tokens, values, scale = (
+            part["top_token"].values,
+            part["top_probability"].values,
+            {"cmap": "Blues", "vmin": 0, "vmax": 1},
+        )
+    ax = style.axes(ax, (1.8 + 1.1 * tokens.shape[1], 1.1 + 0.21 * len(tokens)))
+    image = ax.imshow(values, aspect="auto", origin="lower", interpolation="nearest", **scale)
+    for (row, column), token in np.ndenumerate(tokens):
+        text = literal(token.replace(" ", "·"), 16)
+        ax.text(
+            column,
+            row,
+            text,
+            ha="center",
+            va="center",
+            fontsize=7.5,
+            color=_ink(image.to_rgba(np.nan_to_num(values[row, column]))),
+        )
+    ax.set_xticks(range(tokens.shape[1]), [str(rank + 1) for rank in range(tokens.shape[1])])
+    ax.set_yticks(range(len(tokens)), [str(layer) for layer in part["layer"].values])
+    ax.set(xlabel="Rank", ylabel="Layer", title=title)
+    style.colorbar(image, ax, [ax], name)
+    return ax
+
+
+def _wrapped(text: str) -> list[list[tuple[int, str]]]:
+    """Lines of (index in the text, what is drawn), broken between words."""
+    lines: list[list[tuple[int, str]]] = [[]]
+    for word in re.finditer(r"\n|\S{1,24}[^\S\n]?|\s", text):
+        cells = [(index, drawable(text[index])) for index in range(*word.span()) if text[index] != "\n"]
+        if word[0] == "\n" or _width(lines[-1] + cells) > COLUMNS:
+            lines.append([])
+        lines[-1] += cells
+    return lines
+
+
+def _width(cells: list[tuple[int, str]]) -> int:
+    return sum(2 if unicodedata.east_asian_width(c) in "WF" else 1 for _, shown in cells for c in shown)
+
+
+@styled
+def span_text(result: xr.Dataset, prompt: str | None = None, *, ax: Axes | None = None) -> Axes:
+    """A prompt's text with each span shaded by its effect: blue helped the answer, red hurt it.
+
+    Example:
+        >>> ax = tlt.plot.span_text(tlt.span_effects(model, prompts[0]))
+    """
+    part = style.one_prompt(result, prompt, kind="span_effects").isel(prompt=0)
+    text, effects = part["text"].item(), part["effect"].values
+    owner, lines, scale = np.full(len(text), -1), _wrapped(text), style.about_zero(effects)
+    for span in np.flatnonzero(~np.isnan(effects)):
+        owner[part["span_start"].values[span] : part["span_end"].values[span]] = span
+    colors = mpl.cm.ScalarMappable(mpl.colors.Normalize(scale["vmin"], scale["vmax"]), scale["cmap"])
+    ax, fonts = (
+        style.axes(ax, (6.6, max(2.0, 0.6 + 0.21 * len(lines)))),
+        ["DejaVu Sans Mono", *mpl.rcParams["font.family"]],
+    )
+    for y, cells in enumerate(lines):
+        x = 0
+        for index, group in groupby(cells, lambda cell: owner[cell[0]]):
+            run, color = list(group), colors.to_rgba(effects[index]) if index >= 0 else (1, 1, 1)
+            ax.barh(y, _width(run), 0.92, x, color=color)
+            for cell in run:  # one character at a time, so that the text fits its shading in any font
+                ax.text(x, y, cell[1], va="center", family=fonts, fontsize=8.5, color=_ink(color), parse_math=False)
+                x += _width([cell])
+    ax.set(
+        xlim=(0, COLUMNS),
+        ylim=(max(len(lines), 6) - 0.5, -0.5),
+        title=f"Answer: {literal(part['answer'].item() or 'unknown')}",
+    )
+    ax.set_axis_off()
+    style.colorbar(colors, ax, [ax], "Effect (logits)")
+    return ax
