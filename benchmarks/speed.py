@@ -124,9 +124,7 @@ class Bench:
         found[OURS].seconds = list(np.subtract(found[OURS].seconds, passes))
         title = f"Live substitution: {len(targets)} targets, {len(sources)} sources each"
         print_race(title, found, self.tokens(targets) * (len(sources) + 1), OURS)
-        print(
-            f"\nRecording the sources, left out above: {OURS} {np.median(passes):.1f} s, {TL_LAST} {recorded.seconds[0]:.1f} s"
-        )
+        print(f"\nLeft out above, recording the sources: {np.median(passes):.1f} s; TL {recorded.seconds[0]:.1f} s")
 
     def skipping(self, prompts: Sequence[tlt.Prompt]) -> None:
         def theirs(name: str) -> np.ndarray:

@@ -195,7 +195,9 @@ def test_chunks_keep_to_their_time(run):
     assert sum(seconds) == 198 and 10 < max(seconds) <= 15
 
 
-def test_ray_equals_one_process_also_when_a_worker_dies(folder, model, prompts, run, tmp_path):
+def test_ray_equals_one_process_also_when_a_worker_dies(folder, model, prompts, run, tmp_path, monkeypatch):
+    monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # on any system, this keeps Ray on loopback
+    monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
     import ray
 
     marker, driver = str(tmp_path / "died"), os.getpid()
@@ -209,8 +211,9 @@ def test_ray_equals_one_process_also_when_a_worker_dies(folder, model, prompts, 
                 return
             os.kill(os.getpid(), signal.SIGKILL)
 
-    ray.init(address="local", num_cpus=2, include_dashboard=False, _node_ip_address="127.0.0.1", log_to_driver=False)
+    ray.init(address="local", num_cpus=2, include_dashboard=False, log_to_driver=False)
     try:
+        assert ray.util.get_node_ip_address() == "127.0.0.1"
         edit = tlt.Hook("blocks.0.hook_mlp_out", die_once, position="decision")
         tlt.trace(folder("llama"), prompts, keep=KEEP, edits=edit, out=tmp_path / "out", workers=2)
         assert Path(marker).exists() and len(list(tmp_path.glob("pid*"))) == 3

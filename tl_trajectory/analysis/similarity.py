@@ -51,7 +51,9 @@ def similarity(
     check_count("permutations", permutations)
     runs = with_states([run] if other is None else [run, other], center)
     groups = _groups(runs, by, samples)
-    rng, n_groups, smallest = np.random.default_rng(seed), len(groups.names), int(groups.sizes.min())
+    # A stream of its own, or groups that the user drew with the same seed would not be independent of the splits.
+    rng = np.random.default_rng(seed).spawn(1)[0]
+    n_groups, smallest = len(groups.names), int(groups.sizes.min())
     # Labels are exchangeable only between samples of one size, so larger groups have prompts to spare.
     n_blocks, per_sample = min(BLOCKS, smallest // 2), smallest // samples
     block, sample = np.empty((2, len(groups.index)), int)

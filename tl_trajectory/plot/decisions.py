@@ -87,7 +87,7 @@ def state_motion(run: xr.Dataset, *, by: By = None, ax: Any = None) -> Any:
     groups, state, motion = Groups.of(run, by), run["margin"].values[:, :-1], run["drift"].values[:, 1:]
     drawn, axs, _ = style.panels(ax, len(groups.names), (2.9, 2.4))
     for panel, name, rows in zip(axs, groups.names, groups.members(), strict=True):
-        layer = np.broadcast_to(run["layer"].values[1:], state[rows].shape)
+        layer = np.tile(run["layer"].values[1:], len(rows))
         points = panel.scatter(
             state[rows], motion[rows], c=layer, s=6, alpha=0.7, linewidths=0, cmap="viridis", rasterized=True
         )

@@ -90,7 +90,9 @@ def line(name: object, index: int) -> dict[str, Any]:
 
 def axes(ax: Axes | None, size: tuple[float, float] = (5.8, 3.3)) -> Axes:
     """The user's axes, or new ones."""
-    return ax if ax is not None else plt.subplots(figsize=size, layout="constrained")[1]
+    ax = ax if ax is not None else plt.subplots(figsize=size, layout="constrained")[1]
+    ax.tick_params(labelfontfamily=_fonts()[0])  # ticks can be made later, outside the style
+    return ax
 
 
 def panels(ax: Any, n: int, size: tuple[float, float], columns: int | None = None) -> tuple[Any, list[Axes], int]:
