@@ -5,6 +5,7 @@ import numpy as np
 import xarray as xr
 
 import tl_trajectory as tlt
+from tl_trajectory.cli import flags
 
 
 def coverage(run: xr.Dataset, truth: np.ndarray, n: int, draws: int) -> list[float]:
@@ -24,13 +25,14 @@ def coverage(run: xr.Dataset, truth: np.ndarray, n: int, draws: int) -> list[flo
 @click.command()
 @click.argument("path")
 @click.option("--draws", default=200, show_default=True, help="Samples of each size.")
-def main(path: str, draws: int) -> None:
+@click.option("--sizes", default="8,32,128", callback=flags.integers, show_default=True)
+def main(path: str, draws: int, sizes: list[int]) -> None:
     """The run's prompts are the population; the same with its states replaced by noise has coherence 0."""
     run = tlt.load(path).load()
     noise = run.assign(state=run["state"].copy(data=np.random.default_rng(0).normal(size=run["state"].shape)))
     truth = tlt.aggregate(run)["coherence"].values[0, 1:]
     print("| Prompts | Paper's | Held-out | Paper's, on noise | Held-out, on noise |\n" + "|---" * 5 + "|")
-    for n in (8, 32, 128):
+    for n in sizes:
         shares = [*coverage(run, truth, n, draws), *coverage(noise, 0 * truth, n, draws)]
         print(f"| {n} | " + " | ".join(f"{share:.0%}" for share in shares) + " |")
 

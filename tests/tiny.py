@@ -44,7 +44,7 @@ GROUPED = dict(DENSE, num_key_value_heads=2)
 T5 = dict(IDS, d_model=32, d_kv=8, d_ff=48, num_layers=3, num_decoder_layers=4, num_heads=4, decoder_start_token_id=0)
 
 FAMILIES = {
-    "gpt2": lambda: tf.GPT2LMHeadModel(tf.GPT2Config(**SIZE)),
+    "gpt2": lambda: tf.GPT2LMHeadModel(tf.GPT2Config(**SIZE, n_ctx=512)),
     "llama": lambda: tf.LlamaForCausalLM(tf.LlamaConfig(**GROUPED)),
     "qwen2": lambda: tf.Qwen2ForCausalLM(tf.Qwen2Config(**GROUPED)),
     "mistral": lambda: tf.MistralForCausalLM(tf.MistralConfig(**GROUPED, sliding_window=24)),

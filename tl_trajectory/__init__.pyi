@@ -16,8 +16,8 @@ from .analysis.replay import replay as replay
 from .analysis.similarity import similarity as similarity
 from .analysis.summary import summary as summary
 from .edits.activations import Ablate as Ablate
-from .edits.activations import Hook as Hook
 from .edits.activations import Substitute as Substitute
+from .edits.hook import Hook as Hook
 from .edits.structure import DeleteSpan as DeleteSpan
 from .edits.structure import MaskSpan as MaskSpan
 from .edits.structure import SkipBlocks as SkipBlocks

@@ -117,3 +117,9 @@ def test_summary(run):
         assert len(tlt.summary([run, run.assign(prediction=("prompt", ["A"] * 40))])) == 2
     good = run.assign(prediction=run.answer, correct=run.answer != "", option_mass=run.option_mass * 0 + 0.9)
     assert tlt.summary(good).attrs["warnings"] == []
+
+
+def test_a_selection_of_options_is_refused(run):
+    part = run.sel(prompt=run.answer == "A", option=["A", "B"])
+    with pytest.raises(tlt.TrajectoryError, match="Select prompts, not options"):
+        tlt.decompose(part)

@@ -79,3 +79,9 @@ def test_help_imports_nothing_heavy():
         check=True,
     )
     assert "--model" in found.stdout and not any(f" {name}\n" in found.stderr for name in ("torch", "numpy", "xarray"))
+
+
+def test_a_users_own_tables_are_not_replaced(call, tmp_path):
+    (tmp_path / "summary.csv").write_text("mine")
+    assert "already holds summary.csv" in call("trace {work} --out .", 1)
+    assert (tmp_path / "summary.csv").read_text() == "mine"

@@ -155,3 +155,17 @@ def test_real_pythia_agrees_relative_to_its_scale(load, prompts):
     )
     close(fast.score, plain.score)
     assert np.isfinite(fast.margin).all()
+
+
+@pytest.mark.parametrize("position", [None, 3])
+def test_a_hook_on_a_span_sees_the_true_values_in_the_last_block(model, position):
+    prompt, seen = tlt.Prompt("abcde", ["A", "B"], spans={"s": "bcde"}), []
+    edit = tlt.Hook("blocks.3.hook_mlp_out", lambda x, hook: seen.append(x), position="s")
+    for layout in ("auto", "plain"):
+        tlt.trace(model, prompt, edits=edit, layout=layout, position=position)
+    close(*seen)
+
+
+def test_a_source_beyond_the_sliding_window(load):
+    edit, short = tlt.Substitute("attention", [1], "long " * 12), tlt.Prompt("ab", ["A", "B"])
+    same_numbers(*(tlt.trace(load("mistral"), short, edits=edit, layout=name) for name in ("auto", "plain")))

@@ -31,8 +31,8 @@ def test_the_explorer(page, model, prompts, tmp_path):
     assert page.inner_text("#count") == "41 of 41 prompts" and "of the probability" in page.inner_text(".warning")
     assert page.evaluate("[...document.images].map(i => i.naturalWidth > 0)") == [True] * 8
     page.select_option("[data-field=subject]", "physics")
-    page.select_option("[data-field=regime]", "unstable_wrong")
-    wanted = run.sel(prompt=(run.subject == "physics") & (tlt.regimes(run) == "unstable_wrong"))
+    page.select_option("[data-field=regime]", "stable_wrong")
+    wanted = run.sel(prompt=(run.subject == "physics") & (tlt.regimes(run) == "stable_wrong"))
     assert page.locator("#rows button").count() == wanted.sizes["prompt"] > 1
     page.select_option("#sort", "most fragile first")
     order = (

@@ -120,6 +120,14 @@ def test_more_layouts(read):
     assert "A. 1.50\n" in read("numbers.jsonl", '{"question": "q", "choices": [1.50, 2], "answer": "A"}')[0].text
 
 
+def test_typed_and_misnamed_tables(read):
+    (spaced,) = read("typed.csv", 'question, a, b, answer, topic\n"x, y", " p", q, B, maths \n')
+    assert spaced.text.endswith("x, y\nA.  p\nB. q\nAnswer:") and spaced.meta == {"topic": "maths"}
+    assert content(read("quiz.txt", as_csv([HEADER, *cells()], delimiter=";"))) == content(CLEAN)
+    with pytest.warns(tlt.TrajectoryWarning, match="pass delimiter="):
+        read("labels.txt", "good;1\nbad;0\nfine;1\n")
+
+
 def test_a_hub_name_with_config_and_split(tmp_path, monkeypatch):
     (tmp_path / "org/quiz").mkdir(parents=True)
     datasets.Dataset.from_list([LAYOUTS["cais"](*row) for row in ROWS]).to_parquet(tmp_path / "org/quiz/part.parquet")

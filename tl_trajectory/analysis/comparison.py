@@ -13,7 +13,8 @@ from .regimes import FLOOR, regime_names, stability
 from .statistics import mean_interval, share_interval, with_bounds
 
 BORDERLINE = 0.2
-TOLD = "model revision weights dtype weight_processing stack lens template tokenization edits user_hooks".split()
+TOLD = "model revision weights dtype weight_processing stack lens".split()
+TOLD += "option_tokens template tokenization edits user_hooks".split()
 
 
 def borderline(margin: Array) -> Array:

@@ -67,7 +67,10 @@ def decompose(run: xr.Dataset, method: str = "step") -> xr.DataArray:
     else:
         run = with_options(run, "stage_score")
         score, embedding, staged = (run[name].values for name in ("score", "embedding_score", "stage_score"))
-        terms = step_terms(Contest.of(run), score, embedding, staged, list(run["stage"].values))
+        contest = Contest.of(run)
+        if not np.allclose(contest.margin(score), run["margin"].values, atol=1e-6):
+            raise TrajectoryError("This run's margins no longer follow from its scores. Select prompts, not options.")
+        terms = step_terms(contest, score, embedding, staged, list(run["stage"].values))
         values, components = np.stack(list(terms.values()), -1), list(terms)
     coords = {"prompt": run["prompt"].values, "layer": run["layer"].values, "component": objects(components)}
     return xr.DataArray(values, coords, list(coords), "term", provenance("terms", run, method=method))

@@ -106,6 +106,8 @@ def tables(result: xr.Dataset, **arguments: Any) -> dict[str, pd.DataFrame]:
         settled = stability(result)
         result = result.assign({name: values for name, values in settled.items() if name not in result})
         found["regime_sensitivity"] = regime_sensitivity(result)
+    if "head_term" in result:
+        found["heads"] = result["head_term"].mean("prompt").to_dataframe("mean_term")
     for dims in DETAILS.get(result.attrs["kind"], ()):
         if any(values.dims == dims for values in result.values()):
             found["_".join(dims)] = table_over(result, *dims)

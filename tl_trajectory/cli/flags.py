@@ -122,6 +122,7 @@ saving = together(
 )
 source = click.argument("run", type=Path)
 
+OUTPUTS = ("summary.csv", "prompt.csv", "layer.csv", "figures", "report.html")
 LOADING = ("device", "dtype", "revision", "device_map", "trust_remote_code")
 READING = """text choices options answer id answer_format where first limit stratify shuffle_options examples shots
 bad_rows encoding delimiter header sheet config split stream""".split()
@@ -144,9 +145,17 @@ def prompts_of(flags: Flags) -> "list[tlt.Prompt]":
     return tlt.read_prompts(data, **given)
 
 
+def guard_folder(out: Path, overwrite: bool) -> None:
+    """Keep tables and figures from replacing those of something else."""
+    ours = (out / "manifest.json").exists() or (out / "result.nc").exists()
+    if not (ours or overwrite) and (theirs := [out / name for name in OUTPUTS if (out / name).exists()]):
+        raise click.ClickException(f"{out} already holds {theirs[0].name}. Choose another folder, or pass --overwrite.")
+
+
 def work_of(flags: Flags) -> "tuple[str, list[tlt.Prompt], Flags]":
     """The model's name, the prompts, and the remaining flags as arguments."""
     flags = dict(flags)
+    guard_folder(flags["out"], flags["overwrite"])
     model, prompts, load = flags.pop("model"), prompts_of(flags), take(flags, LOADING)
     if re.fullmatch(r"-?\d+", flags["position"] or ""):
         flags["position"] = int(flags["position"])

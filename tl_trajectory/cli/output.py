@@ -7,6 +7,8 @@ import click
 
 import tl_trajectory as tlt
 
+from .flags import guard_folder
+
 if TYPE_CHECKING:
     import pandas as pd
     import xarray as xr
@@ -48,5 +50,6 @@ def save_and_publish(result: "xr.Dataset", out: Path | None, overwrite: bool) ->
     if out:
         if (out / "manifest.json").exists():
             raise click.ClickException(f"{out} holds a run. Give the analysis a folder of its own.")
+        guard_folder(out, overwrite)
         tlt.save(result, out / "result.nc", overwrite=overwrite)
     publish(result, out)

@@ -60,6 +60,7 @@ def trace(
 def demo(model: str, out: Path | None, limit: int | None, overwrite: bool, **load: Any) -> None:
     """Trace the built-in, model-written questions; write the run, figures and a report."""
     out = out or Path("demo-output") / Path(model).name
+    flags.guard_folder(out, overwrite)
     prompts = tlt.sample_prompts(limit=limit, stratify="subject" if limit else None)
     run = tlt.trace(model, prompts, out=out, overwrite=overwrite, load=flags.take(load, flags.LOADING))
     publish(run, out)

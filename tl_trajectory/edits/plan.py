@@ -39,6 +39,7 @@ class Plan:
         inside: For each edit that acts inside blocks, those blocks.
         edits_stream: Whether anything but attention and MLPs may write to the stream.
         needs_plain: Why the fast layouts cannot serve, if they cannot.
+        sees_unread: Whether a function of the user's sees positions other than the decision position.
         checks: Run after each batch.
     """
 
@@ -55,6 +56,7 @@ class Plan:
     inside: list[tuple[object, Iterable[int]]] = field(default_factory=list)
     edits_stream: bool = False
     needs_plain: str = ""
+    sees_unread: bool = False
     checks: list[Callable[[], None]] = field(default_factory=list)
 
     def add(self, edits: Iterable[Any]) -> None:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..edits.plan import Job, Plan
 from ..errors import TrajectoryError
+from ..models.attention import packing_limit, rotary_limit
 from ..models.hooks import Tap, evaluating, replaced_forwards, stop, storing
 from .packed import PackedBatch, PackedLayout
 from .padded import PaddedBatch, PaddedLayout
@@ -73,11 +74,14 @@ class Runner:
         """For each batch, its jobs' indices and what was read: first without any variant, then under each."""
         plan, start = self.plan, 0
         layout: PackedLayout | PaddedLayout
-        if self.layout == "packed":
+        # Sources and rewritten prompts can be longer than those for which the layout was chosen.
+        longest = max(len(job.encoded.ids) for job in jobs)
+        if self.layout == "packed" and longest <= packing_limit(plan.net):
             layout = PackedLayout(plan, jobs, thin=self.thin)
         else:
             share_encoder = self.layout != "plain" and plan.net.single_step
-            layout = PaddedLayout(plan, jobs, may_pad=self.may_pad, share_encoder=share_encoder)
+            may_pad = self.may_pad and longest <= rotary_limit(plan.net)
+            layout = PaddedLayout(plan, jobs, may_pad=may_pad, share_encoder=share_encoder)
         while start < len(jobs):
             batch, end, size = layout.batch(start, self.tokens, self.most)
             try:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -96,7 +97,7 @@ def check(model: Any, *, stack: str | None = None) -> pd.DataFrame:
         >>> bool(tlt.check(model).loc["decomposition", "supported"])
         True
     """
-    net = Network(load_model(model) if isinstance(model, str) else model, stack)
+    net = Network(load_model(model) if isinstance(model, str | Path) else model, stack)
     wiring = checked(net)
     table = pd.DataFrame(
         {"supported": [not reason for reason in wiring.problems.values()], "reason": list(wiring.problems.values())},

@@ -14,7 +14,7 @@ from torch import Tensor
 from ..edits.base import Edit
 from ..edits.plan import Job, Plan, Position
 from ..errors import TrajectoryError
-from ..models.attention import TESTED, packing_limit, rotary_limit
+from ..models.attention import TESTED, packing_limit
 from ..models.head import Head
 from ..models.loading import origin_of, plain_tokenizer
 from ..models.network import Network, tensor_bytes
@@ -41,8 +41,7 @@ class _BatchedPlan(Plan):
     def record(
         self, encoded: Sequence[Encoded], suffix: str, layers: Sequence[int], position: Position
     ) -> list[Tensor]:
-        longest = max((len(e.ids) for e in encoded), default=0)
-        if position != "decision" or self.runner.layout == "plain" or longest > packing_limit(self.net):
+        if position != "decision" or self.runner.layout == "plain" or not encoded:
             return super().record(encoded, suffix, layers, position)
         runner = replace(self.runner, plan=Plan(self.net, self.wiring, self.encoder))
         request = Request({"output": Read("hook_resid_post", layers[-1:]), "site": Read(suffix, layers)})
@@ -101,7 +100,7 @@ class Session:
             self.plan,
             tokens=options.batch_tokens or (1536 if net.device.type == "cpu" else 16384),
             most=options.batch_size or (1 if foreign else 512),
-            may_pad=not foreign and wiring.supports("padding") and len(longest.ids) <= rotary_limit(net),
+            may_pad=not foreign and wiring.supports("padding"),
             to_the_end=any("blocks." not in name for name in self.user_hooks),
         )
         reason = "asked for" if options.layout == "plain" else foreign or wiring.problems["block shortcuts"]
@@ -114,7 +113,7 @@ class Session:
             reason = reason or "attention patterns are read"
         if len(longest.ids) > packing_limit(net):
             reason = reason or f"a prompt exceeds the model's window of {packing_limit(net):.0f} tokens"
-        packed = replace(runner, layout="packed", thin=wiring.supports("thin last block"))
+        packed = replace(runner, layout="packed", thin=wiring.supports("thin last block") and not self.plan.sees_unread)
         if not reason and net.config.model_type not in TESTED:
             reason = self._differs_at_length(packed, longest)
         if not reason:

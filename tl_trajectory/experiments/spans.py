@@ -14,7 +14,7 @@ from ..edits.structure import without_span
 from ..engine.execute import Outline, Task, Tick, execute
 from ..engine.options import Options
 from ..engine.session import Session
-from ..errors import TrajectoryError, check_choice, listing
+from ..errors import TrajectoryError, check_choice, listing, warn
 from ..models.tokens import Encoded
 from ..prompts.prompt import Prompt, Prompts, as_prompts
 from ..prompts.spans import split_sentences
@@ -73,6 +73,8 @@ def span_effects(
         session = Session(model, given, settings)
         if method == "mask":
             session.wiring.require("span masks", session.net)
+        if threshold < session.wiring.noise:
+            warn(f"threshold={threshold} is below this model's margin noise, {session.wiring.noise:.3f}.")
         chosen = [_chosen(session, encoded, asked, by_sentence) for encoded in session.encoded]
         used = {name for found in chosen for name in found}
         if not (names := [name for name in present if name in used]):

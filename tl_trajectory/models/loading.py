@@ -125,10 +125,18 @@ def _load_hooked(name: str, kwargs: dict[str, Any]) -> Any:
 
     if "device_map" in kwargs:
         raise TrajectoryError("HookedTransformer takes no device_map. Pass n_devices, or use TransformerLens 4.")
-    # It knows a few models only by their names from before the hub had organisations.
     if not Path(name).exists():
+        # It knows a few models only by their names from before the hub had organisations.
         name = name.removeprefix("openai-community/").removeprefix("distilbert/")
-    return lens.HookedTransformer.from_pretrained_no_processing(name, **kwargs)
+        return lens.HookedTransformer.from_pretrained_no_processing(name, **kwargs)
+    # `from_pretrained` refuses folders, though the steps that it takes accept them.
+    config = lens.loading.get_pretrained_model_config(name, fold_ln=False, **kwargs)
+    model = lens.HookedTransformer(config, move_to_device=False)
+    weights = lens.loading.get_pretrained_state_dict(name, config, dtype=kwargs["dtype"])
+    processing = dict.fromkeys(("fold_ln", "center_writing_weights", "center_unembed", "fold_value_biases"), False)
+    model.load_and_process_state_dict(weights, **processing)
+    model.move_model_modules_to_device()
+    return model
 
 
 def _commit(name: str, revision: str | None) -> str | None:

@@ -69,8 +69,7 @@ def _plots(result: xr.Dataset, maps: tuple[str, ...] = tuple(geometry.MAPS)) -> 
 def gallery(result: xr.Dataset) -> Iterator[tuple[str, Figure]]:
     """Each figure by name. They are closed, so a notebook does not show them."""
     for name, plot in _plots(result).items():
-        with plt.ioff():
-            figure = np.ravel(plot())[0].figure
+        figure = np.ravel(plot())[0].figure
         plt.close(figure)
         yield name, figure
 

@@ -58,8 +58,13 @@ def styled(plot: Callable[P, R]) -> Callable[P, R]:
             "text.usetex": False,
             "text.parse_math": True,
         }
-        with mpl.rc_context(settings):
+        # Not `rc_context`: it would also undo a notebook's switch to showing figures, which the first one makes.
+        before: Any = {name: mpl.rcParams[name] for name in settings}
+        mpl.rcParams.update(settings)
+        try:
             return plot(*args, **kwargs)
+        finally:
+            mpl.rcParams.update(before)
 
     return draw
 

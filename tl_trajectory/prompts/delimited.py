@@ -49,9 +49,12 @@ def decode(content: bytes, name: str, encoding: str | None) -> str:
 
 
 def _parse(text: str, delimiter: str, name: str) -> Iterator[Line]:
-    reader, line = csv.reader(io.StringIO(text, newline="\n"), delimiter=delimiter, strict=True), 1
-    limit = csv.field_size_limit(MAX_ROW_CHARACTERS)
+    line, limit = 1, csv.field_size_limit(MAX_ROW_CHARACTERS)
     try:
+        # A file typed as "a, b, c" has a space after every delimiter; elsewhere a space belongs to its cell.
+        first = next((row for row in csv.reader(io.StringIO(text, newline="\n"), delimiter=delimiter) if row), [])
+        spaced = len(first) > 1 and all(cell.startswith(" ") for cell in first[1:])
+        reader = csv.reader(io.StringIO(text, newline="\n"), delimiter=delimiter, strict=True, skipinitialspace=spaced)
         for cells in reader:
             yield line, cells
             line = reader.line_num + 1
@@ -85,8 +88,8 @@ def split_cells(text: str, name: str, delimiter: str | None, usual: str) -> list
         text, delimiter = text[declared.end() - 1 :], delimiter or declared[1]
     if delimiter is not None and len(delimiter) != 1:
         raise TrajectoryError(f"delimiter={delimiter!r} must be one character.")
-    delimiter = delimiter or ("\t" if is_tab_separated(text) and usual == "\t" else _find_delimiter(text, usual))
-    if delimiter != "\t" or not is_tab_separated(text):
+    delimiter = delimiter or ("\t" if _is_tab_separated(text) and usual == "\t" else _find_delimiter(text, usual))
+    if delimiter != "\t" or not _is_tab_separated(text):
         return list(_parse(text, delimiter, name))
     # Each line is a whole record, so a quote is text unless a program quoted the file's cells.
     literal: list[Line] = [(line, row.split("\t")) for line, row in enumerate(text.split("\n"), 1)]
@@ -96,10 +99,20 @@ def split_cells(text: str, name: str, delimiter: str | None, usual: str) -> list
     return list(_parse(text, "\t", name)) if well_formed and needed else literal
 
 
-def is_tab_separated(text: str) -> bool:
+def _is_tab_separated(text: str) -> bool:
     """Whether every line has the same number of tabs, and at least one."""
     counts = {line.count("\t") for line in text.split("\n") if line.strip()}
     return len(counts) == 1 and counts != {0}
+
+
+def holds_table(lines: Sequence[str], name: str, text_names: Collection[str]) -> bool:
+    """Whether a text file of no telling type has cells, and not just one prompt a line."""
+    header = [field_name(cell).strip('"') for cell in re.split("[,;]", lines[0])] if lines else []
+    if sum("\t" in line for line in lines) > len(lines) / 2 or (len(header) > 1 and set(header) & set(text_names)):
+        return True
+    if len(lines) > 2 and all(re.search(r"[,;]\w{1,12}$", line) for line in lines):
+        warn(f"Each line of {name} is one prompt, though all end as if in a label. For a table, pass delimiter=.")
+    return False
 
 
 def _is_blank(cell: Any) -> bool:

@@ -225,7 +225,8 @@ def _text(value: Any, what: str) -> str:
     if isinstance(value, Formatted):
         raise BadRow(f"the spreadsheet made its {what} a date or a formatted number; format the column as text")
     if not isinstance(value, str) and _is_missing(value):
-        raise BadRow(f"its {what} is missing (pandas reads 'None' and 'NA' so, unless keep_default_na=False)")
+        hint = "" if value is None else " (pandas reads 'None' and 'NA' so, unless keep_default_na=False)"
+        raise BadRow(f"its {what} is missing{hint}")
     if not isinstance(value, str | int | float | np.number):
         raise BadRow(f"its {what} is a {type(value).__name__}, not text")
     return value.text if isinstance(value, Number) else str(value)
@@ -241,4 +242,5 @@ def _plain(value: Any) -> Any:
         return [_plain(item) for item in value]
     if isinstance(value, float):
         return None if math.isnan(value) else float(value)
-    return value if value is None or isinstance(value, str | int) else str(value)
+    # Stray space around a label would make a group of its own.
+    return value if value is None or isinstance(value, int) else str(value).strip()

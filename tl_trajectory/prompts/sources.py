@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import TrajectoryError, listing, warn
-from .delimited import Line, decode, is_tab_separated, rows_of, split_cells
+from .delimited import Line, decode, holds_table, rows_of, split_cells
 from .rows import MAX_ROW_CHARACTERS, Formatted, Number, Row, Table, field_name, row_of
 
 SUFFIXES = (".csv", ".tsv", ".txt", ".json", ".jsonl", ".ndjson", ".parquet", ".xlsx")
@@ -93,8 +93,8 @@ class Opener:
         if suffix in (".json", ".jsonl", ".ndjson"):
             return _json_rows(text, name)
         lines = [(number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
-        is_table = self.delimiter or self.header or sum("\t" in line for _, line in lines) > len(lines) / 2
-        if suffix in (".txt", "") and not (is_table or is_tab_separated(text)):
+        plain = suffix in (".txt", "") and not (self.delimiter or self.header)
+        if plain and not holds_table([line for _, line in lines], name, self.text_names):
             return (row_of(f"{name}, line {number}", line) for number, line in lines)
         cells = split_cells(text, name, self.delimiter, "," if suffix == ".csv" else "\t")
         return rows_of(cells, name, self.header, self.text_names)

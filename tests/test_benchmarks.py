@@ -1,0 +1,53 @@
+"""The benchmarks run and their contestants agree. Nothing here is timed."""
+
+import runpy
+from pathlib import Path
+
+import pytest
+from click.testing import CliRunner
+
+import tl_trajectory as tlt
+
+ROOT = Path(__file__).parents[1] / "benchmarks"
+
+
+@pytest.fixture
+def call(monkeypatch, tmp_path):
+    monkeypatch.syspath_prepend(ROOT)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("timing.peak_flops", lambda *args: 1e9)
+
+    def call(script, arguments):
+        result = CliRunner().invoke(runpy.run_path(ROOT / script)["main"], arguments, catch_exceptions=False)
+        assert result.exit_code == 0, result.output
+        return result.output
+
+    return call
+
+
+def test_speed(call, folder):
+    works = " ".join(
+        f"--only {work}" for work in ("unshared", "zero-shot", "deletion", "substitution", "skipping", "ladder")
+    )
+    assert call("speed.py", f"--model {folder('llama')} --repeats 1 --batch-sizes 3 {works}").count("Tokens/s") == 6
+
+
+def test_contestants_that_disagree_stop_the_benchmark(call):
+    import timing
+    import torch
+
+    with pytest.raises(SystemExit, match="differs"):
+        timing.require_agreement("x", [1.0], [1.01], 1, torch.float32)
+
+
+def test_scale_and_intervals(call, folder, run):
+    assert "| 20 |" in call("scale.py", "growth --model tiny --sizes 10,20")
+    assert "vocabulary space" in call("scale.py", f"geometry --model {folder('llama')} --prompts 40")
+    tlt.save(run, "run.nc")
+    assert "| 8 |" in call("intervals.py", "run.nc --draws 5 --sizes 8")
+
+
+def test_replication(call, folder):
+    common = f"--model {folder('llama')} --data sample:questions --out study"
+    assert "Order control" in call("replicate.py", f"wisdom {common} --spans 2 --targets 2 --sources 2 --orders 2")
+    assert "Similarity" in call("replicate.py", f"trajectory {common}2 --by subject --per-group 8 --skips 0")
