@@ -40,17 +40,16 @@ const filters = [...(data.regime ? [["regime", data.regime]] : []), ...data.fiel
 
 // Prompts often share a long opening, so the list shows each from the last paragraph that it begins like another.
 const preview = (() => {
-  const sorted = [...all].sort((a, b) => (textOf(a) < textOf(b) ? -1 : 1));
-  const start = all.map(() => 0);
-  sorted.slice(1).forEach((b, place) => {
-    const a = sorted[place], first = textOf(a), second = textOf(b);
-    if (first === second) return;
+  const texts = [...new Set(all.map(textOf))].sort();
+  const start = new Map(texts.map((text) => [text, 0]));
+  texts.slice(1).forEach((second, place) => {
+    const first = texts[place];
     let n = 0;
     while (first[n] === second[n]) n++;
-    const line = first.slice(0, n).lastIndexOf("\n\n");
-    for (const i of [a, b]) start[i] = Math.max(start[i], line + 1);
+    const paragraph = first.slice(0, n).lastIndexOf("\n\n") + 1;
+    for (const text of [first, second]) start.set(text, Math.max(start.get(text), paragraph));
   });
-  return (i) => textOf(i).slice(start[i], start[i] + 160).trim();
+  return (i) => textOf(i).substr(start.get(textOf(i)), 160).trim();
 })();
 
 function addRows() {
