@@ -26,6 +26,13 @@ def texts(prompts: Sequence[tlt.Prompt]) -> list[str]:
     return [prompt.text for prompt in prompts]
 
 
+def typical(prompts: Sequence[tlt.Prompt], n: int) -> list[tlt.Prompt]:
+    """n prompts at evenly spaced quantiles of length. The ratios depend on length, and a few random draws would not
+    stand for the data."""
+    ranked, n = sorted(prompts, key=lambda prompt: len(prompt.text)), min(n, len(prompts))
+    return [ranked[(2 * i + 1) * len(ranked) // (2 * n)] for i in range(n)]
+
+
 def lead(scores: np.ndarray, target: np.ndarray) -> np.ndarray:
     """Each prompt's margin of one option, from scores over (prompt, pass, option)."""
     is_target = np.arange(scores.shape[-1]) == target[:, None, None]
@@ -187,11 +194,10 @@ def at_best_size(baselines: dict[str, Baseline], pilot: list[str], sizes: list[i
 @click.option("--only", multiple=True, type=click.Choice(WORKS), help="Run only this; repeat.")
 @click.option("--size", default=1, show_default=True, help="Multiplies the number of prompts; try 20 on a GPU.")
 @click.option(
-    "--batch-sizes", default="1,4,12", callback=flags.integers, show_default=True, help="Tried for the baselines."
+    "--batch-sizes", default="1,4,8", callback=flags.integers, show_default=True, help="Tried for the baselines."
 )
 @click.option("--repeats", default=3, show_default=True)
 @click.option("--dtype", default="float32", show_default=True)
-@click.option("--seed", default=0, show_default=True, help="Chooses the subjects and questions.")
 @torch.no_grad()
 def main(
     name: str,
@@ -202,60 +208,58 @@ def main(
     batch_sizes: list[int],
     repeats: int,
     dtype: str,
-    seed: int,
 ) -> None:
     """Time the contestants in turn on the same weights, check that they agree, and print the ratios."""
     read = partial(tlt.read_prompts, data) if data else tlt.sample_prompts
     everything = [prompt for prompt in read() if prompt.answer]
     usual = np.bincount([len(prompt.options) for prompt in everything]).argmax()
-    order = [i for i in np.random.default_rng(seed).permutation(len(everything)) if len(everything[i].options) == usual]
-    subjects = list(dict.fromkeys(everything[i].meta.get("subject") for i in order))
-    # Twelve questions of one subject, then twelve of the next, as a slice of a real study would have.
-    seen = dict.fromkeys(subjects, 0)
-    turn = {}
-    for i in order:
-        subject = everything[i].meta.get("subject")
-        turn[i], seen[subject] = (seen[subject] // 12, subjects.index(subject)), seen[subject] + 1
-    order.sort(key=turn.__getitem__)
-    prompts = [everything[i] for i in order]
+    pool = [prompt for prompt in everything if len(prompt.options) == usual]
 
     transformers.logging.disable_progress_bar()
     model, tokenizer = tlt.load_model(name, dtype=dtype), transformers.AutoTokenizer.from_pretrained(name)
     bare = (
         transformers.AutoModelForCausalLM.from_pretrained(name, dtype=getattr(torch, dtype)).to(model.cfg.device).eval()
     )
-    run = tlt.trace(model, prompts[:4])  # also the self-check and the factorisation, which happen once
+    run = tlt.trace(model, typical(pool, 4), progress=False)  # with the one-off self-check and factorisation
     print(f"{name}, {dtype}, layout {run.attrs['layout']}; {hardware()}; {repeats} repeats\n")
     baselines = {BARE: Baseline.of(bare, tokenizer, run, True), TL: Baseline.of(model, tokenizer, run, False)}
     baselines[TL_LAST] = Baseline.of(model, tokenizer, run, True)
-    baselines[BARE].bare(texts(prompts[:2]))
-    ragged = at_best_size(baselines, texts(prompts[: max(batch_sizes)]), batch_sizes, "unequal prompts")
+    baselines[BARE].bare(texts(typical(pool, 2)))
+    ragged = at_best_size(baselines, texts(typical(pool, 2 * max(batch_sizes))), batch_sizes, "unequal prompts")
     lenses = {name: baselines[name] for name in (TL, TL_LAST)}
     wanted = only or WORKS
     even = (
-        at_best_size(lenses, texts(prompts[:1]) * max(batch_sizes), batch_sizes, "equal prompts")
+        at_best_size(lenses, texts(typical(pool, 1)) * max(batch_sizes), batch_sizes, "equal prompts")
         if "substitution" in wanted
         else {}
     )
     bench = Bench(model, ragged, even, float(abs(run.score).max()), repeats)
 
-    def reread(n: int, **options: Any) -> list[tlt.Prompt]:
-        by_id = {prompt.id: prompt for prompt in read(**options)}
-        return [by_id[prompt.id] for prompt in prompts[:n]]
-
     def unshared() -> None:
-        pool = reread(2000, template=tlt.Template("", ""))
-        firsts = {tokenizer.encode(prompt.text, add_special_tokens=False)[0]: prompt for prompt in pool}
-        bench.trace("no shared prefix", list(firsts.values())[: 20 * size], [BARE])
+        bare_questions = [prompt for prompt in read(template=tlt.Template("", "")) if len(prompt.options) == usual]
+        firsts = {tokenizer.encode(prompt.text, add_special_tokens=False)[0]: prompt for prompt in bare_questions}
+        bench.trace("no shared prefix", typical(list(firsts.values()), 20 * size), [BARE])
+
+    def zero_shot() -> None:
+        prompts = typical(pool, 32 * size)
+        bench.share_of_limit(prompts, bench.trace("zero-shot", prompts))
+
+    def five_shot() -> None:
+        subjects: dict[Any, list[tlt.Prompt]] = {}
+        for prompt in read(examples=examples or pool):
+            if len(prompt.options) == usual:
+                subjects.setdefault(prompt.meta.get("subject"), []).append(prompt)
+        chosen = typical([typical(group, 1)[0] for group in subjects.values()], size)
+        bench.trace("five-shot", [p for one in chosen for p in typical(subjects[one.meta.get("subject")], 12)])
 
     works: dict[str, Callable[[], Any]] = {
         "unshared": unshared,
-        "zero-shot": lambda: bench.share_of_limit(prompts[: 36 * size], bench.trace("zero-shot", prompts[: 36 * size])),
-        "five-shot": lambda: bench.trace("five-shot", reread(12 * size, examples=examples or prompts[::-1])),
-        "deletion": lambda: bench.deletion(prompts[: 6 * size]),
-        "substitution": lambda: bench.substitution(prompts[: 4 * size], prompts[-32:]),
-        "skipping": lambda: bench.skipping(prompts[: 3 * size]),
-        "ladder": lambda: bench.ladder(prompts[: 10 * size]),
+        "zero-shot": zero_shot,
+        "five-shot": five_shot,
+        "deletion": lambda: bench.deletion(typical(pool, 6 * size)),
+        "substitution": lambda: bench.substitution(typical(pool, 3 * size), typical(pool, 32)),
+        "skipping": lambda: bench.skipping(typical(pool, 3 * size)),
+        "ladder": lambda: bench.ladder(typical(pool, 10 * size)),
     }
     for work in wanted:
         works[work]()

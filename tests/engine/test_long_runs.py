@@ -144,6 +144,14 @@ def test_a_damaged_shard_is_named_and_redone(model, prompts, run, tmp_path, dama
         same_numbers(tlt.trace(model, prompts, keep=KEEP, out=tmp_path), run)
 
 
+def test_one_edited_weight_is_other_work(folder, prompts, tmp_path):
+    model = tlt.load_model(folder("llama"))
+    tlt.trace(model, prompts[:2], out=tmp_path)
+    model.original_model.model.layers[1].mlp.down_proj.weight.data[0, 1] = 0
+    with pytest.raises(tlt.TrajectoryError, match="weights"):
+        tlt.trace(model, prompts[:2], out=tmp_path)
+
+
 def test_a_second_writer_is_refused(model, prompts, tmp_path):
     tlt.trace(model, prompts, out=tmp_path, shard=(0, 2))
     script = "import sys\nfrom tl_trajectory.results.folder import RunFolder\nf = RunFolder(sys.argv[1])\n"

@@ -1,6 +1,6 @@
 """The second paper's counterfactual bookkeeping, which runs no model."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sized
 
 import numpy as np
 import pandas as pd
@@ -17,14 +17,19 @@ PAIRINGS = ("all", "first", "one_to_one")
 Ids = str | Iterable[str | Prompt] | xr.DataArray
 
 
-def _rows(run: xr.Dataset, ids: Ids, role: str) -> Array:
-    given = [ids] if isinstance(ids, str) else np.atleast_1d(ids.values) if isinstance(ids, xr.DataArray) else ids
-    names = pd.Index([str(id.id if isinstance(id, Prompt) else id) for id in given])
-    if names.empty:
+def require_some(prompts: Sized, role: str) -> None:
+    """Refuse an empty set of targets or sources."""
+    if not len(prompts):
         wanted = "stable-correct" if role == "source" else "wrong"
         raise TrajectoryError(
             f"There is no {role} prompt (the paper uses the {wanted} ones). Trace more, or choose others."
         )
+
+
+def _rows(run: xr.Dataset, ids: Ids, role: str) -> Array:
+    given = [ids] if isinstance(ids, str) else np.atleast_1d(ids.values) if isinstance(ids, xr.DataArray) else ids
+    names = pd.Index([str(id.id if isinstance(id, Prompt) else id) for id in given])
+    require_some(names, role)
     rows: Array = run.indexes["prompt"].get_indexer(names)
     if (bad := (rows < 0) | names.duplicated()).any():
         raise TrajectoryError(f"These {role} ids are not in the run, or are given twice: {listing(names[bad])}.")

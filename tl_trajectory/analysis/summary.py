@@ -99,9 +99,9 @@ def table_over(result: xr.Dataset, *dims: str) -> pd.DataFrame:
     return table
 
 
-def tables(result: xr.Dataset, **arguments: Any) -> dict[str, pd.DataFrame]:
+def tables(result: xr.Dataset, by: By = None) -> dict[str, pd.DataFrame]:
     """The summary and the further tables of a result, by name."""
-    found = {"summary": summary(result, **arguments)}
+    found = {"summary": summary(result, by=by)}
     if result.attrs["kind"] == "run" and not np.isnan(result["margin"].values).any():
         settled = stability(result)
         result = result.assign({name: values for name, values in settled.items() if name not in result})

@@ -1,7 +1,7 @@
 """Printing tables, and writing a result's tables and figures to a folder."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import click
 
@@ -24,7 +24,7 @@ def show(table: "pd.DataFrame") -> None:
         click.echo(note + "\n")
 
 
-def publish(result: "xr.Dataset", folder: Path | None, **arguments: Any) -> None:
+def publish(result: "xr.Dataset", folder: Path | None, by: tuple[str, ...] = ()) -> None:
     """Print a result's headline table, and write all its tables and figures."""
     from ..analysis.summary import tables
     from ..plot.gallery import gallery, write_figure
@@ -33,7 +33,7 @@ def publish(result: "xr.Dataset", folder: Path | None, **arguments: Any) -> None
     if "shard" in result.attrs:
         click.echo(f"Shard {result.attrs['shard']} is done. When all are, run: tl-trajectory merge {folder}")
         return
-    found = tables(result, **arguments)
+    found = tables(result, by or None)
     for name, table in found.items():
         if name in ("summary", "effect_based", "control"):
             show(table)

@@ -48,7 +48,7 @@ def trace(
     run = tlt.trace(
         model, prompts, edits=edits, keep=[name for name in keep or ["states"] if name != "none"], **options
     )
-    publish(run, options["out"], by=by or None)
+    publish(run, options["out"], by)
 
 
 @click.command()

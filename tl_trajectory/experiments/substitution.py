@@ -11,7 +11,7 @@ from torch import Tensor
 from ..analysis.decomposition import decompose
 from ..analysis.margins import Contest
 from ..analysis.protocols import AGREEMENT
-from ..analysis.replay import PAIRINGS, pair_up
+from ..analysis.replay import PAIRINGS, pair_up, require_some
 from ..edits.activations import Ablate
 from ..edits.plan import Job
 from ..engine.execute import Outline, Task, Tick, execute
@@ -66,13 +66,15 @@ def substitution_sweep(
     check_choice("component", component, ("attention", "cross_attention", "mlp"))
     check_choice("pairing", pairing, PAIRINGS)
     settings, place = Options.of(options), Ablate(component, layers)
-    patients, givers, extra = _listed(targets, "target"), _listed(sources, "source"), _listed(controls, "")
-    require_options([*patients, *givers, *extra], "substitution_sweep")
-    controlled = {prompt.id for prompt in extra}
-    donors = as_prompts([*givers, *extra])
+    targets, sources, controls = map(_listed, (targets, sources, controls))
+    require_some(targets, "target")
+    require_some(sources, "source")
+    require_options([*targets, *sources, *controls], "substitution_sweep")
+    controlled, n_sources = {prompt.id for prompt in controls}, len(sources)
+    donors = as_prompts([*sources, *controls])  # all that give an output
 
     def build(model: Any) -> Task:
-        session, origin = Session(model, patients, settings), Session(model, donors, settings)
+        session, origin = Session(model, targets, settings), Session(model, donors, settings)
         site, is_control = place.site(session.plan), np.array([p.id in controlled for p in origin.prompts])
         if is_control.all():
             raise TrajectoryError("Every source is too long, so none is left.")
@@ -88,7 +90,7 @@ def substitution_sweep(
             "seed": seed,
         }
         frame = session.frame(
-            "substitution_sweep", NAMES, sources=digest([*map(prompt_hash, donors)], len(givers)), **record
+            "substitution_sweep", NAMES, sources=digest([*map(prompt_hash, donors)], n_sources), **record
         )
         frame = frame.assign_coords(source=objects(p.id for p in origin.prompts))
         passes, source_passes = _Passes(session, component, site.layers), _Passes(origin, component, site.layers)
@@ -120,13 +122,8 @@ def substitution_sweep(
     return execute(model, settings, build)
 
 
-def _listed(prompts: Prompts, role: str) -> list[Prompt]:
+def _listed(prompts: Prompts) -> list[Prompt]:
     given = [prompts] if isinstance(prompts, Prompt | str) else list(prompts)
-    if not given and role:
-        wanted = "stable-correct" if role == "source" else "wrong"
-        raise TrajectoryError(
-            f"There is no {role} prompt (the paper uses the {wanted} ones). Trace more, or choose others."
-        )
     return as_prompts(given) if given else []
 
 

@@ -132,7 +132,13 @@ class Network:
         return "processed" if centered or str(self.model.cfg.normalization_type).endswith("Pre") else "none"
 
     def fingerprint(self) -> str:
-        """A hash of a sample of every weight, which tells checkpoints of one name apart."""
-        flat = (p.detach().flatten() for p in self.model.parameters() if p.device.type != "meta")
-        samples = [p[:: max(1, len(p) // 257)].to(self.device).float() for p in flat]
-        return hashlib.sha256(tensor_bytes(torch.cat(samples))).hexdigest()[:16]
+        """Tells checkpoints of one name apart, and notices weights that were edited in place.
+
+        It hashes a sample of each tensor and a wrapping sum of its bits. Unlike a sum of floats that
+        is the same on every device, and unlike a full hash it costs one read of the weights.
+        """
+        parts = []
+        for weights in (p.detach().flatten() for p in self.model.parameters() if p.device.type != "meta"):
+            bits = weights.view(torch.int16 if weights.itemsize > 1 else torch.int8)
+            parts += [weights[:: max(1, len(weights) // 257)], bits.sum(0, keepdim=True, dtype=bits.dtype)]
+        return hashlib.sha256(tensor_bytes(torch.cat([p.to(self.device).float() for p in parts]))).hexdigest()[:16]
