@@ -19,6 +19,7 @@ from tl_trajectory.cli import flags
 from tl_trajectory.experiments import substitution
 
 OURS, BARE, TL, TL_LAST = "tl_trajectory", "bare", "TL", "TL, last logits only"
+Work = Callable[[Baseline], Any]
 WORKS = ("unshared", "zero-shot", "five-shot", "deletion", "substitution", "skipping", "ladder")
 
 
@@ -45,11 +46,11 @@ def answers(prompts: Sequence[tlt.Prompt]) -> np.ndarray:
 
 @dataclass
 class Bench:
-    """The contestants. `ragged` are at their best batch size for unequal prompts, and `even` for equal ones."""
+    """The contests. Each baseline gets the batch size that is best for it on that very work."""
 
     model: Any
-    ragged: dict[str, Baseline]
-    even: dict[str, Baseline]
+    baselines: dict[str, Baseline]
+    batch_sizes: list[int]
     scale: float
     repeats: int
 
@@ -59,25 +60,43 @@ class Bench:
     def final_scores(self, prompts: Sequence[tlt.Prompt], **options: Any) -> np.ndarray:
         return tlt.trace(self.model, prompts, progress=False, **options).score.values[:, -1]
 
-    def contest(self, contestants: dict[str, Callable[[], Any]]) -> dict[str, Measured]:
-        found = race(contestants, self.repeats)
+    def fastest(self, name: str, work: Work, repeats: int = 1) -> tuple[Baseline, Measured]:
+        """A baseline at its best batch size, and its time there. Sizes rise for as long as that helps."""
+        tried: list[tuple[Baseline, Measured]] = []
+        for size in sorted(self.batch_sizes):
+            baseline = replace(self.baselines[name], batch_size=size)
+            tried.append((baseline, race({name: partial(work, baseline)}, repeats)[name]))
+            if len(tried) > 1 and min(tried[-1][1].seconds) > min(tried[-2][1].seconds):
+                break
+        return min(tried, key=lambda pair: min(pair[1].seconds))
+
+    def contest(
+        self, ours: Callable[[], Any], rivals: Sequence[str], work: Work, pilot: Work | None = None
+    ) -> dict[str, Measured]:
+        """Race and compare. Where the work is many passes of one shape, `pilot` is one of them, for the batch size."""
+        contestants, begun = {OURS: ours}, {}
+        for name in rivals:
+            baseline, first = self.fastest(name, pilot, 3) if pilot else self.fastest(name, work)
+            label = f"{name} (batch {baseline.batch_size})"
+            contestants[label] = partial(work, baseline)
+            begun |= {} if pilot else {label: first}
+        found = race(contestants, self.repeats, begun)
         for name, item in found.items():
-            require_agreement(name, item.result, next(iter(found.values())).result, self.scale, self.model.cfg.dtype)
+            require_agreement(name, item.result, found[OURS].result, self.scale, self.model.cfg.dtype)
         return found
 
     def trace(self, title: str, prompts: Sequence[tlt.Prompt], rivals: Sequence[str] = (BARE, TL, TL_LAST)) -> float:
-        theirs = {
-            name: partial(self.ragged[name].bare if name == BARE else self.ragged[name].trace, texts(prompts))
-            for name in rivals
-        }
-        found = self.contest({OURS: partial(self.final_scores, prompts), **theirs})
+        def theirs(baseline: Baseline) -> np.ndarray:
+            return (baseline.trace if baseline.model is self.model else baseline.bare)(texts(prompts))
+
+        found = self.contest(partial(self.final_scores, prompts), rivals, theirs)
         print_race(f"Trace, {title}: {len(prompts)} prompts", found, self.tokens(prompts), OURS)
         return float(np.median(found[OURS].seconds))
 
     def share_of_limit(self, prompts: Sequence[tlt.Prompt], seconds: float) -> None:
-        rows = [tuple(row) for row in self.ragged[BARE].tokenizer(texts(prompts)).input_ids]
+        rows = [tuple(row) for row in self.baselines[BARE].tokenizer(texts(prompts)).input_ids]
         distinct = len({row[:n] for row in rows for n in range(1, len(row) + 1)})
-        bare = self.ragged[BARE].model
+        bare = self.baselines[BARE].model
         embeddings = {
             id(m.weight)
             for m in bare.modules()
@@ -93,14 +112,14 @@ class Bench:
     def deletion(self, prompts: Sequence[tlt.Prompt]) -> None:
         spans, rows, target = list(prompts[0].spans)[:-1], np.arange(len(prompts)), answers(prompts)
 
-        def theirs(name: str) -> np.ndarray:
-            scores = self.ragged[name].deletions(prompts, spans)
+        def theirs(baseline: Baseline) -> np.ndarray:
+            scores = baseline.deletions(prompts, spans)
             rival = np.where(np.arange(scores.shape[-1]) == target[:, None], -np.inf, scores[:, 0]).argmax(1)
             margin = scores[rows, :, target] - scores[rows, :, rival]
             return margin[:, :1] - margin[:, 1:]
 
-        ours = {OURS: lambda: tlt.span_effects(self.model, prompts, spans, progress=False).effect.values}
-        found = self.contest(ours | {name: partial(theirs, name) for name in (TL, TL_LAST)})
+        ours = partial(tlt.span_effects, self.model, prompts, spans, progress=False)
+        found = self.contest(lambda: ours().effect.values, (TL, TL_LAST), theirs)
         title = f"Deleting each of {len(spans)} spans: {len(prompts)} prompts"
         print_race(title, found, self.tokens(prompts) * (len(spans) + 1), OURS)
 
@@ -122,39 +141,43 @@ class Bench:
                     self.model, "mlp", layers, targets=targets, sources=sources, progress=False
                 ).live_shift.values
 
-        def theirs(name: str) -> np.ndarray:
-            margin = lead(self.even[name].substitutions(texts(targets), recorded.result, names), answers(targets))
+        def theirs(baseline: Baseline) -> np.ndarray:
+            margin = lead(baseline.substitutions(texts(targets), recorded.result, names), answers(targets))
             return margin[:, 1:] - margin[:, :1]
 
-        recorded = race({"": partial(self.ragged[TL_LAST].record, texts(sources), names)}, 1)[""]
-        found = self.contest({OURS: ours} | {name: partial(theirs, name) for name in (TL, TL_LAST)})
+        copies = texts(typical(targets, 1)) * min(len(sources), max(self.batch_sizes))
+        recorded = race({"": partial(self.baselines[TL_LAST].record, texts(sources), names)}, 1)[""]
+        found = self.contest(ours, (TL, TL_LAST), theirs, lambda b: b.hooked(copies))
         found[OURS].seconds = list(np.subtract(found[OURS].seconds, passes))
         title = f"Live substitution: {len(targets)} targets, {len(sources)} sources each"
         print_race(title, found, self.tokens(targets) * (len(sources) + 1), OURS)
         print(f"\nLeft out above, recording the sources: {np.median(passes):.1f} s; TL {recorded.seconds[0]:.1f} s")
 
     def skipping(self, prompts: Sequence[tlt.Prompt]) -> None:
-        def theirs(name: str) -> np.ndarray:
-            scores = self.ragged[name].skips(texts(prompts), 4)
+        def theirs(baseline: Baseline) -> np.ndarray:
+            scores = baseline.skips(texts(prompts), 4)
             margin = lead(scores, scores[:, 0].argmax(-1))
             return margin[:, 1:] - margin[:, :1]
 
-        ours = {OURS: lambda: tlt.skip_sweep(self.model, prompts, 4, progress=False).choice_shift.values}
-        found = self.contest(ours | {name: partial(theirs, name) for name in (TL, TL_LAST)})
+        ours = partial(tlt.skip_sweep, self.model, prompts, 4, progress=False)
+        found = self.contest(
+            lambda: ours().choice_shift.values, (TL, TL_LAST), theirs, lambda b: b.hooked(texts(prompts))
+        )
         tokens = self.tokens(prompts) * (self.model.cfg.n_layers - 2)
         print_race(f"Skipping every window of 4 blocks: {len(prompts)} prompts", found, tokens, OURS)
 
     def ladder(self, prompts: Sequence[tlt.Prompt]) -> None:
-        lens, given, middle = self.ragged[TL_LAST], texts(prompts), self.model.cfg.n_layers // 2
+        given, middle = texts(prompts), self.model.cfg.n_layers // 2
+        bare, lens = self.fastest(BARE, lambda b: b.bare(given))[0], self.fastest(TL_LAST, lambda b: b.hooked(given))[0]
         idle, name = (
             [(name, lambda x, hook: None) for name in trace_names(self.model)],
             f"blocks.{middle}.hook_resid_post",
         )
         same = {
-            BARE: partial(self.ragged[BARE].bare, given),
+            BARE: partial(bare.bare, given),
             "TransformerLens, no hooks": partial(lens.hooked, given),
             f"TransformerLens, {len(idle)} idle hooks": partial(lens.hooked, given, lambda rows: idle),
-            "TransformerLens, full run_with_cache": partial(self.ragged[TL].cached, given, None),
+            "TransformerLens, full run_with_cache": partial(replace(lens, last_only=False).cached, given, None),
             "trace, plain layout": partial(self.final_scores, prompts, layout="plain", batch_size=lens.batch_size),
             "trace": partial(self.final_scores, prompts),
             "trace, Hook at the decision": partial(
@@ -171,20 +194,6 @@ class Bench:
                 contestant, found[contestant].result, found[BARE].result, self.scale, self.model.cfg.dtype
             )
         print_race(f"The ladder of overhead: {len(prompts)} prompts", found, self.tokens(prompts), BARE)
-
-
-def at_best_size(baselines: dict[str, Baseline], pilot: list[str], sizes: list[int], kind: str) -> dict[str, Baseline]:
-    """Each baseline at the batch size at which a pilot ran fastest."""
-    best = {}
-    for name, baseline in baselines.items():
-        sized = {str(size): replace(baseline, batch_size=size) for size in sizes}
-        found = race({size: partial(b.bare if name == BARE else b.hooked, pilot) for size, b in sized.items()}, 1)
-        best[name] = sized[min(found, key=lambda size: found[size].seconds)]
-        print(
-            f"Batch size of {name} on {kind}: "
-            + ", ".join(f"{size} takes {item.seconds[0]:.2f} s" for size, item in found.items())
-        )
-    return best
 
 
 @click.command()
@@ -221,19 +230,11 @@ def main(
         transformers.AutoModelForCausalLM.from_pretrained(name, dtype=getattr(torch, dtype)).to(model.cfg.device).eval()
     )
     run = tlt.trace(model, typical(pool, 4), progress=False)  # with the one-off self-check and factorisation
-    print(f"{name}, {dtype}, layout {run.attrs['layout']}; {hardware()}; {repeats} repeats\n")
+    print(f"{name}, {dtype}, layout {run.attrs['layout']}; {hardware()}; {repeats} repeats")
     baselines = {BARE: Baseline.of(bare, tokenizer, run, True), TL: Baseline.of(model, tokenizer, run, False)}
     baselines[TL_LAST] = Baseline.of(model, tokenizer, run, True)
     baselines[BARE].bare(texts(typical(pool, 2)))
-    ragged = at_best_size(baselines, texts(typical(pool, 2 * max(batch_sizes))), batch_sizes, "unequal prompts")
-    lenses = {name: baselines[name] for name in (TL, TL_LAST)}
-    wanted = only or WORKS
-    even = (
-        at_best_size(lenses, texts(typical(pool, 1)) * max(batch_sizes), batch_sizes, "equal prompts")
-        if "substitution" in wanted
-        else {}
-    )
-    bench = Bench(model, ragged, even, float(abs(run.score).max()), repeats)
+    bench = Bench(model, baselines, batch_sizes, float(abs(run.score).max()), repeats)
 
     def unshared() -> None:
         bare_questions = [prompt for prompt in read(template=tlt.Template("", "")) if len(prompt.options) == usual]
@@ -256,12 +257,12 @@ def main(
         "unshared": unshared,
         "zero-shot": zero_shot,
         "five-shot": five_shot,
-        "deletion": lambda: bench.deletion(typical(pool, 6 * size)),
-        "substitution": lambda: bench.substitution(typical(pool, 3 * size), typical(pool, 32)),
-        "skipping": lambda: bench.skipping(typical(pool, 3 * size)),
+        "deletion": lambda: bench.deletion(typical(pool, 8 * size)),
+        "substitution": lambda: bench.substitution(typical(pool, 5 * size), typical(pool, 32)),
+        "skipping": lambda: bench.skipping(typical(pool, 4 * size)),
         "ladder": lambda: bench.ladder(typical(pool, 10 * size)),
     }
-    for work in wanted:
+    for work in only or WORKS:
         works[work]()
 
 

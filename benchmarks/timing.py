@@ -60,13 +60,19 @@ def measuring(into: Measured) -> Iterator[None]:
     into.megabytes.append(((torch.cuda.max_memory_allocated() if on_gpu else max(used)) - used[0]) / 1e6)
 
 
-def race(contestants: Mapping[str, Callable[[], Any]], repeats: int) -> dict[str, Measured]:
-    """Run all in turn, in alternating order, so that a drift of the machine falls on all alike."""
-    found = {name: Measured() for name in contestants}
+def race(
+    contestants: Mapping[str, Callable[[], Any]], repeats: int, begun: Mapping[str, Measured] | None = None
+) -> dict[str, Measured]:
+    """Run all in turn, in alternating order, so that a drift of the machine falls on all alike.
+
+    `begun` holds the first repeat of any contestants that have already run it.
+    """
+    found = {name: (begun or {}).get(name, Measured()) for name in contestants}
     for repeat in range(repeats):
         for name in list(contestants)[:: -1 if repeat % 2 else 1]:
-            with measuring(found[name]):
-                found[name].result = contestants[name]()
+            if len(found[name].seconds) == repeat:
+                with measuring(found[name]):
+                    found[name].result = contestants[name]()
     return found
 
 

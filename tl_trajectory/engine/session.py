@@ -69,11 +69,11 @@ class Session:
         tokenise: Callable[[Encoder], list[Encoded]] | None = None,
         whole_rows: bool = False,
     ) -> None:
-        self.net = net = Network(model, options.stack)
+        self.net = net = model if isinstance(model, Network) else Network(model, options.stack)
         self.options, self.edits, self.wiring = options, edits, checked(net)
         self.wiring.require("readout", net)
         self.head = Head.of(net).with_lens(options.lens, net)
-        self.tokenizer = options.tokenizer or plain_tokenizer(model)
+        self.tokenizer = options.tokenizer or plain_tokenizer(net.model)
         self.encoder = Encoder(net, self.tokenizer, options)
         self.plan = plan = _BatchedPlan(net, self.wiring, self.encoder, [str(prompt.id) for prompt in prompts])
         plan.add(edits)
@@ -181,7 +181,7 @@ class Session:
             kind,
             model=net.name,
             revision=origin_of(net.model).revision or "",
-            weights=net.fingerprint(),
+            weights=net.fingerprint,
             dtype=str(net.dtype).removeprefix("torch."),
             weight_processing=net.weight_processing,
             stack=net.stack,

@@ -85,7 +85,7 @@ def skip_sweep(
     def build(model: Any) -> Task:
         session = Session(model, given, settings, applied)
         session.wiring.require("stream edits", session.net)
-        if weights not in (None, session.net.fingerprint()):
+        if weights not in (None, session.net.fingerprint):
             raise TrajectoryError("run= was traced with another model, so its windows are not this one's.")
         possible = range(session.net.n_layers - width + 1)
         starts: Any = list(possible) if asked == "all" else asked

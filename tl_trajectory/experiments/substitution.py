@@ -74,7 +74,8 @@ def substitution_sweep(
     donors = as_prompts([*sources, *controls])  # all that give an output
 
     def build(model: Any) -> Task:
-        session, origin = Session(model, targets, settings), Session(model, donors, settings)
+        session = Session(model, targets, settings)
+        origin = Session(session.net, donors, settings)
         site, is_control = place.site(session.plan), np.array([p.id in controlled for p in origin.prompts])
         if is_control.all():
             raise TrajectoryError("Every source is too long, so none is left.")

@@ -131,6 +131,7 @@ class Network:
         centered = bool(embedding.mean(-1).abs().max() < 1e-2 * embedding.std() / embedding.shape[-1] ** 0.5)
         return "processed" if centered or str(self.model.cfg.normalization_type).endswith("Pre") else "none"
 
+    @cached_property
     def fingerprint(self) -> str:
         """Tells checkpoints of one name apart, and notices weights that were edited in place.
 
