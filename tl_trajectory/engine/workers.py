@@ -142,6 +142,6 @@ def _recipe(model: Any, options: Options) -> tuple[str, dict[str, Any], str | No
         net, origin = Network(model, options.stack), origin_of(model)
         if net.user_hooks():
             raise TrajectoryError("Hooks on the model cannot be sent to workers. Pass them as tlt.Hook edits.")
-        model, weights = origin.name, net.fingerprint()
+        model, weights = origin.name, net.fingerprint
         load = {"dtype": net.dtype, "revision": origin.revision, "trust_remote_code": origin.trust_remote_code} | load
     return str(Path(model).resolve() if Path(model).exists() else model), load, weights
