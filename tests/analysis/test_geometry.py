@@ -65,7 +65,10 @@ def test_aggregate(traced, load, family, stack, lens, center):
     close(group.cumulative_size[1:], np.linalg.norm(centroid.cumsum(0), axis=-1))
     rotation = np.degrees(np.arccos(cos(centroid[1:], centroid[:-1])))
     close(group.rotation, np.r_[np.nan, np.nan, rotation])
-    assert (int(group.fragile.argmax()), int(group.critical.argmax())) == (rotation.argmax() + 2, rotation.argmin() + 2)
+    assert (group.fragile.values.argmax(), group.critical.values.argmax()) == (
+        rotation.argmax() + 2,
+        rotation.argmin() + 2,
+    )
     mean, maps = z.mean(0), np.full((3, n_layers, n_layers), np.nan)
     for i, j in zip(*np.triu_indices(n_layers, 1), strict=True):
         span = (mean[j] - mean[i]) / (j - i)
