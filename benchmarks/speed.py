@@ -257,8 +257,8 @@ def main(
         "unshared": unshared,
         "zero-shot": zero_shot,
         "five-shot": five_shot,
-        "deletion": lambda: bench.deletion(typical(pool, 8 * size)),
-        "substitution": lambda: bench.substitution(typical(pool, 5 * size), typical(pool, 32)),
+        "deletion": lambda: bench.deletion(typical(pool, 16 * size)),
+        "substitution": lambda: bench.substitution(typical(pool, 8 * size), typical(pool, 32)),
         "skipping": lambda: bench.skipping(typical(pool, 4 * size)),
         "ladder": lambda: bench.ladder(typical(pool, 10 * size)),
     }

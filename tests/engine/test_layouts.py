@@ -115,6 +115,15 @@ def test_each_distinct_token_is_computed_once(model, prompts, work):
     assert (skipped, sum(last), unembedded) == ([], len(prompts), [])
 
 
+@pytest.mark.parametrize("family", ["llama", "qwen2", "mistral", "gemma2", "olmo2", "mixtral"])
+def test_packing_leaves_the_models_own_attention_no_work(load, family, monkeypatch):
+    model, sizes = load(family), []
+    assert tlt.check(model).supported.all()
+    monkeypatch.setitem(model.blocks[1].attn.hook_pattern.__dict__, "forward", lambda x: sizes.append(x.numel()) or x)
+    tlt.trace(model, ["abab", "abba"])
+    assert sizes == [0]
+
+
 def test_sweeps_share_what_they_can(model, load, questions, work):
     tlt.check(model)
     seen = [work(model.blocks[i].mlp.out.original_component) for i in range(3)]

@@ -4,10 +4,12 @@ Sorted jobs are the tree in depth-first order, so a batch is a run of consecutiv
 it needs of earlier batches is the keys and values along one path. Each node is fed as a row of one
 token at its true position, which makes the model's own eager attention trivial. Hooks read q, k and
 v, compute attention over the tree in small tiles, and write the result to `hook_z`. So the cost is
-linear in the batch, where one long row under a mask would cost its square.
+linear in the batch, where one long row under a mask would cost its square. Where the model allows it,
+those hooks also leave its own attention an empty q and k, and so no work at all.
 """
 
 from collections.abc import Hashable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,7 +20,7 @@ from torch import Tensor
 from ..edits.patches import OnDevice, Placed
 from ..edits.plan import Job, Plan
 from ..models.attention import Attention
-from ..models.hooks import Tap, storing
+from ..models.hooks import Tap
 from ..results.schema import Array
 
 # Keys and values along a path of the tree, by variant and layer.
@@ -111,7 +113,8 @@ class PackedBatch:
         attention, seen = self.layout.attention[layer], dict[str, Tensor]()
 
         def attend(z: Tensor, hook: Any) -> Tensor:
-            q, k, v = (seen.pop(name).reshape(len(z), -1, z.shape[-1]).to(z.dtype) for name in "qkv")
+            d_head = z.shape[-1] or seen["q"].shape[-1]
+            q, k, v = (seen.pop(name).reshape(len(z), -1, d_head).to(z.dtype) for name in "qkv")
             if self.n_carried:
                 past = self.layout.carry[variant, layer]
                 k, v = torch.cat([past[0], k]), torch.cat([past[1], v])
@@ -124,9 +127,15 @@ class PackedBatch:
                 result[queries] = attention(q[queries].transpose(0, 1), seen_k, seen_v, mask).transpose(0, 1)
             return rearrange(result, "node head d_head -> node 1 head d_head")
 
+        def take(name: str, x: Tensor, hook: Any) -> Tensor | None:
+            seen[name] = x
+            if self.layout.hollow and name != "v":
+                return x[:, :0, :, :0] if name == "q" else x[..., :0]
+            return None
+
         names = {"q": attention.query, "k": attention.key, "v": attention.value}
         return [
-            *(Tap(name, storing(seen, key, copy=False)) for key, name in names.items()),
+            *(Tap(name, partial(take, key)) for key, name in names.items()),
             Tap(attention.result, attend, True),
         ]
 
@@ -150,8 +159,8 @@ class PackedBatch:
 class PackedLayout:
     """Cuts the tree of some jobs into batches, and carries shared keys and values between them."""
 
-    def __init__(self, plan: Plan, jobs: Sequence[Job], *, thin: bool) -> None:
-        self.plan, self.jobs, net = plan, jobs, plan.net
+    def __init__(self, plan: Plan, jobs: Sequence[Job], *, thin: bool, hollow: bool) -> None:
+        self.plan, self.jobs, self.hollow, net = plan, jobs, hollow, plan.net
         marks: dict[Hashable, int] = {}
         paths = [_path(job, marks) for job in jobs]
         self.order = sorted(range(len(jobs)), key=lambda i: sort_key(paths[i]))

@@ -58,6 +58,8 @@ class Runner:
         layout: ``"packed"``, ``"bucketed"`` (padded, with shortcuts) or ``"plain"`` (none).
         tokens: The most tokens in a batch; halved for good when memory runs out.
         most: The most jobs in a batch.
+        thin: Whether a packed last block works only on the tokens that are read.
+        hollow: Whether the model's own attention, whose result packing replaces, runs on empty tensors.
         to_the_end: Whether the model's own head runs too, for the sake of hooks that the user has on it.
     """
 
@@ -67,6 +69,7 @@ class Runner:
     most: int = 1024
     may_pad: bool = True
     thin: bool = False
+    hollow: bool = False
     to_the_end: bool = False
     reason: str = ""
 
@@ -77,7 +80,7 @@ class Runner:
         # Sources and rewritten prompts can be longer than those for which the layout was chosen.
         longest = max(len(job.encoded.ids) for job in jobs)
         if self.layout == "packed" and longest <= packing_limit(plan.net):
-            layout = PackedLayout(plan, jobs, thin=self.thin)
+            layout = PackedLayout(plan, jobs, thin=self.thin, hollow=self.hollow)
         else:
             share_encoder = self.layout != "plain" and plan.net.single_step
             may_pad = self.may_pad and longest <= rotary_limit(plan.net)

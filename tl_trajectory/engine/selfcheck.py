@@ -71,6 +71,13 @@ def _check_layouts(net: Network, wiring: Wiring) -> None:
             raise CheckFailed("it has ALiBi, relative positions or recurrent layers")
         same(replace(plain, layout="packed", thin=thin), "a prefix tree differs from plain rows")
 
+    def hollow() -> None:
+        runner = replace(plain, layout="packed", thin=wiring.supports("thin last block"), hollow=True)
+        try:
+            same(runner, "it differs from plain rows when its own attention is left out")
+        except (RuntimeError, ZeroDivisionError) as error:
+            raise CheckFailed("its own attention must also run, which costs a little time") from error
+
     wiring.attempt("padding", lambda: same(plain, "a padded row differs from the prompt alone"))
     wiring.attempt("block shortcuts", shortcuts, needs=["stream edits"])
     wiring.attempt("thin last block", lambda: packed(True), needs=["block shortcuts"])
@@ -78,6 +85,7 @@ def _check_layouts(net: Network, wiring: Wiring) -> None:
         wiring.problems["packed layout"] = ""
     else:
         wiring.attempt("packed layout", lambda: packed(False), needs=["block shortcuts"])
+    wiring.attempt("attention shortcut", hollow, needs=["packed layout"])
 
 
 def _margin_noise(head: Head, first: Tensor, second: Tensor) -> float:

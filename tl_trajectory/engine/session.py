@@ -113,7 +113,8 @@ class Session:
             reason = reason or "attention patterns are read"
         if len(longest.ids) > packing_limit(net):
             reason = reason or f"a prompt exceeds the model's window of {packing_limit(net):.0f} tokens"
-        packed = replace(runner, layout="packed", thin=wiring.supports("thin last block") and not self.plan.sees_unread)
+        thin = wiring.supports("thin last block") and not self.plan.sees_unread
+        packed = replace(runner, layout="packed", thin=thin, hollow=wiring.supports("attention shortcut"))
         if not reason and net.config.model_type not in TESTED:
             reason = self._differs_at_length(packed, longest)
         if not reason:

@@ -29,11 +29,11 @@ def stop(activation: Tensor, hook: Any) -> None:
     raise StopPass
 
 
-def storing(store: dict[Any, Tensor], key: Any, copy: bool = True) -> Callable[..., None]:
+def storing(store: dict[Any, Tensor], key: Any) -> Callable[..., None]:
     """A hook function that keeps the whole activation; copied, since later code may work in place."""
 
     def keep(activation: Tensor, hook: Any) -> None:
-        store[key] = activation.clone() if copy else activation
+        store[key] = activation.clone()
 
     return keep
 
