@@ -1,8 +1,11 @@
-"""How time and memory grow with the number of prompts, and what compact states save."""
+"""How time and memory grow with the number of prompts, what compact states save, and how fast a report opens."""
 
+import itertools
 import os
+import shutil
 import sys
 import tempfile
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -28,6 +31,13 @@ def main() -> None:
     print(hardware())
 
 
+def loaded(name: str, folder: str) -> Any:
+    if name == "tiny":
+        sys.path.append(str(Path(__file__).parents[1] / "tests"))
+        name = __import__("tiny").build("wide_llama", Path(folder) / "model")
+    return tlt.load_model(name)
+
+
 def numbered(n: int) -> list[tlt.Prompt]:
     """Short, distinct prompts in two groups."""
     draws = np.random.default_rng(0).integers(0, 1000, (n, 2))
@@ -42,10 +52,7 @@ def numbered(n: int) -> list[tlt.Prompt]:
 def growth(name: str, data: str | None, sizes: list[int], max_characters: int | None) -> None:
     """Trace to a folder and aggregate it, at several sizes."""
     with tempfile.TemporaryDirectory() as folder:
-        if name == "tiny":
-            sys.path.append(str(Path(__file__).parents[1] / "tests"))
-            name = __import__("tiny").build("wide_llama", Path(folder) / "model")
-        model, pool = tlt.load_model(name), tlt.read_prompts(data) if data else numbered(max(sizes))
+        model, pool = loaded(name, folder), tlt.read_prompts(data) if data else numbered(max(sizes))
         pool = [
             pool[i]
             for i in np.random.default_rng(0).permutation(len(pool))
@@ -73,6 +80,28 @@ def growth(name: str, data: str | None, sizes: list[int], max_characters: int | 
                 size,
             )
             print(f"| {n:,} | " + " | ".join(f"{value:,.2f}" for value in row) + " |", flush=True)
+
+
+@main.command()
+@click.option("--model", "name", default=SMOL, show_default=True, help="Or 'tiny' for a random-weight Llama.")
+@click.option("--prompts", "n", default=3000, show_default=True)
+def report(name: str, n: int) -> None:
+    """Seconds until Chromium has drawn the first prompt of a report, on the built-in questions repeated."""
+    from playwright.sync_api import sync_playwright
+
+    with tempfile.TemporaryDirectory() as folder, sync_playwright() as driver:
+        copies = zip(range(n), itertools.cycle(tlt.sample_prompts()))
+        run = tlt.trace(loaded(name, folder), [replace(prompt, id=str(i)) for i, prompt in copies])
+        tlt.report(run, path := Path(folder) / "report.html")
+        opened = Measured()
+        for _ in range(3):
+            with driver.chromium.launch(executable_path=shutil.which("chromium")) as browser:
+                page = browser.new_page()
+                with measuring(opened):
+                    page.goto(path.as_uri())
+                    page.wait_for_selector("#terms .legendtext")
+        seconds = ", ".join(f"{value:.1f}" for value in opened.seconds)
+        print(f"A report of {n} prompts, {path.stat().st_size / 1e6:.1f} MB, opens in {seconds} s.")
 
 
 def in_vocabulary_space(head: Head, streams: np.ndarray) -> np.ndarray:
