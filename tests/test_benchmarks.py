@@ -1,6 +1,7 @@
 """The benchmarks run and their contestants agree. Nothing here is timed."""
 
 import runpy
+import shutil
 from pathlib import Path
 
 import pytest
@@ -45,6 +46,11 @@ def test_scale_and_intervals(call, folder, run):
     assert "vocabulary space" in call("scale.py", f"geometry --model {folder('llama')} --prompts 40")
     tlt.save(run, "run.nc")
     assert "| 8 |" in call("intervals.py", "run.nc --draws 5 --sizes 8")
+
+
+@pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium on the PATH")
+def test_report(call):
+    assert "A report of 20 prompts" in call("scale.py", "report --model tiny --prompts 20")
 
 
 def test_replication(call, folder):
