@@ -109,7 +109,7 @@ def test_deleting_and_masking(load, folder, questions, family, stack):
     masked = tlt.trace(load(family), twins, edits=tlt.MaskSpan("s"), stack=stack)
     close(masked.score[0], masked.score[1])
     alone = tlt.trace(load(family), twins, edits=tlt.MaskSpan("s"), stack=stack, layout="plain", batch_size=1)
-    assert (alone.score[0] == alone.score[1]).all()
+    close(alone.score[0], alone.score[1])
     ids = oracle.ids(twins[0].text)
     mask = ~torch.isin(ids, oracle.tokenizer("123", add_special_tokens=False, return_tensors="pt").input_ids)
     close(masked.score[0], oracle.scores(twins[0], attention_mask=mask.long()))

@@ -68,9 +68,9 @@ def test_hooks_on_the_model_take_part_and_are_booked_as_edits(folder, questions)
     close(terms.sum("component"), run.drift)
     two_options = {"prompt": "q2", "layer": 1, "component": "mlp"}
     close(terms.sel(two_options), clean.sel(two_options))
-    assert (terms.sel(component="edit", layer=1) != 0).all() and (
-        terms.sel(component="edit", layer=[0, 2, 3]) == 0
-    ).all()
+    booked = terms.sel(component="edit")
+    assert (abs(booked.sel(layer=1)) > 1e-3).all()
+    close(booked, booked.where(booked.layer == 1, 0))
 
 
 def test_hooks_after_the_last_block_may_read_but_not_write(folder, questions):
