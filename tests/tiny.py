@@ -79,16 +79,20 @@ def wide_llama():
     return tf.LlamaForCausalLM(tf.LlamaConfig(**GROUPED | dict(hidden_size=512, head_dim=8, intermediate_size=16)))
 
 
-def build(family, folder):
-    """Randomise norms and biases too, so that code which forgets one gives wrong numbers."""
+def random_weights(name, weight):
+    """Norms and biases are random too, so that code which forgets one gives wrong numbers."""
+    if weight.ndim == 1:
+        weight.add_(0.3 * torch.randn_like(weight))
+    elif "A_log" not in name:
+        weight.normal_(0, 0.15)
+
+
+def build(family, folder, randomise=random_weights):
     torch.manual_seed(0)
     model = {**FAMILIES, **OTHERS, "wide_llama": wide_llama}[family]()
     with torch.no_grad():
         for name, weight in model.named_parameters():
-            if weight.ndim == 1:
-                weight.add_(0.3 * torch.randn_like(weight))
-            elif "A_log" not in name:
-                weight.normal_(0, 0.15)
+            randomise(name, weight)
     model.save_pretrained(folder)
     specials = {"bert": "[CLS] $A [SEP]", "t5": "$A </s>", "flan": "$A </s>", "gpt2": "$A", "pythia": "$A"}
     tokenizer(specials.get(family, "<s> $A")).save_pretrained(folder)
