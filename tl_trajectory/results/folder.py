@@ -5,7 +5,6 @@ corrupt finished work. What is finished is always worked out from the shards the
 """
 
 import hashlib
-import io
 import json
 import shutil
 from collections.abc import Iterator
@@ -27,10 +26,7 @@ ROW = "prompt_row"
 
 
 def _encode(dataset: xr.Dataset) -> bytes:
-    # HDF5 does not recover from a full disk, so it writes to memory and Python writes the file.
-    buffer = io.BytesIO()
-    netcdf.write(dataset, buffer)
-    return buffer.getvalue()
+    return netcdf.encode(dataset)
 
 
 def _is_intact(shard: Path) -> bool:

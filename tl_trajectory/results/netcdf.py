@@ -4,6 +4,7 @@ xarray's own codec reads strings at a fixed width and cannot write NUL, None or 
 this module talks to h5netcdf. What netCDF cannot hold is written as JSON and marked so.
 """
 
+import io
 import json
 import re
 from collections.abc import Collection, Mapping
@@ -16,8 +17,10 @@ import numpy as np
 import xarray as xr
 
 from ..errors import TrajectoryError
+from . import sealing
 from .schema import FORMAT_VERSION, Array, objects, prompt_chunks, variable
 
+SEALED = "tlt_sealed"  # says that a checksum follows, so that losing it is noticed too
 UNWRITABLE = re.compile("[\0\ud800-\udfff]")
 PLAIN_NAME = re.compile(r"(?!tlt_)[a-z][a-z0-9_]{0,100}")
 
@@ -72,12 +75,31 @@ def _encoded(values: Array) -> tuple[Array, str]:
     raise TrajectoryError(f"Values of type {values.dtype} cannot be saved. Convert them to numbers or strings.")
 
 
-def write(result: xr.Dataset, target: Path | IO[bytes]) -> None:
-    """Write a Dataset; a lazily read variable is copied a part at a time."""
+def write(result: xr.Dataset, path: Path) -> None:
+    """Write a Dataset and its checksum; a lazily read variable is copied a part at a time."""
+    with path.open("w+b", buffering=0) as file:
+        _write(result, file, sealed=True)
+    with path.open("r+b") as file:
+        sealing.seal(file)
+
+
+def encode(result: xr.Dataset, sealed: bool = True) -> bytes:
+    """The bytes of a Dataset's file."""
+    buffer = io.BytesIO()
+    _write(result, buffer, sealed)
+    if sealed:
+        sealing.seal(buffer)
+    return buffer.getvalue()
+
+
+def _write(result: xr.Dataset, target: IO[bytes], sealed: bool) -> None:
     names = [*result.dims, *result.variables]
     stored = {name: name if PLAIN_NAME.fullmatch(str(name)) else f"tlt_{i}" for i, name in enumerate(names)}
-    with h5netcdf.File(target, "w") as file:
+    shielded = sealing.Shielded(target)
+    with h5netcdf.File(shielded, "w") as file:
         _write_attrs(file, {**result.attrs, "format_version": FORMAT_VERSION})
+        if sealed:
+            file.attrs[SEALED] = 1
         file.dimensions = {stored[dim]: size for dim, size in result.sizes.items()}
         for name, source in result.variables.items():
             dims = tuple(stored[dim] for dim in source.dims)
@@ -85,6 +107,7 @@ def write(result: xr.Dataset, target: Path | IO[bytes]) -> None:
                 encoding, out = "number", file.create_variable(stored[name], dims, source.dtype)
                 for rows, values in prompt_chunks(xr.DataArray(source)):
                     out[rows] = values
+                    shielded.check()
             else:
                 values, encoding = _encoded(np.asarray(source.values))
                 dtype = h5py.string_dtype() if values.dtype == object else values.dtype
@@ -93,6 +116,7 @@ def write(result: xr.Dataset, target: Path | IO[bytes]) -> None:
                     out[...] = values
             _write_attrs(out, source.attrs)
             out.attrs["tlt_variable"] = to_json([name, list(source.dims), encoding, name in result.coords])
+    shielded.check()
 
 
 def _decoded(dataset: Any, encoding: str, shape_only: bool) -> Array:
@@ -110,9 +134,10 @@ def _decoded(dataset: Any, encoding: str, shape_only: bool) -> Array:
 
 def check_version(version: object, path: Path) -> None:
     """Refuse a file that a later release wrote."""
-    if version != FORMAT_VERSION:
+    if version not in range(1, FORMAT_VERSION + 1):
         raise TrajectoryError(
-            f"{path} has format version {version}, but this release reads {FORMAT_VERSION}. Upgrade tl_trajectory."
+            f"{path} has format version {version}, but this release reads up to {FORMAT_VERSION}. "
+            "Upgrade tl_trajectory."
         )
 
 
@@ -121,10 +146,13 @@ def read(path: Path, shape_only: Collection[str] = ()) -> xr.Dataset:
     data: dict[Any, xr.Variable] = {}
     coords: dict[Any, xr.Variable] = {}
     try:
+        has_checksum = sealing.verify(path)
         with h5py.File(path, "r", locking=False) as file:
             if "tlt_attrs" not in file.attrs:
                 raise TrajectoryError(f"{path} was not written by tl_trajectory.save. Open it with xarray.")
             check_version(np.ravel(file.attrs["format_version"])[0], path)
+            if SEALED in file.attrs and not has_checksum:
+                raise sealing.damaged(path)
             attrs = _from_json(file.attrs["tlt_attrs"])
             for dataset in file.values():
                 if "tlt_variable" in dataset.attrs:

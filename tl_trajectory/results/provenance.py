@@ -11,7 +11,9 @@ from .. import __version__
 from .schema import FORMAT_VERSION
 
 # These may differ between the parts of one result, since they do not define its numbers.
-INCIDENTAL = frozenset({"versions", "layout", "layout_reason", "device", "noise", "model", "revision"})
+INCIDENTAL = frozenset(
+    {"versions", "layout", "layout_reason", "device", "noise", "model", "revision", "format_version"}
+)
 
 
 @cache
