@@ -6,11 +6,13 @@ import numpy as np
 import xarray as xr
 
 from ..errors import TrajectoryError, listing, warn
+from ..results.kind import Kind
 from ..results.provenance import differences, provenance
-from ..results.schema import Array, Variables, objects, require, with_variables
+from ..results.schema import Array, Variables, objects, with_metadata, with_variables
+from ..results.selection import require, require_distinct, require_one_setup, with_setup
 from .margins import Contest, margins
 from .regimes import FLOOR, regime_names, stability
-from .statistics import mean_interval, share_interval, with_bounds
+from .statistics import mean_interval, nanmean, share_interval, with_bounds
 
 BORDERLINE = 0.2
 TOLD = "model revision weights dtype weight_processing stack lens".split()
@@ -43,6 +45,9 @@ def _option_sets(run: xr.Dataset) -> list[frozenset[str]]:
 
 def _paired(before: xr.Dataset, after: xr.Dataset) -> xr.Dataset:
     """`after` in the order of `before`, once they are known to ask the same questions."""
+    for run in (before, after):
+        require_distinct(run)
+        require_one_setup(run)
     ids = before["prompt"].values
     if odd := set(ids) ^ set(after["prompt"].values):
         raise TrajectoryError(
@@ -74,8 +79,8 @@ def compare(
 ) -> xr.Dataset:
     """Pair two runs by prompt id. They may differ in edits, template or model; every shift is after − before.
 
-    For each prompt: `flipped` (the final choice changed), `borderline` (in the fifth nearest a flip
-    before), `choice_shift` (of the earlier choice's margin), `final_shift`, both regimes and
+    For each prompt: `flipped` (the final choice changed), `choice_margin` (the earlier choice's lead),
+    `borderline` (in the fifth nearest a flip), `choice_shift`, `correct_shift`, `final_shift`, both regimes and
     `commitment_shift`; and `margin_shift` by layer where the depths agree. Over prompts: their shares
     and means with paired intervals, `accuracy_shift`, and `regime_moves`. Prompts without options
     give flips alone, unless ``"vocabulary"`` was kept. ``attrs["differences"]`` says what differs.
@@ -93,38 +98,72 @@ def compare(
             warn(f"{changed} prompt(s) share an id but not their text, and are compared as pairs.")
     if before.attrs["competitor"] != after.attrs["competitor"]:
         raise TrajectoryError("The runs use different competitor rules. Give them the same with tlt.margins.")
-    flipped, (lead, later_lead) = (
-        before["prediction"].values != after["prediction"].values,
-        _choice_margins(before, after),
-    )
-    each = {"flipped": flipped, "borderline": borderline(lead), "choice_shift": later_lead - lead}
-    variables = flip_statistics(flipped, each["choice_shift"], each["borderline"], (), seed)
-    gained = after["correct"].values.astype(float) - before["correct"].values
-    variables |= with_bounds("accuracy_shift", (), mean_interval(gained, seed))
+    lead, later_lead = _choice_margins(before, after)
+    each = {
+        "flipped": before["prediction"].values != after["prediction"].values,
+        "choice_margin": lead,
+        "choice_shift": later_lead - lead,
+        "correct_shift": after["correct"].values.astype(float) - before["correct"].values,
+    }
     coords = {"prompt": before["prompt"].values}
     if not any(np.isnan(run["margin"].values).any() for run in (before, after)):
-        first, second = (stability(run, tail=tail, floor=floor) for run in (before, after))
-        _warn_of_skipped_tail(before, first.attrs["tail"])
-        _warn_of_skipped_tail(after, second.attrs["tail"])
-        margin, later = before["margin"].values, _margin_of_same_target(before, after)
-        each |= {"final_shift": later[:, -1] - margin[:, -1]}
-        each |= {"regime_before": first["regime"].values, "regime_after": second["regime"].values}
-        names = regime_names([*each["regime_before"], *each["regime_after"]])
-        moves = [[((each["regime_before"] == a) & (each["regime_after"] == b)).sum() for b in names] for a in names]
-        variables["regime_moves"] = (("from_regime", "to_regime"), np.array(moves))
-        coords |= {"from_regime": objects(names), "to_regime": objects(names)}
-        if margin.shape == later.shape:
-            coords["layer"] = before["layer"].values
-            each["commitment_shift"] = second["commitment_layer"].values - first["commitment_layer"].values
-            variables["margin_shift"] = (("prompt", "layer"), later - margin)
-            variables |= with_bounds("mean_margin_shift", ("layer",), mean_interval(later - margin, seed))
-        for name in each.keys() & {"final_shift", "commitment_shift"}:
-            variables |= with_bounds(f"mean_{name}", (), mean_interval(each[name], seed))
-    variables |= {name: (("prompt",), values) for name, values in each.items()}
+        each |= _trajectory_shifts(before, after, tail, floor)
+    if "margin_shift" in each:
+        coords["layer"] = before["layer"].values
     attrs = provenance(
         "comparison", before, differences="; ".join(told), after=json.dumps(after.attrs, default=str), seed=seed
     )
-    return with_variables(xr.Dataset(coords=coords, attrs=attrs), dict(sorted(variables.items())))
+    variables: Variables = {name: (("prompt", "layer")[: values.ndim], values) for name, values in each.items()}
+    result = comparison_statistics(with_variables(xr.Dataset(coords=coords, attrs=attrs), variables))
+    return with_metadata(with_setup(result), before)
+
+
+def _trajectory_shifts(before: xr.Dataset, after: xr.Dataset, tail: int | None, floor: float) -> dict[str, Array]:
+    first, second = (stability(run, tail=tail, floor=floor) for run in (before, after))
+    _warn_of_skipped_tail(before, first.attrs["tail"])
+    _warn_of_skipped_tail(after, second.attrs["tail"])
+    margin, later = before["margin"].values, _margin_of_same_target(before, after)
+    shifts = {
+        "final_shift": later[:, -1] - margin[:, -1],
+        "regime_before": first["regime"].values,
+        "regime_after": second["regime"].values,
+    }
+    if margin.shape == later.shape:
+        shifts["commitment_shift"] = second["commitment_layer"].values - first["commitment_layer"].values
+        shifts["margin_shift"] = later - margin
+    return shifts
+
+
+def comparison_statistics(result: xr.Dataset) -> xr.Dataset:
+    """Shares and means over the prompts of a comparison."""
+    if "choice_margin" not in result:
+        return _unselected(result)
+    seed, is_borderline = result.attrs["seed"], borderline(result["choice_margin"].values)
+    result = result.drop_dims(["from_regime", "to_regime"], errors="ignore")
+    variables = flip_statistics(result["flipped"].values, result["choice_shift"].values, is_borderline, (), seed)
+    variables |= with_bounds("accuracy_shift", (), mean_interval(result["correct_shift"].values, seed))
+    for name in ("final_shift", "commitment_shift", "margin_shift"):
+        if name in result:
+            dims = tuple(map(str, result[name].dims[1:]))
+            variables |= with_bounds(f"mean_{name}", dims, mean_interval(result[name].values, seed))
+    if "regime_before" in result:
+        earlier, later = result["regime_before"].values, result["regime_after"].values
+        names = objects(regime_names([*earlier, *later]))
+        moves = (earlier == names[:, None]).astype(int) @ (later[:, None] == names)
+        variables["regime_moves"] = (("from_regime", "to_regime"), moves)
+        result = result.assign_coords(from_regime=names, to_regime=names)
+    variables["borderline"] = (("prompt",), is_borderline)
+    return with_variables(result, dict(sorted(variables.items())))
+
+
+def _unselected(result: xr.Dataset) -> xr.Dataset:
+    """A comparison of the first release lacks values that its statistics need, so it must still be whole."""
+    lower_end = share_interval(result["flipped"].values)[1]
+    mean_shift = nanmean(result["choice_shift"].values)
+    stored = (result["flip_share_low"], result["mean_choice_shift"])
+    if stored[0].ndim or not np.allclose([lower_end, mean_shift], stored, equal_nan=True):
+        raise TrajectoryError("An earlier release made this comparison. Select from the runs, and compare them again.")
+    return result
 
 
 def _margin_of_same_target(before: xr.Dataset, after: xr.Dataset) -> Array:
@@ -147,3 +186,11 @@ def _warn_of_skipped_tail(run: xr.Dataset, tail: int) -> None:
             f"Block {listing(inside)} of the tail is skipped. The margin cannot move there, which makes "
             "trajectories look stable."
         )
+
+
+COMPARISON = Kind(
+    "comparison",
+    details=(("prompt",), ("layer",), ("from_regime", "to_regime")),
+    statistics=comparison_statistics,
+    over={"layer": ("margin_shift",)},
+)

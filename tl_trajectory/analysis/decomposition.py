@@ -6,10 +6,12 @@ from sklearn.linear_model import LinearRegression
 from sklearn.metrics import r2_score
 
 from ..errors import TrajectoryError, check_choice
+from ..results.kind import Kind
 from ..results.provenance import provenance
-from ..results.schema import Array, objects, require
+from ..results.schema import Array, objects
+from ..results.selection import require, require_distinct, require_one_setup
 from .margins import Contest, with_options
-from .statistics import bootstrap, ratio, with_bounds
+from .statistics import bootstrap, mean_interval, ratio, with_bounds
 
 
 def step_terms(
@@ -17,11 +19,16 @@ def step_terms(
 ) -> dict[str, Array]:
     """Each component's change of the margin over (prompt, layer). They add up to the drift."""
     at = {stage: contest.margin(stage_score[:, :, i]) for i, stage in enumerate(stages)}
+
+    def reached(stage: str, otherwise: Array) -> Array:
+        """Joined to an edited run, an unedited one has NaN at the stages that only edits need."""
+        return np.where(np.isnan(at[stage]), otherwise, at[stage]) if stage in at else otherwise
+
     margin = contest.margin(score)
     earlier = np.concatenate([contest.embedding_margin(embedding_score), margin[:, :-1]], 1)
     previous = contest.margin(np.concatenate([embedding_score[:, None], score[:, :-1]], 1))
-    translated = at.get("translated", previous)
-    start, end = at.get("input", translated), at.get("mlp", margin)
+    translated = reached("translated", previous)
+    start, end = reached("input", translated), reached("mlp", margin)
     terms = {"attention": at["attention"] - start}
     if "mlp_alone" in at:  # parallel branches have no order, so take the mean of both
         terms["attention"] = (terms["attention"] + end - at["mlp_alone"]) / 2
@@ -64,14 +71,20 @@ def decompose(run: xr.Dataset, method: str = "step") -> xr.DataArray:
         name = "direct_term" if method == "direct" else "table_term"
         run = with_options(run, name) if method == "direct" else run
         values, components = run[name].values.astype(float), list(run["component"].values)
+        values[np.isnan(values) & (run["component"].values == "edit")] = 0
     else:
         run = with_options(run, "stage_score")
         score, embedding, staged = (run[name].values for name in ("score", "embedding_score", "stage_score"))
         contest = Contest.of(run)
         if not np.allclose(contest.margin(score), run["margin"].values, atol=1e-6):
-            raise TrajectoryError("This run's margins no longer follow from its scores. Select prompts, not options.")
+            raise TrajectoryError(
+                "This run's margins no longer follow from its scores. Select prompts, not options, and join only "
+                "runs with the same competitor rule."
+            )
         terms = step_terms(contest, score, embedding, staged, list(run["stage"].values))
         values, components = np.stack(list(terms.values()), -1), list(terms)
+    if "table_term" not in run and np.isnan(values).any():
+        raise TrajectoryError("These prompts were joined from runs whose blocks have different parts. Decompose each.")
     coords = {"prompt": run["prompt"].values, "layer": run["layer"].values, "component": objects(components)}
     return xr.DataArray(values, coords, list(coords), "term", provenance("terms", run, method=method))
 
@@ -85,9 +98,12 @@ def drift_regression(run: xr.Dataset, *, test_share: float = 0.3, seed: int = 0)
     Example:
         >>> r2 = float(tlt.drift_regression(run).r2)
     """
+    run = require(run)
+    require_distinct(run)
+    require_one_setup(run)
     terms = decompose(run)
     names = [name for name in terms["component"].values if name.endswith(("attention", "mlp"))]
-    x, y = terms.sel(component=names).values[:, 1:], require(run)["drift"].values[:, 1:]
+    x, y = terms.sel(component=names).values[:, 1:], run["drift"].values[:, 1:]
     n_test = round(test_share * len(x))
     if not 0 < n_test < len(x) or x.shape[1] == 0:
         raise TrajectoryError(
@@ -105,3 +121,14 @@ def drift_regression(run: xr.Dataset, *, test_share: float = 0.3, seed: int = 0)
     variables = with_bounds("r2", (), estimate) | {"coefficient": (("component",), fit.coef_)}
     attrs = provenance("drift_regression", run, test_share=test_share, seed=seed)
     return xr.Dataset(variables | {"intercept": ((), fit.intercept_)}, {"component": objects(names)}, attrs)
+
+
+def _mean_terms(terms: xr.DataArray) -> xr.Dataset:
+    """The mean of each term, with its interval."""
+    rows = terms.isel(prompt=0, drop=True)
+    means = with_bounds("mean_term", tuple(map(str, rows.dims)), mean_interval(terms.values, 0))
+    return xr.Dataset(means, rows.coords, terms.attrs).transpose("layer", "component")
+
+
+TERMS = Kind("terms", rows=("layer", "component"), statistics=_mean_terms)
+DRIFT_REGRESSION = Kind("drift_regression")

@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from ..results.kind import Kind
 from ..results.schema import Array, objects, with_variables
 from .statistics import bootstrap, nanmean, ratio, sign_flip_test
 
@@ -60,6 +61,7 @@ def label_controls(effect: Array, label: Array, seed: int = 0) -> pd.DataFrame:
 
 def span_statistics(result: xr.Dataset) -> xr.Dataset:
     """Add the tables to a result with `effect` and `span_role` over (prompt, span)."""
+    result = result.drop_dims(["role", "effect_based", "control"], errors="ignore")
     defined, seed = ~np.isnan(result["effect"].values), result.attrs["seed"]
     effect, prompt = result["effect"].values[defined], np.nonzero(defined)[0]
     labels = np.full(defined.shape, "", object)
@@ -75,3 +77,20 @@ def span_statistics(result: xr.Dataset) -> xr.Dataset:
         note = {} if dim == "role" else {"caveat": CAVEAT}
         result = result.assign({f"{dim}_{name}": (dim, table[name].to_numpy(), note) for name in table})
     return result
+
+
+SPAN_EFFECTS = Kind(
+    "span_effects",
+    rows=("role",),
+    details=(("prompt", "span"), ("effect_based",), ("control",)),
+    figures=("span_effects",),
+    variables=tuple(
+        """effect span_role span_start span_end final_margin effect_based_label role effect_based control role_n
+        role_mean role_mean_low role_mean_high role_median role_p_value effect_based_n effect_based_mean
+        effect_based_median control_evidence control_gap""".split()
+    ),
+    statistics=span_statistics,
+    over={"span": ("effect", "span_role")},
+    evidence=("final_margin",),
+    decided=("effect",),
+)

@@ -1,10 +1,13 @@
 """Dataset-level geometry of logit updates: centroids, coherence, rotation and span maps."""
 
+from collections import Counter
+
 import numpy as np
 import xarray as xr
 from numpy.lib.stride_tricks import sliding_window_view
 
-from ..errors import check_count, listing, warn
+from ..errors import TrajectoryError, check_count, listing, warn
+from ..results.kind import Kind
 from ..results.provenance import provenance
 from ..results.schema import Array, Variables, with_variables
 from .groups import By, Groups
@@ -50,7 +53,7 @@ def aggregate(
     check_count("width", width)
     check_count("resamples", resamples, 2)
     (run,) = with_states([run], center)
-    groups = Groups.of(run, by)
+    groups = Groups.to_pool(run, by)
     n, n_layers, n_axes = run["state"].shape
     sums, directions = (Sums.empty(len(groups.names), n_layers - 1, n_axes + 1) for _ in range(2))
     size, dot = np.empty((2, n, n_layers - 1))
@@ -136,3 +139,20 @@ def _span_means(run: xr.Dataset, members: list[Array]) -> Array:
         warn("This model's unembedding is centred, so span_mean is undefined (NaN). Use tlt.load_model for it.")
         mean[:] = np.nan
     return span_slopes(mean)
+
+
+def _require_all_prompts(geometry: xr.Dataset) -> None:
+    """Centroids need the prompts' states, which a geometry does not hold, so it cannot follow a selection."""
+    if "prompt_group" in geometry and "n_prompts" in geometry:
+        counts = Counter(np.ravel(geometry["prompt_group"].values))
+        held = [counts[group] for group in np.ravel(geometry["group"].values)]
+        if np.ravel(geometry["n_prompts"].values).tolist() != held:
+            raise TrajectoryError("A geometry's centroids are those of all its prompts. Aggregate the selected run.")
+
+
+GEOMETRY = Kind(
+    "geometry", rows=BY_GROUP, details=(BY_SPAN,), figures=("baselines", "rotation"), check=_require_all_prompts
+)
+TOKEN_SPAN_MAP = Kind("token_span_map", rows=BY_SPAN)
+CENTROID_TOKENS = Kind("centroid_tokens", rows=(*BY_GROUP, "side", "rank"), details=(BY_GROUP,))
+PERMUTATION_CONTROL = Kind("permutation_control", rows=BY_GROUP)

@@ -1,6 +1,6 @@
 """Splitting a result's prompts by metadata fields or by any labelling."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +10,7 @@ import xarray as xr
 
 from ..errors import TrajectoryError, listing
 from ..results.schema import Array, objects
+from ..results.selection import require_distinct, require_one_setup
 
 By = str | xr.DataArray | Sequence[str | xr.DataArray] | None
 REGIMES = ("stable_correct", "stable_wrong", "unstable_correct", "unstable_wrong", "stable", "unstable")
@@ -21,6 +22,7 @@ def field_values(result: Any, field: str | xr.DataArray) -> Array:
     if isinstance(field, xr.DataArray):
         if field.dims != ("prompt",) or "prompt" not in field.coords:
             raise TrajectoryError(f"A labelling must run over the prompt ids alone, but this one has {field.dims}.")
+        require_distinct(field)
         rows = field.indexes["prompt"].get_indexer(ids)
         if (rows < 0).any():
             raise TrajectoryError(f"The labelling lacks the prompts {listing(ids[rows < 0])}.")
@@ -30,6 +32,8 @@ def field_values(result: Any, field: str | xr.DataArray) -> Array:
         fields = [name for name in variables if variables[name].dims == ("prompt",)]
         name = next((name for name in (field, f"meta_{field}", str(field).lower()) if name in fields), None)
         if name is None:
+            if isinstance(result, xr.DataArray):
+                raise TrajectoryError(f"An array holds no metadata. Pass the run's field itself: by=run[{field!r}].")
             known = listing(result.attrs.get("metadata", fields), 20)
             raise TrajectoryError(
                 f"There is no field {field!r} with one value a prompt. The metadata fields are: {known}."
@@ -59,6 +63,9 @@ class Groups:
     @classmethod
     def of(cls, result: Any, by: By) -> "Groups":
         """Groups in sorted order; without `by`, the one group ``"all"``."""
+        require_distinct(result)
+        if isinstance(by, Mapping):
+            raise TrajectoryError("by= takes fields to group by. To choose prompts by their values, use .sel.")
         given = [] if by is None else [by] if isinstance(by, str | xr.DataArray) else list(by)
         if not given:
             return cls(np.zeros(result.sizes["prompt"], int), objects(["all"]), {})
@@ -72,6 +79,13 @@ class Groups:
         labels = objects(key[0] if len(key) == 1 else " / ".join(map(str, key)) for key in distinct)
         fields = {name: objects(key[i] for key in distinct) for i, name in enumerate(names)}
         return cls(np.array([place[key] for key in keys]), labels, fields)
+
+    @classmethod
+    def to_pool(cls, result: Any, by: By) -> "Groups":
+        """The groups, once each is known to come from one model under one set of edits."""
+        groups = cls.of(result, by)
+        require_one_setup(result, groups.index)
+        return groups
 
     @property
     def sizes(self) -> Array:

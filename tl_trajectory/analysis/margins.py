@@ -5,7 +5,9 @@ import xarray as xr
 from scipy.special import logsumexp
 
 from ..errors import TrajectoryError, check_choice, listing
-from ..results.schema import Array, Variables, require, with_variables
+from ..results.kind import Kind
+from ..results.schema import SETUP, Array, Variables, with_variables
+from ..results.selection import is_described, require, with_setup
 
 COMPETITORS = ("strongest", "final", "soft")
 
@@ -108,7 +110,8 @@ def margins(run: xr.Dataset, competitor: str = "strongest") -> xr.Dataset:
     run = with_options(run)
     contest = Contest.of(run, competitor)
     variables = margin_variables(contest, run["score"].values, run["embedding_score"].values, run["option"].values)
-    return with_variables(run, variables).assign_attrs(competitor=competitor)
+    rescored = with_variables(run, variables).assign_attrs(competitor=competitor)
+    return with_setup(rescored) if SETUP in run and is_described(run) else rescored
 
 
 def with_options(run: xr.Dataset, *names: str) -> xr.Dataset:
@@ -128,3 +131,6 @@ def with_margins(run: xr.Dataset) -> xr.Dataset:
             "to follow the top token."
         )
     return run
+
+
+RUN = Kind("run", details=(("prompt",),), evidence=("score", "final_lead", "mean_logit", "entropy"))

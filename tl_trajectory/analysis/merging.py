@@ -8,7 +8,7 @@ import xarray as xr
 from ..errors import TrajectoryError
 from ..results.atomic import write_bytes
 from ..results.folder import RunFolder, mismatches
-from .protocols import with_statistics
+from .catalog import with_statistics
 
 
 def merge(folders: str | Path | Iterable[str | Path], out: str | Path | None = None) -> xr.Dataset:

@@ -11,6 +11,7 @@ from sklearn.metrics import precision_recall_fscore_support, roc_auc_score
 from sklearn.model_selection import StratifiedGroupKFold, StratifiedKFold
 
 from ..errors import TrajectoryError, check_count, listing, warn
+from ..results.kind import Kind
 from ..results.provenance import provenance
 from ..results.schema import Array, Layers, as_integers, objects
 from .geometry import baseline_names
@@ -226,3 +227,19 @@ def fit_probe(run: xr.Dataset, label: Label, k: int, *, center: bool = True, str
         {"class": classes.names, "layer": np.arange(1, depth + 1)},
         provenance("probe", run, basis=run["basis"].values[0], **settings),
     )
+
+
+def _weight_sizes(probe: xr.Dataset) -> xr.Dataset:
+    """The length of each class's weights on each update."""
+    return probe.assign(weight_size=np.sqrt((probe["weight"] ** 2).sum("axis")))
+
+
+PROBE = Kind("probe", rows=("class", "layer"), details=(("class",),), statistics=_weight_sizes)
+PROBE_SWEEP = Kind("probe_sweep", rows=("features", "k"), figures=("probe",))
+PROBE_SCORES = Kind(
+    "probe_scores",
+    rows=("prompt", "class"),
+    details=(("prompt",),),
+    variables=("class", "probability", "predicted"),
+    evidence=("probability",),
+)

@@ -7,10 +7,12 @@ import pandas as pd
 import xarray as xr
 
 from ..errors import TrajectoryError, check_count, warn
+from ..results.kind import Kind
 from ..results.provenance import provenance
-from ..results.schema import Array, objects, with_variables
+from ..results.schema import Array, Result, Variables, objects, with_metadata, with_variables
 from .groups import REGIMES, Groups
 from .margins import with_margins
+from .statistics import share_interval, with_bounds
 
 FLOOR = 0.3
 
@@ -84,7 +86,8 @@ def stability(run: xr.Dataset, *, tail: int | None = None, floor: float = FLOOR)
     result = xr.Dataset(
         coords={"prompt": run["prompt"].values}, attrs=provenance("stability", run, tail=tail, floor=floor)
     )
-    return with_variables(result, {name: (("prompt",), array) for name, array in values.items()})
+    result = with_variables(result, {name: (("prompt",), array) for name, array in values.items()})
+    return with_metadata(result, run)
 
 
 def regimes(run: xr.Dataset, *, tail: int | None = None, floor: float = FLOOR) -> xr.DataArray:
@@ -135,3 +138,22 @@ def balanced_subset(run: xr.Dataset, n: int, *, by: str | xr.DataArray | None = 
         warn(f"The subset is not balanced: {n} prompts were asked of each, but {', '.join(short)}.")
     rows = np.concatenate([rng.permutation(members)[:n] for members in groups.members()])
     return run.isel(prompt=np.sort(rows)).assign_attrs(seed=seed)
+
+
+def regime_shares(settled: Result) -> xr.Dataset:
+    """The count and share of each regime, and the median commitment layer, from `stability` or `regimes`."""
+    if isinstance(settled, xr.DataArray):
+        settled = settled.to_dataset(name="regime").assign_attrs(settled.attrs)
+    regime = settled["regime"].values
+    shares: Variables = {}
+    for name in regime_names(regime):
+        shares[name] = ((), np.array((regime == name).sum()))
+        shares |= with_bounds(f"{name}_share", (), share_interval(regime == name))
+    if "commitment_layer" in settled:
+        committed = settled["commitment_layer"].dropna("prompt").values
+        shares["commitment_layer"] = ((), np.array(np.median(committed) if len(committed) else np.nan))
+    return xr.Dataset(shares, attrs=settled.attrs)
+
+
+STABILITY = Kind("stability", statistics=regime_shares)
+REGIME_LABELS = Kind("regimes", statistics=regime_shares)

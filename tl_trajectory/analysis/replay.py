@@ -8,8 +8,10 @@ import xarray as xr
 
 from ..errors import TrajectoryError, check_choice, listing
 from ..prompts.prompt import Prompt
+from ..results.kind import Kind
 from ..results.provenance import provenance
-from ..results.schema import Array, Layers, require, resolve_layers
+from ..results.schema import Array, Layers, resolve_layers
+from ..results.selection import require, require_distinct, require_one_setup
 from .decomposition import decompose
 from .statistics import bootstrap, mean_interval, with_bounds
 
@@ -75,7 +77,10 @@ def replay(
         15
     """
     check_choice("pairing", pairing, PAIRINGS)
-    run, terms = require(run), decompose(run)
+    run = require(run)
+    require_distinct(run)
+    require_one_setup(run)
+    terms = decompose(run)
     check_choice("component", component, list(terms["component"].values))
     chosen = list(resolve_layers(layers, run.sizes["layer"]))
     term = np.where(np.isin(run["layer"].values, chosen), terms.sel(component=component).values, 0).cumsum(1)
@@ -112,3 +117,6 @@ def _all_pairs(targets: Array, sources: Array, seed: int) -> Array:
 
     estimate = statistic(np.ones((1, len(targets))), np.ones((1, len(sources))))
     return np.concatenate([estimate, bootstrap([len(targets), len(sources)], statistic, seed)]).T
+
+
+REPLAY = Kind("replay", details=(("layer",),), figures=("replay",))

@@ -7,6 +7,7 @@ import xarray as xr
 from scipy import stats
 
 from ..errors import TrajectoryError, check_count, listing, warn
+from ..results.kind import Kind
 from ..results.provenance import provenance
 from ..results.schema import Array, Variables, objects, with_variables
 from .geometry import baseline_names
@@ -104,11 +105,13 @@ def _groups(runs: list[xr.Dataset], by: By, samples: int) -> Groups:
     if (len(runs) == 2) == (by is not None):
         raise TrajectoryError("Give the groups either as by= or as a second run.")
     if by is None:
+        for run in runs:
+            Groups.to_pool(run, None)
         if shared := set(runs[0]["prompt_hash"].values).intersection(runs[1]["prompt_hash"].values):
             warn(f"The runs share {len(shared)} prompt(s), but this tests independent samples. Use compare for pairs.")
         groups = Groups(np.repeat([0, 1], [run.sizes["prompt"] for run in runs]), objects(["first", "second"]), {})
     else:
-        groups = Groups.of(runs[0], by)
+        groups = Groups.to_pool(runs[0], by)
     if len(groups.names) < 2:
         raise TrajectoryError(f"Similarity needs two groups or more, but all prompts are {groups.names[0]!r}.")
     if len(small := groups.names[groups.sizes < samples]):
@@ -185,3 +188,11 @@ def _holm(p_values: Array) -> Array:
     corrected = np.full(len(p_values), np.nan)
     corrected[order] = np.maximum.accumulate(p_values[order] * np.arange(len(order), 0, -1)).clip(max=1)
     return corrected
+
+
+SIMILARITY = Kind(
+    "similarity",
+    rows=("metric",),
+    details=(("layer",), ("metric", "group", "other_group")),
+    figures=("similarity", "similarity_matrix", "layer_gap"),
+)

@@ -8,7 +8,8 @@ import xarray as xr
 from scipy import sparse
 
 from ..errors import TrajectoryError, listing, warn
-from ..results.schema import Array, prompt_chunks, require
+from ..results.schema import Array, prompt_chunks
+from ..results.selection import require
 
 # States are stored in float32, so a smaller change than this, relative to the state, is no update.
 RESOLUTION = 2.0**-22

@@ -1,7 +1,7 @@
 """The headline table of any result."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,76 +9,70 @@ import pandas as pd
 import xarray as xr
 from scipy import stats
 
-from ..errors import TrajectoryError, warn
-from ..results.schema import require
+from ..errors import TrajectoryError, listing, warn
+from ..results.schema import Result
+from ..results.selection import is_described, require, with_prompt_dimension
+from .catalog import kind_of, restated
 from .decomposition import drift_regression, has_terms
 from .groups import By, Groups
-from .regimes import FLOOR, regime_names, regime_sensitivity, stability
+from .regimes import FLOOR, regime_sensitivity, regime_shares, stability
 from .statistics import nanmean, share_interval
 
-# For each kind of result, the dimensions of its table's rows.
-ROWS: dict[str, tuple[str, ...]] = {
-    "geometry": ("group", "layer"),
-    "similarity": ("metric",),
-    "probe_sweep": ("features", "k"),
-    "comparison": (),
-    "replay": (),
-    "drift_regression": (),
-    "skip_sweep": ("window",),
-    "substitution_sweep": ("pairs",),
-    "span_effects": ("role",),
-    "order_control": (),
-    "token_span_map": ("group", "start", "end"),
-    "centroid_tokens": ("group", "layer", "side", "rank"),
-    "probe_scores": ("prompt", "class"),
-}
-# The further tables of each kind, by the dimensions of their rows.
-DETAILS: dict[str, list[tuple[str, ...]]] = {
-    "run": [("prompt",)],
-    "geometry": [("group", "start", "end")],
-    "similarity": [("layer",), ("metric", "group", "other_group")],
-    "comparison": [("prompt",), ("layer",), ("from_regime", "to_regime")],
-    "replay": [("layer",)],
-    "skip_sweep": [("prompt", "window")],
-    "substitution_sweep": [("prompt", "source")],
-    "span_effects": [("prompt", "span"), ("effect_based",), ("control",)],
-    "order_control": [("prompt", "rotation"), ("layer", "option")],
-    "centroid_tokens": [("group", "layer")],
-    "probe_scores": [("prompt",)],
-}
 LOW_MASS, ONE_LABEL, ENOUGH = 0.1, 0.8, 10
 
 
 def summary(
-    result: xr.Dataset | Iterable[xr.Dataset], *, by: By = None, tail: int | None = None, floor: float = FLOOR
+    result: Result | Iterable[Result], *, by: By = None, tail: int | None = None, floor: float = FLOOR
 ) -> pd.DataFrame:
-    """The headline table of a run, of several runs, or of any other result. Intervals are 95%.
+    """The headline table of any result, or of several of one kind. Intervals are 95%.
 
     For runs it is like the second paper's Table 1, with a row for each model, and group if `by` is
     given: accuracy, the count and share of each regime, the median commitment layer, the held-out
     drift R², option mass and ties. It warns, and keeps the warnings in ``attrs["warnings"]``, where
     a model is not doing the task. See `stability` for `tail` and `floor`.
 
+    The table is always that of the prompts that the result holds now, so it follows a selection.
+
     Example:
         >>> table = tlt.summary(run, by="subject")
         >>> int(table.n.sum()) == run.sizes["prompt"]
         True
     """
-    if isinstance(result, xr.Dataset) and result.attrs.get("kind") in ROWS:
-        if by is not None:
-            raise TrajectoryError(f"by= is for runs. Select the prompts of a {result.attrs['kind']} beforehand.")
-        return table_over(result, *ROWS[result.attrs["kind"]])
-    given: Any = [result] if isinstance(result, xr.Dataset | xr.DataArray) else result
-    runs = [require(run) for run in given]
-    if not runs:
-        raise TrajectoryError("There is no run to summarise.")
-    names, rows, notes = Counter(run.attrs["model"] for run in runs), {}, []
-    for number, run in enumerate(runs):
-        model = run.attrs["model"] + (f" [{number}]" if names[run.attrs["model"]] > 1 else "")
-        small, groups = run.drop_dims(["axis", "hidden", "head"], errors="ignore"), Groups.of(run, by)
+    is_one = isinstance(result, xr.Dataset | xr.DataArray) or not isinstance(result, Iterable)
+    results: list[Any] = [result] if is_one else list(result)
+    kinds = {kind_of(item).name for item in results}
+    if len(kinds) != 1:
+        raise TrajectoryError(f"summary takes one result or several of one kind, but got: {listing(sorted(kinds))}.")
+    if kinds == {"run"}:
+        return _run_table([require(run) for run in results], by, tail, floor)
+    if (tail, floor) != (None, FLOOR):
+        warn(f"tail= and floor= apply to runs. This {kinds.pop()} keeps the settings with which it was made.")
+    parts = [_table(item, by) for item in results]
+    if is_one:
+        return parts[0]
+    parts = [
+        part.droplevel("model") if part.index.nlevels > 1 and "model" in part.index.names else part for part in parts
+    ]
+    stacked = pd.concat(parts, keys=_model_names(results), names=["model"])
+    return stacked.droplevel(1) if stacked.index.names == ["model", "model"] else stacked
+
+
+def _model_names(results: Sequence[Result]) -> list[str]:
+    """Each result's model, numbered where a name repeats."""
+    models = [result.attrs["model"] for result in results]
+    return [model + (f" [{number}]" if models.count(model) > 1 else "") for number, model in enumerate(models)]
+
+
+def _run_table(runs: list[xr.Dataset], by: By, tail: int | None, floor: float) -> pd.DataFrame:
+    rows, notes = {}, []
+    for model, run in zip(_model_names(runs), runs, strict=True):
+        small = run.drop_dims(["axis", "hidden", "head"], errors="ignore")
+        groups = Groups.to_pool(run, by)
         for group, members in zip(groups.names, groups.members(), strict=True):
             rows[model, group] = _row(small.isel(prompt=members), tail, floor)
         notes += [f"{model}: {note}" for note in task_warnings(run)]
+        if not is_described(run):
+            notes.append(f"{model}: some prompts were joined from a run whose model or edits these attributes miss.")
     table = pd.DataFrame.from_dict(rows, orient="index").rename_axis(["model", "group"])
     table = table.droplevel("group") if by is None else table
     table.attrs["warnings"] = notes
@@ -87,9 +81,29 @@ def summary(
     return table
 
 
+def _table(result: Result, by: By) -> pd.DataFrame:
+    """The headline table of anything but a run."""
+    kind = kind_of(result)
+    if by is None:
+        return table_over(restated(result), *kind.rows)
+    if "prompt" not in result.coords or "group" in kind.rows:
+        raise TrajectoryError(
+            f"A {kind.name} result has already pooled its prompts. Make it again from each group's prompts, "
+            "or with by= where its function takes that."
+        )
+    result = with_prompt_dimension(result)
+    groups = Groups.to_pool(result, by)
+    parts = [_table(result.isel(prompt=members), None) for members in groups.members()]
+    table = pd.concat(parts, keys=groups.names, names=["group"])
+    return table if kind.rows else table.swaplevel()
+
+
 def table_over(result: xr.Dataset, *dims: str) -> pd.DataFrame:
     """Every variable of a result that has exactly these dimensions, as a table."""
-    part = result[[name for name, values in result.data_vars.items() if values.dims == dims]].reset_coords(drop=True)
+    selected = [dim for dim in dims if dim not in result.dims]  # a single label was selected
+    remaining = tuple(dim for dim in dims if dim in result.dims)
+    part = result[[name for name, values in result.data_vars.items() if values.dims == remaining]]
+    part = part.expand_dims(selected).reset_coords(drop=True)
     if not dims:
         return pd.DataFrame(
             {name: values.item() for name, values in part.items()}, pd.Index([result.attrs["model"]], name="model")
@@ -108,7 +122,7 @@ def tables(result: xr.Dataset, by: By = None) -> dict[str, pd.DataFrame]:
         found["regime_sensitivity"] = regime_sensitivity(result)
     if "head_term" in result:
         found["heads"] = result["head_term"].mean("prompt").to_dataframe("mean_term")
-    for dims in DETAILS.get(result.attrs["kind"], ()):
+    for dims in kind_of(result).details:
         if any(values.dims == dims for values in result.values()):
             found["_".join(dims)] = table_over(result, *dims)
     return found
@@ -139,11 +153,8 @@ def _row(run: xr.Dataset, tail: int | None, floor: float) -> dict[str, Any]:
     if not np.isnan(run["correct"].values.astype(float)).all():
         row |= _bounded("accuracy", share_interval(run["correct"].values))
     if not np.isnan(run["margin"].values).any():
-        settled = stability(run, tail=tail, floor=floor)
-        regime, commitment = settled["regime"].values, settled["commitment_layer"].to_series()
-        for name in regime_names(regime):
-            row |= {name: int((regime == name).sum())} | _bounded(f"{name}_share", share_interval(regime == name))
-        row["commitment_layer"] = commitment.median() if commitment.notna().any() else np.nan
+        shares = regime_shares(stability(run, tail=tail, floor=floor))
+        row |= {str(name): values.item() for name, values in shares.items()}
     if has_terms(run) and run.sizes["prompt"] >= ENOUGH and run.sizes["layer"] > 1:
         fit = drift_regression(run)
         row |= _bounded("drift_r2", (float(fit[name]) for name in ("r2", "r2_low", "r2_high")))

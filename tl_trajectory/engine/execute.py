@@ -12,7 +12,7 @@ import numpy as np
 import xarray as xr
 from tqdm import tqdm
 
-from ..analysis.protocols import with_statistics
+from ..analysis.catalog import with_statistics
 from ..errors import TrajectoryError
 from ..models.loading import load_model
 from ..results.folder import RunFolder, fill

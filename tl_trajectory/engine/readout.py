@@ -1,5 +1,6 @@
 """From streams at the decision position to the variables of a run."""
 
+import json
 from collections.abc import Collection, Sequence
 
 import numpy as np
@@ -71,6 +72,8 @@ class Readout:
         if self.split:
             frame = frame.assign_coords(head=np.arange(self.session.net.model.cfg.n_heads))
             frame.attrs["head_component"] = self.split.component
+        sizes = {"stage": len(self.stages), "head": frame.sizes.get("head", 0)}
+        frame.attrs["sizes"] = json.dumps(sizes | {"axis": len(self.basis.root) if self.basis else 0})
         if self.basis is None:
             return frame
         frame.attrs |= {"vocabulary_size": self.basis.size, "centered_weights": int(self.basis.is_centered)}

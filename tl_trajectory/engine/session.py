@@ -24,6 +24,7 @@ from ..models.wiring import CheckFailed, expect_equal
 from ..prompts.prompt import Prompt
 from ..results.provenance import provenance
 from ..results.schema import RESERVED, Array, prompt_frame, with_variables
+from ..results.selection import with_setup
 from .options import Options
 from .packed import sort_key
 from .passes import Captured, Read, Request, Runner
@@ -205,5 +206,5 @@ class Session:
         )
         counts = {"n_tokens": self.lengths(), "n_cut": [e.n_cut for e in self.encoded]}
         counts["position"] = [e.position for e in self.encoded]
-        frame = prompt_frame(self.prompts, attrs, RESERVED.union(reserved), with_metadata)
+        frame = with_setup(prompt_frame(self.prompts, attrs, RESERVED.union(reserved), with_metadata))
         return with_variables(frame, {name: (("prompt",), np.array(n, np.int32)) for name, n in counts.items()})

@@ -6,6 +6,7 @@ import numpy as np
 import xarray as xr
 
 from ..analysis.margins import Contest, best
+from ..analysis.order import ORDER_CONTROL
 from ..analysis.regimes import FLOOR, checked_tail, settle
 from ..edits.plan import Job
 from ..engine.execute import Outline, Task, Tick, execute
@@ -18,26 +19,14 @@ from ..prompts.spans import rotate_options
 from ..results.schema import Array, Variables
 from .common import require_options
 
-NAMES = ["rotation", "choice", "regime", "lead_share", "choice_survives", "regime_survives"]
-NAMES += [
-    name + end
-    for name in (
-        "same_choice_always",
-        "same_choice_share",
-        "same_regime_always",
-        "same_regime_share",
-        "label_preference",
-    )
-    for end in ("", "_low", "_high")
-]
-
 
 def order_control(
     model: Any, prompts: Prompts, *, tail: int | None = None, floor: float = FLOOR, seed: int = 0, **options: Any
 ) -> xr.Dataset:
     """Rotate each question's options through every place, and see whether the choice and the regime stay.
 
-    Over (prompt, rotation): `choice`, as the label that the chosen text has unrotated, and `regime`.
+    Over (prompt, rotation): `choice`, as the label that the chosen text has unrotated, `regime`,
+    and the final `rotated_margin`.
     `same_choice_share` is the share of rotations that keep the choice, and `same_choice_always` the
     share of prompts for which all do; likewise for the regime. `label_preference`, over (layer,
     option), is how often each label leads; a model without a preference gives equal shares.
@@ -64,7 +53,7 @@ def order_control(
         session = Session(model, given, settings)
         n_layers, counts = session.net.n_layers, np.array([len(prompt.options) for prompt in session.prompts])
         used_tail = checked_tail(n_layers, tail, floor)
-        frame = session.frame("order_control", NAMES, tail=used_tail, floor=floor, seed=seed)
+        frame = session.frame("order_control", ORDER_CONTROL.variables, tail=used_tail, floor=floor, seed=seed)
         frame = frame.assign_coords(rotation=np.arange(counts.max()), layer=np.arange(n_layers))
         request = Request({"output": Read("hook_resid_post", range(n_layers))})
 
@@ -90,8 +79,11 @@ def order_control(
             leads = np.zeros((len(rows), *score.shape[1:]))
             np.add.at(leads, owner, np.eye(counts.max())[best(score, rank)])
             share = by_label(leads / counts[rows, None, None], frame["option_rank"].values[rows])
+            final_margin = np.full(choice.shape, np.nan)
+            final_margin[owner, steps] = contest.margin(score)[:, -1]
             dims = ("prompt", "rotation")
             return {
+                "rotated_margin": (dims, final_margin),
                 "choice": (dims, choice),
                 "regime": (dims, regime),
                 "lead_share": (("prompt", "layer", "option"), share),

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 import xarray as xr
 
-from ..analysis.probing import Linear
+from ..analysis.probing import PROBE_SCORES, Linear
 from ..edits.base import Edit, as_edits
 from ..engine.execute import Outline, Task, Tick, execute
 from ..engine.options import Options
@@ -19,7 +19,8 @@ from ..errors import TrajectoryError
 from ..models.basis import basis_of
 from ..prompts.prompt import Prompts, as_prompts
 from ..results.provenance import differences
-from ..results.schema import Array, Variables, require
+from ..results.schema import Array, Variables
+from ..results.selection import require
 
 
 def apply_probe(
@@ -44,7 +45,7 @@ def apply_probe(
     def build(model: Any) -> Task:
         session = Session(model, given, settings, applied)
         name = hashlib.sha256(linear.weight.tobytes()).hexdigest()[:16]
-        frame = session.frame("probe_scores", ("class", "probability", "predicted"), probe=name)
+        frame = session.frame("probe_scores", PROBE_SCORES.variables, probe=name)
         if found := differences(fitted, frame.attrs, ("weights", "stack", "lens")):
             raise TrajectoryError(
                 f"The probe was fitted on {fitted['model']} under other settings: {'; '.join(found)}."

@@ -10,6 +10,7 @@ import xarray as xr
 from torch import Tensor
 
 from ..analysis.geometry import aggregate
+from ..analysis.skipping import SKIP_SWEEP
 from ..edits.base import Edit, as_edits
 from ..edits.plan import Job
 from ..engine.execute import Outline, Task, Tick, execute, loaded
@@ -21,11 +22,6 @@ from ..errors import TrajectoryError, check_choice, check_count
 from ..prompts.prompt import Prompts, as_prompts
 from ..results.folder import fill
 from ..results.schema import Array, Variables, as_integers, with_variables
-
-NAMES = """window fragile critical random flipped choice_shift choice_margin borderline median_choice_shift""".split()
-NAMES += [
-    name + end for name in ("flip_share", "borderline_flip_share", "mean_choice_shift") for end in ("", "_low", "_high")
-]
 
 
 def skip_sweep(
@@ -98,7 +94,7 @@ def skip_sweep(
                 f"Windows of {width} blocks from {starts} are out of range: "
                 f"the model has layers 0 to {session.net.n_layers - 1}."
             )
-        frame = session.frame("skip_sweep", NAMES, width=width, seed=seed).assign_coords(window=starts)
+        frame = session.frame("skip_sweep", SKIP_SWEEP.variables, width=width, seed=seed).assign_coords(window=starts)
         frame = with_variables(frame, {name: (("window",), np.isin(starts, found)) for name, found in kinds.items()})
         request = session.final_request(range(start, start + width) for start in starts)
 

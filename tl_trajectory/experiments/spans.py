@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from ..analysis.effects import THRESHOLD, span_role
+from ..analysis.effects import SPAN_EFFECTS, THRESHOLD, span_role
 from ..analysis.margins import Contest
 from ..edits.plan import Job
 from ..edits.structure import without_span
@@ -20,10 +20,6 @@ from ..prompts.prompt import Prompt, Prompts, as_prompts
 from ..prompts.spans import split_sentences
 from ..results.schema import Array, Variables, objects, with_variables
 from .common import final_scores, require_options
-
-NAMES = """effect span_role span_start span_end final_margin effect_based_label role effect_based control role_n
-role_mean role_mean_low role_mean_high role_median role_p_value effect_based_n effect_based_mean effect_based_median
-control_evidence control_gap""".split()
 
 
 def span_effects(
@@ -85,7 +81,7 @@ def span_effects(
         for row, found in enumerate(chosen):
             for name in found:
                 bounds[:, row, names.index(name)] = session.prompts[row].spans[name]
-        frame = session.frame("span_effects", NAMES, method=method, threshold=threshold, seed=seed)
+        frame = session.frame("span_effects", SPAN_EFFECTS.variables, method=method, threshold=threshold, seed=seed)
         dims = ("prompt", "span")
         frame = with_variables(
             frame.assign_coords(span=objects(names)), {"span_start": (dims, bounds[0]), "span_end": (dims, bounds[1])}

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from ..analysis.decomposition import decompose
 from ..analysis.margins import Contest
-from ..analysis.protocols import AGREEMENT
 from ..analysis.replay import PAIRINGS, pair_up, require_some
+from ..analysis.substitution import SUBSTITUTION_SWEEP
 from ..edits.activations import Ablate
 from ..edits.plan import Job
 from ..engine.execute import Outline, Task, Tick, execute
@@ -23,9 +23,6 @@ from ..prompts.prompt import Prompt, Prompts, as_prompts, digest, prompt_hash
 from ..results.folder import fill
 from ..results.schema import Array, Layers, Variables, objects, with_variables
 from .common import require_options
-
-NAMES = ["source", "pairs", "pair", "live_shift", "replay_shift", "final_margin", "n_pairs"]
-NAMES += [name + end for name in AGREEMENT for end in ("", "_low", "_high")]
 
 
 def substitution_sweep(
@@ -91,7 +88,10 @@ def substitution_sweep(
             "seed": seed,
         }
         frame = session.frame(
-            "substitution_sweep", NAMES, sources=digest([*map(prompt_hash, donors)], n_sources), **record
+            "substitution_sweep",
+            SUBSTITUTION_SWEEP.variables,
+            sources=digest([*map(prompt_hash, donors)], n_sources),
+            **record,
         )
         frame = frame.assign_coords(source=objects(p.id for p in origin.prompts))
         passes, source_passes = _Passes(session, component, site.layers), _Passes(origin, component, site.layers)

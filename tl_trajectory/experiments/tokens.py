@@ -21,7 +21,8 @@ from ..models.loading import load_model, plain_tokenizer
 from ..models.network import Network
 from ..models.options import single_token
 from ..results.provenance import provenance
-from ..results.schema import Array, objects, require, with_variables
+from ..results.schema import Array, objects, with_variables
+from ..results.selection import require
 
 
 class _Vocabulary:
@@ -128,7 +129,11 @@ def token_span_map(
         >>> maps = tlt.token_span_map(model, run, " A")
     """
     (run,) = with_states([run], center)
-    vocabulary, groups, n = _Vocabulary(model, run, run["basis"].values[0]), Groups.of(run, by), run.sizes["prompt"]
+    vocabulary, groups, n = (
+        _Vocabulary(model, run, run["basis"].values[0]),
+        Groups.to_pool(run, by),
+        run.sizes["prompt"],
+    )
     given = [token] * n if isinstance(token, str | int | np.integer) else list(token)
     if len(given) != n:
         raise TrajectoryError(f"There are {len(given)} tokens for {n} prompts. Give one, or one each.")

@@ -68,7 +68,7 @@ def margins(run: xr.Dataset, *, by: By = None, variable: str = "margin", ax: Axe
     names = {"margin": MARGIN, "drift": "Drift (logits)", "boundary": "Boundary distance (logits)"}
     check_choice("variable", variable, names)
     run = with_margins(run)
-    groups, ax = Groups.of(run, by), style.axes(ax)
+    groups, ax = Groups.to_pool(run, by), style.axes(ax)
     for i, (name, rows) in enumerate(zip(groups.names, groups.members(), strict=True)):
         quartiles = np.quantile(run[variable].values[rows], [0.5, 0.25, 0.75], axis=0)
         band(ax, run["layer"], quartiles, f"{label(name)} ({len(rows)})", **line(name, i))
@@ -84,7 +84,7 @@ def state_motion(run: xr.Dataset, *, by: By = None, ax: Any = None) -> Any:
         >>> ax = tlt.plot.state_motion(run, by=tlt.regimes(run))
     """
     run = with_margins(run)
-    groups, state, motion = Groups.of(run, by), run["margin"].values[:, :-1], run["drift"].values[:, 1:]
+    groups, state, motion = Groups.to_pool(run, by), run["margin"].values[:, :-1], run["drift"].values[:, 1:]
     drawn, axs, _ = style.panels(ax, len(groups.names), (2.9, 2.4))
     for panel, name, rows in zip(axs, groups.names, groups.members(), strict=True):
         layer = np.tile(run["layer"].values[1:], len(rows))
@@ -113,7 +113,7 @@ def contributions(terms: xr.DataArray, *, by: By = None, ax: Any = None) -> Any:
     if not (isinstance(terms, xr.DataArray) and {"layer", "component"} <= set(terms.dims)):
         raise TrajectoryError("contributions draws the result of tlt.decompose(run).")
     terms = (terms if "prompt" in terms.dims else terms.expand_dims("prompt")).transpose("prompt", "layer", "component")
-    groups = Groups.of(terms, by)
+    groups = Groups.to_pool(terms, by)
     drawn, axs, columns = style.panels(ax, len(groups.names), (3.1, 2.3))
     for p, (panel, name, rows) in enumerate(zip(axs, groups.names, groups.members(), strict=True)):
         estimate = mean_interval(terms.values[rows], 0)
@@ -143,7 +143,7 @@ def regimes(
     """
     runs, bars = [run] if isinstance(run, xr.Dataset) else list(run), []
     for part in map(with_margins, runs):
-        groups, regime = Groups.of(part, by), stability(part, tail=tail, floor=floor)["regime"].values
+        groups, regime = Groups.to_pool(part, by), stability(part, tail=tail, floor=floor)["regime"].values
         for name, rows in zip(groups.names, groups.members(), strict=True):
             words = [style.model_name(part)] * (by is None or len(runs) > 1) + [label(name)] * (by is not None)
             bars.append((f"{', '.join(words)} ({len(rows)})", regime[rows]))

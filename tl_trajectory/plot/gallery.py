@@ -3,6 +3,7 @@
 import io
 from collections.abc import Callable, Iterator
 from functools import partial
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ import numpy as np
 import xarray as xr
 from matplotlib.figure import Figure
 
+from ..analysis.catalog import kind_of
 from ..analysis.decomposition import decompose, has_terms
 from ..analysis.geometry import aggregate
 from ..analysis.regimes import regimes
@@ -18,16 +20,6 @@ from ..results.atomic import write_bytes
 from . import decisions, geometry, interventions, text
 
 Plots = dict[str, Callable[[], Any]]
-FIXED: dict[str, tuple[Callable[..., Any], ...]] = {
-    "similarity": (geometry.similarity, geometry.similarity_matrix, geometry.layer_gap),
-    "probe_sweep": (geometry.probe,),
-    "replay": (interventions.replay,),
-    "skip_sweep": (interventions.skip_sweep,),
-    "substitution_sweep": (interventions.substitution,),
-    "span_effects": (interventions.span_effects,),
-    "order_control": (interventions.label_preference,),
-    "geometry": (geometry.baselines, geometry.rotation),
-}
 
 
 def _of_run(run: xr.Dataset) -> Plots:
@@ -54,7 +46,9 @@ def _plots(result: xr.Dataset, maps: tuple[str, ...] = tuple(geometry.MAPS)) -> 
     kind = result.attrs["kind"]
     if kind == "run":
         return _of_run(result)
-    plots: Plots = {plot.__name__: partial(plot, result) for plot in FIXED.get(kind, ())}
+    plots: Plots = {
+        name: partial(getattr(import_module(__package__), name), result) for name in kind_of(result).figures
+    }
     plots |= {f"span_{name}": partial(geometry.span_map, result, name) for name in maps if f"span_{name}" in result}
     if kind == "span_effects":
         row = int(np.nan_to_num(abs(result["effect"].values)).max(1).argmax())

@@ -8,8 +8,10 @@ import xarray as xr
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
+from ..analysis.catalog import current
 from ..errors import check_choice
-from ..results.schema import Array, require
+from ..results.schema import Array
+from ..results.selection import require
 from . import style
 from .style import band, bounds, finish, label, line, styled
 
@@ -31,7 +33,7 @@ def _groups(geometry: xr.Dataset) -> list[xr.Dataset]:
 
 def _curves(geometries: Geometries) -> tuple[Iterator[tuple[Array, xr.Dataset, str, dict[str, Any]]], str]:
     """Each group's x, data, name and style; and the x label. Models of unequal depth share relative depth."""
-    given = [require(g, kind="geometry") for g in ([geometries] if isinstance(geometries, xr.Dataset) else geometries)]
+    given = [current(g, kind="geometry") for g in ([geometries] if isinstance(geometries, xr.Dataset) else geometries)]
     relative, several = (len({g.attrs[name] for g in given}) > 1 for name in ("n_layers", "model"))
 
     def curves() -> Iterator[tuple[Array, xr.Dataset, str, dict[str, Any]]]:
@@ -54,7 +56,7 @@ def span_map(geometry: xr.Dataset, kind: str = "cosine", *, ax: Any = None) -> A
         >>> axes = tlt.plot.span_map(tlt.aggregate(run, by="subject"), "magnitude")
     """
     check_choice("kind", kind, MAPS)
-    geometry = require(geometry, f"span_{kind}", kind="token_span_map" if kind.startswith("token") else "geometry")
+    geometry = current(geometry, f"span_{kind}", kind="token_span_map" if kind.startswith("token") else "geometry")
     parts, values = _groups(geometry), geometry[f"span_{kind}"].values
     values = values.reshape(len(parts), *values.shape[-2:])
     places, columns, fields = list(range(len(parts))), None, geometry.attrs["by"]
@@ -109,7 +111,7 @@ def baselines(geometry: xr.Dataset, *, ax: Any = None) -> Any:
     Example:
         >>> axes = tlt.plot.baselines(tlt.aggregate(run))
     """
-    names = [name for name in BASELINES if name in require(geometry, kind="geometry")]
+    names = [name for name in BASELINES if name in current(geometry, kind="geometry")]
     drawn, axs, columns = style.panels(ax, 1 + len(names), (3.1, 2.3))
     for x, part, name, look in _curves(geometry)[0]:
         band(axs[0], x, bounds(part, "coherence"), name, **look)

@@ -5,8 +5,9 @@ import xarray as xr
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
+from ..analysis.catalog import current
 from ..errors import check_choice
-from ..results.schema import require
+from ..results.selection import require
 from . import style
 from .style import MARGIN, band, bounds, finish, label, line, literal, styled
 
@@ -18,7 +19,7 @@ def skip_sweep(sweep: xr.Dataset, *, ax: Axes | None = None) -> Axes:
     Example:
         >>> ax = tlt.plot.skip_sweep(tlt.skip_sweep(model, prompts, width=2))
     """
-    sweep, ax = require(sweep, kind="skip_sweep"), style.axes(ax, (6.6, 3.5))
+    sweep, ax = current(sweep, kind="skip_sweep"), style.axes(ax, (6.6, 3.5))
     x, width = np.arange(sweep.sizes["window"]), sweep.attrs["width"]
     series = (("flip_share", "all prompts", "o", -0.13), ("borderline_flip_share", "borderline fifth", "s", 0.13))
     for i, (name, text, marker, shift) in enumerate(series):
@@ -50,7 +51,7 @@ def substitution(result: xr.Dataset, *, ax: Axes | None = None) -> Axes:
         >>> live = tlt.substitution_sweep(model, "mlp", [3], targets=prompts[:4], sources=prompts[4:8])
         >>> ax = tlt.plot.substitution(live)
     """
-    result, ax = require(result, kind="substitution_sweep"), style.axes(ax, (6.2, 3.7))
+    result, ax = current(result, kind="substitution_sweep"), style.axes(ax, (6.2, 3.7))
     for i, (name, marker) in enumerate((("same_answer", "o"), ("other_answer", "x"), ("control", "^"))):
         if (inside := result["pair"].values == name).any():
             text = f"{label(name)} (r = {result['correlation'].sel(pairs=name).item():.2f})"
@@ -96,7 +97,7 @@ def margin_shift(comparison: xr.Dataset, *, ax: Axes | None = None) -> Axes:
     Example:
         >>> ax = tlt.plot.margin_shift(tlt.compare(run, tlt.trace(model, prompts, edits=tlt.SkipBlocks([1]))))
     """
-    comparison, ax = require(comparison, "mean_margin_shift", kind="comparison"), style.axes(ax)
+    comparison, ax = current(comparison, "mean_margin_shift", kind="comparison"), style.axes(ax)
     band(ax, comparison["layer"], bounds(comparison, "mean_margin_shift"), None, color=style.BLUE)
     return finish(ax, "Margin after − before (logits)", zero=True)
 
@@ -108,7 +109,7 @@ def span_effects(result: xr.Dataset, *, ax: Axes | None = None) -> Axes:
     Example:
         >>> ax = tlt.plot.span_effects(tlt.span_effects(model, prompts[:4]))
     """
-    result = require(result, kind="span_effects")
+    result = current(result, kind="span_effects")
     result = result.sortby("role_mean")
     roles, estimate, rng = result["role"].values, bounds(result, "role_mean"), np.random.default_rng(0)
     ax = style.axes(ax, (6.4, 1.2 + 0.4 * len(roles)))
@@ -158,7 +159,7 @@ def label_preference(result: xr.Dataset, *, ax: Axes | None = None) -> Axes:
     Example:
         >>> ax = tlt.plot.label_preference(tlt.order_control(model, prompts[:4]))
     """
-    result, ax = require(result, kind="order_control"), style.axes(ax)
+    result, ax = current(result, kind="order_control"), style.axes(ax)
     estimate = 100 * bounds(result, "label_preference")
     for i, option in enumerate(result["option"].values):
         band(ax, result["layer"], estimate[..., i], literal(option), **line(None, i))

@@ -18,7 +18,8 @@ from ..analysis.regimes import stability
 from ..analysis.summary import readable, summary
 from ..errors import TrajectoryError, listing
 from ..results.atomic import refuse_existing, write_bytes
-from ..results.schema import FORMAT_VERSION, Array, require
+from ..results.schema import FORMAT_VERSION, Array
+from ..results.selection import require
 from . import style
 from .gallery import gallery, png
 

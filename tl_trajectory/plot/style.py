@@ -14,7 +14,8 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
 from ..errors import TrajectoryError
-from ..results.schema import Array, require
+from ..results.schema import Array
+from ..results.selection import require
 
 # Okabe and Ito's colours, which stay apart under colour blindness.
 BLUE, RED, SKY, ORANGE, GREEN, PINK, BLACK, GREY = (

@@ -20,7 +20,7 @@ from . import netcdf
 from .atomic import PARTIAL, write_bytes
 from .lazy import ShardedArray
 from .provenance import differences
-from .schema import FORMAT_VERSION, LARGE, Array, Variables, with_variables
+from .schema import FORMAT_VERSION, LARGE, SETUP, Array, Variables, with_variables
 
 ROW = "prompt_row"
 
@@ -42,7 +42,7 @@ def mismatches(stored: xr.Dataset, given: xr.Dataset) -> list[str]:
         detail = f"in one only: {listing(odd)}" if odd else "in another order"
         return [f"prompts: {len(old)} against {len(new)} ({detail})"]
     found = differences(stored.attrs, given.attrs)
-    for name, values in given.variables.items():
+    for name, values in given.drop_vars(SETUP, errors="ignore").variables.items():
         if name not in stored.variables or stored[name].shape != values.shape:
             found.append(f"{name}: changed")
         elif values.dims[:1] == ("prompt",) and not stored.variables[name].equals(values):

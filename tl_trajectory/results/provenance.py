@@ -14,6 +14,8 @@ from .schema import FORMAT_VERSION
 INCIDENTAL = frozenset(
     {"versions", "layout", "layout_reason", "device", "noise", "model", "revision", "format_version"}
 )
+# The first release did not record these, so they count only where both results have them.
+LATER = frozenset({"sizes"})
 
 
 @cache
@@ -35,7 +37,9 @@ def provenance(kind: str, source: xr.Dataset | None = None, **settings: Any) -> 
 
 def differences(first: Mapping[str, Any], second: Mapping[str, Any], names: Iterable[str] | None = None) -> list[str]:
     """One line for each attribute that differs; by default among all that affect the numbers."""
-    names = sorted((first.keys() | second.keys()) - INCIDENTAL) if names is None else names
+    if names is None:
+        unknown_to_one = LATER & (first.keys() ^ second.keys())
+        names = sorted((first.keys() | second.keys()) - INCIDENTAL - unknown_to_one)
     return [
         f"{name}: {str(first.get(name))[:200]} against {str(second.get(name))[:200]}"
         for name in names

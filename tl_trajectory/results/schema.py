@@ -15,8 +15,10 @@ FORMAT_VERSION = 1
 Array = NDArray[Any]
 # Variables by name, each as (dimensions, values). The first dimension is `prompt`.
 Variables = dict[str, tuple[tuple[str, ...], Array]]
+Result = xr.Dataset | xr.DataArray
 Layers = int | Iterable[int]
 
+SETUP = "setup_hash"
 # Read from a folder only when they are used.
 LARGE = frozenset(
     "state residual attention_output cross_attention_output mlp_output head_span_term attention_mass".split()
@@ -24,7 +26,7 @@ LARGE = frozenset(
 # A metadata field with one of these names is stored as ``meta_<name>``.
 RESERVED = LARGE | frozenset(
     """prompt layer option stage component axis hidden rank head span
-    text answer prompt_hash option_rank n_tokens n_cut position basis
+    text answer prompt_hash setup_hash within_noise option_rank n_tokens n_cut position basis
     score embedding_score stage_score margin drift boundary competitor correct prediction tied option_mass
     direct_term table_term mean_logit hidden_cosine logit_cosine centered_logit_cosine final_token final_lead
     top_token top_token_id top_probability entropy kl kl_to_last head_term head_rest""".split()
@@ -55,25 +57,6 @@ def variable(dims: tuple[str, ...], values: Array) -> xr.Variable:
 def with_variables(result: xr.Dataset, variables: Variables) -> xr.Dataset:
     """The result with these variables added."""
     return result.assign({name: variable(*item) for name, item in variables.items()})
-
-
-def require(result: xr.Dataset, *names: str, kind: str = "run") -> xr.Dataset:
-    """Check that a result is whole and has these variables; restore a dropped `prompt` dimension."""
-    found = result.attrs.get("kind") if isinstance(result, xr.Dataset) else type(result).__name__
-    if found != kind:
-        raise TrajectoryError(f"Expected a result of kind {kind!r}, but got {found or 'a Dataset without provenance'}.")
-    for name in names:
-        if name not in result.variables:
-            raise TrajectoryError(f"This {kind} has no {name!r}. {REMEDIES.get(name, '')}".strip())
-    if kind != "run":
-        return result
-    if not np.array_equal(result["layer"].values, np.arange(result.attrs["n_layers"])):
-        raise TrajectoryError("This run lacks some of its layers. Analyse the whole run, and select layers afterwards.")
-    if "prompt" not in result.dims:
-        result = result.expand_dims("prompt")
-    if result.sizes["prompt"] == 0:
-        raise TrajectoryError("This run has no prompts.")
-    return result.transpose("prompt", "layer", ...)
 
 
 def resolve_layers(layers: Layers, n_layers: int) -> tuple[int, ...]:
@@ -121,7 +104,7 @@ def column(values: Sequence[Any]) -> Array:
 
 
 def prompt_frame(
-    prompts: Sequence[Prompt], attrs: Mapping[str, Any], reserved: frozenset[str], with_metadata: bool
+    prompts: Sequence[Prompt], attrs: Mapping[str, Any], reserved: frozenset[str], metadata: bool
 ) -> xr.Dataset:
     """The part of a result that is known before the model runs."""
     variables: Variables = {
@@ -129,7 +112,7 @@ def prompt_frame(
         "answer": (("prompt",), objects(p.answer or "" for p in prompts)),
         "prompt_hash": (("prompt",), objects(map(prompt_hash, prompts))),
     }
-    fields = dict.fromkeys(name for prompt in prompts for name in prompt.meta if with_metadata)
+    fields = dict.fromkeys(name for prompt in prompts for name in prompt.meta if metadata)
     stored = [metadata_name(name, fields, reserved) for name in fields]
     for name, field in zip(stored, fields, strict=True):
         variables[name] = (("prompt",), column([p.meta.get(field) for p in prompts]))
@@ -140,3 +123,12 @@ def prompt_frame(
             row[[labels[option] for option in prompt.options]] = range(len(prompt.options))
         variables["option_rank"], coords["option"] = (("prompt", "option"), rank), objects(labels)
     return with_variables(xr.Dataset(coords=coords, attrs={**attrs, "metadata": stored}), variables)
+
+
+def with_metadata(result: xr.Dataset, run: xr.Dataset) -> xr.Dataset:
+    """A result that was derived from a run, with that run's metadata fields, so that it can be grouped too."""
+    fields = [name for name in run.attrs.get("metadata", ()) if name in run and run[name].dims == ("prompt",)]
+    taken = {*result.variables, *result.dims}
+    stored = {(f"meta_{name}" if name in taken else name): name for name in fields}
+    variables: Variables = {new: (("prompt",), run[old].values) for new, old in stored.items()}
+    return with_variables(result, variables).assign_attrs(metadata=list(stored))

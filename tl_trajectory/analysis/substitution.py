@@ -1,12 +1,11 @@
-"""The statistics of each experiment, which follow from its per-prompt results alone."""
+"""The statistics of `substitution_sweep`."""
 
 import numpy as np
 import xarray as xr
 
+from ..results.kind import Kind, with_intervals
 from ..results.schema import Array, Variables, objects, with_variables
-from .comparison import borderline, flip_statistics
-from .effects import span_statistics
-from .statistics import bootstrap, mean_interval, ratio, share_interval, with_bounds
+from .statistics import bootstrap, ratio, with_bounds
 
 PAIR_GROUPS = ("same_answer", "other_answer", "all", "control")
 AGREEMENT: tuple[str, ...] = (
@@ -19,17 +18,9 @@ AGREEMENT: tuple[str, ...] = (
 )
 
 
-def skip_statistics(result: xr.Dataset) -> xr.Dataset:
-    """Table 3's columns for each window."""
-    near = borderline(result["choice_margin"].values)
-    found = flip_statistics(
-        result["flipped"].values, result["choice_shift"].values, near, ("window",), result.attrs["seed"]
-    )
-    return with_variables(result, {"borderline": (("prompt",), near)} | found)
-
-
 def substitution_statistics(result: xr.Dataset) -> xr.Dataset:
     """Live against replayed shifts in each group of pairs. Intervals resample targets and sources."""
+    result = result.drop_dims("pairs", errors="ignore")
     kind, estimates, counts = result["pair"].values, [], []
     live, replayed = (np.nan_to_num(result[name].values) for name in ("live_shift", "replay_shift"))
     for group in PAIR_GROUPS:
@@ -67,29 +58,14 @@ def _agreement(live: Array, replayed: Array, inside: Array, seed: int) -> Array:
     return np.concatenate([statistic(np.ones((1, n)), np.ones((1, m))), bounds])
 
 
-def order_statistics(result: xr.Dataset) -> xr.Dataset:
-    """How often the choice and the regime survive every rotation, and each label's share of the lead by layer."""
-    exists, seed = result["choice"].values != "", result.attrs["seed"]
-    variables: Variables = {}
-    for name in ("choice", "regime"):
-        same = np.where(exists, result[name].values == result[name].values[:, :1], np.nan)[:, 1:]
-        always = np.nanmin(same, 1) == 1
-        variables[f"{name}_survives"] = (("prompt",), always)
-        variables |= with_bounds(f"same_{name}_always", (), share_interval(always))
-        variables |= with_bounds(f"same_{name}_share", (), mean_interval(np.nanmean(same, 1), seed))
-    variables |= with_bounds("label_preference", ("layer", "option"), mean_interval(result["lead_share"].values, seed))
-    return with_variables(result, variables)
-
-
-STATISTICS = {
-    "skip_sweep": skip_statistics,
-    "substitution_sweep": substitution_statistics,
-    "span_effects": span_statistics,
-    "order_control": order_statistics,
-}
-
-
-def with_statistics(result: xr.Dataset) -> xr.Dataset:
-    """An experiment's per-prompt results with their statistics; any other result as it is."""
-    kind = result.attrs["kind"]
-    return STATISTICS[kind](result) if kind in STATISTICS else result
+SUBSTITUTION_SWEEP = Kind(
+    "substitution_sweep",
+    rows=("pairs",),
+    details=(("prompt", "source"),),
+    figures=("substitution",),
+    variables=(*"source pairs pair live_shift replay_shift final_margin n_pairs".split(), *with_intervals(AGREEMENT)),
+    statistics=substitution_statistics,
+    over={"source": ("pair", "live_shift", "replay_shift")},
+    evidence=("final_margin",),
+    decided=("live_shift",),
+)

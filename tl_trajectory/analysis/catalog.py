@@ -1,0 +1,74 @@
+"""Finding a result's kind, and bringing its statistics in line with its prompts."""
+
+import pkgutil
+from functools import cache
+from importlib import import_module
+from pathlib import Path
+
+import xarray as xr
+
+from ..errors import TrajectoryError
+from ..results.kind import Kind
+from ..results.schema import Result
+from ..results.selection import require, require_distinct, require_one_setup, with_prompt_dimension
+
+
+@cache
+def kinds() -> dict[str, Kind]:
+    """Every kind that a module of this folder declares."""
+    names = [module.name for module in pkgutil.iter_modules([str(Path(__file__).parent)])]
+    modules = [import_module(f"{__package__}.{name}") for name in names]
+    return {item.name: item for module in modules for item in vars(module).values() if isinstance(item, Kind)}
+
+
+def kind_of(result: Result) -> Kind:
+    """The declaration of a result's kind."""
+    if not isinstance(result, xr.Dataset | xr.DataArray):
+        raise TrajectoryError(f"Expected a result, such as a run, but got a {type(result).__name__}.")
+    if result.attrs.get("kind") not in kinds():
+        raise TrajectoryError(
+            f"Expected a result, but this {type(result).__name__} has lost its provenance, or is of a kind that this "
+            "release does not know. Select from a result with .sel or .isel, which keep it."
+        )
+    return kinds()[result.attrs["kind"]]
+
+
+def with_statistics(result: xr.Dataset) -> xr.Dataset:
+    """An experiment's values for each prompt, with their statistics; any other result as it is."""
+    statistics = kind_of(result).statistics
+    return result if statistics is None else statistics(result)
+
+
+def restated(result: Result) -> xr.Dataset:
+    """A result whose statistics are those of the prompts that it holds now, after any selection or joining."""
+    kind = kind_of(result)
+    kind.check(result)
+    if kind.statistics is None:
+        return result.to_dataset().assign_attrs(result.attrs) if isinstance(result, xr.DataArray) else result
+    if "prompt" not in result.coords:
+        return kind.statistics(result)
+    result = _with_selected_dimensions(with_prompt_dimension(result), kind)
+    require_distinct(result)
+    require_one_setup(result)
+    chosen_rows = [dim for dim in kind.rows if dim in result.coords]
+    fresh = kind.statistics(result)
+    # Rows that the user selected away stay away.
+    return fresh.isel({dim: fresh.indexes[dim].isin(result.indexes[dim]) for dim in chosen_rows})
+
+
+def _with_selected_dimensions(result: Result, kind: Kind) -> Result:
+    """Where one window, span or source was selected, give its variables that dimension back."""
+    dims = dict.fromkeys(dim for table in (kind.rows, *kind.details) for dim in table)
+    for dim in (dim for dim in dims if dim in result.coords and dim not in result.dims):
+        if isinstance(result, xr.DataArray):
+            result = result.expand_dims(dim, -1)
+            continue
+        names = [name for name in kind.over.get(dim, ()) if name in result]
+        widened = {name: result[name].expand_dims(dim, -1) for name in names}
+        result = result.drop_vars([dim, *names]).assign(widened).assign_coords({dim: [result[dim].item()]})
+    return result
+
+
+def current(result: xr.Dataset, *names: str, kind: str) -> xr.Dataset:
+    """A result of this kind and with these variables, restated."""
+    return restated(require(result, *names, kind=kind))

@@ -1,0 +1,45 @@
+"""The declaration of a kind of result."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import xarray as xr
+
+Dims = tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Kind:
+    """All that storage, `summary` and the command line need to know of one kind of result.
+
+    Any module of `analysis` may declare one, at its top level.
+
+    Attributes:
+        name: What the result's ``attrs["kind"]`` says.
+        rows: The dimensions of the rows of its headline table.
+        details: Those of each further table.
+        figures: The functions of `tlt.plot` that draw it.
+        variables: Its own variables and dimensions, whose names a metadata field cannot take.
+        statistics: Adds all that follows from the values for each prompt. It runs again on a selection.
+        check: Refuses a selection that the result cannot follow.
+        over: For a dimension besides `prompt`, the variables of it that `statistics` reads.
+        evidence: Variables over `prompt` that are recomputed and compared before a folder is resumed.
+        decided: More of those, which jump at a tie and so are compared only in 32 bits or more.
+    """
+
+    name: str
+    rows: Dims = ()
+    details: tuple[Dims, ...] = ()
+    figures: tuple[str, ...] = ()
+    variables: tuple[str, ...] = ()
+    statistics: Callable[[Any], xr.Dataset] | None = None
+    check: Callable[[Any], None] = lambda result: None
+    over: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    evidence: tuple[str, ...] = ()
+    decided: tuple[str, ...] = ()
+
+
+def with_intervals(names: Iterable[str]) -> tuple[str, ...]:
+    """Each name, and those of its interval's ends."""
+    return tuple(name + end for name in names for end in ("", "_low", "_high"))
