@@ -85,3 +85,17 @@ def test_a_users_own_tables_are_not_replaced(call, tmp_path):
     (tmp_path / "summary.csv").write_text("mine")
     assert "already holds summary.csv" in call("trace {work} --out .", 1)
     assert (tmp_path / "summary.csv").read_text() == "mine"
+
+
+@pytest.mark.parametrize("has_record", [True, False])
+def test_overwriting_leaves_nothing_of_the_old_result(call, tmp_path, has_record):
+    def outputs(name):
+        return {path.name for pattern in ("*.csv", "figures/*") for path in (tmp_path / name).glob(pattern)}
+
+    call("order-control {work} --out out")
+    call("skip-sweep {work} --width 2 --out fresh")
+    (tmp_path / "out/figures/mine.png").write_text("mine")
+    if not has_record:  # as the first release left its folders
+        (tmp_path / "out/.outputs.json").unlink()
+    call("skip-sweep {work} --width 2 --out out --overwrite")
+    assert outputs("out") == outputs("fresh") | {"mine.png"}

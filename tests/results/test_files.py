@@ -12,7 +12,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import tl_trajectory as tlt
-from tl_trajectory.results.export import write_csv
+from tl_trajectory.results.export import as_csv
 from tl_trajectory.results.schema import column, with_variables
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -99,7 +99,7 @@ print(tlt.load({str(FIXTURES)!r} + "/probe_v1.nc").weight.shape, "torch" in sys.
 
 def test_csv_cannot_start_a_formula(tmp_path):
     cells = ["=1+1", " +x", "-x", "@x", "\tx", "a\r=b"]
-    write_csv(pd.DataFrame({"=h": cells, "n": -1.5}, index=pd.Index(cells, name="i")), tmp_path / "t.csv")
+    (tmp_path / "t.csv").write_bytes(as_csv(pd.DataFrame({"=h": cells, "n": -1.5}, index=pd.Index(cells, name="i"))))
     with (tmp_path / "t.csv").open(encoding="utf-8-sig", newline="") as file:
         rows = list(csv.reader(file))
     assert rows == [

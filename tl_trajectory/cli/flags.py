@@ -9,6 +9,8 @@ import click
 
 import tl_trajectory as tlt
 
+from .output import guard_folder
+
 Decorator = Callable[[Any], Any]
 Flags = dict[str, Any]
 
@@ -122,7 +124,6 @@ saving = together(
 )
 source = click.argument("run", type=Path)
 
-OUTPUTS = ("summary.csv", "prompt.csv", "layer.csv", "figures", "report.html")
 LOADING = ("device", "dtype", "revision", "device_map", "trust_remote_code")
 READING = """text choices options answer id answer_format where first limit stratify shuffle_options examples shots
 bad_rows encoding delimiter header sheet config split stream""".split()
@@ -143,13 +144,6 @@ def prompts_of(flags: Flags) -> "list[tlt.Prompt]":
     if data.startswith("sample:"):
         return tlt.sample_prompts(data.removeprefix("sample:"), **given)
     return tlt.read_prompts(data, **given)
-
-
-def guard_folder(out: Path, overwrite: bool) -> None:
-    """Keep tables and figures from replacing those of something else."""
-    ours = (out / "manifest.json").exists() or (out / "result.nc").exists()
-    if not (ours or overwrite) and (theirs := [out / name for name in OUTPUTS if (out / name).exists()]):
-        raise click.ClickException(f"{out} already holds {theirs[0].name}. Choose another folder, or pass --overwrite.")
 
 
 def work_of(flags: Flags) -> "tuple[str, list[tlt.Prompt], Flags]":

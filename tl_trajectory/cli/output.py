@@ -1,5 +1,8 @@
 """Printing tables, and writing a result's tables and figures to a folder."""
 
+import codecs
+import warnings
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -7,11 +10,11 @@ import click
 
 import tl_trajectory as tlt
 
-from .flags import guard_folder
-
 if TYPE_CHECKING:
     import pandas as pd
     import xarray as xr
+
+OUTPUTS = ("summary.csv", "prompt.csv", "layer.csv", "figures", "report.html")
 
 
 def show(table: "pd.DataFrame") -> None:
@@ -24,32 +27,71 @@ def show(table: "pd.DataFrame") -> None:
         click.echo(note + "\n")
 
 
+def files_of(result: "xr.Dataset", tables: "dict[str, pd.DataFrame]") -> dict[str, bytes]:
+    """A result's tables and figures, by their paths within its folder."""
+    from ..plot.gallery import gallery, png
+    from ..results.export import as_csv
+
+    files = {f"{name}.csv": as_csv(table) for name, table in tables.items()}
+    return files | {f"figures/{name}.png": png(figure) for name, figure in gallery(result)}
+
+
 def publish(result: "xr.Dataset", folder: Path | None, by: tuple[str, ...] = ()) -> None:
     """Print a result's headline table, and write all its tables and figures."""
     from ..analysis.summary import tables
-    from ..plot.gallery import gallery, write_figure
-    from ..results.export import write_csv
+    from ..results.outputs import write_outputs
 
     if "shard" in result.attrs:
         click.echo(f"Shard {result.attrs['shard']} is done. When all are, run: tl-trajectory merge {folder}")
         return
-    found = tables(result, by or None)
-    for name, table in found.items():
-        if name in ("summary", "effect_based", "control"):
-            show(table)
-        if folder:
-            write_csv(table, folder / f"{name}.csv")
+    all_tables = tables(result, by or None)
+    for name in ("summary", "effect_based", "control"):
+        if name in all_tables:
+            show(all_tables[name])
     if folder:
-        for name, figure in gallery(result):
-            write_figure(figure, folder / "figures" / f"{name}.png")
+        write_outputs(folder, files_of(result, all_tables))
         click.echo(f"Wrote {folder}")
+
+
+def guard_folder(out: Path, overwrite: bool) -> None:
+    """Keep tables and figures from replacing those of something else, or from staying beside a new result."""
+    from ..results.folder import RunFolder
+    from ..results.outputs import RECORD
+
+    folder = RunFolder(out)
+    present = [name for name in OUTPUTS if (out / name).exists()]
+    if not present or (out / RECORD).exists():
+        return
+    if folder.is_started() or folder.result.exists():
+        _record_released_outputs(out)
+    elif not overwrite:
+        raise click.ClickException(f"{out} already holds {present[0]}. Choose another folder, or pass --overwrite.")
+
+
+def _record_released_outputs(out: Path) -> None:
+    """The first release kept no record of its files, so they are found by the names that their result gives."""
+    from ..analysis.summary import tables
+    from ..plot.gallery import plots_of
+    from ..results.outputs import write_outputs
+
+    summary = out / "summary.csv"
+    if not (summary.is_file() and summary.read_bytes().startswith(codecs.BOM_UTF8)):
+        return  # the user wrote these, not the command line
+    with suppress(tlt.TrajectoryError), warnings.catch_warnings(action="ignore"):
+        earlier = tlt.load(out)
+        names = [*(f"{name}.csv" for name in tables(earlier)), *(f"figures/{name}.png" for name in plots_of(earlier))]
+        write_outputs(out, {name: (out / name).read_bytes() for name in names if (out / name).is_file()})
 
 
 def save_and_publish(result: "xr.Dataset", out: Path | None, overwrite: bool) -> None:
     """Store an analysis as ``result.nc``, and publish it."""
+    from ..results.folder import RunFolder
+    from ..results.outputs import remove_outputs
+
     if out:
-        if (out / "manifest.json").exists():
+        if RunFolder(out).is_started():
             raise click.ClickException(f"{out} holds a run. Give the analysis a folder of its own.")
         guard_folder(out, overwrite)
         tlt.save(result, out / "result.nc", overwrite=overwrite)
+        remove_outputs(out)
     publish(result, out)

@@ -8,7 +8,7 @@ import click
 import tl_trajectory as tlt
 
 from . import flags
-from .output import publish, show
+from .output import guard_folder, publish, show
 
 
 @click.command()
@@ -59,12 +59,15 @@ def trace(
 @flags.loading
 def demo(model: str, out: Path | None, limit: int | None, overwrite: bool, **load: Any) -> None:
     """Trace the built-in, model-written questions; write the run, figures and a report."""
+    from ..results.outputs import write_outputs
+
     out = out or Path("demo-output") / Path(model).name
-    flags.guard_folder(out, overwrite)
+    guard_folder(out, overwrite)
     prompts = tlt.sample_prompts(limit=limit, stratify="subject" if limit else None)
     run = tlt.trace(model, prompts, out=out, overwrite=overwrite, load=flags.take(load, flags.LOADING))
     publish(run, out)
-    click.echo(f"Open {tlt.report(run, out / 'report.html', overwrite=True).path}")
+    write_outputs(out, {"report.html": tlt.report(run).html.encode("utf-8", "backslashreplace")})
+    click.echo(f"Open {out / 'report.html'}")
 
 
 @click.command()
@@ -72,6 +75,7 @@ def demo(model: str, out: Path | None, limit: int | None, overwrite: bool, **loa
 @click.option("--out", type=Path, help="Where the shards of several folders are joined.")
 def merge(folders: tuple[Path, ...], out: Path | None) -> None:
     """Join the work of jobs that ran with --shard."""
+    guard_folder(out or folders[0], overwrite=False)
     publish(tlt.merge(folders, out), out or folders[0])
 
 

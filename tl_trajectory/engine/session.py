@@ -204,6 +204,8 @@ class Session:
             noise=self.wiring.noise,
             **settings,
         )
+        if self.options.out or self.options.workers:
+            attrs["weights_checksum"] = net.checksum
         counts = {"n_tokens": self.lengths(), "n_cut": [e.n_cut for e in self.encoded]}
         counts["position"] = [e.position for e in self.encoded]
         frame = with_setup(prompt_frame(self.prompts, attrs, RESERVED.union(reserved), with_metadata))

@@ -19,11 +19,11 @@ from ..models.network import Network
 from ..models.options import single_token
 from ..models.tokens import Encoder
 from ..prompts.prompt import Prompts, as_prompts
-from ..results.folder import fill
-from ..results.schema import Array, Variables
-from .execute import Outline, Task, Tick, execute
+from ..results.schema import Array, Variables, fill
+from ..work.tasks import Outline, Task, Tick
 from .options import Options
 from .readout import KEEP, Readout
+from .running import run_task
 from .session import Session
 
 Vocabulary = int | Iterable[int | str] | None
@@ -102,7 +102,7 @@ def trace(
 
         return Task(Outline(frame, session.order(), session.lengths(), readout.bytes_per_prompt()), compute)
 
-    return execute(model, settings, build)
+    return run_task(model, settings, build)
 
 
 def as_keep(keep: str | Iterable[str]) -> list[str]:

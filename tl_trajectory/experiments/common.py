@@ -5,11 +5,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from ..edits.plan import Job
-from ..engine.execute import Tick
 from ..engine.session import Session
 from ..errors import TrajectoryError
 from ..prompts.prompt import Prompt
 from ..results.schema import Array
+from ..work.tasks import Tick
 
 
 def require_options(prompts: Sequence[Prompt], what: str) -> None:

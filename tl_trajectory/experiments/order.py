@@ -9,14 +9,15 @@ from ..analysis.margins import Contest, best
 from ..analysis.order import ORDER_CONTROL
 from ..analysis.regimes import FLOOR, checked_tail, settle
 from ..edits.plan import Job
-from ..engine.execute import Outline, Task, Tick, execute
 from ..engine.options import Options
 from ..engine.passes import Read, Request
+from ..engine.running import run_task
 from ..engine.scores import by_label
 from ..engine.session import Session
 from ..prompts.prompt import Prompts, as_prompts
 from ..prompts.spans import rotate_options
 from ..results.schema import Array, Variables
+from ..work.tasks import Outline, Task, Tick
 from .common import require_options
 
 
@@ -92,4 +93,4 @@ def order_control(
         size = int(counts.max()) * 100 + 8 * n_layers * len(session.groups)
         return Task(Outline(frame, session.order(), session.lengths() * counts, size), compute)
 
-    return execute(model, settings, build)
+    return run_task(model, settings, build)

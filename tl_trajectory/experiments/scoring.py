@@ -11,9 +11,9 @@ import xarray as xr
 
 from ..analysis.probing import PROBE_SCORES, Linear
 from ..edits.base import Edit, as_edits
-from ..engine.execute import Outline, Task, Tick, execute
 from ..engine.options import Options
 from ..engine.passes import Read, Request
+from ..engine.running import run_task
 from ..engine.session import Session
 from ..errors import TrajectoryError
 from ..models.basis import basis_of
@@ -21,6 +21,7 @@ from ..prompts.prompt import Prompts, as_prompts
 from ..results.provenance import differences
 from ..results.schema import Array, Variables
 from ..results.selection import require
+from ..work.tasks import Outline, Task, Tick
 
 
 def apply_probe(
@@ -70,4 +71,4 @@ def apply_probe(
         )
         return Task(outline, compute)
 
-    return execute(model, settings, build)
+    return run_task(model, settings, build)

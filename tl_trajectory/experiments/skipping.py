@@ -13,15 +13,17 @@ from ..analysis.geometry import aggregate
 from ..analysis.skipping import SKIP_SWEEP
 from ..edits.base import Edit, as_edits
 from ..edits.plan import Job
-from ..engine.execute import Outline, Task, Tick, execute, loaded
 from ..engine.options import Options
 from ..engine.passes import Captured
+from ..engine.running import loaded, run_task
 from ..engine.session import Session
 from ..engine.trace import trace
 from ..errors import TrajectoryError, check_choice, check_count
 from ..prompts.prompt import Prompts, as_prompts
-from ..results.folder import fill
-from ..results.schema import Array, Variables, as_integers, with_variables
+from ..results.folder import RunFolder
+from ..results.schema import Array, Variables, as_integers, fill, with_variables
+from ..results.writer import refuse_foreign
+from ..work.tasks import Outline, Task, Tick
 
 
 def skip_sweep(
@@ -71,6 +73,8 @@ def skip_sweep(
     if asked == "paper" and run is None:
         if settings.shard:
             raise TrajectoryError("All shards must use the same windows. Trace the prompts first, and pass run=.")
+        if settings.out is not None:
+            refuse_foreign(RunFolder(settings.out))
         if not settings.workers:
             model, options = loaded(model, settings), options | {"load": None}
             settings = Options.of(options)
@@ -107,7 +111,7 @@ def skip_sweep(
 
         return Task(Outline(frame, session.order(), session.lengths() * len(starts), 9 * len(starts) + 20), compute)
 
-    return execute(model, settings, build)
+    return run_task(model, settings, build)
 
 
 def _marked_windows(run: xr.Dataset, width: int, center: bool) -> dict[str, list[int]]:

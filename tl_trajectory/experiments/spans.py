@@ -11,14 +11,15 @@ from ..analysis.effects import SPAN_EFFECTS, THRESHOLD, span_role
 from ..analysis.margins import Contest
 from ..edits.plan import Job
 from ..edits.structure import without_span
-from ..engine.execute import Outline, Task, Tick, execute
 from ..engine.options import Options
+from ..engine.running import run_task
 from ..engine.session import Session
 from ..errors import TrajectoryError, check_choice, listing, warn
 from ..models.tokens import Encoded
 from ..prompts.prompt import Prompt, Prompts, as_prompts
 from ..prompts.spans import split_sentences
 from ..results.schema import Array, Variables, objects, with_variables
+from ..work.tasks import Outline, Task, Tick
 from .common import final_scores, require_options
 
 
@@ -97,7 +98,7 @@ def span_effects(
         cost = session.lengths() * np.array([1 + len(found) for found in chosen])
         return Task(Outline(frame, session.order(), cost, 70 * len(names) + 20), compute)
 
-    return execute(model, settings, build)
+    return run_task(model, settings, build)
 
 
 def _chosen(session: Session, encoded: Encoded, asked: list[str] | None, by_sentence: bool) -> list[str]:

@@ -14,14 +14,14 @@ from ..analysis.replay import PAIRINGS, pair_up, require_some
 from ..analysis.substitution import SUBSTITUTION_SWEEP
 from ..edits.activations import Ablate
 from ..edits.plan import Job
-from ..engine.execute import Outline, Task, Tick, execute
 from ..engine.options import Options
 from ..engine.readout import Readout
+from ..engine.running import run_task
 from ..engine.session import Session
 from ..errors import TrajectoryError, check_choice
 from ..prompts.prompt import Prompt, Prompts, as_prompts, digest, prompt_hash
-from ..results.folder import fill
-from ..results.schema import Array, Layers, Variables, objects, with_variables
+from ..results.schema import Array, Layers, Variables, fill, objects, with_variables
+from ..work.tasks import Outline, Task, Tick
 from .common import require_options
 
 
@@ -120,7 +120,7 @@ def substitution_sweep(
 
         return Task(Outline(frame, session.order(), session.lengths() + paired.sum(1), 70 * len(donors) + 20), compute)
 
-    return execute(model, settings, build)
+    return run_task(model, settings, build)
 
 
 def _listed(prompts: Prompts) -> list[Prompt]:

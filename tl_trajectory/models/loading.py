@@ -3,9 +3,9 @@
 import logging
 import warnings
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, redirect_stdout
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -21,11 +21,16 @@ DTYPES = ("float32", "bfloat16", "float16", "float64")
 
 @dataclass(frozen=True)
 class Origin:
-    """Where a model came from."""
+    """Where a model came from.
+
+    Attributes:
+        arguments: What `load_model` needs to load the same again, besides a device and a dtype.
+    """
 
     name: str
     revision: str | None = None
     trust_remote_code: bool = False
+    arguments: Mapping[str, Any] = field(default_factory=dict, repr=False)
 
 
 _origins: weakref.WeakKeyDictionary[Any, Origin] = weakref.WeakKeyDictionary()
@@ -110,7 +115,10 @@ def load_model(
             f"Could not load the model {name!r}: {reason}\nGive a Hugging Face name, such as openai-community/gpt2, "
             "or a folder with a config.json, of a family that TransformerLens supports."
         ) from error
-    _origins[model] = Origin(name, _commit(name, revision), trust_remote_code)
+    commit = _commit(name, revision)
+    _origins[model] = Origin(
+        name, commit, trust_remote_code, {"revision": commit, "trust_remote_code": trust_remote_code}
+    )
     return model.eval()
 
 

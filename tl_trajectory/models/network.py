@@ -2,8 +2,11 @@
 
 import hashlib
 import inspect
+import threading
+import weakref
+import zlib
 from collections.abc import Iterable
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import cached_property
 from typing import Any
 
@@ -18,6 +21,18 @@ from .loading import has_hooked_transformer, origin_of
 def tensor_bytes(tensor: Tensor) -> bytes:
     """A tensor's values, the same on every device."""
     return tensor.detach().contiguous().cpu().view(torch.uint8).numpy().tobytes()
+
+
+_turns: "weakref.WeakKeyDictionary[Any, threading.RLock]" = weakref.WeakKeyDictionary()
+_new_turn = threading.Lock()
+
+
+def turn_on(model: Any) -> AbstractContextManager[Any]:
+    """A lock for one model. Hooks are state of the model, so threads that use it must take turns."""
+    if not isinstance(model, nn.Module):
+        return nullcontext()
+    with _new_turn:
+        return _turns.setdefault(model, threading.RLock())
 
 
 class Network:
@@ -143,3 +158,12 @@ class Network:
             bits = weights.view(torch.int16 if weights.itemsize > 1 else torch.int8)
             parts += [weights[:: max(1, len(weights) // 257)], bits.sum(0, keepdim=True, dtype=bits.dtype)]
         return hashlib.sha256(tensor_bytes(torch.cat([p.to(self.device).float() for p in parts]))).hexdigest()[:16]
+
+    @cached_property
+    def checksum(self) -> str:
+        """A CRC of every weight. It is slower than the fingerprint, in whose sum changes can cancel."""
+        crc = 0
+        for weights in (p.detach().flatten() for p in self.model.parameters() if p.device.type != "meta"):
+            for part in weights.split(1 << 24):
+                crc = zlib.crc32(part.cpu().view(torch.uint8).numpy(), crc)
+        return f"{crc:08x}"

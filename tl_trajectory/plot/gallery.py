@@ -4,7 +4,6 @@ import io
 from collections.abc import Callable, Iterator
 from functools import partial
 from importlib import import_module
-from pathlib import Path
 from typing import Any
 
 import matplotlib.pyplot as plt
@@ -16,7 +15,6 @@ from ..analysis.catalog import kind_of
 from ..analysis.decomposition import decompose, has_terms
 from ..analysis.geometry import aggregate
 from ..analysis.regimes import regimes
-from ..results.atomic import write_bytes
 from . import decisions, geometry, interventions, text
 
 Plots = dict[str, Callable[[], Any]]
@@ -38,11 +36,12 @@ def _of_run(run: xr.Dataset) -> Plots:
     if "top_token" in run:
         plots["first_top_tokens"] = partial(text.top_tokens, first)
     if "state" in run and run.sizes["prompt"] > 1 and run.sizes["layer"] > 2:
-        plots |= _plots(aggregate(run), maps=("cosine",))
+        plots |= plots_of(aggregate(run), maps=("cosine",))
     return plots
 
 
-def _plots(result: xr.Dataset, maps: tuple[str, ...] = tuple(geometry.MAPS)) -> Plots:
+def plots_of(result: xr.Dataset, maps: tuple[str, ...] = tuple(geometry.MAPS)) -> Plots:
+    """By name, a function that draws each figure."""
     kind = result.attrs["kind"]
     if kind == "run":
         return _of_run(result)
@@ -62,7 +61,7 @@ def _plots(result: xr.Dataset, maps: tuple[str, ...] = tuple(geometry.MAPS)) -> 
 
 def gallery(result: xr.Dataset) -> Iterator[tuple[str, Figure]]:
     """Each figure by name. They are closed, so a notebook does not show them."""
-    for name, plot in _plots(result).items():
+    for name, plot in plots_of(result).items():
         figure = np.ravel(plot())[0].figure
         plt.close(figure)
         yield name, figure
@@ -73,8 +72,3 @@ def png(figure: Figure, dpi: int = 160) -> bytes:
     buffer = io.BytesIO()
     figure.savefig(buffer, format="png", dpi=dpi)
     return buffer.getvalue()
-
-
-def write_figure(figure: Figure, path: Path) -> None:
-    """Store a figure."""
-    write_bytes(path, png(figure))

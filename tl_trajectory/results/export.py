@@ -1,11 +1,8 @@
 """Tables for spreadsheets."""
 
-from pathlib import Path
 from typing import Any
 
 import pandas as pd
-
-from .atomic import write_bytes
 
 
 def _as_text(cell: Any) -> Any:
@@ -15,7 +12,7 @@ def _as_text(cell: Any) -> Any:
     return "'" + cell if starts_formula else cell
 
 
-def write_csv(table: pd.DataFrame, path: Path) -> None:
-    """Write a table and its index. Text that would start a formula gets a leading apostrophe."""
+def as_csv(table: pd.DataFrame) -> bytes:
+    """A table and its index. Text that would start a formula gets a leading apostrophe."""
     safe = table.reset_index().astype(object).map(_as_text).rename(columns=_as_text)
-    write_bytes(path, safe.to_csv(index=False, lineterminator="\r\n").encode("utf-8-sig", "backslashreplace"))
+    return safe.to_csv(index=False, lineterminator="\r\n").encode("utf-8-sig", "backslashreplace")

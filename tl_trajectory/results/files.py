@@ -47,7 +47,7 @@ def load(path: str | Path) -> Any:
     if not path.exists():
         raise TrajectoryError(f"{path} does not exist.")
     folder = RunFolder(path)
-    if folder.result.is_file() and not (folder.manifest.exists() or folder.shards()):  # an analysis from the CLI
+    if folder.result.is_file() and not (folder.is_started() or folder.shards()):  # an analysis from the CLI
         path = folder.result
     elif path.is_dir():
         result: xr.Dataset = folder.assemble()

@@ -16,7 +16,7 @@ from .schema import Array
 class ShardedArray(xr.backends.BackendArray):
     """Row i is row ``rows[i]`` of the file ``paths[shards[i]]``."""
 
-    def __init__(self, name: str, like: xr.Variable, paths: Sequence[Path], shards: Array, rows: Array) -> None:
+    def __init__(self, name: str, like: Array, paths: Sequence[Path], shards: Array, rows: Array) -> None:
         self.name, self.paths, self.shards, self.rows = name, [path.resolve() for path in paths], shards, rows
         self.shape, self.dtype = (len(rows), *like.shape[1:]), like.dtype
 

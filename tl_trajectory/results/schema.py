@@ -132,3 +132,11 @@ def with_metadata(result: xr.Dataset, run: xr.Dataset) -> xr.Dataset:
     stored = {(f"meta_{name}" if name in taken else name): name for name in fields}
     variables: Variables = {new: (("prompt",), run[old].values) for new, old in stored.items()}
     return with_variables(result, variables).assign_attrs(metadata=list(stored))
+
+
+def fill(whole: Variables, n: int, rows: Array | list[int], part: Variables) -> None:
+    """Copy some rows into variables of `n` rows, which are made on first use."""
+    for name, (dims, values) in part.items():
+        if name not in whole:
+            whole[name] = (dims, np.zeros((n, *values.shape[1:]), values.dtype))
+        whole[name][1][rows] = values

@@ -9,36 +9,33 @@ import time
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
-import torch
-
-from ..errors import TrajectoryError, warn
-from ..models.loading import load_model, origin_of
-from ..models.network import Network
-from ..results.folder import mismatches
+from ..errors import TrajectoryError, TrajectoryWarning, warn
+from ..results.sameness import mismatches
 from ..results.schema import Array, Variables
-from .execute import Chunks, Outline, Task, Tick
-from .options import Options
+from .placement import Needs, place
+from .tasks import Chunks, Outline, Task, Tick
 
 RETRIES = 3
+
+# Makes a worker's task, given its number of threads.
+Setup = Callable[[int], Task]
 
 
 class Worker:
     """One model and its task. Ray makes it anew if its process dies."""
 
-    def __init__(self, name: str, load: dict[str, Any], build: Callable[[Any], Task], threads: int) -> None:
-        self.name, self.load, self.build = name, load, build
+    def __init__(self, setup: Setup, threads: int) -> None:
+        self.setup, self.threads = setup, threads
         self.task: Task | None = None
         self.notes: list[str] = []
-        torch.set_num_threads(threads)
 
     def _task(self) -> Task:
         if self.task is None:
             with warnings.catch_warnings(record=True) as caught:
-                self.task = self.build(load_model(self.name, **self.load))
-            self.notes = [str(item.message) for item in caught if item.category.__name__ == "TrajectoryWarning"]
+                self.task = self.setup(self.threads)
+            self.notes = [str(item.message) for item in caught if issubclass(item.category, TrajectoryWarning)]
         return self.task
 
     def outline(self) -> tuple[Outline, list[str]]:
@@ -93,55 +90,32 @@ class RayPool:
 
 
 @contextmanager
-def ray_pool(model: Any, options: Options, build: Callable[[Any], Task]) -> Iterator[RayPool]:
+def ray_pool(setup: Setup, needs: Needs) -> Iterator[RayPool]:
     """Workers on the cluster that Ray is connected to or that ``RAY_ADDRESS`` names; else on a new local one."""
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     try:
         import ray
     except ImportError:
         raise TrajectoryError("workers= needs Ray. Install it with `pip install ray`.") from None
-    name, load, weights = _recipe(model, options)
-    count, ours, actors = options.workers or 1, not ray.is_initialized(), []
-    if ours:
-        local = {} if "RAY_ADDRESS" in os.environ else {"address": "local", "include_dashboard": False}
-        ray.init(logging_level=logging.ERROR, log_to_driver=False, **local)
+    connects = not ray.is_initialized()
+    is_private = connects and "RAY_ADDRESS" not in os.environ
+    if connects:
+        address = {"address": "local", "include_dashboard": False} if is_private else {}
+        ray.init(logging_level=logging.ERROR, log_to_driver=False, **address)
+    actors: list[Any] = []
     try:
-        resources = ray.cluster_resources()
-        gpus = 0 if load.get("device") == "cpu" else resources.get("GPU", 0)
-        if 0 < gpus < count:
-            raise TrajectoryError(f"workers={count} needs a GPU each, but the cluster has {gpus:.0f}.")
-        cpus = min(node["Resources"].get("CPU", 0) or 1 for node in ray.nodes() if node["Alive"])
-        per_node = -(-count // sum(node["Alive"] for node in ray.nodes()))
-        remote: Any = ray.remote(
-            num_cpus=0,
-            num_gpus=gpus // count if "device_map" in load else min(gpus, 1),
-            max_restarts=RETRIES,
-            max_task_retries=RETRIES,
-            scheduling_strategy="SPREAD",
-        )(Worker)
-        actors += [remote.remote(name, load, build, max(1, int(cpus // per_node))) for _ in range(count)]
+        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+        share = place(needs, nodes, may_grow=not is_private)
+        restarts = {"max_restarts": RETRIES, "max_task_retries": RETRIES}
+        remote: Any = ray.remote(num_cpus=0, num_gpus=share.gpus, scheduling_strategy="SPREAD", **restarts)(Worker)
+        # Ray drops a large argument once the actor is made, and then cannot restart it, unless it is held here.
+        held = ray.put(setup)
+        actors += [remote.remote(held, share.threads) for _ in range(needs.workers)]
         for actor in actors:  # so that all load their models at once
             actor.outline.remote()
-        pool = RayPool(ray, actors)
-        if weights not in (None, pool.outline.frame.attrs["weights"]):
-            raise TrajectoryError(
-                f"Workers load {name!r} anew, but this model's weights differ. Save it, and pass that folder."
-            )
-        yield pool
+        yield RayPool(ray, actors)
     finally:
         for actor in actors:
             ray.kill(actor)
-        if ours:
+        if connects:
             ray.shutdown()
-
-
-def _recipe(model: Any, options: Options) -> tuple[str, dict[str, Any], str | None]:
-    """How a worker loads the model, and the weights that it must find."""
-    load, weights = dict(options.load or {}), None
-    if not isinstance(model, str | Path):
-        net, origin = Network(model, options.stack), origin_of(model)
-        if net.user_hooks():
-            raise TrajectoryError("Hooks on the model cannot be sent to workers. Pass them as tlt.Hook edits.")
-        model, weights = origin.name, net.fingerprint
-        load = {"dtype": net.dtype, "revision": origin.revision, "trust_remote_code": origin.trust_remote_code} | load
-    return str(Path(model).resolve() if Path(model).exists() else model), load, weights

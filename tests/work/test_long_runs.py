@@ -1,7 +1,6 @@
 """Run folders, resuming, shards and Ray."""
 
 import errno
-import os
 import shutil
 import signal
 import subprocess
@@ -15,9 +14,8 @@ import pytest
 from oracle import close, same_numbers
 
 import tl_trajectory as tlt
-from tl_trajectory.engine import execute
-from tl_trajectory.engine.passes import Runner
 from tl_trajectory.results.folder import RunFolder
+from tl_trajectory.work import tasks
 
 KEEP = ("states", "vocabulary")
 EXPERIMENTS = {
@@ -32,7 +30,7 @@ EXPERIMENTS = {
 
 @pytest.fixture(autouse=True)
 def _small_shards(monkeypatch):
-    monkeypatch.setattr(execute, "CHUNK_PROMPTS", 6)
+    monkeypatch.setattr(tasks, "CHUNK_PROMPTS", 6)
 
 
 def shards(path):
@@ -57,10 +55,13 @@ def test_a_folder_equals_memory_and_is_read_lazily(model, prompts, run, tmp_path
     same_numbers(tlt.load(tlt.save(found, tmp_path / "one.nc")), run)
 
 
-def test_a_finished_folder_does_nothing(model, prompts, tmp_path, monkeypatch):
-    first = tlt.trace(model, prompts, out=tmp_path)
-    monkeypatch.setattr(Runner, "run", None)
-    assert tlt.trace(model, prompts, out=tmp_path, batch_size=3).identical(first)
+def test_a_finished_folder_computes_only_a_few_prompts(model, prompts, tmp_path):
+    calls = []
+    count = tlt.Hook("blocks.0.hook_mlp_out", lambda x, hook: calls.append(1), position="decision")
+    first = tlt.trace(model, prompts, edits=count, out=tmp_path)
+    calls.clear()
+    assert tlt.trace(model, prompts, edits=count, out=tmp_path, batch_size=3).identical(first)
+    assert len(calls) == 4
 
 
 def test_other_work_is_refused_by_name(model, load, prompts, tmp_path):
@@ -96,8 +97,8 @@ def test_other_work_is_refused_by_name(model, load, prompts, tmp_path):
 def test_sigkill_at_several_points(folder, model, prompts, run, tmp_path):
     script = f"""
 import time, tl_trajectory as tlt
-from tl_trajectory.engine import execute
-execute.CHUNK_PROMPTS = 1
+from tl_trajectory.work import tasks
+tasks.CHUNK_PROMPTS = 1
 prompts = tlt.sample_prompts(limit=40, stratify="subject", template=tlt.Template("Pick."))
 tlt.trace({folder("llama")!r}, prompts, keep={KEEP}, out={str(tmp_path)!r})
 """
@@ -154,8 +155,15 @@ def test_one_edited_weight_is_other_work(folder, prompts, tmp_path):
 
 def test_a_second_writer_is_refused(model, prompts, tmp_path):
     tlt.trace(model, prompts, out=tmp_path, shard=(0, 2))
-    script = "import sys\nfrom tl_trajectory.results.folder import RunFolder\nf = RunFolder(sys.argv[1])\n"
-    script += "with f.writing(f.frame(), part=(0, 2)):\n    print(flush=True)\n    input()"
+    script = """
+import contextlib, sys
+from tl_trajectory.results import folder, writer
+with contextlib.ExitStack() as stack:
+    with writer.claimed(folder.RunFolder(sys.argv[1]), (0, 2), until=stack):
+        pass
+    print(flush=True)
+    input()
+"""
     with subprocess.Popen(
         [sys.executable, "-c", script, tmp_path], stdin=subprocess.PIPE, stdout=subprocess.PIPE
     ) as writer:
@@ -195,40 +203,12 @@ def test_experiments_resume_and_merge(model, prompts, tmp_path, name):
 
 
 def test_chunks_keep_to_their_time(run):
-    chunks = execute.Chunks(execute.Outline(run, np.arange(99), np.full(99, 100), 1), np.arange(99), True, 100)
+    chunks = tasks.Chunks(tasks.Outline(run, np.arange(99), np.full(99, 100), 1), np.arange(99), True, 100)
     chunks.most, seconds = 99, []
     while (rows := chunks.take()) is not None:
         seconds.append(len(rows) * 2.0)
         chunks.took(rows, seconds[-1])
     assert sum(seconds) == 198 and 10 < max(seconds) <= 15
-
-
-def test_ray_equals_one_process_also_when_a_worker_dies(folder, model, prompts, run, tmp_path, monkeypatch):
-    monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # on any system, this keeps Ray on loopback
-    monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
-    import ray
-
-    marker, driver = str(tmp_path / "died"), os.getpid()
-
-    def die_once(x, hook):
-        (Path(marker).parent / f"pid{os.getpid()}").touch()
-        if os.getpid() != driver and len(list(Path(marker).parent.glob("out/shards/*.nc"))) >= 2:
-            try:
-                Path(marker).touch(exist_ok=False)
-            except FileExistsError:
-                return
-            os.kill(os.getpid(), signal.SIGKILL)
-
-    ray.init(address="local", num_cpus=2, include_dashboard=False, log_to_driver=False)
-    try:
-        assert ray.util.get_node_ip_address() == "127.0.0.1"
-        edit = tlt.Hook("blocks.0.hook_mlp_out", die_once, position="decision")
-        tlt.trace(folder("llama"), prompts, keep=KEEP, edits=edit, out=tmp_path / "out", workers=2)
-        assert Path(marker).exists() and len(list(tmp_path.glob("pid*"))) == 3
-        same_numbers(tlt.load(tmp_path / "out"), run)
-        same_numbers(tlt.span_effects(model, prompts[:6], workers=1), tlt.span_effects(model, prompts[:6]))
-    finally:
-        ray.shutdown()
 
 
 @pytest.mark.parametrize("name", [*EXPERIMENTS, "trace"])

@@ -1,0 +1,83 @@
+"""Workers, on a local cluster and on described ones."""
+
+import os
+import signal
+from pathlib import Path
+
+import pytest
+from oracle import same_numbers
+
+import tl_trajectory as tlt
+from tl_trajectory.engine.options import Options
+from tl_trajectory.engine.running import worker_recipe
+from tl_trajectory.work import tasks
+from tl_trajectory.work.placement import Needs, Share, place
+
+
+def test_ray_equals_one_process_also_when_a_worker_dies(folder, model, prompts, tmp_path, monkeypatch):
+    monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # on any system, this keeps Ray on loopback
+    monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
+    monkeypatch.setattr(tasks, "CHUNK_PROMPTS", 200)
+    import ray
+
+    # So many that Ray sends them through its object store, from which a restarted worker must get them again.
+    many = [
+        tlt.Prompt(f"{i} is what? " + "=" * (i % 7), ["A", "B"], "A", meta={"note": f"{i:99}"}) for i in range(2000)
+    ]
+    marker, driver = str(tmp_path / "died"), os.getpid()
+
+    def die_once(x, hook):
+        if os.getpid() == driver:
+            return
+        (Path(marker).parent / f"pid{os.getpid()}").touch()
+        if len(list(Path(marker).parent.glob("out/shards/*.nc"))) >= 2:
+            try:
+                Path(marker).touch(exist_ok=False)
+            except FileExistsError:
+                return
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    ray.init(address="local", num_cpus=2, include_dashboard=False, log_to_driver=False)
+    try:
+        assert ray.util.get_node_ip_address() == "127.0.0.1"
+        edit = tlt.Hook("blocks.0.hook_mlp_out", die_once, position="decision")
+        tlt.trace(folder("llama"), many, edits=edit, out=tmp_path / "out", workers=2)
+        assert Path(marker).exists() and len(list(tmp_path.glob("pid*"))) == 3
+        same_numbers(tlt.load(tmp_path / "out"), tlt.trace(model, many, edits=edit))
+        same_numbers(tlt.span_effects(model, prompts[:6], workers=1), tlt.span_effects(model, prompts[:6]))
+    finally:
+        ray.shutdown()
+
+
+HEAD, FOUR_GPUS = {"CPU": 2}, {"CPU": 32, "GPU": 4}
+MAC = {"CPU": 8, "GPU": 1, "accelerator_type:M3-Max": 1}
+
+
+@pytest.mark.parametrize(
+    ("needs", "nodes", "wanted"),
+    [
+        (Needs(1, None, True), [HEAD, FOUR_GPUS, FOUR_GPUS], Share(4, 32)),  # not the cluster's 8
+        (Needs(3, None, True), [HEAD, FOUR_GPUS, FOUR_GPUS], Share(2, 16)),
+        (Needs(8, None, False), [HEAD, FOUR_GPUS, FOUR_GPUS], Share(1, 8)),
+        (Needs(8, "cpu", False), [FOUR_GPUS], Share(0, 4)),
+        (Needs(4, None, False), [MAC], Share(0, 2)),
+        (Needs(1, None, False), [{"CPU": 8, "GPU": 1, "accelerator_type:M60": 1}], Share(1, 8)),
+    ],
+)
+def test_each_workers_share(needs, nodes, wanted):
+    assert place(needs, nodes, may_grow=False) == wanted
+
+
+def test_a_cluster_that_has_no_gpu_yet():
+    with pytest.warns(tlt.TrajectoryWarning, match="Waiting for an autoscaler"):
+        assert place(Needs(2, "cuda", False), [HEAD], may_grow=True).gpus == 1
+    with pytest.warns(tlt.TrajectoryWarning, match="shows no GPU"):
+        assert place(Needs(2, None, False), [HEAD], may_grow=True).gpus == 0
+    for needs, nodes in ((Needs(2, "cuda", False), [HEAD]), (Needs(5, None, False), [FOUR_GPUS])):
+        with pytest.raises(tlt.TrajectoryError, match="needs a GPU each"):
+            place(needs, nodes, may_grow=False)
+
+
+def test_workers_use_the_device_of_a_loaded_model(model):
+    assert worker_recipe(model, Options(workers=2))[1]["device"] == model.cfg.device.split(":")[0]
+    assert worker_recipe(model, Options(workers=2, load={"device": "cuda"}))[1]["device"] == "cuda"

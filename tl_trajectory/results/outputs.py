@@ -1,0 +1,39 @@
+"""The tables, figures and pages that the command line writes beside a result.
+
+Each is recorded with its hash, so that a new result can remove exactly those, and no file of the user's.
+"""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from pathlib import Path
+
+from .atomic import write_bytes
+
+RECORD = ".outputs.json"
+
+
+def recorded(folder: Path) -> dict[str, str]:
+    """The hash of each file that was written here, by its path within the folder."""
+    try:
+        return dict(json.loads((folder / RECORD).read_bytes()))
+    except (OSError, ValueError, TypeError):
+        return {}
+
+
+def write_outputs(folder: Path, contents: Mapping[str, bytes]) -> None:
+    """Write files by their paths within the folder, and record them."""
+    hashes = {name: hashlib.sha256(content).hexdigest() for name, content in contents.items()}
+    write_bytes(folder / RECORD, json.dumps(recorded(folder) | hashes, indent=1).encode())
+    for name, content in contents.items():
+        write_bytes(folder / name, content)
+
+
+def remove_outputs(folder: Path) -> None:
+    """Remove the recorded files that are still as they were written."""
+    hashes = recorded(folder)
+    for path in [*folder.glob("*"), *folder.glob("figures/*")]:
+        written = hashes.get(path.relative_to(folder).as_posix())
+        if written and path.is_file() and hashlib.sha256(path.read_bytes()).hexdigest() == written:
+            path.unlink()
+    (folder / RECORD).unlink(missing_ok=True)

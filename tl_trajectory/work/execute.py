@@ -1,0 +1,62 @@
+"""Doing a task's work, in memory or into a folder that can be resumed."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack
+
+import numpy as np
+import xarray as xr
+from tqdm import tqdm
+
+from ..analysis.catalog import with_statistics
+from ..errors import TrajectoryError
+from ..results.folder import RunFolder, rows_of
+from ..results.schema import Array, Variables, fill, with_variables
+from ..results.writer import WHOLE, claimed, rows_of_part
+from .options import WorkOptions
+from .resuming import begin_or_resume
+from .tasks import Chunks, Pool
+
+
+def execute(pool: Pool, options: WorkOptions) -> xr.Dataset:
+    """The result of a pool's task."""
+    if options.out is not None:
+        return _into_folder(pool, RunFolder(options.out), options)
+    outline = pool.outline
+    whole: Variables = {}
+    for rows, variables in _work(pool, outline.order, options):
+        fill(whole, len(outline.order), rows, variables)
+    return with_statistics(with_variables(outline.frame, whole))
+
+
+def _into_folder(pool: Pool, folder: RunFolder, options: WorkOptions) -> xr.Dataset:
+    outline = pool.outline
+    index, count = options.shard or WHOLE
+    own_rows = rows_of_part(len(outline.order), (index, count))
+    if not len(own_rows):
+        raise TrajectoryError(f"Shard {index} of {count} is empty, as there are {len(outline.order)} prompts.")
+    with ExitStack() as writing:
+        with claimed(folder, (index, count), until=writing) as writer:
+            finished = rows_of(begin_or_resume(writer, pool, options.overwrite))
+        todo = outline.order[np.isin(outline.order, np.setdiff1d(own_rows, finished))]
+        if len(todo):
+            size = len(todo) * outline.bytes_per_prompt
+            writer.require_space(size)
+            if options.progress:
+                note = f"{len(todo)} of {len(own_rows)} prompts to run, about {size / 1e6:,.1f} MB in {folder.path}"
+                print(note, file=sys.stderr)
+            for rows, variables in _work(pool, todo, options):
+                writer.add(rows, variables, outline.frame.attrs["layout"])
+        if count > 1:
+            return with_statistics(folder.assemble(own_rows).assign_attrs(shard=f"{index}/{count}"))
+        result = with_statistics(folder.assemble())
+        if len(todo) or not folder.result.exists():
+            writer.store_result(result)
+        return result
+
+
+def _work(pool: Pool, rows: Array, options: WorkOptions) -> Iterator[tuple[Array, Variables]]:
+    chunks = Chunks(pool.outline, rows, bool(options.out or options.workers), options.batch_tokens or 512)
+    style = "{l_bar}{bar}| {n:.0f}/{total} prompts [{elapsed}<{remaining}]"
+    with tqdm(total=len(rows), disable=not options.progress, delay=2, leave=False, bar_format=style) as bar:
+        yield from pool.results(chunks, lambda n: bar.update(min(n, len(rows) - bar.n)))

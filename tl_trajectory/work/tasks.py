@@ -1,0 +1,89 @@
+"""Work for each prompt, cut into chunks."""
+
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+import xarray as xr
+
+from ..results.schema import Array, Variables
+
+SECONDS = 15.0  # the work that a chunk should take, and so about what a kill costs
+CHUNK_BYTES = 1 << 26
+CHUNK_PROMPTS = 2048
+
+Tick = Callable[[float], object]
+
+
+@dataclass(frozen=True)
+class Outline:
+    """What is known of a task before it runs.
+
+    Attributes:
+        frame: The prompts and provenance.
+        order: The rows of the frame in the order in which they batch best.
+        cost: For each row, its work in tokens.
+    """
+
+    frame: xr.Dataset
+    order: Array
+    cost: Array
+    bytes_per_prompt: int
+
+
+@dataclass(frozen=True)
+class Task:
+    """Work for each prompt. `compute(rows, tick)` gives those rows' variables, and reports prompts done."""
+
+    outline: Outline
+    compute: Callable[[Array, Tick], Variables]
+
+
+class Chunks:
+    """Hands out rows in chunks that each take about `SECONDS`, judging by those before."""
+
+    def __init__(self, outline: Outline, rows: Array, timed: bool, first_cost: float) -> None:
+        self.rows, self.start, self.timed = rows, 0, timed
+        self.total_cost = np.r_[0, np.cumsum(outline.cost[rows])]
+        self.cost = outline.cost
+        self.budget = first_cost if timed else np.inf
+        self.most = int(np.clip(CHUNK_BYTES // outline.bytes_per_prompt, 1, CHUNK_PROMPTS))
+
+    def take(self) -> Array | None:
+        """The next rows, or None when there are no more."""
+        if self.start == len(self.rows):
+            return None
+        end = int(np.searchsorted(self.total_cost, self.total_cost[self.start] + self.budget, "right")) - 1
+        start, self.start = self.start, min(max(end, self.start + 1), self.start + self.most)
+        return self.rows[start : self.start]
+
+    def took(self, rows: Array, seconds: float) -> None:
+        """Learn from a finished chunk. Growth is limited, since shared prefixes make the rate uneven."""
+        if self.timed:
+            self.budget = self.cost[rows].sum() * min(4.0, SECONDS / max(seconds, 1e-9))
+
+
+class Pool(Protocol):
+    """Whatever computes the chunks of one task."""
+
+    outline: Outline
+
+    def results(self, chunks: Chunks, tick: Tick) -> Iterator[tuple[Array, Variables]]:
+        """Each chunk's rows and variables, in any order."""
+
+
+class Local:
+    """Computes in this process."""
+
+    def __init__(self, task: Task) -> None:
+        self.task, self.outline = task, task.outline
+
+    def results(self, chunks: Chunks, tick: Tick) -> Iterator[tuple[Array, Variables]]:
+        """Each chunk's rows and variables."""
+        while (rows := chunks.take()) is not None:
+            began = time.perf_counter()
+            variables = self.task.compute(rows, tick)
+            chunks.took(rows, time.perf_counter() - began)
+            yield rows, variables
