@@ -31,8 +31,10 @@ notebooks: .venv/.dev
 	$(BIN)/pip install -q -c $(PINS) -e .
 	touch $@
 
+# mistral-common, for the tests of Tekken tokenizers, caps NumPy below our version but works with it.
 .venv/.dev: .venv/.base
 	$(BIN)/pip install -q -c $(PINS) -e ".[dev,ray,notebooks]"
+	$(BIN)/pip install -q -c $(PINS) --no-deps mistral-common
 	touch $@
 
 .venv-hooked/.ready: setup.cfg $(PINS)

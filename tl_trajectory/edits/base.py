@@ -11,8 +11,8 @@ from torch import Tensor
 from ..errors import TrajectoryError
 from ..models.attention import masking_taps
 from ..models.hooks import Tap, evaluating
-from ..models.loading import plain_tokenizer
 from ..models.network import Network
+from ..models.origins import plain_tokenizer
 from ..models.tokens import Encoded, Encoder, Tokenization
 from ..models.wiring import wiring_of
 from ..prompts.prompt import Prompt, Prompts, as_prompts

@@ -9,7 +9,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from ..edits.patches import OnDevice
-from ..errors import TrajectoryError
+from ..errors import TrajectoryError, warn
 from ..models.attention import OutputMap, attention_module
 from ..models.hooks import Tap
 from .padded import PaddedBatch
@@ -34,6 +34,8 @@ class HeadSplit:
             raise TrajectoryError(f'{bare[0].name} has no options, so it has no margin for keep="heads" to split.')
         if len(session.plan.skipped) == self.net.n_layers:
             raise TrajectoryError('Every block is skipped, so keep="heads" has no heads to read.')
+        if not getattr(session.tokenizer, "is_fast", False) and any(prompt.spans for prompt in session.prompts):
+            warn(f"This tokenizer gives no offsets, so the split by span puts every token under {OUTSIDE}.")
         self.component = "cross_attention" if self.net.single_step else "attention"
         self.output_map = OutputMap(self.net, self.head, self.component)
         self.edited = bool(session.user_hooks or session.plan.inside)

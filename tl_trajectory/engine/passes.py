@@ -11,6 +11,7 @@ from ..edits.plan import Job, Plan
 from ..errors import TrajectoryError
 from ..models.attention import packing_limit, rotary_limit
 from ..models.hooks import Tap, evaluating, replaced_forwards, stop, storing
+from ..models.loading import is_out_of_memory
 from .packed import PackedBatch, PackedLayout
 from .padded import PaddedBatch, PaddedLayout
 
@@ -90,7 +91,7 @@ class Runner:
             try:
                 captured = self._passes(batch, request)
             except (RuntimeError, MemoryError) as error:
-                if not _is_out_of_memory(error):
+                if not is_out_of_memory(error):
                     raise
                 if end - start == 1:
                     raise TrajectoryError(
@@ -222,8 +223,3 @@ def _reading(store: dict[tuple[str, int], Tensor], key: tuple[str, int], batch: 
 
 def _giving(stream: Tensor) -> Callable[..., Tensor]:
     return lambda activation, hook: stream
-
-
-def _is_out_of_memory(error: BaseException) -> bool:
-    phrases = ("out of memory", "can't allocate memory", "not enough memory")
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(p in str(error).lower() for p in phrases)

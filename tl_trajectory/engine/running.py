@@ -8,8 +8,9 @@ import torch
 import xarray as xr
 
 from ..errors import TrajectoryError
-from ..models.loading import load_model, origin_of
+from ..models.loading import load_model
 from ..models.network import Network, turn_on
+from ..models.origins import origin_of
 from ..work.execute import execute
 from ..work.placement import Needs
 from ..work.tasks import Local, Task

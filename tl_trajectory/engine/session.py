@@ -16,9 +16,9 @@ from ..edits.plan import Job, Plan, Position
 from ..errors import TrajectoryError
 from ..models.attention import TESTED, packing_limit
 from ..models.head import Head
-from ..models.loading import origin_of, plain_tokenizer
 from ..models.network import Network, tensor_bytes
 from ..models.options import token_groups
+from ..models.origins import origin_of, plain_tokenizer
 from ..models.tokens import Encoded, Encoder
 from ..models.wiring import CheckFailed, expect_equal
 from ..prompts.prompt import Prompt

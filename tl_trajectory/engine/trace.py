@@ -14,9 +14,9 @@ from torch import Tensor
 from ..edits.base import Edit, as_edits
 from ..errors import TrajectoryError, check_choice, check_count
 from ..models.basis import Basis, basis_of
-from ..models.loading import plain_tokenizer
 from ..models.network import Network
 from ..models.options import single_token
+from ..models.origins import plain_tokenizer
 from ..models.tokens import Encoder
 from ..prompts.prompt import Prompts, as_prompts
 from ..results.schema import Array, Variables, fill

@@ -17,9 +17,10 @@ from ..engine.selfcheck import checked
 from ..errors import TrajectoryError, check_choice, check_count
 from ..models.basis import basis_of
 from ..models.head import Head
-from ..models.loading import load_model, plain_tokenizer
+from ..models.loading import load_model
 from ..models.network import Network
 from ..models.options import single_token
+from ..models.origins import plain_tokenizer
 from ..results.provenance import provenance
 from ..results.schema import Array, objects, with_variables
 from ..results.selection import require

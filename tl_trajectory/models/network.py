@@ -14,8 +14,10 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import TrajectoryError, check_choice
+from .adapters import has_adapters
 from .hooks import StopPass, Tap, attached, hooked_modules
-from .loading import has_hooked_transformer, origin_of
+from .loading import has_hooked_transformer, require_working_version
+from .origins import origin_of
 
 
 def tensor_bytes(tensor: Tensor) -> bytes:
@@ -50,13 +52,19 @@ class Network:
         if not classes & {"HookedTransformer", "TransformerBridge"}:
             raise TrajectoryError(
                 f"Expected a TransformerBridge or a HookedTransformer, not a {type(model).__name__}. "
-                "Load it with tlt.load_model."
+                "Load it with tlt.load_model, which takes a loaded Hugging Face or peft model as hf_model=."
             )
         self.model, self.is_bridge = model, "TransformerBridge" in classes
         if self.is_bridge and has_hooked_transformer():
             raise TrajectoryError(
                 "The bridge of TransformerLens 3 ignores unknown hooks without a word, so it is not supported. "
                 "Use a HookedTransformer, or TransformerLens 4."
+            )
+        require_working_version()
+        if self.is_bridge and has_adapters(model.original_model):
+            raise TrajectoryError(
+                "This bridge wraps a model with adapters, which TransformerLens drops or misreads. "
+                "Use tlt.load_model(name, hf_model=model), which merges them into a copy."
             )
         self.config = model.original_model.config if self.is_bridge else model.cfg
         if getattr(self.config, "is_encoder_decoder", False):

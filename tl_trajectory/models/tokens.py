@@ -13,6 +13,7 @@ from ..prompts.prompt import Prompt
 from ..prompts.spans import span_of
 from ..results.schema import Array
 from .network import Network
+from .origins import is_tekken
 
 # A token's id and its characters in the prompt's text; None for one that is not from that text.
 Token = tuple[int, tuple[int, int] | None]
@@ -76,6 +77,11 @@ class Encoder:
         self.limit = settings.max_tokens or net.context
         if net.context and self.limit and self.limit > net.context:
             raise TrajectoryError(f"max_tokens={self.limit} is more than the {net.context} that {net.name} can take.")
+        if settings.chat and is_tekken(tokenizer):
+            raise TrajectoryError(
+                f"{net.name} has a Tekken tokenizer, which takes no chat template. Pass tokenizer=AutoTokenizer"
+                ".from_pretrained(name, mistral_format=False), or uninstall mistral-common."
+            )
         if settings.chat and not tokenizer.chat_template:
             raise TrajectoryError(f"{net.name} has no chat template. Leave out chat=True.")
         for name in ("bos", "eos"):
@@ -180,7 +186,7 @@ class Encoder:
             if excess >= len(own):
                 raise TrajectoryError(f"{self.limit} tokens leave no room for the text of {prompt.name}.")
             gone = set(own[:excess] if self.settings.too_long == "cut" else own[-excess:])
-            if any(tokens[i][0] == self.tokenizer.mask_token_id for i in gone) and self.net.kind == "encoder":
+            if self.net.kind == "encoder" and any(tokens[i][0] == self.tokenizer.mask_token_id for i in gone):
                 raise TrajectoryError(f"Cutting {prompt.name} would remove its mask token. Shorten it yourself.")
             tokens = [token for i, token in enumerate(tokens) if i not in gone]
         ids = np.array([id for id, _ in tokens], np.int32)
