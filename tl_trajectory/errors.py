@@ -3,7 +3,7 @@
 import inspect
 import numbers
 import warnings
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from itertools import islice
 from pathlib import Path
 
@@ -45,3 +45,16 @@ def check_count(name: str, value: int | None, least: int = 1) -> None:
     """Refuse a count that is given but is no integer of at least `least`."""
     if value is not None and not (is_integer(value) and value >= least):
         raise TrajectoryError(f"{name}={value!r} must be a whole number of at least {least}.")
+
+
+def check_flags(**flags: object) -> None:
+    """Refuse anything but a truth value or None, since a text such as "false" would count as true."""
+    for name, value in flags.items():
+        if isinstance(value, str) or not (value is None or any(value == allowed for allowed in (True, False))):
+            raise TrajectoryError(f"{name}={value!r} must be True or False.")
+
+
+def refuse_mapping(name: str, value: object, wanted: str) -> None:
+    """Refuse a dictionary where a list is expected, since only its keys would be read."""
+    if isinstance(value, Mapping):
+        raise TrajectoryError(f"{name}= takes {wanted}, not a dictionary, whose values would be ignored.")

@@ -133,4 +133,4 @@ def with_margins(run: xr.Dataset) -> xr.Dataset:
     return run
 
 
-RUN = Kind("run", details=(("prompt",),), evidence=("score", "final_lead", "mean_logit", "entropy"))
+RUN = Kind("run", details=(("prompt",),), evidence=("score", "final_lead"), decided=("mean_logit", "entropy"))

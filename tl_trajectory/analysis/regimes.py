@@ -9,7 +9,7 @@ import xarray as xr
 from ..errors import TrajectoryError, check_count, warn
 from ..results.kind import Kind
 from ..results.provenance import provenance
-from ..results.schema import Array, Result, Variables, objects, with_metadata, with_variables
+from ..results.schema import NOTICEABLE, Array, Result, Variables, objects, with_metadata, with_variables
 from .groups import REGIMES, Groups
 from .margins import with_margins
 from .statistics import share_interval, with_bounds
@@ -78,16 +78,25 @@ def stability(run: xr.Dataset, *, tail: int | None = None, floor: float = FLOOR)
     """
     run = with_margins(run)
     tail = checked_tail(run.sizes["layer"], tail, floor)
-    if 0 < floor < run.attrs.get("noise", 0):
-        warn(f"floor={floor} is below this model's margin noise in {run.attrs['dtype']}, {run.attrs['noise']:.3f}.")
     values = settle(
         run["margin"].values, run["answer"].values != "" if "answer" in run else np.array(True), tail, floor
     )
+    _warn_of_noise(run, values["tail_boundary"], floor)
     result = xr.Dataset(
         coords={"prompt": run["prompt"].values}, attrs=provenance("stability", run, tail=tail, floor=floor)
     )
     result = with_variables(result, {name: (("prompt",), array) for name, array in values.items()})
     return with_metadata(result, run)
+
+
+def _warn_of_noise(run: xr.Dataset, tail_boundary: Array, floor: float) -> None:
+    noise = run.attrs.get("noise", 0)
+    doubtful = int((np.abs(tail_boundary - floor) < noise).sum())
+    if 0 < floor < noise or (doubtful and noise > NOTICEABLE):
+        warn(
+            f"The margin noise in {run.attrs['dtype']} is up to {noise:.2g}, against floor={floor}. For {doubtful} of "
+            f"{len(tail_boundary)} prompts, another batch could change whether they are stable."
+        )
 
 
 def regimes(run: xr.Dataset, *, tail: int | None = None, floor: float = FLOOR) -> xr.DataArray:

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from ..errors import TrajectoryError, check_choice, listing
+from ..errors import TrajectoryError, check_choice, listing, refuse_mapping
 from ..prompts.prompt import Prompt
 from ..results.kind import Kind
 from ..results.provenance import provenance
@@ -29,6 +29,7 @@ def require_some(prompts: Sized, role: str) -> None:
 
 
 def _rows(run: xr.Dataset, ids: Ids, role: str) -> Array:
+    refuse_mapping(f"{role}s", ids, "a list of ids")
     given = [ids] if isinstance(ids, str) else np.atleast_1d(ids.values) if isinstance(ids, xr.DataArray) else ids
     names = pd.Index([str(id.id if isinstance(id, Prompt) else id) for id in given])
     require_some(names, role)

@@ -7,7 +7,7 @@ import numpy as np
 import xarray as xr
 from scipy import sparse
 
-from ..errors import TrajectoryError, listing, warn
+from ..errors import TrajectoryError, check_flags, listing, warn
 from ..results.schema import Array, prompt_chunks
 from ..results.selection import require
 
@@ -17,6 +17,7 @@ RESOLUTION = 2.0**-22
 
 def with_states(runs: Sequence[xr.Dataset], center: bool) -> list[xr.Dataset]:
     """Runs whose states lie in one space."""
+    check_flags(center=center)
     checked = [require(run, "state") for run in runs]
     bases = {basis for run in checked for basis in run["basis"].values}
     if len(bases) > 1 or len({run.sizes["layer"] for run in checked}) > 1:

@@ -1,24 +1,21 @@
 """The headline table of any result."""
 
-from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import xarray as xr
-from scipy import stats
 
 from ..errors import TrajectoryError, listing, warn
-from ..results.schema import Result
+from ..results.schema import NOTICEABLE, Result
 from ..results.selection import is_described, require, with_prompt_dimension
 from .catalog import kind_of, restated
 from .decomposition import drift_regression, has_terms
+from .doubts import ENOUGH, task_warnings
 from .groups import By, Groups
 from .regimes import FLOOR, regime_sensitivity, regime_shares, stability
 from .statistics import nanmean, share_interval
-
-LOW_MASS, ONE_LABEL, ENOUGH = 0.1, 0.8, 10
 
 
 def summary(
@@ -160,25 +157,6 @@ def _row(run: xr.Dataset, tail: int | None, floor: float) -> dict[str, Any]:
         row |= _bounded("drift_r2", (float(fit[name]) for name in ("r2", "r2_low", "r2_high")))
     if "score" in run:
         row |= {"option_mass": float(nanmean(run["option_mass"].values)), "ties": int(run["tied"].sum())}
+    if "within_noise" in run and run.attrs["noise"] > NOTICEABLE:
+        row["within_noise"] = int(run["within_noise"].sum())
     return row
-
-
-def task_warnings(run: xr.Dataset) -> list[str]:
-    """Signs that the margins describe something other than a model answering the questions."""
-    if "score" not in run:
-        return []
-    n_options, notes = (run["option_rank"].values >= 0).sum(1), []
-    mass, answered = float(nanmean(run["option_mass"].values)), run["answer"].values != ""
-    if mass < LOW_MASS:
-        notes.append(f"the options get only {mass:.1%} of the probability. Check the template, or try chat=True.")
-    ((label, count),) = Counter(run["prediction"].values[n_options > 0]).most_common(1)
-    share, expected = count / (n_options > 0).sum(), nanmean((run["answer"].values[answered] == label).astype(float))
-    if count >= ENOUGH and share >= ONE_LABEL and not share <= expected + 0.1:
-        notes.append(f"{share:.0%} of predictions are {str(label)!r}, so the model may not be doing the task.")
-    if answered.sum() >= 2 * ENOUGH:
-        chance, right = float((1 / n_options[answered]).mean()), int(run["correct"].values[answered].sum())
-        if stats.binomtest(right, int(answered.sum()), chance, "greater").pvalue > 0.05:
-            notes.append(
-                f"accuracy is not clearly above chance ({chance:.0%}), so the model may not be doing the task."
-            )
-    return notes

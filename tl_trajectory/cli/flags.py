@@ -1,5 +1,6 @@
 """Flags that several commands share, and their translation into arguments."""
 
+import json
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -49,6 +50,13 @@ def _where(ctx: Any, param: Any, pairs: tuple[str, ...]) -> dict[str, list[str]]
             raise click.BadParameter(f"{pair!r} is not of the form FIELD=VALUE.")
         where.setdefault(pair.split("=")[0], []).append(pair.split("=", 1)[1])
     return where or None
+
+
+def _json(ctx: Any, param: Any, text: str | None) -> Any:
+    try:
+        return None if text is None else json.loads(text)
+    except ValueError as error:
+        raise click.BadParameter(f"{text!r} is not JSON: {error}") from None
 
 
 def _choice(*values: str) -> click.Choice[str]:
@@ -102,6 +110,8 @@ running = together(
     option("--eos", is_flag=True, default=None, help="Append the EOS token."),
     option("--chat", is_flag=True, default=None, help="Apply the chat template."),
     option("--system", help="A system message, with --chat."),
+    option("--chat-template-kwargs", callback=_json, help='With --chat, as JSON: {"enable_thinking": false}'),
+    option("--chat-date", help="For a chat template that holds the date, such as 2026-01-31."),
     option("--max-tokens", type=int, help="A limit below the model's own."),
     option("--too-long", type=_choice("error", "cut", "cut_end", "skip"), help="By default an error."),
     option("--layout", type=_choice("auto", "plain"), help="plain turns every shortcut off."),

@@ -88,6 +88,13 @@ class Site:
         return Patch(slot, names, self.positions(encoded), (slot, source), self.heads, values)
 
 
+def _one_source(source: Prompts) -> Prompt:
+    first, *others = as_prompts(source)
+    if others:
+        raise TrajectoryError("Each target takes one source, not several. For their mean, use Ablate(reference=).")
+    return first
+
+
 def _described(prompts: Iterable[Prompt], *more: object) -> str:
     hashes = [prompt_hash(prompt) for prompt in prompts]
     return f"<{len(hashes)} prompt(s) {digest(hashes, *more)}>"
@@ -158,11 +165,11 @@ class Substitute(_Overwrite):
         super().__post_init__()
         given: Any = self.source
         if isinstance(given, Mapping):
-            given = {str(id): as_prompts(source)[0] for id, source in given.items()}
+            given = {str(id): _one_source(source) for id, source in given.items()}
         elif isinstance(given, Prompt | str):
             given = as_prompts(given)[0]
         else:
-            given = tuple(as_prompts(source)[0] for source in given)
+            given = tuple(_one_source(source) for source in given)
         object.__setattr__(self, "source", given)
 
     def __repr__(self) -> str:

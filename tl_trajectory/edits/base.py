@@ -11,7 +11,7 @@ from torch import Tensor
 from ..errors import TrajectoryError
 from ..models.attention import masking_taps
 from ..models.hooks import Tap, evaluating
-from ..models.network import Network
+from ..models.network import Network, taking_turns
 from ..models.origins import plain_tokenizer
 from ..models.tokens import Encoded, Encoder, Tokenization
 from ..models.wiring import wiring_of
@@ -27,6 +27,7 @@ class Edit:
         """Check this edit against the plan's model, and add its part."""
         raise NotImplementedError
 
+    @taking_turns
     def hooks(
         self,
         model: Any,

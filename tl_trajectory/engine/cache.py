@@ -5,23 +5,27 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 import xarray as xr
 from torch import Tensor
 
 from ..edits.plan import Job
 from ..errors import TrajectoryError
-from ..models.network import Network
+from ..models.network import Network, taking_turns
 from ..models.tokens import Encoded, Encoder
 from ..models.wiring import CheckFailed, expect_equal
 from ..prompts.prompt import Prompts, as_prompts
 from ..results.schema import with_variables
+from ..results.selection import with_setup
 from .options import Options
 from .passes import Captured
+from .selfcheck import outputs
 from .session import Session
-from .trace import Vocabulary, as_keep, prepare_run
+from .trace import Vocabulary, as_keep, as_vocabulary, prepare_run
 
 
+@taking_turns
 def from_cache(
     model: Any,
     cache: Mapping[str, Tensor],
@@ -71,13 +75,16 @@ def from_cache(
     if not captured["output"].isfinite().all():
         row, layer, _ = (~captured["output"].isfinite()).nonzero()[0].tolist()
         raise TrajectoryError(f"{given[row].name} has NaN or infinite activations at layer {layer} of the cache.")
+    if attention_mask is None:
+        padding = offsets if net.causal else [tokens.shape[-1] - len(encoded.ids) for encoded in session.encoded]
+        _require_unseen_padding(session, captured, padding)
     branches = wiring.block is not None and wiring.sites.keys() - {"input"} <= captured.keys()
     edited = branches and not _adds_up(session, captured)
-    readout, frame = prepare_run(session, kept, vocabulary, edited=edited, branches=branches)
+    readout, frame = prepare_run(session, kept, as_vocabulary(vocabulary), edited=edited, branches=branches)
     with torch.no_grad():
         variables = readout([Job(encoded) for encoded in session.encoded], captured, frame)
     hooks = "changes to the stream in the cache" if edited else frame.attrs["user_hooks"]
-    return with_variables(frame, variables).assign_attrs(layout="cache", layout_reason="", user_hooks=hooks)
+    return with_setup(with_variables(frame, variables).assign_attrs(layout="cache", layout_reason="", user_hooks=hooks))
 
 
 def _captured(net: Network, sites: dict[str, str], cache: Any, columns: list[int], width: int) -> Captured:
@@ -112,6 +119,21 @@ def _captured(net: Network, sites: dict[str, str], cache: Any, columns: list[int
         )
     whole = {site: torch.stack(parts, 1) for site, parts in found.items() if all(part is not None for part in parts)}
     return whole | {"embedding": found["input"][0][:, None]}
+
+
+def _require_unseen_padding(session: Session, captured: Captured, padding: list[int]) -> None:
+    """Without a mask the model may have attended to the padding. The row with the most of it shows whether it did."""
+    row = int(np.argmax(padding))
+    if padding[row] == 0:
+        return
+    alone = outputs(session.runner, [Job(session.encoded[row])])[0]
+    try:
+        expect_equal(session.net, captured["output"][row], alone, "")
+    except CheckFailed:
+        raise TrajectoryError(
+            f"{session.prompts[row].name} is padded, and its cached activations differ from those of the prompt "
+            "alone, so the model probably attended to the padding. Run it with an attention_mask, and pass that here."
+        ) from None
 
 
 def _adds_up(session: Session, captured: Captured) -> bool:

@@ -1,12 +1,15 @@
 """The keyword options that `trace` and every experiment share."""
 
+import datetime
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
 from ..errors import TrajectoryError, check_choice, check_count, listing
+from ..models.head import check_lens
 from ..models.tokens import Tokenization
+from ..results.folder import RunFolder
 from ..work.options import WorkOptions
 
 
@@ -25,13 +28,30 @@ class Options(Tokenization, WorkOptions):
     def __post_init__(self) -> None:
         super().__post_init__()
         check_choice("layout", self.layout, ("auto", "plain"))
+        check_lens(self.lens)
+        if not isinstance(self.option_tokens, Mapping | None):
+            raise TrajectoryError("option_tokens= takes a dictionary from each option to its token ids.")
         check_count("batch_size", self.batch_size)
         self.check_work()
 
     @classmethod
     def of(cls, given: Mapping[str, Any]) -> "Options":
         """Options from keyword arguments; a misspelt one is an error."""
-        known = [field.name for field in fields(cls)]
+        known = [field.name for field in fields(cls) if field.name != "append_cue"]
         if unknown := given.keys() - set(known):
-            raise TrajectoryError(f"There is no option {listing(sorted(unknown))}. They are: {listing(known, 30)}.")
-        return cls(**given)
+            hint = " Arguments of a chat template go in chat_template_kwargs={…}." * ("enable_thinking" in unknown)
+            raise TrajectoryError(
+                f"There is no option {listing(sorted(unknown))}.{hint} They are: {listing(known, 30)}."
+            )
+        options = cls(**given)
+        return options._with_the_folders_chat() if options.chat else options
+
+    def _with_the_folders_chat(self) -> "Options":
+        """A template may hold the date. That of a folder stays the day on which it was begun."""
+        folder = None if self.out is None or (self.overwrite and self.shard is None) else RunFolder(self.out)
+        if folder is None or not folder.is_started():
+            return replace(self, chat_date=self.chat_date or datetime.date.today().isoformat())
+        attrs = folder.frame().attrs
+        begun = attrs.get("chat_date") or datetime.date.fromtimestamp(folder.prompts.stat().st_mtime).isoformat()
+        is_first_release = "chat_cue" not in attrs and not self.overwrite
+        return replace(self, chat_date=self.chat_date or begun, append_cue=is_first_release)

@@ -177,6 +177,7 @@ class Readout:
             variables["top_token"] = (variables["top_token_id"][0], self._texts(variables["top_token_id"][1]))
         outcome: Variables = path_variables(margin, start) | {"competitor": (LAYERS, rival)}
         prediction, tied, correct = top, variables["final_lead"][1] == 0, np.full(n, np.nan)
+        lead = variables["final_lead"][1]
         if self.session.groups:
             rank, labels, answer = frame["option_rank"].values, frame["option"].values, answer_index(frame)
             for name in variables.keys() & {"score", "embedding_score", "stage_score"}:
@@ -194,11 +195,18 @@ class Readout:
                 variables["head_rest"] = (LAYERS, terms[self.split.component] - variables["head_term"][1].sum(-1))
             prediction = np.where(has, labels[contest.choice], top)
             leaders = (score[:, -1] == np.nan_to_num(score[:, -1], nan=-np.inf).max(1, keepdims=True)).sum(1)
+            ranked = np.sort(np.nan_to_num(score[:, -1], nan=float(np.finfo(np.float32).min) / 2))
+            lead = np.where(has, ranked[:, -1] - ranked[:, -2], lead)
             tied = np.where(has, leaders > 1, tied)
             correct = np.where(answer >= 0, outcome["margin"][1][:, -1] > 0, np.nan)
         if self.all_answered:
             correct = correct.astype(bool)
-        decision = {"prediction": prediction, "tied": tied, "correct": correct}
+        decision = {
+            "prediction": prediction,
+            "tied": tied,
+            "correct": correct,
+            "within_noise": lead < self.session.noise,
+        }
         return outcome | {name: (("prompt",), values) for name, values in decision.items()} | variables
 
     def _texts(self, ids: Array) -> Array:

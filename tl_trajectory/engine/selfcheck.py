@@ -15,7 +15,7 @@ from ..models.attention import packing_limit
 from ..models.head import Head
 from ..models.hooks import paused
 from ..models.loading import load_model
-from ..models.network import Network
+from ..models.network import Network, taking_turns
 from ..models.tokens import Encoded
 from ..models.wiring import CheckFailed, Wiring, expect_equal, probe_ids, wiring_of
 from ..prompts.prompt import Prompt
@@ -89,12 +89,13 @@ def _check_layouts(net: Network, wiring: Wiring) -> None:
 
 
 def _margin_noise(head: Head, first: Tensor, second: Tensor) -> float:
-    """The 95th percentile of how far the margin between two tokens moves."""
+    """Ten times the 95th percentile of how far a margin moves; real prompts are longer, and move more."""
     rows = head.rows(torch.arange(min(256, len(head.weight)), device=head.weight.device))
     moved = (head.features(first) - head.features(second)) @ rows.T
-    return float(moved.diff(dim=-1).abs().float().cpu().quantile(0.95))
+    return 10 * float(moved.diff(dim=-1).abs().float().cpu().quantile(0.95))
 
 
+@taking_turns
 def check(model: Any, *, stack: str | None = None) -> pd.DataFrame:
     """What a model supports, and the reason for anything that it does not.
 

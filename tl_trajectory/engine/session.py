@@ -4,6 +4,7 @@ import hashlib
 import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,7 @@ from ..errors import TrajectoryError
 from ..models.attention import TESTED, packing_limit
 from ..models.head import Head
 from ..models.network import Network, tensor_bytes
-from ..models.options import token_groups
+from ..models.options import token_groups, warn_of_misread_options
 from ..models.origins import origin_of, plain_tokenizer
 from ..models.tokens import Encoded, Encoder
 from ..models.wiring import CheckFailed, expect_equal
@@ -25,6 +26,7 @@ from ..prompts.prompt import Prompt
 from ..results.provenance import provenance
 from ..results.schema import RESERVED, Array, prompt_frame, with_variables
 from ..results.selection import with_setup
+from .noise import noise_on
 from .options import Options
 from .packed import sort_key
 from .passes import Captured, Read, Request, Runner
@@ -88,8 +90,22 @@ class Session:
         for encoded in self.encoded:
             plan.validate(encoded)
         self.groups = token_groups(self.tokenizer, self.prompts, options.option_tokens, len(self.head.weight))
+        warn_of_misread_options(self.encoder, self.encoded, self.groups, options.option_tokens or {})
         self.user_hooks = net.user_hooks()
         self.runner = plan.runner = self._runner(whole_rows)
+
+    @cached_property
+    def noise(self) -> float:
+        """How far rounding alone can move a margin of these prompts."""
+        tokens = sorted({token for group in self.groups.values() for token in group})
+        is_packable = self.wiring.supports("packed layout") and self.net.config.model_type in TESTED
+        fastest = Runner(
+            Plan(self.net, self.wiring, self.encoder),
+            layout="packed" if is_packable or self.runner.layout == "packed" else "plain",
+            tokens=self.runner.tokens,
+            may_pad=self.wiring.supports("padding"),
+        )
+        return noise_on(fastest, self.head, self.encoded, tokens)
 
     def _runner(self, whole_rows: bool) -> Runner:
         """The fastest layout that is exact."""
@@ -191,7 +207,7 @@ class Session:
             lens=lens,
             competitor="strongest",
             option_tokens=json.dumps(self.groups),
-            tokenization=json.dumps(self.options.record(), default=int),
+            tokenization=json.dumps(self.options.record(), default=_plain),
             tokens=tokens.hexdigest()[:16],
             template="; ".join(dict.fromkeys(repr(p.template) for p in self.prompts if p.template)),
             edits=json.dumps([repr(edit) for edit in self.edits]),
@@ -201,12 +217,20 @@ class Session:
             layout=self.runner.layout,
             layout_reason=self.runner.reason,
             device=str(net.device),
-            noise=self.wiring.noise,
+            noise=self.noise,
             **settings,
         )
+        if (chat := self.encoder.chat) is not None:
+            attrs["chat_cue"] = "appended" if self.options.append_cue else "message"
+            attrs |= {"chat_date": chat.date} if chat.date else {}
         if self.options.out or self.options.workers:
             attrs["weights_checksum"] = net.checksum
         counts = {"n_tokens": self.lengths(), "n_cut": [e.n_cut for e in self.encoded]}
         counts["position"] = [e.position for e in self.encoded]
         frame = with_setup(prompt_frame(self.prompts, attrs, RESERVED.union(reserved), with_metadata))
         return with_variables(frame, {name: (("prompt",), np.array(n, np.int32)) for name, n in counts.items()})
+
+
+def _plain(value: object) -> object:
+    """A NumPy number as Python's; any other value that JSON lacks as its text."""
+    return value.item() if isinstance(value, np.generic) else repr(value)

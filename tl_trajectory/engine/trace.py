@@ -11,10 +11,11 @@ import torch
 import xarray as xr
 from torch import Tensor
 
+from ..analysis.doubts import readout_warnings
 from ..edits.base import Edit, as_edits
-from ..errors import TrajectoryError, check_choice, check_count
+from ..errors import TrajectoryError, check_choice, check_count, refuse_mapping, warn
 from ..models.basis import Basis, basis_of
-from ..models.network import Network
+from ..models.network import Network, turn_on
 from ..models.options import single_token
 from ..models.origins import plain_tokenizer
 from ..models.tokens import Encoder
@@ -63,8 +64,11 @@ def trace(
     Keyword Args:
         bos: Force the BOS token on or off; by default the tokenizer decides.
         eos: Append the EOS token.
-        chat: Apply the chat template. The cue then opens the assistant's turn.
+        chat: Apply the chat template. The span ``cue`` is then the start of the assistant's message.
         system: A system message, with `chat`.
+        chat_template_kwargs: Arguments of the template, such as ``{"enable_thinking": False}``.
+        chat_date: The date for a template that holds one, such as ``"2026-01-31"``. By default today,
+            or the day on which `out` was begun.
         max_tokens: A limit below the model's own.
         too_long: ``"error"``, ``"cut"`` (from the left), ``"cut_end"`` or ``"skip"``.
         option_tokens: Token ids by option label, in place of the automatic groups.
@@ -86,7 +90,7 @@ def trace(
     """
     settings = Options.of({**options, "lens": lens, "position": position, "out": out})
     given, applied, kept = as_prompts(prompts), as_edits(edits), as_keep(keep)
-    words = tuple(vocabulary) if isinstance(vocabulary, Iterable) else vocabulary
+    words = as_vocabulary(vocabulary)
 
     def build(model: Any) -> Task:
         session = Session(model, given, settings, applied, whole_rows="heads" in kept)
@@ -102,11 +106,24 @@ def trace(
 
         return Task(Outline(frame, session.order(), session.lengths(), readout.bytes_per_prompt()), compute)
 
-    return run_task(model, settings, build)
+    run = run_task(model, settings, build)
+    # Elsewhere than at the model's own decision, it is no surprise if the options are unlikely.
+    if position is None and settings.stack != "encoder" and lens != "raw":
+        for note in readout_warnings(run):
+            warn(f"{run.attrs['model']}: {note}")
+    return run
+
+
+def as_vocabulary(vocabulary: Vocabulary) -> Vocabulary:
+    """The argument, in a form that can be read more than once."""
+    if isinstance(vocabulary, str):
+        raise TrajectoryError("vocabulary= takes a number or a list of tokens, not one text.")
+    return tuple(vocabulary) if isinstance(vocabulary, Iterable) else vocabulary
 
 
 def as_keep(keep: str | Iterable[str]) -> list[str]:
     """The checked entries of `keep`, in a fixed order."""
+    refuse_mapping("keep", keep, "a list of names")
     given = [keep] if isinstance(keep, str) else list(keep)
     for name in given:
         check_choice("keep", name, KEEP)
@@ -158,8 +175,9 @@ def tokenize(model: Any, prompts: Prompts, **options: Any) -> Tokens:
         >>> logits = model(batch.ids, attention_mask=batch.attention_mask)
     """
     settings = Options.of(options)
-    net, tokenizer = Network(model, settings.stack), settings.tokenizer or plain_tokenizer(model)
-    encoded, _ = Encoder(net, tokenizer, settings).encode_all(as_prompts(prompts))
+    with turn_on(model):
+        net, tokenizer = Network(model, settings.stack), settings.tokenizer or plain_tokenizer(model)
+        encoded, _ = Encoder(net, tokenizer, settings).encode_all(as_prompts(prompts))
     lengths = np.array([len(item.ids) for item in encoded])
     mask = np.arange(lengths.max()) < lengths[:, None]
     ids = np.full(mask.shape, tokenizer.pad_token_id or 0)

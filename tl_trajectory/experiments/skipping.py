@@ -80,13 +80,14 @@ def skip_sweep(
             settings = Options.of(options)
         baseline: dict[str, Any] = options | {"out": settings.out and Path(settings.out) / "baseline"}
         run = trace(model, given, edits=applied, **baseline)
-    marks, weights = ({}, None) if run is None else (_marked_windows(run, width, center), run.attrs["weights"])
+    marks = {} if run is None else _marked_windows(run, width, center)
+    traced = None if run is None else (run.attrs["weights"], run.attrs["stack"])
 
     def build(model: Any) -> Task:
         session = Session(model, given, settings, applied)
         session.wiring.require("stream edits", session.net)
-        if weights not in (None, session.net.fingerprint):
-            raise TrajectoryError("run= was traced with another model, so its windows are not this one's.")
+        if traced not in (None, (session.net.fingerprint, session.net.stack)):
+            raise TrajectoryError("run= was traced with another model or stack, so its windows are not this one's.")
         possible = range(session.net.n_layers - width + 1)
         starts: Any = list(possible) if asked == "all" else asked
         kinds = dict(marks)

@@ -14,7 +14,7 @@ from ..edits.structure import without_span
 from ..engine.options import Options
 from ..engine.running import run_task
 from ..engine.session import Session
-from ..errors import TrajectoryError, check_choice, listing, warn
+from ..errors import TrajectoryError, check_choice, listing, refuse_mapping, warn
 from ..models.tokens import Encoded
 from ..prompts.prompt import Prompt, Prompts, as_prompts
 from ..prompts.spans import split_sentences
@@ -57,6 +57,9 @@ def span_effects(
     check_choice("method", method, ("delete", "mask"))
     settings, given = Options.of(options), as_prompts(prompts)
     require_options(given, "span_effects")
+    refuse_mapping("spans", spans, "a list of names")
+    if not threshold >= 0:
+        raise TrajectoryError(f"threshold={threshold} must be at least 0.")
     by_sentence = isinstance(spans, str) and spans == "sentences"
     asked = None if spans is None or by_sentence else [spans] if isinstance(spans, str) else list(dict.fromkeys(spans))
     given = [split_sentences(prompt) for prompt in given] if by_sentence else given
@@ -70,8 +73,8 @@ def span_effects(
         session = Session(model, given, settings)
         if method == "mask":
             session.wiring.require("span masks", session.net)
-        if threshold < session.wiring.noise:
-            warn(f"threshold={threshold} is below this model's margin noise, {session.wiring.noise:.3f}.")
+        if threshold < session.noise:
+            warn(f"threshold={threshold} is below this model's margin noise, {session.noise:.3f}.")
         chosen = [_chosen(session, encoded, asked, by_sentence) for encoded in session.encoded]
         used = {name for found in chosen for name in found}
         if not (names := [name for name in present if name in used]):

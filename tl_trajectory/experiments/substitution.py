@@ -1,6 +1,6 @@
 """The second paper's substitution, run live beside its replay."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
 from typing import Any
 
@@ -73,6 +73,7 @@ def substitution_sweep(
     def build(model: Any) -> Task:
         session = Session(model, targets, settings)
         origin = Session(session.net, donors, settings)
+        origin.noise = session.noise
         site, is_control = place.site(session.plan), np.array([p.id in controlled for p in origin.prompts])
         if is_control.all():
             raise TrajectoryError("Every source is too long, so none is left.")
@@ -124,6 +125,8 @@ def substitution_sweep(
 
 
 def _listed(prompts: Prompts) -> list[Prompt]:
+    if isinstance(prompts, Mapping) or hasattr(prompts, "columns"):  # listing these would give their keys
+        return as_prompts(prompts)
     given = [prompts] if isinstance(prompts, Prompt | str) else list(prompts)
     return as_prompts(given) if given else []
 

@@ -14,11 +14,11 @@ from ..analysis.groups import By, Groups
 from ..analysis.states import from_layer_zero, updates, with_states
 from ..analysis.statistics import ratio
 from ..engine.selfcheck import checked
-from ..errors import TrajectoryError, check_choice, check_count
+from ..errors import TrajectoryError, check_choice, check_count, refuse_mapping
 from ..models.basis import basis_of
 from ..models.head import Head
 from ..models.loading import load_model
-from ..models.network import Network
+from ..models.network import Network, taking_turns
 from ..models.options import single_token
 from ..models.origins import plain_tokenizer
 from ..results.provenance import provenance
@@ -46,6 +46,7 @@ class _Vocabulary:
         return self.basis.to_vocabulary(self.head, torch.from_numpy(vectors)).cpu().numpy()
 
 
+@taking_turns
 def centroid_tokens(
     model: Any, result: xr.Dataset, n: int = 10, *, contrast: tuple[Any, Any] | None = None
 ) -> xr.Dataset:
@@ -74,6 +75,8 @@ def centroid_tokens(
         centroid.values,
     )
     if contrast is not None:
+        if isinstance(contrast, str) or len(contrast) != 2:
+            raise TrajectoryError(f"contrast={contrast!r} must be two groups.")
         for name in contrast:
             check_choice("contrast", name, names)
         vectors, names = (
@@ -96,6 +99,7 @@ def centroid_tokens(
     return with_variables(found, {"token": (dims, text), "token_id": (dims, ids), "change": (dims, change)})
 
 
+@taking_turns
 def permutation_control(model: Any, geometry: xr.Dataset, *, seed: int = 0) -> xr.DataArray:
     """Coherence with the original centroids after permuting the updates' vocabulary dimensions, over (group, layer).
 
@@ -112,6 +116,7 @@ def permutation_control(model: Any, geometry: xr.Dataset, *, seed: int = 0) -> x
     return xr.DataArray(np.stack(values), geometry["coherence"].coords, ("group", "layer"), "permuted_coherence", attrs)
 
 
+@taking_turns
 def token_span_map(
     model: Any, run: xr.Dataset, token: str | int | Sequence[str | int], *, by: By = None, center: bool = True
 ) -> xr.Dataset:
@@ -135,6 +140,7 @@ def token_span_map(
         Groups.to_pool(run, by),
         run.sizes["prompt"],
     )
+    refuse_mapping("token", token, "one token, or a list in the prompts' order")
     given = [token] * n if isinstance(token, str | int | np.integer) else list(token)
     if len(given) != n:
         raise TrajectoryError(f"There are {len(given)} tokens for {n} prompts. Give one, or one each.")

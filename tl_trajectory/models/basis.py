@@ -7,6 +7,7 @@ With W centred over the vocabulary and R the symmetric root of WᵀW, ``R·n`` h
 import hashlib
 import io
 import os
+import threading
 from collections import OrderedDict
 from contextlib import suppress
 from dataclasses import dataclass
@@ -25,6 +26,7 @@ from .head import CHUNK, Head
 from .network import tensor_bytes
 
 _recent: OrderedDict[bytes, "Basis"] = OrderedDict()
+_recent_lock = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -79,11 +81,12 @@ def basis_of(head: Head, tokens: list[int] | None = None) -> Basis:
     quick = hashlib.sha256(
         setting + str(weight.device).encode() + tensor_bytes(weight @ probe) + tensor_bytes(head.bias)
     )
-    if (key := quick.digest()) not in _recent:
-        _recent[key] = _build(head, tokens, setting)
-        while len(_recent) > 2:
-            _recent.popitem(last=False)
-    return _recent[key]
+    with _recent_lock:
+        if (key := quick.digest()) not in _recent:
+            _recent[key] = _build(head, tokens, setting)
+            while len(_recent) > 2:
+                _recent.popitem(last=False)
+        return _recent[key]
 
 
 def _build(head: Head, token_list: list[int] | None, setting: bytes) -> Basis:

@@ -131,8 +131,6 @@ class Head:
         """This head under ``"norm"``, ``"raw"`` or the tuned lens in a folder."""
         if lens == "norm":
             return self
-        if lens != "raw" and not (Path(lens) / "config.json").is_file():
-            raise TrajectoryError(f"lens={lens!r} is not known. Use 'norm', 'raw' or the folder of a tuned lens.")
         if net.weight_processing != "none":
             raise TrajectoryError(
                 f"lens={lens!r} needs the published weights, but this model's are folded or centred. "
@@ -197,6 +195,13 @@ class Head:
             parts = self.weight.split(max(1, CHUNK // self.weight.shape[1]))
             product = torch.cat([linear(features, part.to(dtype)) for part in parts], -1)
         return self.capped(product + self.bias.to(dtype))
+
+
+def check_lens(lens: object) -> None:
+    """Refuse anything but the name of a lens, or the folder of a tuned one."""
+    is_folder = isinstance(lens, str | Path) and (Path(lens) / "config.json").is_file()
+    if lens not in ("norm", "raw") and not is_folder:
+        raise TrajectoryError(f"lens={lens!r} is not known. Use 'norm', 'raw' or the folder of a tuned lens.")
 
 
 def _read_tuned_lens(folder: Path, net: Network) -> tuple[Tensor, Tensor]:

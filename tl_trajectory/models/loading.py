@@ -9,7 +9,7 @@ import transformers
 from huggingface_hub import errors as hub_errors
 from huggingface_hub import get_token
 
-from ..errors import TrajectoryError, check_choice
+from ..errors import TrajectoryError, check_choice, check_flags
 from .adapters import base_of, private_copy, with_adapter
 from .guards import guarded, quietly
 from .origins import remember
@@ -83,6 +83,7 @@ def load_model(
     """
     name, dtype_name = str(name_or_folder), str(dtype).removeprefix("torch.")
     check_choice("dtype", dtype_name, DTYPES)
+    check_flags(trust_remote_code=trust_remote_code)
     require_working_version()
     for_hugging_face = {} if quantization_config is None else {"quantization_config": quantization_config}
     to_load_again = {key: kwargs[key] for key in kwargs.keys() & REPEATABLE} | for_hugging_face | {"token": token}

@@ -5,10 +5,10 @@ import inspect
 import threading
 import weakref
 import zlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext, suppress
-from functools import cached_property
-from typing import Any
+from functools import cached_property, wraps
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -18,6 +18,9 @@ from .adapters import has_adapters
 from .hooks import StopPass, Tap, attached, hooked_modules
 from .loading import has_hooked_transformer, require_working_version
 from .origins import origin_of
+
+Arguments = ParamSpec("Arguments")
+Returned = TypeVar("Returned")
 
 
 def tensor_bytes(tensor: Tensor) -> bytes:
@@ -35,6 +38,18 @@ def turn_on(model: Any) -> AbstractContextManager[Any]:
         return nullcontext()
     with _new_turn:
         return _turns.setdefault(model, threading.RLock())
+
+
+def taking_turns(function: Callable[Arguments, Returned]) -> Callable[Arguments, Returned]:
+    """Make a function wait for its turn on its argument `model`."""
+    signature = inspect.signature(function)
+
+    @wraps(function)
+    def waiting(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Returned:
+        with turn_on(signature.bind(*args, **kwargs).arguments["model"]):
+            return function(*args, **kwargs)
+
+    return waiting
 
 
 class Network:

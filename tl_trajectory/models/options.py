@@ -1,12 +1,13 @@
 """Which tokens stand for an option."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from itertools import combinations
 from typing import Any
 
-from ..errors import TrajectoryError, listing
+from ..errors import TrajectoryError, listing, warn
 from ..prompts.prompt import Prompt
 from ..results.schema import as_integers
+from .tokens import Encoded, Encoder
 
 FORMS = ("{}", " {}", "\n{}", "({})", "{}.", "{}:")
 
@@ -64,3 +65,37 @@ def single_token(tokenizer: Any, token: str | int, vocabulary_size: int) -> int:
     if len(ids) != 1 or not 0 <= ids[0] < vocabulary_size:
         raise TrajectoryError(f"{token!r} is not one token of this model: it gives the ids {list(ids)}. Pass one id.")
     return int(ids[0])
+
+
+def warn_of_misread_options(
+    encoder: Encoder, encoded: Sequence[Encoded], groups: Mapping[str, list[int]], chosen_by_user: Collection[str]
+) -> None:
+    """Say where the token at the decision is not the option as the model would write it."""
+    tokenizer = encoder.tokenizer
+    labels = [label for label in groups if label not in chosen_by_user]
+    spaced = {label: _pieces(tokenizer, f" {label.strip()}") for label in labels}
+    several = [label for label in labels if sum(bool(_trimmed(piece)) for piece in spaced[label]) > 1]
+    if several:
+        first = next(piece for piece in spaced[several[0]] if _trimmed(piece))
+        warn(
+            f"{len(several)} option(s) have several tokens, and only the first token is scored: "
+            f"{several[0]!r} is read as {first!r}, so any other continuation of that token counts for it. "
+            "Use letters, as Prompt.multiple_choice does."
+        )
+    if not encoder.net.causal:
+        return
+    for item in encoded:
+        if item.position != len(item.ids) - 1 or not item.prompt.text.endswith(" "):
+            continue
+        # An option such as a digit may follow a space that is a token of its own. Then the space is right.
+        carries_its_space = any(spaced[label][0].strip() for label in item.prompt.options if label in spaced)
+        if carries_its_space and not tokenizer.decode([int(item.ids[-1])]).strip(" "):
+            warn(
+                f"{item.prompt.name} has a closing space, but the model writes that space as part of the option's "
+                "token. After it the options are unlikely, and their margins are off. Remove the trailing space."
+            )
+            return
+
+
+def _pieces(tokenizer: Any, text: str) -> list[str]:
+    return [tokenizer.decode([token]) for token in tokenizer.encode(text, add_special_tokens=False)]

@@ -1,27 +1,33 @@
 """From prompts to token ids, decision positions and token spans."""
 
+import datetime
 from bisect import bisect_left, bisect_right
-from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
-from ..errors import TrajectoryError, check_choice, check_count, is_integer, listing, warn
+from ..errors import TrajectoryError, check_choice, check_count, check_flags, is_integer, listing, warn
 from ..prompts.prompt import Prompt
 from ..prompts.spans import span_of
 from ..results.schema import Array
+from .chat import Chat
 from .network import Network
-from .origins import is_tekken
 
 # A token's id and its characters in the prompt's text; None for one that is not from that text.
 Token = tuple[int, tuple[int, int] | None]
+ALWAYS_RECORDED = ("position", "bos", "eos", "chat", "system", "max_tokens", "too_long")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Tokenization:
-    """How text becomes tokens, and where it is read. `trace` documents the fields."""
+    """How text becomes tokens, and where it is read. `trace` documents the fields.
+
+    Attributes:
+        append_cue: Not for users: the first release's place for a cue, by which its folders are finished.
+    """
 
     position: int | str | None = None
     bos: bool | None = None
@@ -30,18 +36,32 @@ class Tokenization:
     system: str | None = None
     max_tokens: int | None = None
     too_long: str = "error"
+    chat_template_kwargs: Mapping[str, Any] | None = None
+    chat_date: str | None = None
+    append_cue: bool = False
 
     def __post_init__(self) -> None:
         check_choice("too_long", self.too_long, ("error", "cut", "cut_end", "skip"))
         check_count("max_tokens", self.max_tokens)
-        if self.system is not None and not self.chat:
-            raise TrajectoryError("A system message needs the chat template. Pass chat=True as well.")
+        check_flags(bos=self.bos, eos=self.eos, chat=self.chat)
+        for name in ("system", "chat_template_kwargs", "chat_date"):
+            if getattr(self, name) is not None and not self.chat:
+                raise TrajectoryError(f"{name}= needs the chat template. Pass chat=True as well.")
+        if not isinstance(self.system, str | None) or not isinstance(self.chat_template_kwargs, Mapping | None):
+            raise TrajectoryError("system= takes a text, and chat_template_kwargs= a dictionary.")
+        try:
+            datetime.date.fromisoformat(self.chat_date or "2000-01-01")
+        except (ValueError, TypeError):
+            raise TrajectoryError(f"chat_date={self.chat_date!r} must be a text such as '2026-01-31'.") from None
         if not (self.position is None or isinstance(self.position, str) or is_integer(self.position)):
             raise TrajectoryError(f"position={self.position!r} must be a token index or the name of a span.")
 
     def record(self) -> dict[str, Any]:
-        """These settings alone, for provenance."""
-        return {field.name: getattr(self, field.name) for field in fields(Tokenization)}
+        """These settings, for provenance. One that is new is left out at its default, so that old folders resume."""
+        recorded = {name: getattr(self, name) for name in ALWAYS_RECORDED}
+        if self.chat_template_kwargs:
+            recorded["chat_template_kwargs"] = dict(sorted(self.chat_template_kwargs.items()))
+        return recorded
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,13 +97,10 @@ class Encoder:
         self.limit = settings.max_tokens or net.context
         if net.context and self.limit and self.limit > net.context:
             raise TrajectoryError(f"max_tokens={self.limit} is more than the {net.context} that {net.name} can take.")
-        if settings.chat and is_tekken(tokenizer):
-            raise TrajectoryError(
-                f"{net.name} has a Tekken tokenizer, which takes no chat template. Pass tokenizer=AutoTokenizer"
-                ".from_pretrained(name, mistral_format=False), or uninstall mistral-common."
-            )
-        if settings.chat and not tokenizer.chat_template:
-            raise TrajectoryError(f"{net.name} has no chat template. Leave out chat=True.")
+        self.chat: Chat | None = None
+        if settings.chat:
+            arguments = settings.chat_template_kwargs or {}
+            self.chat = Chat(tokenizer, net.name, settings.system, arguments, settings.chat_date, settings.append_cue)
         for name in ("bos", "eos"):
             if getattr(settings, name) and getattr(tokenizer, f"{name}_token_id") is None:
                 raise TrajectoryError(f"{net.name} has no {name.upper()} token. Leave out {name}=True.")
@@ -135,35 +152,13 @@ class Encoder:
             tokens.append((id, None if added and start == end else (start, end)))
         return tokens
 
-    def _chat_tokens(self, prompt: Prompt) -> list[Token]:
-        """The prompt as the user's turn, with its closing cue moved to open the assistant's."""
-        text = prompt.text
-        cue, end = prompt.spans.get("cue", (0, 0))
-        cue = cue if end == len(text) and text[:cue].strip() else len(text)
-        body, lead = text[:cue].strip(), len(text) - len(text.lstrip())
-        system = [] if self.settings.system is None else [{"role": "system", "content": self.settings.system}]
-
-        def render(content: str) -> str:
-            messages = [*system, {"role": "user", "content": content}]
-            return str(self.tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True))
-
-        try:
-            rendered, at = render(body), render("\ue000").rfind("\ue000")
-        except Exception as error:  # templates raise their own errors, such as for a system role
-            raise TrajectoryError(f"The chat template of {self.net.name} refused {prompt.name}: {error}") from error
-        if at < 0 or not rendered.startswith(body, at):
-            raise TrajectoryError(f"The chat template rewrites {prompt.name}. Apply it yourself, without chat=True.")
-        parts = ((at, at + len(body), lead - at), (len(rendered), len(rendered) + len(text) - cue, cue - len(rendered)))
-
-        def in_text(start: int, end: int) -> tuple[int, int] | None:
-            inside = [(max(start, a) + by, min(end, b) + by) for a, b, by in parts if start < b and end > a]
-            return inside[0] if inside else None
-
-        return [(id, span and in_text(*span)) for id, span in self._split(rendered + text[cue:], special=False)]
+    def _chat_tokens(self, chat: Chat, prompt: Prompt) -> list[Token]:
+        rendered = chat.render(prompt)
+        return [(id, span and rendered.in_prompt(*span)) for id, span in self._split(rendered.text, special=False)]
 
     def _tokens(self, prompt: Prompt) -> list[Token]:
         settings, bos, eos = self.settings, self.tokenizer.bos_token_id, self.tokenizer.eos_token_id
-        tokens = self._chat_tokens(prompt) if settings.chat else self._split(prompt.text, special=True)
+        tokens = self._chat_tokens(self.chat, prompt) if self.chat else self._split(prompt.text, special=True)
         if all(span is None for _, span in tokens):
             raise TrajectoryError(f"{prompt.name} has no tokens under this tokenizer. Give it text or leave it out.")
         if len(tokens) > 1 and tokens[0] == (bos, None) and (tokens[1][0] == bos or settings.bos is False):
@@ -219,9 +214,14 @@ class Encoder:
                 + ("." if mask is None else f" and attention_mask {tuple(mask.shape)}.")
             )
         masks = [None] * len(rows) if mask is None else np.asarray(mask.cpu()).reshape(rows.shape)
-        return [self._aligned(*args) for args in zip(prompts, rows, masks, strict=True)]
+        # Where BOS also pads, a row that needs no padding shows whether the rows have one.
+        starts_with_bos = bool((rows[:, 0] == self.tokenizer.bos_token_id).all())
+        return [
+            self._aligned(prompt, row, own_mask, starts_with_bos)
+            for prompt, row, own_mask in zip(prompts, rows, masks, strict=True)
+        ]
 
-    def _aligned(self, prompt: Prompt, row: Array, mask: Array | None) -> tuple[Encoded, int]:
+    def _aligned(self, prompt: Prompt, row: Array, mask: Array | None, starts_with_bos: bool) -> tuple[Encoded, int]:
         ours = self._tokens(prompt)
         own = [i for i, (_, span) in enumerate(ours) if span is not None]
         core, after = ours[own[0] : own[-1] + 1], ours[own[-1] + 1 :]
@@ -245,8 +245,10 @@ class Encoder:
             start, end = 0, len(ids)
             while end > at + len(core) + closing and ids[end - 1] in pads:
                 end -= 1
-            while not self.net.causal and start < at and ids[start] in pads:
+            while start < at and ids[start] in pads:
                 start += 1
+            if self.net.causal and start and starts_with_bos and ids[start - 1] == self.tokenizer.bos_token_id:
+                start -= 1
         placed: list[Token] = [*((id, None) for id in ids[start:at]), *core]
         return self._placed(prompt, row[start:end].astype(np.int32), _token_spans(prompt, placed)), start
 

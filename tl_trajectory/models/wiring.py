@@ -35,7 +35,8 @@ class Wiring:
         block: ``"sequential"``, ``"parallel"`` or ``"post_norm"``; None if the parts do not add up.
         masking: How a span is hidden: ``"scores"``, ``"mask_and_positions"`` or ``"mask"``.
         problems: For each feature that was checked, why it is off; "" if it works.
-        noise: How far batching alone moves a margin.
+        noise: An estimate of how far batching alone moves a margin, from short random prompts.
+        last_measured: The prompts on which the noise was last measured, and its value there.
     """
 
     sites: dict[str, str] = field(default_factory=lambda: dict(STREAM))
@@ -44,6 +45,7 @@ class Wiring:
     returns_tuple: bool = False
     problems: dict[str, str] = field(default_factory=dict)
     noise: float = 0.0
+    last_measured: tuple[object, float] = (None, 0.0)
 
     @property
     def branches(self) -> list[str]:

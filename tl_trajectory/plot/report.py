@@ -18,11 +18,13 @@ from ..analysis.regimes import stability
 from ..analysis.summary import readable, summary
 from ..errors import TrajectoryError, listing
 from ..results.atomic import refuse_existing, write_bytes
+from ..results.provenance import differences
 from ..results.schema import FORMAT_VERSION, Array
-from ..results.selection import require
+from ..results.selection import require, with_prompt_dimension
 from . import style
 from .gallery import gallery, png
 
+SAME_AS_THE_RUN = ("weights", "dtype", "stack", "lens", "tokenization", "edits", "user_hooks")
 CAPTIONS = {
     "regimes": "Share of prompts in each regime",
     "margins": "Margins by regime",
@@ -65,10 +67,10 @@ def report(
     run, path = require(run), None if path is None else Path(path).expanduser()
     if path:
         refuse_existing(path, overwrite)
-    data, table, drawn = _explorer(run), summary(run), [*gallery(run)]
+    table, data, drawn = summary(run), _explorer(run), [*gallery(run)]
     if effects is not None:
-        data["effects"] = _effects(run, require(effects, kind="span_effects"))
-        drawn += gallery(effects)
+        data["effects"] = _effects(run, with_prompt_dimension(require(effects, kind="span_effects")))
+        drawn += gallery(with_prompt_dimension(effects))
     figures = [
         (CAPTIONS[name], base64.b64encode(png(f, 130)).decode(), f.get_figwidth())
         for name, f in drawn
@@ -126,9 +128,16 @@ def _explorer(run: xr.Dataset) -> dict[str, Any]:
 
 def _effects(run: xr.Dataset, effects: xr.Dataset) -> list[Any]:
     """For each prompt its text in pieces, each with its span's name and effect; None where there are none."""
+    if lines := differences(run.attrs, effects.attrs, SAME_AS_THE_RUN):
+        raise TrajectoryError(f"effects= was not measured as this run was. What differs: {'; '.join(lines)}.")
     ids, rows = effects["prompt"].values, run.indexes["prompt"].get_indexer(effects["prompt"].values)
-    if (odd := (rows < 0) | (run["text"].values[rows] != effects["text"].values)).any():
-        raise TrajectoryError(f"effects= has prompts that the run lacks, or with other text: {listing(ids[odd])}.")
+    odd = rows < 0
+    for name in ("text", "answer"):
+        odd |= run[name].values[rows] != effects[name].values
+    if odd.any():
+        raise TrajectoryError(
+            f"effects= has prompts that the run lacks, or with other text or answers: {listing(ids[odd])}."
+        )
     found: list[Any] = [None] * run.sizes["prompt"]
     columns = (effects[name].values for name in ("text", "span_start", "span_end", "effect"))
     for row, text, starts, ends, values in zip(rows, *columns, strict=True):

@@ -3,13 +3,14 @@
 import copy
 import hashlib
 import json
+import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import Any, NoReturn
 
-from ..errors import TrajectoryError, is_integer, listing
+from ..errors import TrajectoryError, is_integer, listing, refuse_mapping, warn
 from .template import Template, letters
 
 MAX_OPTIONS = 1000
@@ -24,7 +25,13 @@ class FrozenDict(dict[str, Any]):
     __setitem__ = __delitem__ = __ior__ = clear = pop = popitem = setdefault = update = _refuse
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return FrozenDict, (dict(self),)
+        return type(self), (dict(self),), vars(self)
+
+
+class Spans(FrozenDict):
+    """Spans that remember the text in which they were placed."""
+
+    text: str | None = None
 
 
 def digest(*parts: object) -> str:
@@ -73,7 +80,10 @@ class Prompt:
         except UnicodeEncodeError as error:
             raise TrajectoryError(f"{self.name} has invalid Unicode at character {error.start}.") from None
         object.__setattr__(self, "options", self._checked_options())
-        object.__setattr__(self, "spans", FrozenDict(self._checked_spans()))
+        self._warn_of_stale_spans()
+        spans = Spans(self._checked_spans())
+        spans.text = self.text
+        object.__setattr__(self, "spans", spans)
         object.__setattr__(self, "meta", FrozenDict({str(key): value for key, value in self.meta.items()}))
 
     @property
@@ -82,6 +92,7 @@ class Prompt:
         return f"Prompt {self.id if self.id is not None else self.text[:40]!r}"
 
     def _checked_options(self) -> tuple[str, ...]:
+        refuse_mapping("options", self.options, "a list of labels")
         options = tuple(self.options)
         if isinstance(self.options, str) or not all(isinstance(o, str) and o.strip() for o in options):
             raise TrajectoryError(f"{self.name} has options {self.options!r}. Give a list of non-empty strings.")
@@ -95,6 +106,58 @@ class Prompt:
                 "Correct the answer or add the option."
             )
         return options
+
+    def _warn_of_stale_spans(self) -> None:
+        """`dataclasses.replace` with a new text hands on the spans of the old one."""
+        old = getattr(self.spans, "text", None)
+        if old is None or old == self.text:
+            return
+        if stale := [name for name, (a, b) in self.spans.items() if old[a:b] != self.text[a:b]]:
+            warn(
+                f"{self.name} has a new text but the old spans, so {listing(stale)} now hold other characters. "
+                "Use replace_text or insert_text, which move the spans, or pass spans= too."
+            )
+
+    def replace_text(self, old: str, new: str) -> "Prompt":
+        """A copy with every `old` in the text replaced by `new`. The spans move, grow and shrink with it.
+
+        Example:
+            >>> prompt = tlt.Prompt("John gave the bag to", spans={"giver": "John", "gift": "bag"})
+            >>> prompt.replace_text("John", "Elizabeth").spans
+            {'giver': (0, 9), 'gift': (19, 22)}
+        """
+        starts = [match.start() for match in re.finditer(re.escape(old), self.text)]
+        if not old or not starts:
+            raise TrajectoryError(f"{self.name} does not hold {old!r}, so there is nothing to replace.")
+
+        def moved(name: str, edge: int) -> int:
+            if any(start < edge < start + len(old) for start in starts):
+                raise TrajectoryError(f"{self.name}: {old!r} crosses an edge of the span {name!r}. Replace less.")
+            return edge + (len(new) - len(old)) * sum(start < edge for start in starts)
+
+        spans = {name: (moved(name, start), moved(name, end)) for name, (start, end) in self.spans.items()}
+        kept = {name: (start, end) for name, (start, end) in spans.items() if start < end}
+        return replace(self, text=self.text.replace(old, new), spans=kept)
+
+    def insert_text(self, text: str, *, before: str | None = None, span: str | None = None) -> "Prompt":
+        """A copy with more text in front of the span `before`, or of everything. `span` names the new text.
+
+        Example:
+            >>> hinted = prompts[0].insert_text("Hint: it is B.\\n", before="cue", span="hint")
+            >>> list(hinted.spans)[-2:]
+            ['hint', 'cue']
+        """
+        if span in self.spans or not (before is None or before in self.spans):
+            raise TrajectoryError(
+                f"{self.name} has the spans {listing(self.spans, 12)}. "
+                "before= must be one of them, and span= a new name."
+            )
+        at = 0 if before is None else self.spans[before][0]
+        spans = {} if span is None else {span: (at, at + len(text))}
+        for name, (start, end) in self.spans.items():
+            spans[name] = (start + len(text), end + len(text)) if start >= at else (start, end)
+        in_order = dict(sorted(spans.items(), key=lambda item: item[1]))
+        return replace(self, text=self.text[:at] + text + self.text[at:], spans=in_order)
 
     def _checked_spans(self) -> dict[str, tuple[int, int]]:
         spans = {}

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import TrajectoryError, check_choice, check_count, listing, warn
+from ..errors import TrajectoryError, check_choice, check_count, check_flags, listing, warn
 from .answers import FORMATS, formats_of, readings, resolve
 from .layouts import TEXT, Columns, Item
 from .prompt import Prompt, digest
@@ -80,6 +80,7 @@ def read_prompts(
         >>> [(prompt.answer, prompt.meta) for prompt in tlt.read_prompts(rows)]
         [('B', {'level': 'easy'})]
     """
+    check_flags(shuffle_options=shuffle_options, header=header, stream=stream)
     check_choice("bad_rows", bad_rows, ("error", "drop"))
     check_choice("answer_format", answer_format, (None, *FORMATS))
     for name, count in (("first", first), ("limit", limit), ("shots", shots)):

@@ -6,13 +6,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from ..errors import TrajectoryError
+from ..errors import TrajectoryError, check_flags
 
 PARTIAL = ".partial"
 
 
 def refuse_existing(path: Path, overwrite: bool) -> None:
     """Keep what is already at `path`, unless the user asked to replace it."""
+    check_flags(overwrite=overwrite)
     if path.exists() and not overwrite:
         raise TrajectoryError(f"{path} exists. Choose another name, or pass overwrite=True (--overwrite).")
 

@@ -25,7 +25,7 @@ class Kind:
         check: Refuses a selection that the result cannot follow.
         over: For a dimension besides `prompt`, the variables of it that `statistics` reads.
         evidence: Variables over `prompt` that are recomputed and compared before a folder is resumed.
-        decided: More of those, which jump at a tie and so are compared only in 32 bits or more.
+        decided: More of those, which a tie or rounding can move far, and so are compared only in 32 bits or more.
     """
 
     name: str

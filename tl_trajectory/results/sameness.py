@@ -15,7 +15,8 @@ from .schema import SETUP, Array, Variables, with_variables
 
 # A folder may lack these: the first release recorded no setup, and split the blocks of fewer families.
 LATER = (SETUP, "stage", "component")
-NOISE_FACTOR = 2.0
+# The noise bounds single values. The root mean square of many of them stays well below it.
+LARGEST, TYPICAL, MANY = 1.5, 0.5, 32
 LEAST, ROUNDING = 1e-3, 1e-4  # another processor may differ by this much, or by this share of the values
 
 
@@ -81,8 +82,14 @@ class Evidence:
             one, other = (sample[name].sel(prompt=rows).values.astype(float) for sample in (first, second))
             if one.shape != other.shape or (np.isnan(one) != np.isnan(other)).any():
                 return f"{name} has other entries"
-            errors = np.nan_to_num(np.abs(one - other)).reshape(len(rows), -1).max(1)
+            change = one - other
+            if name == "score":  # the noise is that of margins, which a shift of all options does not move
+                change = change - np.nan_to_num(change).sum(-1, keepdims=True) / (~np.isnan(change)).sum(
+                    -1, keepdims=True
+                ).clip(1)
+            errors = np.nan_to_num(np.abs(change)).reshape(len(rows), -1)
             rounding = max(LEAST, ROUNDING * np.nan_to_num(np.abs(one)).max())
-            if errors.max() > NOISE_FACTOR * self.noise + rounding:
-                return f"{name} of prompt {self.ids[rows[errors.argmax()]]!r} differs by {errors.max():.3g}"
+            is_broad = errors.size >= MANY and np.sqrt((errors**2).mean()) > TYPICAL * self.noise + rounding
+            if is_broad or errors.max() > LARGEST * self.noise + rounding:
+                return f"{name} of prompt {self.ids[rows[errors.max(1).argmax()]]!r} differs by {errors.max():.3g}"
         return ""

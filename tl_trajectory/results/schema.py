@@ -7,7 +7,7 @@ import numpy as np
 import xarray as xr
 from numpy.typing import NDArray
 
-from ..errors import TrajectoryError, is_integer, listing, warn
+from ..errors import TrajectoryError, is_integer, listing, refuse_mapping, warn
 from ..prompts.prompt import Prompt, prompt_hash
 
 FORMAT_VERSION = 1
@@ -18,6 +18,7 @@ Variables = dict[str, tuple[tuple[str, ...], Array]]
 Result = xr.Dataset | xr.DataArray
 Layers = int | Iterable[int]
 
+NOTICEABLE = 1e-3  # noise, in logits, from which it is measured on the prompts themselves and reported
 SETUP = "setup_hash"
 # Read from a folder only when they are used.
 LARGE = frozenset(
@@ -69,6 +70,7 @@ def resolve_layers(layers: Layers, n_layers: int) -> tuple[int, ...]:
 
 def as_integers(name: str, values: Layers) -> tuple[int, ...]:
     """One integer or several, as a tuple."""
+    refuse_mapping(name, values, "one integer or a list of them")
     given = tuple(values) if isinstance(values, Iterable) else (values,)
     if not all(map(is_integer, given)):
         raise TrajectoryError(f"{name}={values!r} must be integers, such as range(16, 20).")

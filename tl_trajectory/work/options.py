@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..errors import TrajectoryError, check_count, is_integer
+from ..errors import TrajectoryError, check_count, check_flags, is_integer
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,6 +20,7 @@ class WorkOptions:
     def check_work(self) -> None:
         """Refuse values that make no sense."""
         check_count("batch_tokens", self.batch_tokens)
+        check_flags(overwrite=self.overwrite, progress=self.progress)
         check_count("workers", self.workers)
         if self.shard is None:
             return

@@ -1,0 +1,163 @@
+"""The decision is read where the model makes it, or `trace` says that it is not."""
+
+import dataclasses
+import datetime
+import json
+import pickle
+import shutil
+import warnings
+from pathlib import Path
+
+import frozen
+import pytest
+import tiny
+import torch
+from oracle import close, same_numbers
+
+import tl_trajectory as tlt
+
+GPT2, SMOL = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
+QUESTION = tlt.Prompt.multiple_choice("Why?", ["x", "y"], "A", template=tlt.Template(""))
+UNCUED = tlt.Prompt("Is it?", ["yes", "no"])
+
+
+def template(reply="", generation=""):
+    """What precedes a written reply, and what opens one that is still to be written."""
+    turn = "<{{ m.role }}>{% if m.role == 'assistant' %}" + reply + "{% endif %}{{ m.content }}</s>"
+    opening = "{% if add_generation_prompt %}<assistant>" + generation + "{% endif %}"
+    return "{% for m in messages %}" + turn + "{% endfor %}" + opening
+
+
+SWITCH = "<think>{% if enable_thinking is false %}</think>{% endif %}"
+
+
+def with_template(text):
+    tokenizer = tiny.tokenizer()
+    tokenizer.chat_template = text
+    return {"chat": True, "tokenizer": tokenizer}
+
+
+def ending(model, prompt, text, **options):
+    return "".join(tlt.tokenize(model, prompt, **with_template(text), **options).pieces[0]).split("</s>")[-1]
+
+
+def warnings_of(function, *args, **kwargs):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        function(*args, **kwargs)
+    return " ".join(str(item.message) for item in caught if item.category is tlt.TrajectoryWarning)
+
+
+@pytest.mark.parametrize(
+    ("text", "wanted"),
+    [
+        (template("<think></think>", "<think>"), "<assistant><think></think>"),
+        (template("<final>"), "<assistant><final>"),
+        (template("", "<think></think>"), "<assistant><think></think>"),
+        (template("", "<think>"), "<assistant>"),
+    ],
+)
+def test_the_answer_is_read_outside_thinking_and_inside_its_channel(model, text, wanted):
+    assert ending(model, QUESTION, text) == wanted + "Answer:"
+    assert ending(model, UNCUED, text) == wanted
+
+
+def test_template_arguments(model, tmp_path):
+    text, off = template("", SWITCH), {"chat_template_kwargs": {"enable_thinking": False}}
+    assert "enable_thinking" in warnings_of(ending, model, QUESTION, text)
+    assert warnings_of(ending, model, QUESTION, text, **off) == ""
+    assert ending(model, QUESTION, text, **off) == "<assistant><think></think>Answer:"
+    assert "does not use enable_thinking" in warnings_of(ending, model, QUESTION, template(), **off)
+    run = tlt.trace(model, QUESTION, **with_template(text), **off)
+    assert json.loads(run.attrs["tokenization"])["chat_template_kwargs"] == {"enable_thinking": False}
+    with pytest.raises(tlt.TrajectoryError, match="go in chat_template_kwargs"):
+        tlt.trace(model, QUESTION, chat=True, enable_thinking=False)
+
+
+def test_a_template_with_the_date_resumes_on_another_day(model, questions, tmp_path):
+    dated = with_template("{{ strftime_now('%d %b %Y') }}" + template())
+    assert datetime.date.today().strftime("%Y") in "".join(tlt.tokenize(model, QUESTION, **dated).pieces[0])
+    tlt.trace(model, questions, **dated, chat_date="2001-02-03", out=tmp_path, shard=(0, 2))
+    resumed = tlt.trace(model, questions, **dated, out=tmp_path)
+    same_numbers(resumed, tlt.trace(model, questions, **dated, chat_date="2001-02-03"))
+    assert abs(resumed.score - tlt.trace(model, questions, **dated).score).max() > 1e-3
+
+
+def test_a_released_folder_is_finished_with_the_cue_where_it_was(tmp_path):
+    """This template opens a reply as the fixture's did, but writes one otherwise."""
+    released = Path(__file__).parents[1] / "fixtures" / "release_1"
+    folder = shutil.copytree(released / "unfinished" / "chat_run", tmp_path / "run")
+    options = with_template("{{ bos_token }}" + template("<final>"))
+    with pytest.warns(tlt.TrajectoryWarning, match="misplaced the cue"):
+        run = tlt.trace(frozen.load("llama", tmp_path), frozen.QUESTIONS[:4], keep=(), out=folder, **options)
+    close(run.score, tlt.load(released / "results" / "chat_run.nc").score)
+
+
+def test_a_closing_space_is_named(load):
+    text = "When Ben and Rose left the park, Ben threw a ball to"
+    assert "closing space" in warnings_of(tlt.trace, load(GPT2), tlt.Prompt(text + " ", ["Rose", "Ben"]))
+    assert warnings_of(tlt.trace, load(GPT2), tlt.Prompt(text, ["Rose", "Ben"])) == ""
+
+
+def test_an_option_of_several_tokens_is_named(load):
+    prompt = tlt.Prompt("The capital of Italy is", ["a small town", "Rome"])
+    assert "'a small town' is read as ' a'" in warnings_of(tlt.trace, load(GPT2), prompt)
+
+
+def test_digits_and_capitals_are_named(load):
+    told = warnings_of(tlt.trace, load(SMOL), tlt.Prompt("2 + 5 =", ["7", "4"]), keep=())
+    assert "prefers ' '" in told and "add a space" in told
+    assert warnings_of(tlt.trace, load(SMOL), tlt.Prompt("2 + 5 = ", ["7", "4"]), keep=()) == ""
+    text = "Is snow white? Answer yes or no."
+    told = warnings_of(tlt.trace, load(SMOL), tlt.Prompt(text, ["yes", "no"]), chat=True, keep=())
+    assert "prefers 'Yes'" in told and "Capitals count" in told and "try chat=True" not in told
+    assert warnings_of(tlt.trace, load(SMOL), tlt.Prompt(text, ["Yes", "No"]), chat=True, keep=()) == ""
+
+
+def test_a_lost_cue_and_a_second_template_are_named(model):
+    rebuilt = tlt.Prompt(QUESTION.text, QUESTION.options)
+    assert "span named 'cue'" in warnings_of(tlt.tokenize, model, rebuilt, chat=True)
+    assert "template already" in warnings_of(tlt.tokenize, model, "<user>Hi</s><assistant>", chat=True)
+    assert warnings_of(tlt.tokenize, model, [QUESTION, UNCUED], chat=True) == ""
+
+
+def test_a_changed_text_moves_its_spans_or_warns():
+    def parts(prompt):
+        return {name: prompt.text[start:end] for name, (start, end) in prompt.spans.items()}
+
+    for prompt in (QUESTION, pickle.loads(pickle.dumps(QUESTION))):
+        assert "old spans" in warnings_of(dataclasses.replace, prompt, text="Think. " + prompt.text)
+    assert warnings_of(dataclasses.replace, QUESTION, answer="B") == ""
+    assert QUESTION.replace_text("Why?", "Why not?") == tlt.Prompt.multiple_choice(
+        "Why not?", ["x", "y"], "A", template=tlt.Template("")
+    )
+    assert parts(QUESTION.insert_text("Think. ")) == parts(QUESTION)
+    assert parts(QUESTION.insert_text("B!\n", before="cue", span="hint")) == parts(QUESTION) | {"hint": "B!\n"}
+    with pytest.raises(tlt.TrajectoryError, match="crosses an edge of the span 'question'"):
+        QUESTION.replace_text("?\nA", "")
+
+
+@pytest.mark.parametrize(("family", "side"), [("gpt2", "left"), ("llama", "left"), ("bert", "right")])
+def test_a_cache_that_attended_to_its_padding_is_refused(load, questions, family, side):
+    model = load(family)
+    ids, mask, *_ = tlt.tokenize(model, questions)
+    if side == "left":
+        ids, mask = (
+            torch.stack([r.roll(int((m == 0).sum())) for r, m in zip(x, mask, strict=True)]) for x in (ids, mask)
+        )
+    unmasked = model.run_with_cache(ids, attention_mask=torch.ones_like(ids))[1]
+    with pytest.raises(tlt.TrajectoryError, match="attended to the padding"):
+        tlt.from_cache(model, unmasked, questions, tokens=ids)
+    masked = model.run_with_cache(ids, attention_mask=mask)[1]
+    same_numbers(tlt.from_cache(model, masked, questions, tokens=ids), tlt.trace(model, questions))
+
+
+def test_the_noise_bounds_what_layouts_differ_by(prompts):
+    model = tlt.load_model(SMOL, dtype="bfloat16")
+    with pytest.warns(tlt.TrajectoryWarning, match="less than the noise of bfloat16"):
+        fast = tlt.trace(model, prompts[:16], keep=())
+    alone = tlt.trace(model, prompts[:16], keep=(), layout="plain", batch_size=1)
+    largest = float(abs(fast.margin - alone.margin).max())
+    assert largest <= fast.attrs["noise"] < 5 * largest
+    assert fast.within_noise[fast.prediction != alone.prediction].all()
+    assert tlt.summary(fast).within_noise.item() == fast.within_noise.sum()

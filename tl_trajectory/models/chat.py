@@ -1,0 +1,156 @@
+"""Putting a prompt into a chat template, so that it is read where the model writes its answer."""
+
+import datetime
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from ..errors import TrajectoryError, warn
+from ..prompts.prompt import Prompt
+from .origins import is_tekken
+
+USER, ASSISTANT = "\ue000", "\ue001"  # private characters that stand in for the two messages
+THINKING = (("<think>", "</think>"), ("[THINK]", "[/THINK]"), ("<|channel>thought", "<channel|>"))
+LOOKS_LIKE_A_CUE = re.compile(r"\n(.{1,30}[:：] ?)\Z")
+# Arguments of `apply_chat_template` that decide where the prompt ends, or what it returns.
+OURS = frozenset({"add_generation_prompt", "continue_final_message", "tokenize", "conversation", "return_tensors"})
+
+
+@dataclass(frozen=True)
+class Rendered:
+    """A prompt in its template.
+
+    Attributes:
+        parts: For each piece of the prompt, its start and end in `text`, and what to add to get to the prompt's.
+    """
+
+    text: str
+    parts: tuple[tuple[int, int, int], ...]
+
+    def in_prompt(self, start: int, end: int) -> tuple[int, int] | None:
+        """The prompt's characters that these are; None if they are the template's."""
+        for low, high, shift in self.parts:
+            if start < high and end > low:
+                return max(start, low) + shift, min(end, high) + shift
+        return None
+
+
+def _is_thinking(opening: str) -> bool:
+    return any(opening.rfind(start) > opening.rfind(end) for start, end in THINKING)
+
+
+class Chat:
+    """One model's chat template, with the user's settings.
+
+    Attributes:
+        generation: What the template puts after the user's message when the model is to write.
+        answer: What it puts there before an answer that the assistant has written.
+    """
+
+    def __init__(
+        self,
+        tokenizer: Any,
+        model_name: str,
+        system: str | None,
+        arguments: Mapping[str, Any],
+        date: str | None,
+        append_cue: bool,
+    ) -> None:
+        if is_tekken(tokenizer):
+            raise TrajectoryError(
+                f"{model_name} has a Tekken tokenizer, which takes no chat template. Pass tokenizer=AutoTokenizer"
+                ".from_pretrained(name, mistral_format=False), or uninstall mistral-common."
+            )
+        template = str(arguments.get("chat_template") or tokenizer.chat_template or "")
+        if not template:
+            raise TrajectoryError(f"{model_name} has no chat template. Leave out chat=True.")
+        if refused := OURS.intersection(arguments):
+            raise TrajectoryError(f"chat_template_kwargs cannot set {min(refused)}. End the prompt with a cue instead.")
+        if unused := [name for name in arguments if name != "chat_template" and name not in template]:
+            warn(f"The chat template of {model_name} does not use {unused[0]}, so that argument has no effect.")
+        day = datetime.date.fromisoformat(date) if date else datetime.date.today()
+        self.date = day.isoformat() if "strftime_now" in template else None
+        self.tokenizer, self.model_name = tokenizer, model_name
+        self.arguments = {"strftime_now": day.strftime, **arguments}
+        self.system = [] if system is None else [{"role": "system", "content": system}]
+        self.start = self._apply(USER).rfind(USER)
+        self.generation = self._apply(USER)[self.start + 1 :]
+        self.answer = self._answer_opening()
+        if append_cue and self.answer != self.generation:
+            warn("An earlier release began this folder, and misplaced the cue in this template. Start it again.")
+            self.answer = self.generation
+        self.notes: set[str] = set()
+
+    def _apply(self, message: str, reply: str | None = None) -> str:
+        messages = [*self.system, {"role": "user", "content": message}]
+        if reply is not None:
+            messages.append({"role": "assistant", "content": reply})
+        ending = {"add_generation_prompt" if reply is None else "continue_final_message": True}
+        try:
+            return str(self.tokenizer.apply_chat_template(messages, tokenize=False, **ending, **self.arguments))
+        except Exception as error:  # templates raise their own errors, such as for a system role
+            raise TrajectoryError(f"The chat template of {self.model_name} refused a prompt: {error}") from error
+
+    def _answer_opening(self) -> str:
+        try:
+            replied = self._apply(USER, ASSISTANT)
+        except TrajectoryError:  # the template writes no assistant's messages
+            return self.generation
+        opening = replied[replied.rfind(USER) + 1 : replied.rfind(ASSISTANT)]
+        # Some templates add an empty, closed thinking block only when the model is to write.
+        is_longer = self.generation.startswith(opening) and not _is_thinking(self.generation)
+        return self.generation if is_longer else opening
+
+    def render(self, prompt: Prompt) -> Rendered:
+        """The prompt as the user's message, and its closing cue as the start of the assistant's."""
+        text = prompt.text
+        cue_start, cue_end = prompt.spans.get("cue", (0, 0))
+        if cue_end != len(text) or not text[:cue_start].strip():
+            cue_start = len(text)
+        message, cue = text[:cue_start].strip(), text[cue_start:]
+        templated = self._apply(message)
+        if self.start < 0 or not (templated.startswith(message, self.start) and templated.endswith(self.generation)):
+            raise TrajectoryError(f"The chat template rewrites {prompt.name}. Apply it yourself, without chat=True.")
+        opening = self.answer if cue else self.answer.rstrip(" ") if prompt.options else self.generation
+        if self.generation.rstrip(" ") == opening:
+            opening = self.generation
+        before_cue = templated.removesuffix(self.generation) + opening
+        self._note_doubts(prompt, message, cue, opening)
+        indent = len(text) - len(text.lstrip())
+        message_part = (self.start, self.start + len(message), indent - self.start)
+        cue_part = (len(before_cue), len(before_cue) + len(cue), cue_start - len(before_cue))
+        return Rendered(before_cue + cue, (message_part, cue_part))
+
+    def _note_doubts(self, prompt: Prompt, message: str, cue: str, opening: str) -> None:
+        if not cue and prompt.options and (line := LOOKS_LIKE_A_CUE.search(prompt.text)):
+            self._warn_once(
+                "cue",
+                f"{prompt.name} ends with {line[1]!r}, but not in a span named 'cue', so that stays in the user's "
+                "message and does not open the assistant's. Add the span, or change a prompt with replace_text.",
+            )
+        if marker := next((token for token in self.turn_markers if token in message), None):
+            self._warn_once(
+                "templated",
+                f"{prompt.name} holds {marker!r}, so it seems to be in a chat template already, and gets a second "
+                "one. Leave out chat=True.",
+            )
+        closes_thinking = any(end in opening for _, end in THINKING)
+        if (cue or prompt.options) and _is_thinking(self.generation) and not closes_thinking:
+            self._warn_once(
+                "thinking",
+                f"The chat template of {self.model_name} opens a thinking block, so the model thinks before it "
+                "answers, but the answer is read without any thinking. If the template can turn that off, pass "
+                'chat_template_kwargs={"enable_thinking": False}.',
+            )
+
+    @cached_property
+    def turn_markers(self) -> list[str]:
+        """The special tokens with which the template ends a message and opens the next."""
+        return [token for token in self.tokenizer.get_added_vocab() if token.strip() and token in self.generation]
+
+    def _warn_once(self, topic: str, message: str) -> None:
+        if topic not in self.notes:
+            self.notes.add(topic)
+            warn(message)
