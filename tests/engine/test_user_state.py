@@ -1,5 +1,7 @@
 """The user's model, hooks and caches."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 from oracle import close, oracle_of, same_numbers, scores_of, with_first
@@ -127,3 +129,15 @@ def test_offloaded_blocks(folder, questions, model, tmp_path):
     split = tlt.load_model(folder("llama"), device_map=placement, offload_folder=str(tmp_path))
     for options in ({"edits": tlt.SkipBlocks([1])}, {"keep": "heads"}):
         same_numbers(tlt.trace(split, questions, **options), tlt.trace(model, questions, **options))
+
+
+def test_threads_take_turns(model, prompts):
+    edits = [[], [tlt.SkipBlocks([1])], [tlt.Ablate("mlp", [2])], [tlt.MaskSpan("question")]] * 2
+
+    def trace(some):
+        return tlt.trace(model, prompts, edits=some, batch_size=4)
+
+    with ThreadPoolExecutor(4) as threads:
+        together = list(threads.map(trace, edits))
+    for run, some in zip(together, edits, strict=True):
+        same_numbers(run, trace(some))

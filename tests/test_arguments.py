@@ -1,0 +1,38 @@
+"""An argument is understood whole, or refused."""
+
+import pytest
+
+import tl_trajectory as tlt
+
+CALLS = {
+    "heads.*not a dictionary": lambda model, some: tlt.Ablate("attention", [1], heads={1: [1, 2]}),
+    "layers.*not a dictionary": lambda model, some: tlt.SkipBlocks({1: False}),
+    "windows.*not a dictionary": lambda model, some: tlt.skip_sweep(model, some, windows={0: 2}),
+    "keep.*not a dictionary": lambda model, some: tlt.trace(model, some, keep={"states": False}),
+    "spans.*not a dictionary": lambda model, some: tlt.span_effects(model, some, {"question": (0, 3)}),
+    "options.*not a dictionary": lambda model, some: tlt.Prompt("Which?", {"A": "tin", "B": "oak"}),
+    "by= takes fields": lambda model, some: tlt.summary(tlt.trace(model, some), by={"kind": "a"}),
+    "not a dict": lambda model, some: tlt.substitution_sweep(model, "mlp", [1], targets=some, sources={"q0": some[1]}),
+    "one source, not several": lambda model, some: tlt.Substitute("mlp", [1], {"q0": some}),
+    "not one text": lambda model, some: tlt.trace(model, some, vocabulary="yes"),
+    "chat='false' must be True or False": lambda model, some: tlt.trace(model, some, chat="false"),
+    "overwrite='no' must be True or False": lambda model, some: tlt.trace(model, some, overwrite="no"),
+    "center='no' must be True or False": lambda model, some: tlt.aggregate(tlt.trace(model, some), center="no"),
+    "lens='bogus' is not known": lambda model, some: tlt.tokenize(model, some, lens="bogus"),
+}
+
+
+@pytest.mark.parametrize("message", CALLS)
+def test_refused(model, questions, message):
+    with pytest.raises(tlt.TrajectoryError, match=message):
+        CALLS[message](model, questions)
+
+
+def test_a_report_shows_only_its_own_runs_effects(load, model, questions):
+    run = tlt.trace(model, questions)
+    for effects, message in (
+        (tlt.span_effects(load("qwen2"), questions), "weights"),
+        (tlt.span_effects(model, questions, chat=True), "tokenization"),
+    ):
+        with pytest.raises(tlt.TrajectoryError, match=f"not measured as this run was.*{message}"):
+            tlt.report(run, effects=effects)
