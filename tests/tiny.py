@@ -73,6 +73,68 @@ OTHERS = {
     "mamba": lambda: tf.MambaForCausalLM(tf.MambaConfig(**IDS, hidden_size=32, num_hidden_layers=4, state_size=4)),
 }
 
+HEADS = dict(GROUPED, head_dim=8)
+WINDOWS = dict(sliding_window=12, layer_types=["sliding_attention", "full_attention"] * 2)
+EXPERTS = dict(num_experts=3, num_experts_per_tok=2, moe_intermediate_size=16)
+DELTA_NET = dict(
+    HEADS,
+    layer_types=["linear_attention", "full_attention"] * 2,
+    linear_key_head_dim=8,
+    linear_value_head_dim=8,
+    linear_num_key_heads=2,
+    linear_num_value_heads=4,
+)
+GEMMA4 = dict(
+    HEADS, **WINDOWS, global_head_dim=16, vocab_size_per_layer_input=320, hidden_size_per_layer_input=8,
+    num_kv_shared_layers=2, final_logit_softcapping=3.0,
+)  # fmt: skip
+EYES = dict(hidden_size=16, intermediate_size=16, num_hidden_layers=1, num_attention_heads=2)
+MAMBA2 = dict(mamba_n_heads=8, mamba_d_head=8, mamba_d_state=4, mamba_chunk_size=16)
+
+
+def causal(name, **settings):
+    return lambda: tf.AutoModelForCausalLM.from_config(tf.AutoConfig.for_model(name, **settings))
+
+
+# Families of today, whose every term and head is compared with a literal calculation.
+CURRENT = {
+    "qwen3_moe": causal("qwen3_moe", **HEADS, **EXPERTS),
+    "qwen3_5": causal("qwen3_5_text", **DELTA_NET),
+    "qwen3_next": causal("qwen3_next", **DELTA_NET, **EXPERTS, shared_expert_intermediate_size=16),
+    "gemma": causal("gemma", **HEADS),
+    "gemma3": causal("gemma3_text", **HEADS, **WINDOWS),
+    "gemma4": causal("gemma4_text", **GEMMA4),
+    "gemma4_large": causal(
+        "gemma4_text",
+        **GEMMA4 | dict(hidden_size_per_layer_input=0, num_kv_shared_layers=0, attention_k_eq_v=True),
+        num_global_key_value_heads=1, enable_moe_block=True, num_experts=3, top_k_experts=2, moe_intermediate_size=16,
+    ),
+    "gemma4_multimodal": lambda: tf.Gemma4ForConditionalGeneration(
+        tf.Gemma4Config(text_config=GEMMA4, vision_config=dict(EYES, num_key_value_heads=2, head_dim=8))
+    ),
+    "gemma3_multimodal": lambda: tf.Gemma3ForConditionalGeneration(
+        tf.Gemma3Config(
+            text_config=HEADS | WINDOWS, vision_config=dict(EYES, image_size=8, patch_size=4), mm_tokens_per_image=4
+        )
+    ),
+    "gpt_oss": causal("gpt_oss", **HEADS, **WINDOWS, num_local_experts=3, num_experts_per_tok=2),
+    "olmo3": causal("olmo3", **GROUPED, **WINDOWS),
+    "smollm3": causal("smollm3", **GROUPED),
+    "cohere": causal("cohere", **GROUPED),
+    "phi": causal("phi", **DENSE),
+    "stablelm": causal("stablelm", **GROUPED),
+    "starcoder2": causal("starcoder2", **GROUPED),
+    "glm4": causal("glm4", **HEADS),
+    "lfm2": causal("lfm2", **GROUPED, layer_types=["conv", "full_attention"] * 2),
+    "jamba": causal("jamba", **GROUPED, attn_layer_period=2, attn_layer_offset=1, num_experts=2, mamba_d_state=4),
+    "bamba": causal("bamba", **GROUPED, **MAMBA2, attn_layer_indices=[1, 3]),
+    "falcon_h1": causal("falcon_h1", **HEADS, **MAMBA2, mamba_d_ssm=64, ssm_out_multiplier=0.5),
+    "granite_hybrid": causal(
+        "granitemoehybrid", **GROUPED, **MAMBA2, layer_types=["mamba", "attention"] * 2, residual_multiplier=0.5,
+        num_local_experts=0, shared_intermediate_size=16,
+    ),
+}  # fmt: skip
+
 
 def wide_llama():
     """For the benchmark of scale: 100,000 prompts' states take about a gigabyte."""
@@ -89,10 +151,13 @@ def random_weights(name, weight):
 
 def build(family, folder, randomise=random_weights):
     torch.manual_seed(0)
-    model = {**FAMILIES, **OTHERS, "wide_llama": wide_llama}[family]()
+    model = {**FAMILIES, **OTHERS, **CURRENT, "wide_llama": wide_llama}[family]()
     with torch.no_grad():
         for name, weight in model.named_parameters():
             randomise(name, weight)
+        for name, buffer in model.named_buffers():
+            if name.endswith("layer_scalar"):
+                buffer.uniform_(0.5, 1.2)
     model.save_pretrained(folder)
     specials = {"bert": "[CLS] $A [SEP]", "t5": "$A </s>", "flan": "$A </s>", "gpt2": "$A", "pythia": "$A"}
     tokenizer(specials.get(family, "<s> $A")).save_pretrained(folder)

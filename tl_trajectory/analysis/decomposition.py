@@ -13,6 +13,9 @@ from ..results.selection import require, require_distinct, require_one_setup
 from .margins import Contest, with_options
 from .statistics import bootstrap, mean_interval, ratio, with_bounds
 
+# What a block may do to the stream, in order. Where the MLP is the last, the block's output is its stage.
+STEPS = ("attention", "state_space", "cross_attention", "mlp", "per_layer_input", "layer_scale")
+
 
 def step_terms(
     contest: Contest, score: Array, embedding_score: Array, stage_score: Array, stages: list[str]
@@ -28,13 +31,15 @@ def step_terms(
     earlier = np.concatenate([contest.embedding_margin(embedding_score), margin[:, :-1]], 1)
     previous = contest.margin(np.concatenate([embedding_score[:, None], score[:, :-1]], 1))
     translated = reached("translated", previous)
-    start, end = reached("input", translated), reached("mlp", margin)
-    terms = {"attention": at["attention"] - start}
+    start = reached("input", translated)
+    terms, end = {}, start
+    for step in (step for step in STEPS if step in at or step == "mlp"):
+        after = reached(step, margin)
+        terms[step] = after - end
+        end = after
     if "mlp_alone" in at:  # parallel branches have no order, so take the mean of both
         terms["attention"] = (terms["attention"] + end - at["mlp_alone"]) / 2
-    if "cross_attention" in at:
-        terms["cross_attention"] = at["cross_attention"] - at["attention"]
-    terms["mlp"] = end - start - sum(terms.values())
+        terms["mlp"] = end - start - terms["attention"]
     terms["switch"] = previous - earlier
     if "input" in at:
         terms["edit"] = start - translated + margin - end
