@@ -6,14 +6,18 @@ import json
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from itertools import pairwise
-from typing import Any, NoReturn
+from typing import Any, Literal, NoReturn
 
-from ..errors import TrajectoryError, is_integer, listing, refuse_mapping, warn
+from ..errors import TrajectoryError, check_flags, is_integer, listing, refuse_mapping, warn
 from .template import Template, letters
+from .turns import Message, Turn, as_turns, insert_after_system
 
 MAX_OPTIONS = 1000
+AnswerKind = Literal["none", "token", "whole", "open"]
+# These enter a prompt's repr, id and hash only where they are set, so that those of stored runs stay valid.
+OPTIONAL_FIELDS = ("choices", "ending", "first_token", "history", "is_chat")
 
 
 class FrozenDict(dict[str, Any]):
@@ -39,18 +43,24 @@ def digest(*parts: object) -> str:
     return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()[:16]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Prompt:
     """A text, and the options whose scores are read at its decision position.
 
     Attributes:
         text: Fed to the model verbatim.
         options: The labels to read, letters or words; none, or at least two.
-        answer: The correct one of `options`, if it is known.
+        answer: The correct one of `options`, if it is known. Without options, an open answer: the text
+            that should follow, against the whole vocabulary.
         id: Unique within a run. Without one, a run uses a hash of the content.
         spans: Named, disjoint parts of the text. Give each as ``(start, end)`` in characters, or
             as a piece of the text that occurs once.
         meta: Fields such as subject or language. Each becomes a variable of the run.
+        choices: One text for each of `options`, which is scored in place of that label. See `cloze`.
+        ending: Scored in place of the choices, after the text and each choice in turn.
+        first_token: Whether a choice is scored by its first token alone, as an option is. See `compact`.
+        history: The (role, content) turns before `text`. See `chat`.
+        is_chat: Whether `text` is a turn of a conversation, and so needs the model's chat template.
 
     Example:
         >>> prompt = tlt.Prompt("John gave the bag to", ["Mary", "John"], "Mary", spans={"giver": "John"})
@@ -64,6 +74,11 @@ class Prompt:
     id: str | None = None
     spans: Mapping[str, Any] = field(default_factory=dict, hash=False)
     meta: Mapping[str, Any] = field(default_factory=dict, hash=False)
+    choices: Sequence[str] = field(default=(), repr=False, kw_only=True)
+    ending: str = field(default="", repr=False, kw_only=True)
+    first_token: bool = field(default=False, repr=False, kw_only=True)
+    history: Sequence[Turn] = field(default=(), repr=False, kw_only=True)
+    is_chat: bool = field(default=False, repr=False, kw_only=True)
     # Set by `multiple_choice`: the wording, and a hash of the question that does not depend on it.
     template: Template | None = field(default=None, repr=False, compare=False, kw_only=True)
     _content: str | None = field(default=None, repr=False, compare=False, init=False)
@@ -73,23 +88,70 @@ class Prompt:
             object.__setattr__(self, "id", str(self.id))
         if not isinstance(self.text, str):
             raise TrajectoryError(f"A prompt's text must be a string, not {type(self.text).__name__}.")
-        if not self.text.strip():
+        check_flags(first_token=self.first_token, is_chat=self.is_chat)
+        object.__setattr__(self, "choices", self._checked_choices())
+        has_empty_context = self.answer_kind == "whole" and not self.text
+        if not self.text.strip() and not has_empty_context:
             raise TrajectoryError(f"{self.name} is empty. Give it text or leave it out.")
-        try:
-            self.text.encode()
-        except UnicodeEncodeError as error:
-            raise TrajectoryError(f"{self.name} has invalid Unicode at character {error.start}.") from None
         object.__setattr__(self, "options", self._checked_options())
+        object.__setattr__(self, "history", as_turns(self.history))
+        object.__setattr__(self, "is_chat", bool(self.is_chat or self.history))
+        self._check_answer()
+        self._check_unicode()
         self._warn_of_stale_spans()
         spans = Spans(self._checked_spans())
         spans.text = self.text
         object.__setattr__(self, "spans", spans)
         object.__setattr__(self, "meta", FrozenDict({str(key): value for key, value in self.meta.items()}))
+        if self.is_chat and not self.text[: self._cue_start()].strip():
+            raise TrajectoryError(f"{self.name} has an empty last turn of the user. Give it text or leave it out.")
+
+    def __repr__(self) -> str:
+        shown = {item.name: getattr(self, item.name) for item in fields(self) if item.repr}
+        arguments = ", ".join(f"{name}={value!r}" for name, value in (shown | self._optional_fields()).items())
+        return f"{type(self).__qualname__}({arguments})"
+
+    def _optional_fields(self) -> dict[str, object]:
+        return {name: value for name in OPTIONAL_FIELDS if (value := getattr(self, name))}
+
+    def _content_hash(self) -> str:
+        return self._content or digest(self.text, self.options, *self._optional_fields().items())
+
+    def _with_content(self, content: str) -> "Prompt":
+        """This new prompt, marked as asking the question that has this hash."""
+        object.__setattr__(self, "_content", content)
+        return self
+
+    @property
+    def answer_kind(self) -> AnswerKind:
+        """What is scored: one token of each option, each whole choice, an open answer, or nothing."""
+        if self.choices and not self.first_token:
+            return "whole"
+        if len(self.options):
+            return "token"
+        return "none" if self.answer is None else "open"
 
     @property
     def name(self) -> str:
         """How messages refer to this prompt."""
-        return f"Prompt {self.id if self.id is not None else self.text[:40]!r}"
+        return _name(self.id, self.text or next(iter(self.choices), ""))
+
+    def _checked_choices(self) -> tuple[str, ...]:
+        name = _name(self.id, self.text)
+        choices = _choice_texts(name, self.choices)
+        if choices and len(choices) != len(self.options):
+            raise TrajectoryError(
+                f"{name} has {len(choices)} choices but {len(self.options)} options. Prompt.cloze labels them for you."
+            )
+        if not isinstance(self.ending, str) or self.ending.isspace():
+            raise TrajectoryError(f"{name} has ending={self.ending!r}. Give the text that follows every choice.")
+        if (self.ending or self.first_token) and not choices:
+            raise TrajectoryError(f"{name} has no choices, so it takes neither ending= nor first_token=.")
+        if self.ending and self.first_token:
+            raise TrajectoryError(f"{name} has an ending, which is scored whole. Leave out first_token=.")
+        if self.first_token and len(set(choices)) < len(choices):
+            raise TrajectoryError(f"{name} lists an option twice: {listing(choices)}.")
+        return choices
 
     def _checked_options(self) -> tuple[str, ...]:
         refuse_mapping("options", self.options, "a list of labels")
@@ -100,12 +162,33 @@ class Prompt:
             raise TrajectoryError(f"{self.name} has {len(options)} option(s), but needs from 2 to {MAX_OPTIONS}.")
         if len(set(options)) < len(options):
             raise TrajectoryError(f"{self.name} lists an option twice: {listing(options)}.")
-        if self.answer is not None and self.answer not in options:
+        return options
+
+    def _check_answer(self) -> None:
+        if self.answer is None:
+            return
+        if self.options and self.answer not in self.options:
             raise TrajectoryError(
-                f"{self.name} has answer {self.answer!r}, but its options are {listing(options, 12)}. "
+                f"{self.name} has answer {self.answer!r}, but its options are {listing(self.options, 12)}. "
                 "Correct the answer or add the option."
             )
-        return options
+        if not (isinstance(self.answer, str) and self.answer.strip()):
+            raise TrajectoryError(
+                f"{self.name} has answer {self.answer!r} and no options. Give the answer's text, or add the options."
+            )
+
+    def _check_unicode(self) -> None:
+        turns = [content for _, content in self.history]
+        for text in (self.text, self.answer or "", self.ending, *self.choices, *turns):
+            try:
+                text.encode()
+            except UnicodeEncodeError as error:
+                raise TrajectoryError(f"{self.name} has invalid Unicode at character {error.start}.") from None
+
+    def _cue_start(self) -> int:
+        """Where the assistant's turn opens: at a ``cue`` span that closes the text, or else at the end."""
+        start, end = self.spans.get("cue", (0, 0))
+        return int(start) if end == len(self.text) else len(self.text)
 
     def _warn_of_stale_spans(self) -> None:
         """`dataclasses.replace` with a new text hands on the spans of the old one."""
@@ -153,8 +236,11 @@ class Prompt:
                 "before= must be one of them, and span= a new name."
             )
         at = 0 if before is None else self.spans[before][0]
+        return self._inserted(at, text, span, self.spans)
+
+    def _inserted(self, at: int, text: str, span: str | None, old_spans: Mapping[str, Any]) -> "Prompt":
         spans = {} if span is None else {span: (at, at + len(text))}
-        for name, (start, end) in self.spans.items():
+        for name, (start, end) in old_spans.items():
             spans[name] = (start + len(text), end + len(text)) if start >= at else (start, end)
         in_order = dict(sorted(spans.items(), key=lambda item: item[1]))
         return replace(self, text=self.text[:at] + text + self.text[at:], spans=in_order)
@@ -213,7 +299,7 @@ class Prompt:
             >>> prompt.answer, list(prompt.spans)
             ('B', ['instruction', 'question', 'option_A', 'option_B', 'cue'])
         """
-        name = f"Prompt {id if id is not None else str(question)[:40]!r}"
+        name = _name(id, question)
         if not isinstance(question, str) or not question.strip():
             raise TrajectoryError(f"{name} has an empty question. Give it text or leave it out.")
         if isinstance(choices, str | Mapping) or any(choice is None for choice in choices):
@@ -223,22 +309,210 @@ class Prompt:
         labels = letters(len(choices)) if labels is None else tuple(labels)
         if len(labels) != len(choices):
             raise TrajectoryError(f"{name} has {len(choices)} choices but {len(labels)} labels.")
-        label: Any = answer
-        if is_integer(label):
-            if not 0 <= label < len(labels):
-                raise TrajectoryError(f"{name} has answer {answer}, but its options count from 0 to {len(labels) - 1}.")
-            label = labels[label]
-        template, meta, texts = template or Template(), meta or {}, [str(choice) for choice in choices]
+        template = template or Template()
+        meta = meta or {}
+        texts = [str(choice) for choice in choices]
         shots = [example._as_example() for example in examples]
         text, spans = template.render(question, dict(zip(labels, texts, strict=True)), shots, meta.get("subject"))
-        prompt = cls(text, labels, label, id, spans, meta, template=template)
-        object.__setattr__(prompt, "_content", digest(question, texts))
-        return prompt
+        prompt = cls(text, labels, _label(name, answer, labels), id, spans, meta, template=template)
+        return prompt._with_content(digest(question, texts))
 
-    def _as_example(self) -> str:
+    @classmethod
+    def cloze(
+        cls,
+        context: str,
+        choices: Sequence[str],
+        answer: str | int | None = None,
+        *,
+        ending: str = "",
+        id: str | None = None,
+        spans: Mapping[str, Any] | None = None,
+        meta: Mapping[str, Any] | None = None,
+        examples: Sequence["Prompt"] = (),
+    ) -> "Prompt":
+        """A context whose choices are not shown, but scored whole as its continuations. They are labelled A, B, C, …
+
+        Args:
+            context: Fed as it is. Empty for minimal pairs, whose choices are whole sentences.
+            choices: The continuations, of any length.
+            answer: A label, or an index from 0.
+            ending: The text after a blank. The choices then fill the blank unscored, and this is scored.
+            id: See `Prompt`.
+            spans: See `Prompt`.
+            meta: See `Prompt`.
+            examples: See `with_examples`.
+
+        Example:
+            >>> prompt = tlt.Prompt.cloze("Question: Which is a metal?\\nAnswer:", ["tin foil", "oak bark"], 0)
+            >>> prompt.options, prompt.answer, prompt.answer_kind
+            (('A', 'B'), 'A', 'whole')
+        """
+        name = _name(id, context)
+        texts = _choice_texts(name, choices)
+        if not 2 <= len(texts) <= MAX_OPTIONS:
+            raise TrajectoryError(f"{name} has {len(texts)} choice(s), but needs from 2 to {MAX_OPTIONS}.")
+        labels = letters(len(texts))
+        label = _label(name, answer, labels)
+        prompt = cls(context, labels, label, id, spans or {}, meta or {}, choices=texts, ending=ending)
+        return prompt.with_examples(examples)
+
+    @classmethod
+    def chat(
+        cls,
+        messages: Sequence[Message],
+        options: Sequence[str] = (),
+        answer: str | int | None = None,
+        *,
+        choices: Sequence[str] = (),
+        opening: str = "",
+        id: str | None = None,
+        spans: Mapping[str, Any] | None = None,
+        meta: Mapping[str, Any] | None = None,
+        examples: Sequence["Prompt"] = (),
+    ) -> "Prompt":
+        """A conversation, read where the assistant writes next. `text` is the user's last turn and the opening.
+
+        Args:
+            messages: Each ``{"role": …, "content": …}`` or a pair. A last one of the assistant is the opening.
+            options: Labels or words, each scored by one token.
+            answer: A label or an index from 0; with neither options nor choices, the text of an open answer.
+            choices: In place of options, texts that are scored whole, as in `cloze`.
+            opening: What the assistant has written so far. It is the span ``cue``.
+            id: See `Prompt`.
+            spans: Parts of the user's last turn. By default all of it is the span ``question``.
+            meta: See `Prompt`.
+            examples: Answered prompts, shown as earlier turns.
+
+        Example:
+            >>> turns = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Is ice cold?"}]
+            >>> prompt = tlt.Prompt.chat(turns, ["yes", "no"], "yes", opening="I say")
+            >>> prompt.history, prompt.text
+            ((('system', 'Be brief.'),), 'Is ice cold?\\nI say')
+        """
+        turns = list(as_turns(messages))
+        if turns and turns[-1][0] == "assistant" and not opening:
+            _, opening = turns.pop()
+        if not turns or turns[-1][0] != "user":
+            raise TrajectoryError(
+                f"The messages have the roles {listing(role for role, _ in turns)}. "
+                "End them with the user's turn, and then at most one opening of the assistant's."
+            )
+        _, message = turns.pop()
+        name = _name(id, message)
+        if not isinstance(opening, str):
+            raise TrajectoryError(f"{name} has opening={opening!r}. Give the text that opens the assistant's turn.")
+        texts = _choice_texts(name, choices)
+        if texts and len(options):
+            raise TrajectoryError(f"{name} has options and choices. Give options for one token, or choices for texts.")
+        labels = letters(len(texts)) if texts else options
+        label = _label(name, answer, labels)
+        turn = cls(message + "\n" if opening else message, id=id, spans=spans or {})
+        placed = dict(turn.spans or {"question": (0, len(turn.text))})
+        if opening:
+            placed["cue"] = (len(turn.text), len(turn.text) + len(opening))
+        prompt = cls(turn.text + opening, labels, label, id, placed, meta or {}, choices=texts, is_chat=True)
+        return replace(prompt, history=turns).with_examples(examples, as_turns=True)
+
+    def compact(self) -> "Prompt":
+        """This prompt with the labels A, B, C, …, and its option words in `choices`, scored as before.
+
+        A run has a column for every label of any prompt. Where each prompt has words of its own, this form
+        keeps the run's size linear in the prompts.
+
+        Example:
+            >>> prompt = tlt.Prompt("John gave the bag to", ["John", "Mary"], "Mary").compact()
+            >>> prompt.options, prompt.choices, prompt.answer
+            (('A', 'B'), ('John', 'Mary'), 'B')
+        """
+        if self.choices:
+            return self
+        if not self.options:
+            raise TrajectoryError(f"{self.name} has no options, so it has no compact form and needs none.")
+        labels = letters(len(self.options))
+        label = self.answer and labels[self.options.index(self.answer)]
+        prompt = replace(self, options=labels, answer=label, choices=self.options, first_token=True)
+        return prompt._with_content(self._content_hash())
+
+    def with_examples(self, examples: Sequence["Prompt"], *, as_turns: bool = False) -> "Prompt":
+        """A copy that first shows these prompts with their answers (few-shot).
+
+        Args:
+            examples: Answered prompts of any kind. They form the span ``examples``, behind any ``instruction``.
+            as_turns: Shows each as a turn of the user and one of the assistant, and so makes a conversation.
+
+        Example:
+            >>> solved = tlt.Prompt("The opposite of hot is", answer="cold")
+            >>> tlt.Prompt("The opposite of up is", answer="down").with_examples([solved]).text
+            'The opposite of hot is cold\\n\\nThe opposite of up is'
+        """
+        check_flags(as_turns=as_turns)
+        if not isinstance(examples, Sequence) or not all(isinstance(example, Prompt) for example in examples):
+            raise TrajectoryError(f"{self.name}: examples must be a list of prompts. read_prompts makes them.")
+        if not examples:
+            return self
+        if "examples" in self.spans:
+            raise TrajectoryError(f"{self.name} has examples already. Give all of them at once.")
+        if as_turns:
+            turns = [turn for example in examples for turn in example._as_turns()]
+            prompt = replace(self, history=insert_after_system(self.history, turns))
+            return prompt._with_content(self._content_hash())
+        shots = "".join(example._as_example() + "\n\n" for example in examples)
+        _, at = self.spans.get("instruction", (0, 0))
+        own_spans = self.spans or ({"question": (0, len(self.text))} if self.text else {})
+        return self._inserted(at, shots, "examples", own_spans)._with_content(self._content_hash())
+
+    def _reply(self) -> str:
+        """The right continuation of the text."""
         if self.answer is None:
             raise TrajectoryError(f"{self.name} has no answer, so it cannot be a few-shot example.")
-        return f"{self.text[self.spans.get('question', (0,))[0] :]} {self.answer}"
+        if any(role == "user" for role, _ in self.history):
+            raise TrajectoryError(f"{self.name} has earlier turns, so it cannot be a few-shot example.")
+        if not self.choices:
+            return self.answer
+        return _joined(self.choices[self.options.index(self.answer)], self.ending)
+
+    def _question_start(self) -> int:
+        """Where the prompt's own question starts, behind any instruction and examples."""
+        starts = [self.spans[name][0] for name in ("passage", "question") if name in self.spans]
+        return int(min(starts, default=self.spans.get("examples", (0, 0))[1]))
+
+    def _as_example(self) -> str:
+        question = self.text[self._question_start() :]
+        return f"{question} {self._reply()}" if question else self._reply()
+
+    def _as_turns(self) -> list[Turn]:
+        start, end = self.spans.get("examples", (0, 0))
+        message = (self.text[:start] + self.text[end : self._cue_start()]).strip()
+        if not message:
+            raise TrajectoryError(f"{self.name} has no context, so it cannot be a turn. Show the examples as text.")
+        return [("user", message), ("assistant", _joined(self.text[self._cue_start() :], self._reply()))]
+
+
+def _name(id: object, text: object) -> str:
+    return f"Prompt {id if id is not None else str(text)[:40]!r}"
+
+
+def _joined(first: str, second: str) -> str:
+    """Two texts with a space between them, unless one is empty or brings its own."""
+    needs_space = first and second and not first[-1].isspace() and not second[0].isspace()
+    return f"{first} {second}" if needs_space else first + second
+
+
+def _choice_texts(name: str, choices: Sequence[str]) -> tuple[str, ...]:
+    is_list = isinstance(choices, Iterable) and not isinstance(choices, str | Mapping | set | frozenset)
+    texts = tuple(choices) if is_list else ()
+    if not is_list or not all(isinstance(text, str) and text.strip() for text in texts):
+        raise TrajectoryError(f"{name} has choices {choices!r:.200}. Give a list of non-empty texts.")
+    return tuple(map(str, texts))
+
+
+def _label(name: str, answer: Any, labels: Sequence[str]) -> Any:
+    """An answer that is an index as its label, and any other as it is."""
+    if not is_integer(answer) or not len(labels):
+        return answer
+    if not 0 <= answer < len(labels):
+        raise TrajectoryError(f"{name} has answer {answer}, but its options count from 0 to {len(labels) - 1}.")
+    return labels[answer]
 
 
 Prompts = Prompt | str | Iterable[Prompt | str]
@@ -259,7 +533,7 @@ def as_prompts(prompts: Prompts) -> list[Prompt]:
         except TrajectoryError as error:
             raise TrajectoryError(f"Item {index}: {error}") from None
         if prompt.id is None:
-            content = (prompt._content or digest(prompt.text, prompt.options))[:12]
+            content = prompt._content_hash()[:12]
             seen[content] += 1
             prompt = copy.copy(prompt)
             object.__setattr__(prompt, "id", content if seen[content] == 1 else f"{content}-{seen[content]}")
@@ -271,4 +545,4 @@ def as_prompts(prompts: Prompts) -> list[Prompt]:
 
 def prompt_hash(prompt: Prompt) -> str:
     """A hash of all in a prompt that affects its numbers."""
-    return digest(prompt.text, prompt.options, prompt.answer, prompt.spans)
+    return digest(prompt.text, prompt.options, prompt.answer, prompt.spans, *prompt._optional_fields().items())

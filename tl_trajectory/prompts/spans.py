@@ -34,6 +34,8 @@ def delete_spans(prompt: Prompt, names: Iterable[str]) -> Prompt:
     """The prompt without the text of these spans."""
     gone = {name: "" for name in names if span_of(prompt, name)}
     text, spans = _rewrite(prompt, gone)
+    if not text.strip() and prompt.answer_kind == "whole" and not prompt.is_chat:
+        return replace(prompt, text="", spans={})
     if not text.strip():
         raise TrajectoryError(f"Deleting {listing(gone)} leaves nothing of {prompt.name}. Delete a smaller span.")
     return replace(prompt, text=text, spans=spans)
@@ -41,15 +43,24 @@ def delete_spans(prompt: Prompt, names: Iterable[str]) -> Prompt:
 
 def split_sentences(prompt: Prompt) -> Prompt:
     """Split the ``question`` span, or else the whole text, into the spans ``sentence_1`` …"""
-    start, end = prompt.spans.get("question", (0, len(prompt.text)))
+    if not prompt.text:
+        raise TrajectoryError(f"{prompt.name} has an empty context, so it has no sentences.")
+    whole = (0, prompt._cue_start() if prompt.is_chat else len(prompt.text))
+    start, end = prompt.spans.get("question", whole)
     kept = {name: span for name, span in prompt.spans.items() if span[1] <= start or span[0] >= end}
-    found = SENTENCE.finditer(prompt.text, start, end)
-    return replace(prompt, spans=kept | {f"sentence_{i}": match.span() for i, match in enumerate(found, 1)})
+    sentences = SENTENCE.finditer(prompt.text, start, end)
+    return replace(prompt, spans=kept | {f"sentence_{i}": match.span() for i, match in enumerate(sentences, 1)})
 
 
 def rotate_options(prompt: Prompt, steps: int) -> Prompt:
     """Move every option's text, and the answer with it, `steps` labels further down."""
-    labels, bodies = prompt.options, []
+    if prompt.answer_kind in ("whole", "open"):
+        raise TrajectoryError(
+            f"{prompt.name} has {prompt.answer_kind} answers, which its text does not list, so they have no order to "
+            "rotate. Use Prompt.multiple_choice."
+        )
+    labels = prompt.choices or prompt.options
+    bodies = []
     for label in labels:
         start, end = span_of(prompt, f"option_{label}")
         if not prompt.text.startswith(label, start):
@@ -57,5 +68,5 @@ def rotate_options(prompt: Prompt, steps: int) -> Prompt:
         bodies.append(prompt.text[start + len(label) : end])
     moved = {f"option_{label}": label + bodies[(i - steps) % len(labels)] for i, label in enumerate(labels)}
     text, spans = _rewrite(prompt, moved)
-    answer = prompt.answer and labels[(labels.index(prompt.answer) + steps) % len(labels)]
+    answer = prompt.answer and prompt.options[(prompt.options.index(prompt.answer) + steps) % len(labels)]
     return replace(prompt, text=text, spans=spans, answer=answer)
