@@ -131,7 +131,7 @@ CURRENT = {
     "falcon_h1": causal("falcon_h1", **HEADS, **MAMBA2, mamba_d_ssm=64, ssm_out_multiplier=0.5),
     "granite_hybrid": causal(
         "granitemoehybrid", **GROUPED, **MAMBA2, layer_types=["mamba", "attention"] * 2, residual_multiplier=0.5,
-        num_local_experts=0, shared_intermediate_size=16,
+        num_local_experts=0, shared_intermediate_size=16, position_embedding_type="rope",
     ),
 }  # fmt: skip
 
