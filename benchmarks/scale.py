@@ -15,11 +15,11 @@ import click
 import numpy as np
 import torch
 from timing import Measured, hardware, measuring, print_race, race, require_agreement
+from tl_trajectory.models.head import Head
 
 import tl_trajectory as tlt
 from tl_trajectory.cli import flags
 from tl_trajectory.models import basis
-from tl_trajectory.models.head import Head
 from tl_trajectory.models.network import Network
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -5,7 +5,7 @@ import pytest
 import tl_trajectory as tlt
 
 CALLS = {
-    "heads.*not a dictionary": lambda model, some: tlt.Ablate("attention", [1], heads={1: [1, 2]}),
+    "heads= names the layers": lambda model, some: tlt.Ablate("attention", [1, 2], heads={1: [1, 2]}),
     "layers.*not a dictionary": lambda model, some: tlt.SkipBlocks({1: False}),
     "windows.*not a dictionary": lambda model, some: tlt.skip_sweep(model, some, windows={0: 2}),
     "keep.*not a dictionary": lambda model, some: tlt.trace(model, some, keep={"states": False}),

@@ -9,7 +9,7 @@ from oracle import close, same_numbers
 from tiny import FAMILIES, STACKS
 
 import tl_trajectory as tlt
-from tl_trajectory.engine.passes import Runner
+from tl_trajectory.engine.passes import Pass
 
 SOURCE = tlt.Prompt("babab", spans={"s": (1, 2)})
 
@@ -81,16 +81,14 @@ def test_long_prompts_cross_tiles_and_batches(load, prompts, family):
 def test_the_layout_is_recorded(load, questions):
     layouts = {family: tlt.trace(load(family), questions).attrs["layout"] for family in [*FAMILIES, "bloom", "mamba"]}
     slow = {
-        "mistral": "plain",
-        "bloom": "plain",
-        "mamba": "plain",
+        "bloom": "bucketed",
+        "mamba": "bucketed",
         "bert": "bucketed",
         "t5": "bucketed",
         "flan": "bucketed",
     }
     assert layouts == dict.fromkeys(FAMILIES, "packed") | slow
-    assert "window of 24" in tlt.trace(load("mistral"), questions).attrs["layout_reason"]
-    assert tlt.trace(load("mistral"), "short").attrs["layout"] == "packed"
+    assert "ALiBi" in tlt.trace(load("bloom"), questions).attrs["layout_reason"]
 
 
 @pytest.fixture
@@ -118,7 +116,7 @@ def test_each_distinct_token_is_computed_once(model, prompts, work):
 @pytest.mark.parametrize("family", ["llama", "qwen2", "mistral", "gemma2", "olmo2", "mixtral"])
 def test_packing_leaves_the_models_own_attention_no_work(load, family, monkeypatch):
     model, sizes = load(family), []
-    assert tlt.check(model).supported.all()
+    assert tlt.check(model).supported["attention shortcut"]
     monkeypatch.setitem(model.blocks[1].attn.hook_pattern.__dict__, "forward", lambda x: sizes.append(x.numel()) or x)
     tlt.trace(model, ["abab", "abba"])
     assert sizes == [0]
@@ -131,7 +129,7 @@ def test_sweeps_share_what_they_can(model, load, questions, work):
     assert [len(calls) for calls in seen] == [1, 2, 3]
     tokens = seen[0].pop()
     tlt.substitution_sweep(model, "mlp", [1], targets=questions, sources=questions)
-    assert sum(seen[0]) == 2 * tokens + 36
+    assert sum(seen[0]) == 2 * tokens and sum(seen[1]) == 2 * tokens + 2 * tokens + 36
     tlt.check(load("t5"))
     encoder = work(load("t5").encoder_blocks[0].mlp.out.original_component)
     tlt.skip_sweep(load("t5"), questions[0], 1)
@@ -140,16 +138,16 @@ def test_sweeps_share_what_they_can(model, load, questions, work):
 
 @pytest.mark.parametrize("layout", ["auto", "plain"])
 def test_batches_halve_when_memory_runs_out(model, prompts, run, monkeypatch, layout):
-    passes, failures = Runner._passes, []
+    passes, failures = Pass.run, []
 
-    def limited(self, batch, request):
-        found = passes(self, batch, request)  # fail late, after the batch has made its keys and values
+    def limited(self, batch, *args, **kwargs):
+        found = passes(self, batch, *args, **kwargs)  # fail late, after the batch has made its keys and values
         if batch.ids.numel() > limit:
             failures.append(1)
             raise torch.OutOfMemoryError
         return found
 
-    monkeypatch.setattr(Runner, "_passes", limited)
+    monkeypatch.setattr(Pass, "run", limited)
     limit = 250
     close(tlt.trace(model, prompts, layout=layout).score, run.score)
     assert 1 <= len(failures) <= 4

@@ -83,7 +83,7 @@ def test_unfamiliar_families_give_their_own_logits(load, folder, questions, fami
     if family == "mamba":
         with pytest.raises(tlt.TrajectoryError, match="parts add up"):
             tlt.decompose(run)
-        with pytest.raises(tlt.TrajectoryError, match="not every block has an attention"):
+        with pytest.raises(tlt.TrajectoryError, match="not every block has a token mixer"):
             tlt.trace(load(family), questions, edits=tlt.Ablate("mlp", [0]))
     else:
         close(tlt.decompose(run).sum("component"), run.drift)

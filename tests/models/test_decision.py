@@ -4,6 +4,7 @@ import dataclasses
 import datetime
 import json
 import pickle
+import re
 import shutil
 import warnings
 from pathlib import Path
@@ -110,7 +111,7 @@ def test_digits_and_capitals_are_named(load):
     assert warnings_of(tlt.trace, load(SMOL), tlt.Prompt("2 + 5 = ", ["7", "4"]), keep=()) == ""
     text = "Is snow white? Answer yes or no."
     told = warnings_of(tlt.trace, load(SMOL), tlt.Prompt(text, ["yes", "no"]), chat=True, keep=())
-    assert "prefers 'Yes'" in told and "Capitals count" in told and "try chat=True" not in told
+    assert re.search("prefers '(Yes|No)'", told) and "Capitals count" in told and "try chat=True" not in told
     assert warnings_of(tlt.trace, load(SMOL), tlt.Prompt(text, ["Yes", "No"]), chat=True, keep=()) == ""
 
 

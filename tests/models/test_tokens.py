@@ -5,7 +5,7 @@ import transformers
 from oracle import Oracle, close, scores_of
 
 import tl_trajectory as tlt
-from tl_trajectory.models.options import token_group
+from tl_trajectory.models.option_tokens import token_group
 
 
 def text(model, prompt, **options):

@@ -8,8 +8,8 @@ import pytest
 from oracle import same_numbers
 
 import tl_trajectory as tlt
-from tl_trajectory.engine.options import Options
-from tl_trajectory.engine.running import worker_recipe
+from tl_trajectory.experiments.running import worker_recipe
+from tl_trajectory.experiments.settings import Settings
 from tl_trajectory.work import tasks
 from tl_trajectory.work.placement import Needs, Share, place
 
@@ -79,5 +79,5 @@ def test_a_cluster_that_has_no_gpu_yet():
 
 
 def test_workers_use_the_device_of_a_loaded_model(model):
-    assert worker_recipe(model, Options(workers=2))[1]["device"] == model.cfg.device.split(":")[0]
-    assert worker_recipe(model, Options(workers=2, load={"device": "cuda"}))[1]["device"] == "cuda"
+    assert worker_recipe(model, Settings(workers=2))[1]["device"] == model.cfg.device.split(":")[0]
+    assert worker_recipe(model, Settings(workers=2, load={"device": "cuda"}))[1]["device"] == "cuda"

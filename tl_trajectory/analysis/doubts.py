@@ -21,6 +21,8 @@ def task_warnings(run: xr.Dataset) -> list[str]:
     n_options = (run["option_rank"].values >= 0).sum(1)
     if not n_options.any():
         return []
+    if run.attrs.get("answers") == "open":  # it has no labels to prefer, and no level of chance
+        return readout_warnings(run)
     notes = [*readout_warnings(run), _one_label(run, n_options), _near_chance(run, n_options)]
     return [note for note in notes if note]
 
@@ -31,11 +33,14 @@ def readout_warnings(run: xr.Dataset) -> list[str]:
 
 
 def _low_mass(run: xr.Dataset) -> str:
+    if "answers" in run.attrs:  # any one text is unlikely, also for a model that knows the answer
+        return ""
     mass = run["option_mass"].values
     low = np.flatnonzero(mass < LOW_MASS)
-    labels = run["option"].values
-    columns = (run[name].values[low] for name in ("final_token", "text", "option_rank"))
-    causes = [_cause(token, text, labels[rank >= 0]) for token, text, rank in zip(*columns, strict=True)]
+    rank = run["option_rank"].values
+    words = run["choice_text"].values if "choice_text" in run else np.broadcast_to(run["option"].values, rank.shape)
+    tokens = run["final_token"].values
+    causes = [_cause(tokens[row], run["text"].values[row], words[row, rank[row] >= 0]) for row in low]
     explained = [(row, cause) for row, cause in zip(low, causes, strict=True) if cause]
     is_low_overall = nanmean(mass) < LOW_MASS
     # A few prompts of any dataset have little mass. A cause that a twentieth of them share is worth a word.

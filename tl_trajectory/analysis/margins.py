@@ -1,12 +1,15 @@
 """Margins, drift and boundary distance, from option scores."""
 
+from collections.abc import Iterable
+
 import numpy as np
 import xarray as xr
 from scipy.special import logsumexp
 
 from ..errors import TrajectoryError, check_choice, listing
+from ..prompts.prompt import Prompt
 from ..results.kind import Kind
-from ..results.schema import SETUP, Array, Variables, with_variables
+from ..results.schema import OPEN_OPTIONS, SETUP, Array, Variables, answer_place, with_variables
 from ..results.selection import is_described, require, with_setup
 
 COMPETITORS = ("strongest", "final", "soft")
@@ -47,6 +50,11 @@ class Contest:
         rule = rule or run.attrs["competitor"]
         return cls(run["score"].values, run["option_rank"].values, answer_index(run), rule)
 
+    @classmethod
+    def in_own_order(cls, score: Array, answer: Array) -> "Contest":
+        """The contest of scores in each prompt's own order, with NaN after its last option."""
+        return cls(score, np.where(np.isnan(score[:, -1]), -1, np.arange(score.shape[-1])), answer)
+
     def _others(self, score: Array) -> Array:
         is_target = np.arange(score.shape[-1]) == self.target[:, None, None]
         return np.where(is_target | np.isnan(score), -np.inf, score)
@@ -66,8 +74,20 @@ class Contest:
         )
 
 
+def answer_places(prompts: Iterable[Prompt]) -> Array:
+    """Each prompt's answer as a place among its own options; -1 where there is none."""
+    return np.array([answer_place(prompt) for prompt in prompts], int)
+
+
+def final_margin(score: Array, target: Array) -> Array:
+    """The target's lead in scores over (prompt, option), in each prompt's own order."""
+    return Contest.in_own_order(score[:, None], target).margin(score[:, None])[:, 0]
+
+
 def answer_index(result: xr.Dataset) -> Array:
     """Each prompt's answer as an index into `option`; -1 where there is none."""
+    if result.attrs.get("answers") == "open":
+        return np.full(result.sizes["prompt"], result.indexes["option"].get_loc(OPEN_OPTIONS[0]))
     index = {label: i for i, label in enumerate(result["option"].values)} | {"": -1}
     if lost := set(result["answer"].values) - index.keys():
         raise TrajectoryError(f"This run lacks the option {listing(lost)}. Select prompts, not options.")

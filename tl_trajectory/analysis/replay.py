@@ -1,6 +1,7 @@
 """The second paper's counterfactual bookkeeping, which runs no model."""
 
 from collections.abc import Iterable, Sized
+from typing import Literal, get_args
 
 import numpy as np
 import pandas as pd
@@ -13,9 +14,11 @@ from ..results.provenance import provenance
 from ..results.schema import Array, Layers, resolve_layers
 from ..results.selection import require, require_distinct, require_one_setup
 from .decomposition import decompose
+from .regimes import regimes
 from .statistics import bootstrap, mean_interval, with_bounds
 
-PAIRINGS = ("all", "first", "one_to_one")
+Pairing = Literal["all", "first", "one_to_one"]
+PAIRINGS = get_args(Pairing)
 Ids = str | Iterable[str | Prompt] | xr.DataArray
 
 
@@ -26,6 +29,12 @@ def require_some(prompts: Sized, role: str) -> None:
         raise TrajectoryError(
             f"There is no {role} prompt (the paper uses the {wanted} ones). Trace more, or choose others."
         )
+
+
+def wrong_and_settled(run: xr.Dataset, tail: int | None, floor: float) -> tuple[list[str], list[str]]:
+    """The ids of the paper's targets and sources."""
+    regime = regimes(run, tail=tail, floor=floor).to_series()
+    return list(regime.index[regime.str.endswith("_wrong")]), list(regime.index[regime == "stable_correct"])
 
 
 def _rows(run: xr.Dataset, ids: Ids, role: str) -> Array:
@@ -54,7 +63,7 @@ def replay(
     *,
     targets: Ids,
     sources: Ids | None = None,
-    pairing: str = "all",
+    pairing: Pairing = "all",
     seed: int = 0,
 ) -> xr.Dataset:
     """Replay margins with a component's recorded terms removed, or replaced by those of sources.
@@ -101,8 +110,8 @@ def replay(
     margin = run["margin"].values[rows].mean(0)
     variables = with_bounds("mean_shift", (), mean) | with_bounds("positive_share", (), positive)
     variables |= {"margin": (("layer",), margin), "replayed_margin": (("layer",), margin + given.mean(0) - own.mean(0))}
-    pairing = "removal" if sources is None else pairing
-    attrs = provenance("replay", run, component=component, layers=str(chosen), pairing=pairing, seed=seed)
+    recorded = "removal" if sources is None else pairing
+    attrs = provenance("replay", run, component=component, layers=str(chosen), pairing=recorded, seed=seed)
     return xr.Dataset({"n_pairs": n_pairs, **variables}, {"layer": run["layer"].values}, attrs)
 
 

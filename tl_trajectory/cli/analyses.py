@@ -18,12 +18,6 @@ component = flags.together(
 )
 
 
-def wrong_and_settled(run: Any, tail: int | None, floor: float) -> tuple[list[str], list[str]]:
-    """The ids of the paper's targets and sources."""
-    regime = tlt.regimes(run, tail=tail, floor=floor).to_series()
-    return list(regime.index[regime.str.endswith("_wrong")]), list(regime.index[regime == "stable_correct"])
-
-
 @click.command()
 @flags.source
 @flags.by
@@ -138,6 +132,8 @@ def replay(
     run: Path, remove: bool, tail: int | None, floor: float, out: Path | None, overwrite: bool, **arguments: Any
 ) -> None:
     """Replay wrong prompts with the recorded terms of stable-correct ones."""
+    from ..analysis.replay import wrong_and_settled
+
     loaded = tlt.load(run)
     targets, sources = (loaded["prompt"], None) if remove else wrong_and_settled(loaded, tail, floor)
     save_and_publish(tlt.replay(loaded, targets=targets, sources=sources, **arguments), out, overwrite)

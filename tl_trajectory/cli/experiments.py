@@ -1,6 +1,5 @@
 """Commands that run an experiment into a folder."""
 
-import random
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +8,7 @@ import click
 import tl_trajectory as tlt
 
 from . import flags
-from .analyses import component, pairing, wrong_and_settled
+from .analyses import component, pairing
 from .output import publish
 
 baseline = click.option("--run", type=Path, help="A run of the same prompts; by default they are traced first.")
@@ -24,7 +23,7 @@ baseline = click.option("--run", type=Path, help="A run of the same prompts; by 
 def skip_sweep(windows: str, run: Path | None, **given: Any) -> None:
     """Skip windows of blocks, and count flipped choices."""
     model, prompts, options = flags.work_of(given)
-    chosen = windows if windows in ("all", "paper") else flags.integers(None, None, windows) or ()
+    chosen: Any = windows if windows in ("all", "paper") else flags.integers(None, None, windows) or ()
     result = tlt.skip_sweep(
         model, prompts, windows=chosen, run=tlt.load(run) if run else None, seed=given["seed"], **options
     )
@@ -41,36 +40,14 @@ def skip_sweep(windows: str, run: Path | None, **given: Any) -> None:
 )
 @baseline
 @flags.settling
-def substitution_sweep(
-    component: str,
-    layers: list[int],
-    pairing: str,
-    n_targets: int | None,
-    n_sources: int,
-    run: Path | None,
-    tail: int | None,
-    floor: float,
-    **given: Any,
-) -> None:
+def substitution_sweep(component: Any, layers: list[int], run: Path | None, **given: Any) -> None:
     """Patch stable-correct prompts into wrong ones, live and as a replay."""
     model, prompts, options = flags.work_of(given)
-    if run is None and "shard" in options:
-        raise click.UsageError("All shards must use the same pairs. Trace the prompts first, and pass --run.")
-    traced = (
-        tlt.load(run) if run else tlt.trace(model, prompts, keep=(), **options | {"out": options["out"] / "baseline"})
+    traced = tlt.load(run) if run else None
+    result = tlt.substitution_sweep(
+        model, component, layers, prompts=prompts, run=traced, seed=given["seed"], **options
     )
-    by_id, rng = {prompt.id: prompt for prompt in prompts}, random.Random(given["seed"])
-    wrong, settled = ([by_id[id] for id in ids if id in by_id] for ids in wrong_and_settled(traced, tail, floor))
-    sizes = ((wrong, n_targets or len(wrong)), (settled, n_sources), (wrong, n_sources))
-    targets, sources, controls = (rng.sample(pool, min(n, len(pool))) for pool, n in sizes)
-    arguments = {
-        "targets": targets,
-        "sources": sources,
-        "controls": controls,
-        "pairing": pairing,
-        "seed": given["seed"],
-    }
-    publish(tlt.substitution_sweep(model, component, layers, **arguments, **options), options["out"])
+    publish(result, options["out"])
 
 
 @click.command("span-effects")

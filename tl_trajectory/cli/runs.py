@@ -15,14 +15,14 @@ from .output import guard_folder, publish, show
 @click.argument("model")
 @flags.loading
 @flags.stack
-def check(model: str, stack: str | None, **load: Any) -> None:
+def check(model: str, stack: Any, **load: Any) -> None:
     """Print what a model supports."""
     table = tlt.check(tlt.load_model(model, **flags.take(load, flags.LOADING)), stack=stack)
     for name, value in table.attrs.items():
-        click.echo(f"{name:20}{value:.1e}" if name == "noise" else f"{name:20}{value}")
+        click.echo(f"{name:28}{value:.1e}" if name == "noise" else f"{name:28}{value}")
     click.echo()
     for feature, reason in table["reason"].items():
-        click.echo(f"{feature!s:20}{'no: ' + reason if reason else 'yes'}")
+        click.echo(f"{feature!s:28}{'no: ' + reason if reason else 'yes'}")
 
 
 @click.command()

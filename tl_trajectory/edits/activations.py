@@ -1,4 +1,4 @@
-"""Edits that write activations: ablation and substitution."""
+"""Edits that write over activations: ablation and substitution."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
@@ -7,85 +7,102 @@ from typing import Any
 
 from torch import Tensor
 
+from ..engine.jobs import Effects, Job, Patch
+from ..engine.recording import record
+from ..engine.runner import Runner
 from ..errors import TrajectoryError, check_choice, listing
-from ..models.attention import attention_module
 from ..models.tokens import Encoded
 from ..prompts.prompt import Prompt, Prompts, as_prompts, digest, prompt_hash
-from ..results.schema import Layers, as_integers, resolve_layers
+from ..results.schema import Layers, as_integers
 from .base import Edit
-from .patches import Patch
-from .plan import Plan, Position
+from .places import COMPONENTS, WITH_HEADS, Circuit, Component, Place, footprint, places_of
+from .plain_hooks import Reach
+from .plan import Plan, Scene
+from .positions import Position, as_position, positions_in
 
-ATTENTION = ("attention", "cross_attention")
+REFERENCES_AT_ONCE = 64
 
 
 @dataclass(frozen=True, repr=False)
 class _Overwrite(Edit):
     """Writes over a component's output in some blocks."""
 
-    component: str
-    layers: Layers
+    component: Component
+    layers: Layers | Circuit = ()
     _: KW_ONLY
-    heads: Layers | None = None
+    heads: Layers | Circuit | None = None
+    neurons: Layers | Circuit | None = None
     position: Position = "decision"
 
     def __post_init__(self) -> None:
-        check_choice("component", self.component, (*ATTENTION, "mlp", "residual"))
-        object.__setattr__(self, "layers", as_integers("layers", self.layers))
-        if self.heads is not None:
-            if self.component not in ATTENTION:
-                raise TrajectoryError(f"Only attention has heads, but the component is {self.component!r}.")
-            object.__setattr__(self, "heads", as_integers("heads", self.heads))
-        if not self.layers or self.heads == ():
-            raise TrajectoryError(f"{type(self).__name__} has no layers or no heads, so it would never fire.")
+        check_choice("component", self.component, COMPONENTS)
+        object.__setattr__(self, "position", as_position(self.position))
+        if self.heads is not None and self.component not in WITH_HEADS:
+            raise TrajectoryError(f"Only attention has heads, but the component is {self.component!r}.")
+        if self.neurons is not None and self.component != "mlp":
+            raise TrajectoryError(f"Only the MLP has neurons, but the component is {self.component!r}.")
+        layers, units = _layers_and_units(self._unit_name, self.layers, getattr(self, self._unit_name))
+        if units is not None and self.component not in (*WITH_HEADS, "mlp"):
+            raise TrajectoryError(f"{self.component!r} has no heads or neurons, so layers= takes a list.")
+        object.__setattr__(self, "layers", layers)
+        object.__setattr__(self, self._unit_name, units)
+        if not layers or units == () or (isinstance(units, Mapping) and not all(units.values())):
+            raise TrajectoryError(
+                f"{type(self).__name__} has no layers or no {self._unit_name}, so it would never fire."
+            )
+
+    @property
+    def _unit_name(self) -> str:
+        return "neurons" if self.component == "mlp" else "heads"
 
     def _repr(self, extra: str) -> str:
-        heads = "" if self.heads is None else f", heads={self.heads}"
-        return f"{type(self).__name__}({self.component!r}, {self.layers}{heads}, position={self.position!r}{extra})"
+        units = getattr(self, self._unit_name)
+        shown = "" if units is None else f", {self._unit_name}={units}"
+        return f"{type(self).__name__}({self.component!r}, {self.layers}{shown}, position={self.position!r}{extra})"
 
-    def site(self, plan: Plan) -> "Site":
-        """Where this edit writes in the plan's model."""
-        net, wiring, heads = plan.net, plan.wiring, None
-        layers = resolve_layers(self.layers, net.n_layers)
-        if self.component == "residual":
-            wiring.require("stream edits", net)
-            plan.edits_stream = True
-            return Site(plan, wiring.sites["output"], layers, None, self.position)
-        wiring.require("branch edits", net)
-        check_choice("component", self.component, (*wiring.branches, "residual"))
-        suffix = wiring.sites[self.component]
-        if self.heads is not None:
-            wiring.require("head edits", net)
-            n, given = net.model.cfg.n_heads, as_integers("heads", self.heads)
-            if outside := [head for head in given if not -n <= head < n]:
-                raise TrajectoryError(f"Head {listing(outside)} is out of range: the model has heads 0 to {n - 1}.")
-            suffix, heads = f"{attention_module(net, self.component)}.hook_z", tuple(sorted({h % n for h in given}))
-        plan.inside.append((self, layers))
-        return Site(plan, suffix, layers, heads, self.position)
+    def _places(self, scene: Scene) -> list[Place]:
+        units = getattr(self, self._unit_name)
+        if not isinstance(units, Mapping):
+            return places_of(scene, self.component, self.layers, units)
+        return [place for layer, own in units.items() for place in places_of(scene, self.component, layer, own)]
 
 
-@dataclass(frozen=True)
-class Site:
-    """A resolved place to read and write."""
+def _layers_and_units(name: str, layers: Any, units: Any) -> tuple[tuple[int, ...], Any]:
+    """A circuit may be given as the layers, or as the units."""
+    if isinstance(layers, Mapping):
+        if units is not None:
+            raise TrajectoryError(f"layers={layers!r} names the {name} already. Leave out {name}=.")
+        layers, units = (), layers
+    layers = as_integers("layers", layers)
+    if not isinstance(units, Mapping):
+        return layers, None if units is None else as_integers(name, units)
+    own_layers = as_integers("layers", list(units))
+    if layers and set(layers) != set(own_layers):
+        raise TrajectoryError(f"layers={layers}, but {name}= names the layers {own_layers}. Give the dictionary alone.")
+    return own_layers, {layer: as_integers(name, own) for layer, own in zip(own_layers, units.values(), strict=True)}
 
-    plan: Plan
-    suffix: str
-    layers: tuple[int, ...]
-    heads: tuple[int, ...] | None
-    position: Position
 
-    def positions(self, encoded: Encoded) -> range:
-        """The positions that are written in one prompt."""
-        return self.plan.positions(encoded, self.position)
+def overwriting(
+    places: Sequence[Place], positions: Sequence[int], values: Sequence[Tensor | None], key: object
+) -> Effects:
+    """The effects that write each place's values. Equal keys stand for equal values."""
+    pairs = enumerate(zip(places, values, strict=True))
+    return Effects(tuple(Patch(at.sites, positions, own, at.units, key=(key, number)) for number, (at, own) in pairs))
 
-    def record(self, encoded: Sequence[Encoded]) -> list[Tensor]:
-        """These prompts' own activations here."""
-        return self.plan.record(encoded, self.suffix, self.layers, self.position)
 
-    def patch(self, slot: int, encoded: Encoded, values: Tensor | None, source: object = None) -> Patch:
-        """The patch that writes `values`, which `source` identifies, into one prompt."""
-        names = tuple(self.plan.net.hook(layer, self.suffix) for layer in self.layers)
-        return Patch(slot, names, self.positions(encoded), (slot, source), self.heads, values)
+def source_job(encoded: Encoded, positions: Sequence[int]) -> Job:
+    """The unedited pass that records a source."""
+    return Job(encoded.ids, positions, name=encoded.prompt.name)
+
+
+def mean_activations(runner: Runner, jobs: Sequence[Job], places: Sequence[Place]) -> list[Tensor]:
+    """For each place, the mean over all that these jobs read, over (site, 1, ...)."""
+    totals: list[Any] = [0] * len(places)
+    for start in range(0, len(jobs), REFERENCES_AT_ONCE):
+        for recorded in record(runner, jobs[start : start + REFERENCES_AT_ONCE], [place.sites for place in places]):
+            totals = [total + own.double().sum(1, keepdim=True) for total, own in zip(totals, recorded, strict=True)]
+    count = sum(len(job.reads) for job in jobs)
+    return [(total / count).to(runner.net.dtype) for total in totals]
 
 
 def _one_source(source: Prompts) -> Prompt:
@@ -95,7 +112,8 @@ def _one_source(source: Prompts) -> Prompt:
     return first
 
 
-def _described(prompts: Iterable[Prompt], *more: object) -> str:
+def described(prompts: Iterable[Prompt], *more: object) -> str:
+    """Some prompts, in a few characters that change when they do."""
     hashes = [prompt_hash(prompt) for prompt in prompts]
     return f"<{len(hashes)} prompt(s) {digest(hashes, *more)}>"
 
@@ -105,14 +123,17 @@ class Ablate(_Overwrite):
     """Replace a component's output with zeros, or with its mean over reference prompts.
 
     Attributes:
-        component: ``"attention"``, ``"cross_attention"``, ``"mlp"``, or ``"residual"`` for a block's output.
-        layers: The blocks.
+        component: ``"attention"``, ``"cross_attention"``, ``"mlp"``, or ``"residual"`` for a block's output and
+            ``"residual_pre"`` for its input. Within attention: ``"query"``, ``"key"``, ``"value"`` or ``"pattern"``.
+        layers: The blocks, or a circuit such as ``{9: [6, 9], 10: [0]}``, which gives each block's heads or neurons.
         heads: Only these heads of the attention.
-        position: ``"decision"``, ``"all"``, a span's name or a token index.
+        neurons: Only these neurons of the MLP.
+        position: ``"decision"``, ``"all"``, a token index, a span's name, one token of a span such as
+            ``"subject[-1]"``, or a list of those.
         reference: Prompts over which, at the same `position`, the mean is taken.
 
     Example:
-        >>> edit = tlt.Ablate("attention", [2], heads=[0, 1], reference=prompts[:8])
+        >>> edit = tlt.Ablate("attention", {1: [3], 2: [0, 1]}, reference=prompts[:8])
         >>> ablated = tlt.trace(model, prompts, edits=[edit])
     """
 
@@ -122,24 +143,67 @@ class Ablate(_Overwrite):
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.reference is not None:
+            if self.component == "pattern":
+                raise TrajectoryError(
+                    "Patterns over different tokens have no mean. Use Substitute, or ablate the heads."
+                )
             object.__setattr__(self, "reference", tuple(as_prompts(self.reference)))
 
     def __repr__(self) -> str:
-        return self._repr("" if self.reference is None else f", reference={_described(as_prompts(self.reference))}")
+        return self._repr("" if self.reference is None else f", reference={described(as_prompts(self.reference))}")
 
-    def join(self, plan: Plan, slot: int) -> None:
-        site = self.site(plan)
-        reference = [] if self.reference is None else [plan.encoder.encode(p) for p in as_prompts(self.reference)]
-        n_positions = sum(len(site.positions(encoded)) for encoded in reference)
+    def _reach(self) -> Reach:
+        return Reach(self.position)
 
-        @cache
-        def mean() -> Tensor | None:
-            chunks = (reference[start : start + 64] for start in range(0, len(reference), 64))
-            total: Any = sum(part.double().sum(1, keepdim=True) for chunk in chunks for part in site.record(chunk))
-            return (total / n_positions).to(plan.net.dtype) if reference else None
+    def resolve(self, scene: Scene) -> Plan:
+        net = scene.net
+        places = self._places(scene)
+        reference = [] if self.reference is None else [scene.encoder.encode(p) for p in as_prompts(self.reference)]
+        jobs = [source_job(own, positions_in(net, own, self.position, with_answers=False)) for own in reference]
+        values: list[Tensor | None] = []
 
-        plan.validators.append(site.positions)
-        plan.patchers.append(lambda batch: [site.patch(slot, encoded, mean()) for encoded in batch])
+        def positions(encoded: Encoded) -> Sequence[int]:
+            return positions_in(net, encoded, self.position)
+
+        def effects(batch: Sequence[Encoded], runner: Runner) -> list[Effects]:
+            if not values:
+                values.extend(mean_activations(runner, jobs, places) if jobs else [None] * len(places))
+            return [overwriting(places, positions(encoded), values, id(self)) for encoded in batch]
+
+        return footprint(self, places) + Plan(validators=(positions,), makers=(effects,))
+
+
+Sources = Prompts | Mapping[str, Prompt | str]
+
+
+def as_sources(sources: Sources) -> Prompt | tuple[Prompt, ...] | dict[str, Prompt]:
+    """One source for all targets, one for each in order, or one for each id."""
+    if isinstance(sources, Mapping):
+        return {str(id): _one_source(source) for id, source in sources.items()}
+    if isinstance(sources, Prompt | str):
+        return as_prompts(sources)[0]
+    return tuple(_one_source(source) for source in sources)
+
+
+def source_finder(sources: Sources, ids: Sequence[str], user: str) -> Callable[[Any], Prompt]:
+    """From a target's id to its source, once every target is known to have one."""
+    given = as_sources(sources)
+    if isinstance(given, Prompt):
+        return lambda id: given
+    if not isinstance(given, Mapping) and len(given) != len(ids):
+        raise TrajectoryError(f"{user} has {len(given)} sources for {len(ids)} prompts. Give one, or one each.")
+    by_id = given if isinstance(given, Mapping) else dict(zip(ids, given, strict=True))
+    if missing := [id for id in ids if id not in by_id] if ids else ["a batch without prompts"]:
+        raise TrajectoryError(f"{user} has no source for {listing(missing)}. Map every target's id to one.")
+    return by_id.__getitem__
+
+
+def described_sources(sources: Sources) -> str:
+    """Sources, in a few characters that change when they do."""
+    given = as_sources(sources)
+    if isinstance(given, Mapping):
+        return described(given.values(), list(given))
+    return described([given] if isinstance(given, Prompt) else given)
 
 
 @dataclass(frozen=True, repr=False)
@@ -148,10 +212,11 @@ class Substitute(_Overwrite):
 
     Attributes:
         component: See `Ablate`.
-        layers: The blocks.
+        layers: See `Ablate`.
         source: One prompt for all targets. Or one for each (activation patching): a list in the
             targets' order, or a mapping from their ids. Sources run without the other edits.
         heads: Only these heads of the attention.
+        neurons: Only these neurons of the MLP.
         position: See `Ablate`. Source and target must have as many tokens there.
 
     Example:
@@ -159,60 +224,54 @@ class Substitute(_Overwrite):
         >>> patched = tlt.trace(model, prompts, edits=[edit])
     """
 
-    source: Prompts | Mapping[str, Prompt | str]
+    source: Sources = ()
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        given: Any = self.source
-        if isinstance(given, Mapping):
-            given = {str(id): _one_source(source) for id, source in given.items()}
-        elif isinstance(given, Prompt | str):
-            given = as_prompts(given)[0]
-        else:
-            given = tuple(_one_source(source) for source in given)
-        object.__setattr__(self, "source", given)
+        object.__setattr__(self, "source", as_sources(self.source))
+        if not self.source:
+            raise TrajectoryError("Substitute has no source. Pass source=, or use Ablate for zeros.")
 
     def __repr__(self) -> str:
-        given: Any = self.source
-        if isinstance(given, Mapping):
-            return self._repr(f", source={_described(given.values(), list(given))}")
-        return self._repr(f", source={_described([given] if isinstance(given, Prompt) else given)}")
+        return self._repr(f", source={described_sources(self.source)}")
 
-    def _sources(self, ids: Sequence[str]) -> Callable[[Any], Prompt]:
-        given: Any = self.source
-        if isinstance(given, Prompt):
-            return lambda id: given
-        if not isinstance(given, Mapping):
-            if len(given) != len(ids):
-                raise TrajectoryError(
-                    f"Substitute has {len(given)} sources for {len(ids)} prompts. Give one, or one each."
-                )
-            given = dict(zip(ids, given, strict=True))
-        if missing := [id for id in ids if id not in given] if ids else ["a batch without prompts"]:
-            raise TrajectoryError(f"Substitute has no source for {listing(missing)}. Map every target's id to one.")
-        return lambda id: given[id]
+    def _reach(self) -> Reach:
+        return Reach(None if self.position == "all" or self.component == "pattern" else self.position)
 
-    def join(self, plan: Plan, slot: int) -> None:
-        site, source_of, encode = self.site(plan), self._sources(plan.ids), cache(plan.encoder.encode)
-        recorded: dict[Prompt, Tensor] = {}
+    def resolve(self, scene: Scene) -> Plan:
+        places = self._places(scene)
+        source_of = source_finder(self.source, scene.ids, "Substitute")
+        encode = cache(scene.encoder.encode)
+        recorded: dict[Prompt, list[Tensor]] = {}
+
+        def positions(encoded: Encoded) -> Sequence[int]:
+            return positions_in(scene.net, encoded, self.position, with_answers=False)
 
         def validate(target: Encoded) -> None:
+            own = list(positions(target))
             source = encode(source_of(target.prompt.id))
-            if (n := len(site.positions(source))) != (m := len(site.positions(target))):
+            theirs = list(positions(source))
+            if len(own) != len(theirs):
                 raise TrajectoryError(
-                    f"At {self.position!r}, {target.prompt.name} has {m} tokens but its source has {n}. "
-                    "They must have as many."
+                    f"At {self.position!r}, {target.prompt.name} has {len(own)} tokens but its source has "
+                    f"{len(theirs)}. They must have as many."
                 )
+            if self.component == "pattern" and len(source.ids) != len(target.ids):
+                raise TrajectoryError(f"{target.prompt.name} and its source differ in length, so no pattern fits both.")
 
-        def patches(batch: Sequence[Encoded]) -> list[Patch]:
+        def effects(batch: Sequence[Encoded], runner: Runner) -> list[Effects]:
             for target in batch:
                 validate(target)
             sources = [source_of(target.prompt.id) for target in batch]
             for stale in recorded.keys() - set(sources):
                 del recorded[stale]
             new = [source for source in dict.fromkeys(sources) if source not in recorded]
-            recorded.update(zip(new, site.record([encode(source) for source in new]), strict=True))
-            return [site.patch(slot, t, recorded[s], s) for t, s in zip(batch, sources, strict=True)]
+            jobs = [source_job(encode(source), positions(encode(source))) for source in new]
+            recorded.update(zip(new, record(runner, jobs, [place.sites for place in places]), strict=True))
+            pairs = zip(batch, sources, strict=True)
+            return [
+                overwriting(places, positions(own), recorded[source], (id(self), id(recorded[source])))
+                for own, source in pairs
+            ]
 
-        plan.validators.append(validate)
-        plan.patchers.append(patches)
+        return footprint(self, places) + Plan(validators=(validate,), makers=(effects,))

@@ -2,12 +2,15 @@
 
 from dataclasses import dataclass
 
+from ..engine.jobs import Effects, Mask
 from ..errors import TrajectoryError
+from ..models.tokens import Encoded
 from ..prompts.prompt import Prompt
 from ..prompts.spans import delete_spans
 from ..results.schema import Layers, as_integers, resolve_layers
 from .base import Edit
-from .plan import Plan
+from .plan import Plan, Scene, for_each
+from .positions import removable
 
 
 @dataclass(frozen=True)
@@ -25,9 +28,9 @@ class SkipBlocks(Edit):
     def __post_init__(self) -> None:
         object.__setattr__(self, "layers", as_integers("layers", self.layers))
 
-    def join(self, plan: Plan, slot: int) -> None:
-        plan.wiring.require("stream edits", plan.net)
-        plan.skipped.update(resolve_layers(self.layers, plan.net.n_layers))
+    def resolve(self, scene: Scene) -> Plan:
+        scene.wiring.require("stream edits", scene.net)
+        return Plan(skipped=frozenset(resolve_layers(self.layers, scene.net.n_layers)))
 
 
 @dataclass(frozen=True)
@@ -40,34 +43,61 @@ class DeleteSpan(Edit):
 
     name: str
 
-    def join(self, plan: Plan, slot: int) -> None:
-        plan.rewriters.append(lambda prompt: without_span(plan, prompt, self.name))
+    def resolve(self, scene: Scene) -> Plan:
+        return Plan(rewriters=(lambda prompt: without_span(scene, prompt, self.name),))
 
 
-def without_span(plan: Plan, prompt: Prompt, name: str) -> Prompt:
+def without_span(scene: Scene, prompt: Prompt, name: str) -> Prompt:
     """The shortened prompt, if deleting the span changes nothing else."""
     shortened = delete_spans(prompt, [name])
-    encoded = plan.encoder.encode(prompt, whole=True)
-    plan.removable(encoded, name)
-    limit = plan.encoder.limit
-    if limit and len(encoded.ids) > limit and plan.encoder.settings.too_long != "skip":
+    encoded = scene.encoder.encode(prompt, whole=True)
+    removable(scene.net, encoded, name)
+    limit = scene.encoder.limit
+    if limit and len(encoded.longest) > limit and scene.encoder.settings.too_long != "skip":
         raise TrajectoryError(
-            f"{prompt.name} has {len(encoded.ids)} tokens, but the limit is {limit}, and a deletion would bring "
+            f"{prompt.name} has {len(encoded.longest)} tokens, but the limit is {limit}, and a deletion would bring "
             'cut text back. Shorten it, or pass too_long="skip".'
         )
     return shortened
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class MaskSpan(Edit):
     """Let no position outside a span attend to it, cross-attention included. No position moves.
 
+    Attributes:
+        layers: Only in these blocks (attention knockout); by default in all.
+
     Example:
-        >>> blind = tlt.trace(model, prompts, edits=[tlt.MaskSpan("question")])
+        >>> blind = tlt.trace(model, prompts, edits=[tlt.MaskSpan("question", layers=[2, 3])])
     """
 
     name: str
+    layers: Layers | None = None
 
-    def join(self, plan: Plan, slot: int) -> None:
-        plan.wiring.require("span masks", plan.net)
-        plan.masked.append(self.name)
+    def __post_init__(self) -> None:
+        if self.layers is not None:
+            object.__setattr__(self, "layers", as_integers("layers", self.layers))
+            if not self.layers:
+                raise TrajectoryError("MaskSpan has no layers, so it would never fire.")
+
+    def __repr__(self) -> str:
+        return f"MaskSpan(name={self.name!r}" + ("" if self.layers is None else f", layers={self.layers}") + ")"
+
+    def resolve(self, scene: Scene) -> Plan:
+        net = scene.net
+        layers = None if self.layers is None else resolve_layers(self.layers, net.n_layers)
+        if layers is None:
+            scene.wiring.require("span masks", net)
+        elif net.single_step:
+            raise TrajectoryError(
+                'The encoder mixes a span into the other tokens. Mask it in all blocks, or pass stack="encoder".'
+            )
+        else:
+            scene.wiring.require("pattern edits", net)
+            scene.wiring.sites.over("scores", layers)
+
+        def effects_on(encoded: Encoded) -> Effects:
+            return Effects(masks=(Mask(removable(net, encoded, self.name), layers),))
+
+        return for_each(effects_on) + Plan(inside=((self, layers),) if layers else ())

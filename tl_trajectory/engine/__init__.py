@@ -1,1 +1,1 @@
-"""The batch loop: layouts, capture, readout, the self-check, resuming and workers."""
+"""From jobs to activations. It knows no prompts, no options and no xarray."""

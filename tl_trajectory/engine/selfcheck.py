@@ -1,117 +1,126 @@
 """The second half of the self-check, which compares each shortcut with the plain layout."""
 
-from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
-from typing import Any
 
 import numpy as np
-import pandas as pd
 import torch
 from torch import Tensor
 
-from ..edits.plan import Job, Plan
 from ..models.attention import packing_limit
-from ..models.head import Head
+from ..models.examining import wiring_of
 from ..models.hooks import paused
-from ..models.loading import load_model
-from ..models.network import Network, taking_turns
-from ..models.tokens import Encoded
-from ..models.wiring import CheckFailed, Wiring, expect_equal, probe_ids, wiring_of
-from ..prompts.prompt import Prompt
-from .passes import Read, Request, Runner
-
-
-def outputs(runner: Runner, jobs: Sequence[Job], variants: Sequence[Sequence[int]] = ()) -> Tensor:
-    """Every block's output over (job, layer, d); with variants, the last block's under each."""
-    n = runner.plan.net.n_layers
-    request = Request({"output": Read("hook_resid_post", [n - 1] if variants else range(n))}, variants)
-    found: dict[int, Tensor] = {}
-    for indices, captured in runner.run(jobs, request):
-        found.update(zip(indices, torch.cat([part["output"] for part in captured], 1), strict=True))
-    return torch.stack([found[i] for i in range(len(jobs))])
+from ..models.network import Network
+from ..models.unembedding import Unembedding
+from ..models.wiring import CheckFailed, Wiring, expect_equal, probe_ids
+from .jobs import Effects, Job, Patch, Variant
+from .recording import outputs, record_variants
+from .runner import Runner
 
 
 def checked(net: Network) -> Wiring:
     """The whole self-check of a model, which runs once."""
     wiring = wiring_of(net)
-    if "packed layout" not in wiring.problems:
+    if "attention shortcut" not in wiring.problems:
         with paused(net.modules):
-            _check_layouts(net, wiring)
+            _LayoutCheck(net, wiring).run()
     return wiring
 
 
-def _check_layouts(net: Network, wiring: Wiring) -> None:
-    n = int(min(8, packing_limit(net), net.context or 8))
-    first = probe_ids(net, n).numpy()
-    rows = (first, np.r_[first[: n // 2], probe_ids(net, n - n // 2 - 1, seed=1).numpy()])
-    jobs = [
-        Job(Encoded(Prompt("probe", id="self-check"), ids, 0 if net.single_step else len(ids) - 1, {})) for ids in rows
-    ]
-    plain = Runner(Plan(net, wiring, None))  # type: ignore[arg-type]  # these jobs are already tokenised
-    alone = outputs(replace(plain, most=1), jobs)
+class _LayoutCheck:
+    """Two short prompts that share their first half, in each layout."""
 
-    def same(runner: Runner, otherwise: str) -> None:
-        found = outputs(runner, jobs)
-        expect_equal(net, found, alone, otherwise)
-        if wiring.supports("readout"):
-            wiring.noise = max(wiring.noise, _margin_noise(Head.of(net), found, alone))
+    def __init__(self, net: Network, wiring: Wiring) -> None:
+        self.net = net
+        self.wiring = wiring
+        length = int(min(8, packing_limit(net), net.context or 8))
+        first = probe_ids(net, length).numpy()
+        second = np.r_[first[: length // 2], probe_ids(net, length - length // 2 - 1, seed=1).numpy()]
+        self.jobs = [self._job(first), self._job(second)]
+        self.rows = Runner(net, wiring)
+        self.alone = outputs(self.rows.plain(), self.jobs)
 
-    def shortcuts() -> None:
-        skips = [[0], [net.n_layers // 2]]
-        found, wanted = (outputs(replace(plain, layout=name), jobs[:1], skips) for name in ("bucketed", "plain"))
-        expect_equal(net, found, wanted, "leaving out a block differs from undoing it")
+    def _job(self, ids: np.ndarray) -> Job:
+        return Job(ids, [0 if self.net.single_step else len(ids) - 1], name="The self-check's prompt")
 
-    def packed(thin: bool) -> None:
+    def run(self) -> None:
+        wiring = self.wiring
+        wiring.attempt("padding", lambda: self.same(self.rows, "a padded row differs from the prompt alone"))
+        wiring.attempt("fast kernel", self.fast_kernel)
+        wiring.attempt("block shortcuts", self.shortcuts, needs=["stream edits"])
+        wiring.attempt("thin last block", lambda: self.packed(thin=True), needs=["block shortcuts"])
+        if wiring.supports("thin last block"):
+            wiring.problems["packed layout"] = ""
+        else:
+            wiring.attempt("packed layout", lambda: self.packed(thin=False), needs=["block shortcuts"])
+        wiring.attempt("mixed depths", self.mixed_depths, needs=["block shortcuts"])
+        wiring.attempt("attention shortcut", self.hollow, needs=["packed layout"])
+
+    def same(self, runner: Runner, otherwise: str) -> None:
+        together = outputs(runner, self.jobs)
+        expect_equal(self.net, together, self.alone, otherwise)
+        if self.wiring.supports("readout"):
+            self.wiring.noise = max(self.wiring.noise, _margin_noise(Unembedding.of(self.net), together, self.alone))
+
+    def same_variants(self, runners: list[Runner], all_effects: list[Effects], otherwise: str) -> None:
+        variants = [Variant(0, effects) for effects in all_effects]
+        last_output = self.wiring.sites.of("output")[-1:]
+
+        def final(runner: Runner) -> Tensor:
+            return torch.cat([values for (values,) in record_variants(runner, self.jobs[:1], variants, [last_output])])
+
+        wanted = final(self.rows)
+        for runner in runners:
+            expect_equal(self.net, final(runner), wanted, otherwise)
+
+    def fast_kernel(self) -> None:
+        enough_rows = self.jobs[:1] + [self._job(self.jobs[0].ids.copy()) for _ in range(7)]
+        fast = outputs(replace(self.rows, fast_kernel=True), enough_rows)
+        expect_equal(self.net, fast[:1], self.alone[:1], "another kernel for matrix products changes its results")
+
+    def shortcuts(self) -> None:
+        skips = [Effects(skipped=frozenset([layer])) for layer in (0, self.net.n_layers // 2)]
+        self.same_variants(
+            [replace(self.rows, layout="bucketed")], skips, "leaving out a block differs from undoing it"
+        )
+
+    def mixed_depths(self) -> None:
+        if self.wiring.returns_tuple:
+            raise CheckFailed("its blocks hand on more than the stream, so a batch of variants starts in one block")
+        sites = self.wiring.sites
+        position = 0 if self.net.single_step else len(self.jobs[0].ids) // 2
+        push = torch.linspace(-1, 1, self.alone.shape[-1], device="cpu")[None, None]
+        layers = (0, self.net.n_layers // 2, self.net.n_layers - 1)
+        pushes = [Effects((Patch((sites.at("input", layer),), [position], push, action="add"),)) for layer in layers]
+        runners = [replace(self.rows, layout="bucketed", mixes_depths=True)]
+        if self.wiring.supports("packed layout"):
+            runners.append(replace(runners[0], layout="packed", thin=self.wiring.supports("thin last block")))
+        try:
+            self.same_variants(runners, pushes, "variants that start in different blocks differ in one batch")
+        except RuntimeError as error:
+            raise CheckFailed("a batch of variants must start in one block, which costs a little time") from error
+
+    def packed(self, thin: bool) -> None:
+        net = self.net
         if not net.causal:
             raise CheckFailed("its tokens also see those after them")
         if not net.is_bridge:
             raise CheckFailed("HookedTransformer takes no position ids")
-        if net.model.cfg.positional_embedding_type not in ("rotary", "standard") or not net.has("attn.hook_z"):
+        has_attention = all(map(self.wiring.sites.has, ("query", "key", "value", "heads")))
+        is_recurrent = "state_space" in self.wiring.branches or not has_attention
+        if net.model.cfg.positional_embedding_type not in ("rotary", "standard") or is_recurrent:
             raise CheckFailed("it has ALiBi, relative positions or recurrent layers")
-        same(replace(plain, layout="packed", thin=thin), "a prefix tree differs from plain rows")
+        self.same(replace(self.rows, layout="packed", thin=thin), "a prefix tree differs from plain rows")
 
-    def hollow() -> None:
-        runner = replace(plain, layout="packed", thin=wiring.supports("thin last block"), hollow=True)
+    def hollow(self) -> None:
+        runner = replace(self.rows, layout="packed", thin=self.wiring.supports("thin last block"), hollow=True)
         try:
-            same(runner, "it differs from plain rows when its own attention is left out")
+            self.same(runner, "it differs from plain rows when its own attention is left out")
         except (RuntimeError, ZeroDivisionError) as error:
             raise CheckFailed("its own attention must also run, which costs a little time") from error
 
-    wiring.attempt("padding", lambda: same(plain, "a padded row differs from the prompt alone"))
-    wiring.attempt("block shortcuts", shortcuts, needs=["stream edits"])
-    wiring.attempt("thin last block", lambda: packed(True), needs=["block shortcuts"])
-    if wiring.supports("thin last block"):
-        wiring.problems["packed layout"] = ""
-    else:
-        wiring.attempt("packed layout", lambda: packed(False), needs=["block shortcuts"])
-    wiring.attempt("attention shortcut", hollow, needs=["packed layout"])
 
-
-def _margin_noise(head: Head, first: Tensor, second: Tensor) -> float:
+def _margin_noise(unembedding: Unembedding, first: Tensor, second: Tensor) -> float:
     """Ten times the 95th percentile of how far a margin moves; real prompts are longer, and move more."""
-    rows = head.rows(torch.arange(min(256, len(head.weight)), device=head.weight.device))
-    moved = (head.features(first) - head.features(second)) @ rows.T
+    rows = unembedding.rows(torch.arange(min(256, len(unembedding.weight)), device=unembedding.weight.device))
+    moved = (unembedding.features(first) - unembedding.features(second)) @ rows.T
     return 10 * float(moved.diff(dim=-1).abs().float().cpu().quantile(0.95))
-
-
-@taking_turns
-def check(model: Any, *, stack: str | None = None) -> pd.DataFrame:
-    """What a model supports, and the reason for anything that it does not.
-
-    Every model passes this check before its first use, and a failure turns off only its own
-    feature. The table's ``attrs`` describe the model and give the measured margin noise.
-
-    Example:
-        >>> bool(tlt.check(model).loc["decomposition", "supported"])
-        True
-    """
-    net = Network(load_model(model) if isinstance(model, str | Path) else model, stack)
-    wiring = checked(net)
-    table = pd.DataFrame(
-        {"supported": [not reason for reason in wiring.problems.values()], "reason": list(wiring.problems.values())},
-        index=pd.Index(list(wiring.problems), name="feature"),
-    )
-    table.attrs = {"model": net.name, "kind": net.kind, "stack": net.stack, "layers": net.n_layers}
-    table.attrs |= {"blocks": wiring.block or "unknown", "context": net.context or "unlimited", "noise": wiring.noise}
-    return table

@@ -1,28 +1,35 @@
 """Whether a choice is about an option's text or about its place."""
 
-from typing import Any
+from typing import Unpack
 
 import numpy as np
 import xarray as xr
 
-from ..analysis.margins import Contest, best
+from ..analysis.margins import Contest, answer_places, best
 from ..analysis.order import ORDER_CONTROL
 from ..analysis.regimes import FLOOR, checked_tail, settle
-from ..edits.plan import Job
-from ..engine.options import Options
-from ..engine.passes import Read, Request
-from ..engine.running import run_task
-from ..engine.scores import by_label
-from ..engine.session import Session
-from ..prompts.prompt import Prompts, as_prompts
+from ..edits.base import Edits, as_edits
+from ..models.loading import Model, ModelOrName
+from ..prompts.prompt import Prompt, Prompts, as_prompts
 from ..prompts.spans import rotate_options
-from ..results.schema import Array, Variables
+from ..readout.sheets import ScoreSheet, share_of
+from ..results.schema import Array, Variables, by_label
 from ..work.tasks import Outline, Task, Tick
-from .common import require_options
+from .frames import frame_of
+from .running import run_task
+from .session import open_session, require_options
+from .settings import Options, Settings
 
 
 def order_control(
-    model: Any, prompts: Prompts, *, tail: int | None = None, floor: float = FLOOR, seed: int = 0, **options: Any
+    model: ModelOrName,
+    prompts: Prompts,
+    *,
+    tail: int | None = None,
+    floor: float = FLOOR,
+    seed: int = 0,
+    edits: Edits = (),
+    **options: Unpack[Options],
 ) -> xr.Dataset:
     """Rotate each question's options through every place, and see whether the choice and the regime stay.
 
@@ -38,6 +45,7 @@ def order_control(
         tail: See `stability`.
         floor: See `stability`.
         seed: For the intervals.
+        edits: Applied in every rotation.
         **options: See `trace`.
 
     Example:
@@ -45,52 +53,57 @@ def order_control(
         >>> order.choice.shape
         (4, 4)
     """
-    settings, given = Options.of(options), as_prompts(prompts)
-    require_options(given, "order_control")
-    for prompt in given:
+    prompts = as_prompts(prompts)
+    edits = as_edits(edits)
+    settings = Settings.of(options, prompts)
+    require_options(prompts, "order_control")
+    for prompt in prompts:
         rotate_options(prompt, 0)
 
-    def build(model: Any) -> Task:
-        session = Session(model, given, settings)
-        n_layers, counts = session.net.n_layers, np.array([len(prompt.options) for prompt in session.prompts])
+    def build(model: Model) -> Task:
+        session = open_session(model, prompts, settings, edits)
+        n_layers = session.net.n_layers
+        counts = np.array([len(prompt.options) for prompt in session.prompts])
         used_tail = checked_tail(n_layers, tail, floor)
-        frame = session.frame("order_control", ORDER_CONTROL.variables, tail=used_tail, floor=floor, seed=seed)
+        frame = frame_of(session, "order_control", ORDER_CONTROL.variables, tail=used_tail, floor=floor, seed=seed)
         frame = frame.assign_coords(rotation=np.arange(counts.max()), layer=np.arange(n_layers))
-        request = Request({"output": Read("hook_resid_post", range(n_layers))})
 
         def compute(rows: Array, tick: Tick) -> Variables:
-            owner, steps = np.nonzero(np.arange(counts.max()) < counts[rows, None])
-            rotated = [
-                rotate_options(session.prompts[rows[i]], step) for i, step in zip(owner, steps.tolist(), strict=True)
-            ]
-            jobs = [Job(session.encoder.encode(prompt)) for prompt in rotated]
-            score = np.full((len(jobs), n_layers, counts.max()), np.nan)
-            for indices, (captured,) in session.run(jobs, request):
-                found = session.option_table(jobs[i] for i in indices).scores(session.head.features(captured["output"]))
-                score[indices, :, : found.shape[-1]] = found.cpu().numpy()
-                tick(len(indices) * len(rows) / len(jobs))
-            rank = np.where(np.isnan(score[:, 0]), -1, np.arange(counts.max()))
-            contest = Contest(score, rank, np.array([p.options.index(p.answer) if p.answer else -1 for p in rotated]))
-            choice, regime = np.full((2, len(rows), counts.max()), "", object)
-            choice[owner, steps] = [
-                p.options[i % len(p.options)] for p, i in zip(rotated, contest.choice - steps, strict=True)
-            ]
-            answered = np.array([prompt.answer is not None for prompt in rotated])
-            regime[owner, steps] = settle(contest.margin(score), answered, used_tail, floor)["regime"]
-            leads = np.zeros((len(rows), *score.shape[1:]))
-            np.add.at(leads, owner, np.eye(counts.max())[best(score, rank)])
-            share = by_label(leads / counts[rows, None, None], frame["option_rank"].values[rows])
-            final_margin = np.full(choice.shape, np.nan)
-            final_margin[owner, steps] = contest.margin(score)[:, -1]
-            dims = ("prompt", "rotation")
-            return {
-                "rotated_margin": (dims, final_margin),
-                "choice": (dims, choice),
-                "regime": (dims, regime),
-                "lead_share": (("prompt", "layer", "option"), share),
-            }
+            is_rotation = np.arange(counts.max()) < counts[rows, None]
+            rotated = [rotate_options(session.prompts[row], steps) for row in rows for steps in range(counts[row])]
+            parts = session.parts([session.scene.encoder.encode(session.plan.rewrite(prompt)) for prompt in rotated])
+            outputs = session.scene.wiring.sites.of("output")
+            sheet = ScoreSheet(session.scorer, parts, outputs, share_of(tick, len(rows), len(parts)))
+            session.runner.run([part.job for part in parts], sheet.reading)
+            rank = frame["option_rank"].values[rows]
+            return _by_rotation(rotated, sheet.scores, is_rotation, rank, used_tail, floor)
 
-        size = int(counts.max()) * 100 + 8 * n_layers * len(session.groups)
+        size = int(counts.max()) * 100 + 8 * n_layers * frame.sizes["option"]
         return Task(Outline(frame, session.order(), session.lengths() * counts, size), compute)
 
     return run_task(model, settings, build)
+
+
+def _by_rotation(
+    rotated: list[Prompt], score: Array, is_rotation: Array, rank: Array, tail: int, floor: float
+) -> Variables:
+    """`rotated` and `score` hold the true entries of `is_rotation`, which is over (prompt, rotation)."""
+    owner, steps = np.nonzero(is_rotation)
+    answers = answer_places(rotated)
+    contest = Contest.in_own_order(score, answers)
+    margin = contest.margin(score)
+    choice, regime = np.full((2, *is_rotation.shape), "", object)
+    unrotated = zip(rotated, contest.choice - steps, strict=True)
+    choice[is_rotation] = [prompt.options[place % len(prompt.options)] for prompt, place in unrotated]
+    regime[is_rotation] = settle(margin, answers >= 0, tail, floor)["regime"]
+    final_margin = np.full(is_rotation.shape, np.nan)
+    final_margin[is_rotation] = margin[:, -1]
+    leads = np.zeros((len(is_rotation), *score.shape[1:]))
+    np.add.at(leads, owner, np.eye(score.shape[-1])[best(score, contest.rank)])
+    dims = ("prompt", "rotation")
+    return {
+        "rotated_margin": (dims, final_margin),
+        "choice": (dims, choice),
+        "regime": (dims, regime),
+        "lead_share": (("prompt", "layer", "option"), by_label(leads / is_rotation.sum(1)[:, None, None], rank)),
+    }

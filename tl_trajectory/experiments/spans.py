@@ -1,37 +1,44 @@
 """The second paper's span deletion, and its form as a mask."""
 
-from collections.abc import Iterable
-from dataclasses import replace
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import Literal, Unpack
 
 import numpy as np
 import xarray as xr
 
 from ..analysis.effects import SPAN_EFFECTS, THRESHOLD, span_role
-from ..analysis.margins import Contest
-from ..edits.plan import Job
+from ..analysis.margins import Contest, answer_places
+from ..edits.base import Edits, as_edits
+from ..edits.positions import removable
 from ..edits.structure import without_span
-from ..engine.options import Options
-from ..engine.running import run_task
-from ..engine.session import Session
+from ..engine.jobs import Effects, Mask
 from ..errors import TrajectoryError, check_choice, listing, refuse_mapping, warn
+from ..models.loading import Model, ModelOrName
 from ..models.tokens import Encoded
 from ..prompts.prompt import Prompt, Prompts, as_prompts
 from ..prompts.spans import split_sentences
-from ..results.schema import Array, Variables, objects, with_variables
+from ..readout.sheets import final_scores, share_of
+from ..results.schema import Array, Variables, labels_of, objects, with_variables
 from ..work.tasks import Outline, Task, Tick
-from .common import final_scores, require_options
+from .frames import frame_of
+from .running import run_task
+from .session import Session, open_session, require_options
+from .settings import Options, Settings
+
+# A row among some prompts, and one of its spans.
+Cell = tuple[int, str]
 
 
 def span_effects(
-    model: Any,
+    model: ModelOrName,
     prompts: Prompts,
     spans: str | Iterable[str] | None = None,
     *,
-    method: str = "delete",
+    method: Literal["delete", "mask"] = "delete",
     threshold: float = THRESHOLD,
     seed: int = 0,
-    **options: Any,
+    edits: Edits = (),
+    **options: Unpack[Options],
 ) -> xr.Dataset:
     """Delete or mask each span in turn. Its effect is the margin before − after, against the original competitor.
 
@@ -48,6 +55,7 @@ def span_effects(
         method: ``"delete"`` the text and tokenise again, or ``"mask"`` it from attention.
         threshold: For the effect-based labels.
         seed: For the intervals, tests and controls.
+        edits: Applied in every pass, before and after.
         **options: See `trace`.
 
     Example:
@@ -55,50 +63,45 @@ def span_effects(
         >>> by_role = tlt.summary(effects)
     """
     check_choice("method", method, ("delete", "mask"))
-    settings, given = Options.of(options), as_prompts(prompts)
-    require_options(given, "span_effects")
+    prompts = as_prompts(prompts)
+    edits = as_edits(edits)
+    settings = Settings.of(options, prompts)
+    require_options(prompts, "span_effects")
     refuse_mapping("spans", spans, "a list of names")
     if not threshold >= 0:
         raise TrajectoryError(f"threshold={threshold} must be at least 0.")
     by_sentence = isinstance(spans, str) and spans == "sentences"
     asked = None if spans is None or by_sentence else [spans] if isinstance(spans, str) else list(dict.fromkeys(spans))
-    given = [split_sentences(prompt) for prompt in given] if by_sentence else given
-    present = dict.fromkeys(name for prompt in given for name in prompt.spans)
+    prompts = [split_sentences(prompt) for prompt in prompts] if by_sentence else prompts
+    present = dict.fromkeys(name for prompt in prompts for name in prompt.spans)
     if unknown := [name for name in asked or () if name not in present]:
         raise TrajectoryError(
             f"No prompt has the span {listing(map(repr, unknown))}. The spans are: {listing(present, 12)}."
         )
 
-    def build(model: Any) -> Task:
-        session = Session(model, given, settings)
+    def build(model: Model) -> Task:
+        session = open_session(model, prompts, settings, edits)
         if method == "mask":
-            session.wiring.require("span masks", session.net)
+            session.scene.wiring.require("span masks", session.net)
         if threshold < session.noise:
             warn(f"threshold={threshold} is below this model's margin noise, {session.noise:.3f}.")
         chosen = [_chosen(session, encoded, asked, by_sentence) for encoded in session.encoded]
-        used = {name for found in chosen for name in found}
-        if not (names := [name for name in present if name in used]):
+        used = {name for own in chosen for name in own}
+        names = [name for name in present if name in used]
+        if not names:
             raise TrajectoryError(
                 "No span can be removed: the prompts have none but the one with the decision position."
             )
-        bounds = np.full((2, len(chosen), len(names)), -1)
-        for row, found in enumerate(chosen):
-            for name in found:
-                bounds[:, row, names.index(name)] = session.prompts[row].spans[name]
-        frame = session.frame("span_effects", SPAN_EFFECTS.variables, method=method, threshold=threshold, seed=seed)
-        dims = ("prompt", "span")
-        frame = with_variables(
-            frame.assign_coords(span=objects(names)), {"span_start": (dims, bounds[0]), "span_end": (dims, bounds[1])}
-        )
+        frame = frame_of(session, "span_effects", SPAN_EFFECTS.variables, method=method, threshold=threshold, seed=seed)
+        frame = with_variables(frame.assign_coords(span=objects(names)), _bounds(session.prompts, chosen, names))
 
         def compute(rows: Array, tick: Tick) -> Variables:
-            cells = [(i, name) for i, row in enumerate(rows) for name in chosen[row]]
-            jobs = [Job(session.encoded[row]) for row in rows]
-            jobs += [_without(session, jobs[i], name, method) for i, name in cells]
-            scores = final_scores(session, jobs, len(rows), tick)
-            return _effects([session.prompts[row] for row in rows], names, cells, scores)
+            cells = [(index, name) for index, row in enumerate(rows) for name in chosen[row]]
+            remove = _masked if method == "mask" else _deleted
+            before, after = remove(session, session.rows(rows), cells, share_of(tick, len(rows), 1))
+            return _effects([session.prompts[row] for row in rows], names, cells, before, after)
 
-        cost = session.lengths() * np.array([1 + len(found) for found in chosen])
+        cost = session.lengths() * np.array([1 + len(own) for own in chosen])
         return Task(Outline(frame, session.order(), cost, 70 * len(names) + 20), compute)
 
     return run_task(model, settings, build)
@@ -111,30 +114,44 @@ def _chosen(session: Session, encoded: Encoded, asked: list[str] | None, by_sent
     if asked is None:
         asked = [name for name in encoded.prompt.spans if not by_sentence or name.startswith("sentence_")]
         asked = [name for name in asked if session.net.single_step or encoded.position not in encoded.span(name)]
-    found = [name for name in asked if name in encoded.prompt.spans]
-    for name in found:
-        session.plan.removable(encoded, name)
-    return found
+    names = [name for name in asked if name in encoded.prompt.spans]
+    for name in names:
+        removable(session.net, encoded, name)
+    return names
 
 
-def _without(session: Session, job: Job, name: str, method: str) -> Job:
-    if method == "mask":
-        return replace(job, hidden=session.plan.hidden(job.encoded, [name]))
-    return Job(session.encoder.encode(without_span(session.plan, job.encoded.prompt, name)))
+def _bounds(prompts: Sequence[Prompt], chosen: list[list[str]], names: list[str]) -> Variables:
+    bounds = np.full((2, len(chosen), len(names)), -1)
+    for row, own in enumerate(chosen):
+        for name in own:
+            bounds[:, row, names.index(name)] = prompts[row].spans[name]
+    return {"span_start": (("prompt", "span"), bounds[0]), "span_end": (("prompt", "span"), bounds[1])}
 
 
-def _effects(prompts: list[Prompt], names: list[str], cells: list[tuple[int, str]], scores: Array) -> Variables:
-    """`scores` holds each prompt's own, and then those of each cell."""
-    n, before = len(prompts), scores[: len(prompts), None]
-    rank = np.where(np.isnan(before[:, 0]), -1, np.arange(scores.shape[1]))
-    contest = Contest(before, rank, np.array([p.options.index(p.answer) if p.answer else -1 for p in prompts]))
-    margin, target, rival = contest.margin(before)[:, 0], contest.target, contest.competitor[:, 0]
-    effect, role = np.full((n, len(names)), np.nan), np.full((n, len(names)), "", object)
-    for (i, name), after in zip(cells, scores[n:], strict=True):
-        prompt, column = prompts[i], names.index(name)
-        effect[i, column] = margin[i] - (after[target[i]] - after[rival[i]])
-        role[i, column] = span_role(
-            name, prompt.options[target[i]], prompt.options[rival[i]], prompt.answer is not None
-        )
+def _masked(session: Session, encoded: list[Encoded], cells: list[Cell], tick: Tick) -> tuple[Array, Array]:
+    changes = [(row, Effects(masks=(Mask(encoded[row].span(name)),))) for row, name in cells]
+    return final_scores(session.runner, session.scorer, session.parts(encoded), changes, tick)
+
+
+def _deleted(session: Session, encoded: list[Encoded], cells: list[Cell], tick: Tick) -> tuple[Array, Array]:
+    scene = session.scene
+    shortened = [scene.encoder.encode(without_span(scene, encoded[row].prompt, name)) for row, name in cells]
+    scores, _ = final_scores(session.runner, session.scorer, session.parts(encoded + shortened), tick=tick)
+    return scores[: len(encoded)], scores[len(encoded) :]
+
+
+def _effects(prompts: list[Prompt], names: list[str], cells: list[Cell], before: Array, after: Array) -> Variables:
+    """`before` holds each prompt's scores, and `after` each cell's."""
+    contest = Contest.in_own_order(before[:, None], answer_places(prompts))
+    margin = contest.margin(before[:, None])[:, 0]
+    effect = np.full((len(prompts), len(names)), np.nan)
+    role = np.full(effect.shape, "", object)
+    for (row, name), scores in zip(cells, after, strict=True):
+        target = contest.target[row]
+        competitor = contest.competitor[row, 0]
+        labels = labels_of(prompts[row])
+        column = names.index(name)
+        effect[row, column] = margin[row] - (scores[target] - scores[competitor])
+        role[row, column] = span_role(name, labels[target], labels[competitor], prompts[row].answer is not None)
     dims = ("prompt", "span")
     return {"effect": (dims, effect), "span_role": (dims, role), "final_margin": (("prompt",), margin)}

@@ -1,41 +1,59 @@
 """The second paper's substitution, run live beside its replay."""
 
-from collections.abc import Iterable, Mapping, Sequence
+import random
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cache
-from typing import Any
+from typing import Literal, Unpack
 
 import numpy as np
+import torch
 import xarray as xr
 from torch import Tensor
 
 from ..analysis.decomposition import decompose
-from ..analysis.margins import Contest
-from ..analysis.replay import PAIRINGS, pair_up, require_some
+from ..analysis.margins import Contest, final_margin
+from ..analysis.regimes import FLOOR
+from ..analysis.replay import PAIRINGS, Pairing, pair_up, require_some, wrong_and_settled
 from ..analysis.substitution import SUBSTITUTION_SWEEP
-from ..edits.activations import Ablate
-from ..edits.plan import Job
-from ..engine.options import Options
-from ..engine.readout import Readout
-from ..engine.running import run_task
-from ..engine.session import Session
-from ..errors import TrajectoryError, check_choice
+from ..edits.base import Edits, as_edits
+from ..edits.places import Place, footprint, places_of
+from ..engine.jobs import Effects, Patch
+from ..errors import TrajectoryError, check_choice, check_count
+from ..models.loading import Model, ModelOrName
 from ..prompts.prompt import Prompt, Prompts, as_prompts, digest, prompt_hash
-from ..results.schema import Array, Layers, Variables, fill, objects, with_variables
+from ..readout.measures import Decisions, Measure, Tensors
+from ..readout.runs import Readout, RunSheet
+from ..readout.scorers import answers_of
+from ..readout.sheets import Change, ScoreSheet, ignore, share_of, variants_of
+from ..results.schema import Array, Layers, Variables, as_integers, objects, with_variables
 from ..work.tasks import Outline, Task, Tick
-from .common import require_options
+from .baselines import traced_first
+from .frames import frame_of
+from .keeping import Keeping, prepare_run
+from .running import run_task
+from .session import Session, open_session, require_options
+from .settings import Options, Settings
 
 
 def substitution_sweep(
-    model: Any,
-    component: str,
+    model: ModelOrName,
+    component: Literal["attention", "cross_attention", "mlp"],
     layers: Layers,
     *,
-    targets: Prompts,
-    sources: Prompts,
+    targets: Prompts = (),
+    sources: Prompts = (),
     controls: Prompts = (),
-    pairing: str = "all",
+    prompts: Prompts | None = None,
+    run: xr.Dataset | None = None,
+    n_targets: int | None = None,
+    n_sources: int = 32,
+    tail: int | None = None,
+    floor: float = FLOOR,
+    pairing: Pairing = "all",
     seed: int = 0,
-    **options: Any,
+    edits: Edits = (),
+    **options: Unpack[Options],
 ) -> xr.Dataset:
     """Put each source's attention or MLP output into each target's pass, and set the result beside the replay.
 
@@ -51,8 +69,15 @@ def substitution_sweep(
         targets: In the paper, the wrong prompts.
         sources: In the paper, the stable-correct prompts.
         controls: Wrong prompts. Each is a source for the targets whose answer it chose.
+        prompts: In place of those three: the paper's choice is made among these.
+        run: A run of `prompts`; by default they are traced first.
+        n_targets: How many of the wrong prompts are drawn as targets; by default all.
+        n_sources: The most sources, and controls, that are drawn.
+        tail: See `stability`.
+        floor: See `stability`.
         pairing: Of targets and sources; see `replay`.
-        seed: For the pairing and the intervals.
+        seed: For the draws, the pairing and the intervals.
+        edits: Applied in every pass of a target. Sources run without them.
         **options: See `trace`.
 
     Example:
@@ -62,66 +87,101 @@ def substitution_sweep(
     """
     check_choice("component", component, ("attention", "cross_attention", "mlp"))
     check_choice("pairing", pairing, PAIRINGS)
-    settings, place = Options.of(options), Ablate(component, layers)
-    targets, sources, controls = map(_listed, (targets, sources, controls))
-    require_some(targets, "target")
-    require_some(sources, "source")
-    require_options([*targets, *sources, *controls], "substitution_sweep")
-    controlled, n_sources = {prompt.id for prompt in controls}, len(sources)
-    donors = as_prompts([*sources, *controls])  # all that give an output
+    if not as_integers("layers", layers):
+        raise TrajectoryError("substitution_sweep has no layers, so it would never fire.")
+    edits = as_edits(edits)
+    chosen = [_listed(targets), _listed(sources), _listed(controls)]
+    if prompts is None:
+        if run is not None or n_targets is not None:
+            raise TrajectoryError("run= and n_targets= are for choosing among prompts=. Pass that too.")
+        settings = Settings.of(options, chosen[0])
+    elif any(chosen):
+        raise TrajectoryError("Pass either prompts=, or targets= and sources=.")
+    else:
+        pool = as_prompts(prompts)
+        settings = Settings.of(options, pool)
+        if run is None:
+            model, settings, run = traced_first(model, pool, edits, options, "pairs")
+        chosen = _papers_choice(pool, wrong_and_settled(run, tail, floor), n_targets, n_sources, seed)
+    target_prompts, source_prompts, control_prompts = chosen
+    require_some(target_prompts, "target")
+    require_some(source_prompts, "source")
+    require_options([*target_prompts, *source_prompts, *control_prompts], "substitution_sweep")
+    answers_of([*target_prompts, *source_prompts, *control_prompts])
+    givers = as_prompts([*source_prompts, *control_prompts])
+    control_ids = {prompt.id for prompt in control_prompts}
 
-    def build(model: Any) -> Task:
-        session = Session(model, targets, settings)
-        origin = Session(session.net, donors, settings)
-        origin.noise = session.noise
-        site, is_control = place.site(session.plan), np.array([p.id in controlled for p in origin.prompts])
-        if is_control.all():
-            raise TrajectoryError("Every source is too long, so none is left.")
-        paired = np.zeros((len(session.prompts), len(origin.prompts)), bool)
-        if pairing == "all":
-            paired[:, ~is_control] = True
-        else:
-            paired[pair_up(len(paired), int((~is_control).sum()), pairing, seed)] = True
-        record: dict[str, Any] = {
-            "component": component,
-            "layers": str(list(site.layers)),
-            "pairing": pairing,
-            "seed": seed,
-        }
-        frame = session.frame(
+    def build(model: Model) -> Task:
+        session = open_session(model, target_prompts, settings, edits)
+        source_session = open_session(session.net, givers, settings)
+        (place,) = places_of(session.scene, component, layers)
+        session.plan.require_running(footprint("The substitution", [place]))
+        is_control = np.array([prompt.id in control_ids for prompt in source_session.prompts])
+        is_paired = _pairs(len(session.prompts), is_control, pairing, seed)
+        frame = frame_of(
+            session,
             "substitution_sweep",
             SUBSTITUTION_SWEEP.variables,
-            sources=digest([*map(prompt_hash, donors)], n_sources),
-            **record,
-        )
-        frame = frame.assign_coords(source=objects(p.id for p in origin.prompts))
-        passes, source_passes = _Passes(session, component, site.layers), _Passes(origin, component, site.layers)
-
-        @cache
-        def traced_sources() -> tuple[xr.Dataset, list[Tensor]]:
-            run, outputs, _ = source_passes.run(np.arange(len(origin.prompts)), [], lambda n: None)
-            return run, outputs
+            sources=digest([*map(prompt_hash, givers)], len(source_prompts)),
+            component=component,
+            layers=str([site.layer for site in place.sites]),
+            pairing=pairing,
+            seed=seed,
+        ).assign_coords(source=objects(prompt.id for prompt in source_session.prompts))
+        tracer = _Tracer.of(session)
+        recorded = cache(lambda: record_sources(source_session, place))
 
         def compute(rows: Array, tick: Tick) -> Variables:
-            donor_run, outputs = traced_sources()
-            kind = _kinds(frame["answer"].values[rows], donor_run, paired[rows], is_control)
-            cells = np.nonzero(kind != "")
-            encoded = [session.encoded[rows[i]] for i in cells[0]]
-            jobs = [Job(e, (site.patch(0, e, outputs[j], j),)) for e, j in zip(encoded, cells[1].tolist(), strict=True)]
-            run, _, scores = passes.run(rows, jobs, tick)
-            rank, margin = run["option_rank"].values, run["margin"].values[:, -1]
-            target = np.take_along_axis(rank, Contest.of(run).target[:, None], 1)[cells[0], 0]
-            later = Contest(scores[:, None], np.where(np.isnan(scores), -1, np.arange(scores.shape[1])), target)
+            source_run, outputs = recorded()
+            kind = _kinds(frame["answer"].values[rows], source_run, is_paired[rows], is_control)
+            target_of, source_of = cells = np.nonzero(kind != "")
+            changes = [
+                (target, Effects((Patch(place.sites, [session.encoded[rows[target]].position], outputs[source]),)))
+                for target, source in zip(target_of.tolist(), source_of.tolist(), strict=True)
+            ]
+            target_run, scores = tracer.run(rows, changes, tick)
+            margin = target_run["margin"].values[:, -1]
+            followed = target_run["option_rank"].values[np.arange(len(rows)), Contest.of(target_run).target]
             live, replayed = np.full((2, *kind.shape), np.nan)
-            live[cells] = later.margin(scores[:, None])[:, 0] - margin[cells[0]]
-            replayed[cells] = source_passes.total(donor_run)[cells[1]] - passes.total(run)[cells[0]]
+            live[cells] = final_margin(scores, followed[target_of]) - margin[target_of]
+            replayed[cells] = _total(source_run, place)[source_of] - _total(target_run, place)[target_of]
             dims = ("prompt", "source")
-            found = {"live_shift": live, "replay_shift": replayed, "pair": kind}
-            return {name: (dims, values) for name, values in found.items()} | {"final_margin": (("prompt",), margin)}
+            return {
+                "live_shift": (dims, live),
+                "replay_shift": (dims, replayed),
+                "pair": (dims, kind),
+                "final_margin": (("prompt",), margin),
+            }
 
-        return Task(Outline(frame, session.order(), session.lengths() + paired.sum(1), 70 * len(donors) + 20), compute)
+        cost = session.lengths() + is_paired.sum(1)
+        return Task(Outline(frame, session.order(), cost, 70 * len(givers) + 20), compute)
 
     return run_task(model, settings, build)
+
+
+def _papers_choice(
+    prompts: Sequence[Prompt], ids: tuple[list[str], list[str]], n_targets: int | None, n_sources: int, seed: int
+) -> list[list[Prompt]]:
+    """Wrong prompts as targets, stable-correct ones as sources, and wrong ones as controls."""
+    check_count("n_targets", n_targets)
+    check_count("n_sources", n_sources)
+    by_id = {prompt.id: prompt for prompt in prompts}
+    wrong, settled = ([by_id[id] for id in own if id in by_id] for own in ids)
+    draws = ((wrong, n_targets or len(wrong)), (settled, n_sources), (wrong, n_sources))
+    rng = random.Random(seed)
+    return [rng.sample(pool, min(size, len(pool))) for pool, size in draws]
+
+
+def _pairs(n_targets: int, is_control: Array, pairing: str, seed: int) -> Array:
+    """Which targets get which of the sources that are no controls."""
+    if is_control.all():
+        raise TrajectoryError("Every source is too long, so none is left.")
+    is_paired = np.zeros((n_targets, len(is_control)), bool)
+    if pairing == "all":
+        is_paired[:, ~is_control] = True
+    else:
+        is_paired[pair_up(n_targets, int((~is_control).sum()), pairing, seed)] = True
+    return is_paired
 
 
 def _listed(prompts: Prompts) -> list[Prompt]:
@@ -131,40 +191,63 @@ def _listed(prompts: Prompts) -> list[Prompt]:
     return as_prompts(given) if given else []
 
 
-def _kinds(answers: Array, donors: xr.Dataset, paired: Array, is_control: Array) -> Array:
+def _kinds(answers: Array, sources: xr.Dataset, is_paired: Array, is_control: Array) -> Array:
     """Each pair's group; "" for a pair that is not run."""
     known = answers[:, None] != ""
-    same = known & (answers[:, None] == donors["answer"].values)
-    kind = np.where(paired, np.where(same, "same_answer", "other_answer"), "").astype(object)
-    kind[is_control & known & ~same & (answers[:, None] == donors["prediction"].values)] = "control"
+    same = known & (answers[:, None] == sources["answer"].values)
+    kind = np.where(is_paired, np.where(same, "same_answer", "other_answer"), "").astype(object)
+    kind[is_control & known & ~same & (answers[:, None] == sources["prediction"].values)] = "control"
     return kind
 
 
-class _Passes:
-    """Traces prompts in the same batches as their patched passes, which then cost one token each."""
+def _total(run: xr.Dataset, place: Place) -> Array:
+    """Each prompt's recorded terms, summed over the place's layers."""
+    terms = decompose(run).sel(component=place.sites[0].component).values
+    total: Array = terms[:, [site.layer for site in place.sites]].sum(1)
+    return total
 
-    def __init__(self, session: Session, component: str, layers: Sequence[int]) -> None:
-        self.session, self.component, self.layers = session, component, list(layers)
-        self.readout = Readout(session, (), None, edited=bool(session.user_hooks))
-        self.frame = self.readout.describe(session.frame("run", with_metadata=False))
 
-    def total(self, run: xr.Dataset) -> Array:
-        """Each prompt's recorded terms, summed over the layers."""
-        total: Array = decompose(run).sel(component=self.component).values[:, self.layers].sum(1)
-        return total
+class _Outputs(Measure):
+    """What the place's branch wrote, in a precision that loses nothing."""
 
-    def run(self, rows: Array, patched: Iterable[Job], tick: Tick) -> tuple[xr.Dataset, list[Tensor], Array]:
-        """The run of these prompts, their outputs at the site, and the final scores of the patched passes."""
-        session, n = self.session, len(rows)
-        jobs = [*(Job(session.encoded[row]) for row in rows), *patched]
-        found, outputs = Variables(), dict[int, Tensor]()
-        scores = np.full((len(jobs), max(len(prompt.options) for prompt in session.prompts)), np.nan)
-        for indices, (captured,) in session.run(jobs, self.readout.request()):
-            final = session.option_table(jobs[i] for i in indices).scores(session.final_features(captured))
-            scores[indices, : final.shape[-1]] = final[:, 0].cpu().numpy()
-            if places := [place for place, i in enumerate(indices) if i < n]:
-                own, part = [indices[place] for place in places], {name: x[places] for name, x in captured.items()}
-                fill(found, n, own, self.readout([jobs[i] for i in own], part, self.frame.isel(prompt=rows[own])))
-                outputs.update(zip(own, part[self.component][:, self.layers, None].cpu(), strict=True))
-            tick(len(indices) * n / len(jobs))
-        return with_variables(self.frame.isel(prompt=rows), found), [outputs[i] for i in range(n)], scores[n:]
+    def __init__(self, place: Place) -> None:
+        self.place = place
+
+    def measure(self, decisions: Decisions) -> Tensors:
+        written = decisions.captured.values[self.place.sites[0].component]
+        stacked = torch.stack([written[site.layer] for site in self.place.sites], 1)
+        return {
+            "outputs": (("prompt", "site", "hidden"), stacked.to(torch.promote_types(stacked.dtype, torch.float32)))
+        }
+
+
+@dataclass(frozen=True)
+class _Tracer:
+    """Traces prompts, and runs their patched passes as branches, which cost one token each."""
+
+    session: Session
+    readout: Readout
+    frame: xr.Dataset
+
+    @classmethod
+    def of(cls, session: Session, *measures: Measure) -> "_Tracer":
+        readout, frame = prepare_run(session, Keeping(), with_metadata=False)
+        return cls(session, replace(readout, measures=[readout.measures[0], *measures]), frame)
+
+    def run(self, rows: Array, changes: Sequence[Change], tick: Tick) -> tuple[xr.Dataset, Array]:
+        """The run of these prompts, and the final scores of each change."""
+        session = self.session
+        parts = session.parts(session.rows(rows))
+        variants, varied_parts = variants_of(parts, changes)
+        tick = share_of(tick, len(rows), len(parts) + len(variants))
+        sheet = RunSheet(self.readout, parts, tick)
+        patched = ScoreSheet(session.scorer, varied_parts, session.scene.wiring.sites.of("output")[-1:], tick)
+        session.runner.run([part.job for part in parts], sheet.reading, variants, patched.reading)
+        frame = self.frame.isel(prompt=rows)
+        return with_variables(frame, sheet.variables(frame)), patched.scores[:, 0]
+
+
+def record_sources(session: Session, place: Place) -> tuple[xr.Dataset, list[Tensor]]:
+    """The run of all sources, and each one's outputs over (site, 1, d)."""
+    run, _ = _Tracer.of(session, _Outputs(place)).run(np.arange(len(session.prompts)), [], ignore)
+    return run, list(torch.from_numpy(run["outputs"].values)[:, :, None])

@@ -16,11 +16,11 @@ from ..analysis.statistics import ratio
 from ..engine.selfcheck import checked
 from ..errors import TrajectoryError, check_choice, check_count, refuse_mapping
 from ..models.basis import basis_of
-from ..models.head import Head
-from ..models.loading import load_model
+from ..models.loading import ModelOrName, load_model
 from ..models.network import Network, taking_turns
-from ..models.options import single_token
+from ..models.option_tokens import single_token
 from ..models.origins import plain_tokenizer
+from ..models.unembedding import Unembedding
 from ..results.provenance import provenance
 from ..results.schema import Array, objects, with_variables
 from ..results.selection import require
@@ -29,11 +29,12 @@ from ..results.selection import require
 class _Vocabulary:
     """The way back from a result's compact coordinates, checked to be those of this model."""
 
-    def __init__(self, model: Any, result: xr.Dataset, basis: str) -> None:
+    def __init__(self, model: ModelOrName, result: xr.Dataset, basis: str) -> None:
         net = Network(load_model(model) if isinstance(model, str | Path) else model, result.attrs["stack"])
         checked(net).require("readout", net)
-        self.head, self.tokenizer = Head.of(net), plain_tokenizer(net.model)
-        self.basis = basis_of(self.head, json.loads(result.attrs["vocabulary"]))
+        self.unembedding = Unembedding.of(net)
+        self.tokenizer = plain_tokenizer(net.model)
+        self.basis = basis_of(self.unembedding, json.loads(result.attrs["vocabulary"]))
         if self.basis.key != basis.split("/")[0]:
             raise TrajectoryError(
                 f"This result is from {result.attrs['model']} in {result.attrs['dtype']}, whose head differs from "
@@ -43,12 +44,12 @@ class _Vocabulary:
 
     def logits(self, vectors: Array) -> Array:
         """Compact vectors over the vocabulary."""
-        return self.basis.to_vocabulary(self.head, torch.from_numpy(vectors)).cpu().numpy()
+        return self.basis.to_vocabulary(self.unembedding, torch.from_numpy(vectors)).cpu().numpy()
 
 
 @taking_turns
 def centroid_tokens(
-    model: Any, result: xr.Dataset, n: int = 10, *, contrast: tuple[Any, Any] | None = None
+    model: ModelOrName, result: xr.Dataset, n: int = 10, *, contrast: tuple[Any, Any] | None = None
 ) -> xr.Dataset:
     """The tokens that each centroid raises and lowers most, over (group, layer, side, rank).
 
@@ -100,7 +101,7 @@ def centroid_tokens(
 
 
 @taking_turns
-def permutation_control(model: Any, geometry: xr.Dataset, *, seed: int = 0) -> xr.DataArray:
+def permutation_control(model: ModelOrName, geometry: xr.Dataset, *, seed: int = 0) -> xr.DataArray:
     """Coherence with the original centroids after permuting the updates' vocabulary dimensions, over (group, layer).
 
     Example:
@@ -118,7 +119,7 @@ def permutation_control(model: Any, geometry: xr.Dataset, *, seed: int = 0) -> x
 
 @taking_turns
 def token_span_map(
-    model: Any, run: xr.Dataset, token: str | int | Sequence[str | int], *, by: By = None, center: bool = True
+    model: ModelOrName, run: xr.Dataset, token: str | int | Sequence[str | int], *, by: By = None, center: bool = True
 ) -> xr.Dataset:
     """The mean and the variance over prompts of a token's logit change per layer, over each span of layers.
 
@@ -144,11 +145,11 @@ def token_span_map(
     given = [token] * n if isinstance(token, str | int | np.integer) else list(token)
     if len(given) != n:
         raise TrajectoryError(f"There are {len(given)} tokens for {n} prompts. Give one, or one each.")
-    ids = {item: single_token(vocabulary.tokenizer, item, len(vocabulary.head.weight)) for item in set(given)}
+    ids = {item: single_token(vocabulary.tokenizer, item, len(vocabulary.unembedding.weight)) for item in set(given)}
     distinct, which = np.unique([ids[item] for item in given], return_inverse=True)
     if not np.isin(distinct, vocabulary.ids).all():
         raise TrajectoryError("The token is outside this run's restricted vocabulary.")
-    reading = vocabulary.basis.reading(vocabulary.head.rows(torch.from_numpy(distinct))).cpu().numpy()
+    reading = vocabulary.basis.reading(vocabulary.unembedding.rows(torch.from_numpy(distinct))).cpu().numpy()
     steps = np.concatenate([np.vecdot(update, reading[which[rows], None]) for rows, update in updates(run, center)])
     path = np.nan_to_num(from_layer_zero(steps)).cumsum(1)
     mean, variance = np.full((2, len(groups.names), *[path.shape[1]] * 2), np.nan)

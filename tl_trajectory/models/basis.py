@@ -22,8 +22,8 @@ from torch import Tensor
 
 from ..errors import TrajectoryError
 from ..results.atomic import write_bytes
-from .head import CHUNK, Head
 from .network import tensor_bytes
+from .unembedding import CHUNK, Unembedding
 
 _recent: OrderedDict[bytes, "Basis"] = OrderedDict()
 _recent_lock = threading.Lock()
@@ -31,10 +31,10 @@ _recent_lock = threading.Lock()
 
 @dataclass(frozen=True)
 class Basis:
-    """The compact coordinates of one head over one vocabulary.
+    """The compact coordinates of one unembedding over one vocabulary.
 
     Attributes:
-        key: A hash of the head's weights and of the vocabulary.
+        key: A hash of the unembedding's weights and of the vocabulary.
         tokens: The vocabulary's token ids; None for all.
         mean_row: With `mean_bias`, gives the mean logit from features.
         cross: Centred Wᵀ times the centred bias; with `bias_energy`, what the bias adds to a dot product.
@@ -64,56 +64,58 @@ class Basis:
         """For rows of W, the vectors whose products with a compact update are those tokens' logit changes."""
         return torch.cat([(rows - self.mean_row) @ self.inverse, torch.full_like(rows[:, :1], self.size**-0.5)], 1)
 
-    def to_vocabulary(self, head: Head, vectors: Float[Tensor, "*batch axis"]) -> Float[Tensor, "*batch vocabulary"]:
+    def to_vocabulary(
+        self, unembedding: Unembedding, vectors: Float[Tensor, "*batch axis"]
+    ) -> Float[Tensor, "*batch vocabulary"]:
         """Logit changes from compact ones, whose last axis is √V times their mean."""
-        vectors = head.widen(vectors.to(self.root.dtype))
+        vectors = unembedding.widen(vectors.to(self.root.dtype))
         features = vectors[..., :-1] @ self.inverse
-        centered = torch.cat([features @ (rows - self.mean_row).T for rows, _ in head.chunks(self.tokens)], -1)
+        centered = torch.cat([features @ (rows - self.mean_row).T for rows, _ in unembedding.chunks(self.tokens)], -1)
         return centered + vectors[..., -1:] / self.size**0.5
 
 
-def basis_of(head: Head, tokens: list[int] | None = None) -> Basis:
-    """The basis of a head; the costly part is kept in the user's cache folder."""
-    weight = head.weight
-    setting = repr((head.scale, tokens, weight.shape)).encode()
+def basis_of(unembedding: Unembedding, tokens: list[int] | None = None) -> Basis:
+    """The basis of an unembedding; the costly part is kept in the user's cache folder."""
+    weight = unembedding.weight
+    setting = repr((unembedding.scale, tokens, weight.shape)).encode()
     # One product with W notices changed weights at a fraction of the cost of hashing them.
     probe = torch.linspace(-1, 2, weight.shape[1], device=weight.device, dtype=weight.dtype)
     quick = hashlib.sha256(
-        setting + str(weight.device).encode() + tensor_bytes(weight @ probe) + tensor_bytes(head.bias)
+        setting + str(weight.device).encode() + tensor_bytes(weight @ probe) + tensor_bytes(unembedding.bias)
     )
     with _recent_lock:
         if (key := quick.digest()) not in _recent:
-            _recent[key] = _build(head, tokens, setting)
+            _recent[key] = _build(unembedding, tokens, setting)
             while len(_recent) > 2:
                 _recent.popitem(last=False)
         return _recent[key]
 
 
-def _build(head: Head, token_list: list[int] | None, setting: bytes) -> Basis:
+def _build(unembedding: Unembedding, token_list: list[int] | None, setting: bytes) -> Basis:
     hasher = hashlib.sha256(setting)
-    for part in head.weight.split(max(1, CHUNK // head.weight.shape[1])):
+    for part in unembedding.weight.split(max(1, CHUNK // unembedding.weight.shape[1])):
         hasher.update(tensor_bytes(part.float()))
     key = hasher.hexdigest()[:24]
-    tokens = None if token_list is None else torch.tensor(token_list, device=head.weight.device)
-    bias = head.bias if tokens is None else head.bias[tokens]
+    tokens = None if token_list is None else torch.tensor(token_list, device=unembedding.weight.device)
+    bias = unembedding.bias if tokens is None else unembedding.bias[tokens]
     centered_bias = bias - bias.mean()
     total, cross = torch.stack(
-        [torch.stack([rows.sum(0), (part - bias.mean()) @ rows]) for rows, part in head.chunks(tokens)]
+        [torch.stack([rows.sum(0), (part - bias.mean()) @ rows]) for rows, part in unembedding.chunks(tokens)]
     ).sum(0)
     mean_row = total / len(bias)
-    root = _root(head, tokens, mean_row, key)
+    root = _root(unembedding, tokens, mean_row, key)
     typical_row = root.norm() / len(bias) ** 0.5
     is_centered = bool(mean_row.norm() < 0.02 * typical_row / len(bias) ** 0.5)
     return Basis(key, tokens, len(bias), root, mean_row, bias.mean(), cross, centered_bias.square().sum(), is_centered)
 
 
-def _root(head: Head, tokens: Tensor | None, mean_row: Tensor, key: str) -> Tensor:
+def _root(unembedding: Unembedding, tokens: Tensor | None, mean_row: Tensor, key: str) -> Tensor:
     path = Path(os.environ.get("TL_TRAJECTORY_CACHE") or platformdirs.user_cache_dir("tl_trajectory")) / f"v1-{key}.npz"
     with suppress(Exception), path.open("rb") as file:  # absent or damaged (the archive has a checksum): compute it
-        return head.widen(torch.from_numpy(np.load(file)["root"]))
+        return unembedding.widen(torch.from_numpy(np.load(file)["root"]))
     device = mean_row.device if mean_row.dtype == torch.float64 else "cpu"
     gram = torch.zeros(len(mean_row), len(mean_row), dtype=torch.float64, device=device)
-    for rows, _ in head.chunks(tokens):
+    for rows, _ in unembedding.chunks(tokens):
         centered = (rows - mean_row).to(device).double()
         gram.addmm_(centered.T, centered)
     if not gram.isfinite().all():
@@ -124,4 +126,4 @@ def _root(head: Head, tokens: Tensor | None, mean_row: Tensor, key: str) -> Tens
     np.savez(buffer, root=root.cpu().numpy())
     with suppress(TrajectoryError):  # a cache that cannot be written only costs time
         write_bytes(path, buffer.getvalue())
-    return head.widen(root)
+    return unembedding.widen(root)

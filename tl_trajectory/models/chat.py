@@ -2,13 +2,14 @@
 
 import datetime
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 from ..errors import TrajectoryError, warn
 from ..prompts.prompt import Prompt
+from ..prompts.turns import SYSTEM_ROLES, Turn
 from .origins import is_tekken
 
 USER, ASSISTANT = "\ue000", "\ue001"  # private characters that stand in for the two messages
@@ -73,18 +74,19 @@ class Chat:
         day = datetime.date.fromisoformat(date) if date else datetime.date.today()
         self.date = day.isoformat() if "strftime_now" in template else None
         self.tokenizer, self.model_name = tokenizer, model_name
-        self.arguments = {"strftime_now": day.strftime, **arguments}
+        self.arguments = {"strftime_now": lambda pattern: day.strftime(pattern), **arguments}
         self.system = [] if system is None else [{"role": "system", "content": system}]
-        self.start = self._apply(USER).rfind(USER)
-        self.generation = self._apply(USER)[self.start + 1 :]
+        self.starts: dict[Sequence[Turn], int] = {}
+        self.generation = self._apply(USER)[self._start(()) + 1 :]
         self.answer = self._answer_opening()
         if append_cue and self.answer != self.generation:
             warn("An earlier release began this folder, and misplaced the cue in this template. Start it again.")
             self.answer = self.generation
         self.notes: set[str] = set()
 
-    def _apply(self, message: str, reply: str | None = None) -> str:
-        messages = [*self.system, {"role": "user", "content": message}]
+    def _apply(self, message: str, reply: str | None = None, history: Sequence[Turn] = ()) -> str:
+        earlier = [{"role": role, "content": content} for role, content in history]
+        messages = [*self.system, *earlier, {"role": "user", "content": message}]
         if reply is not None:
             messages.append({"role": "assistant", "content": reply})
         ending = {"add_generation_prompt" if reply is None else "continue_final_message": True}
@@ -92,6 +94,12 @@ class Chat:
             return str(self.tokenizer.apply_chat_template(messages, tokenize=False, **ending, **self.arguments))
         except Exception as error:  # templates raise their own errors, such as for a system role
             raise TrajectoryError(f"The chat template of {self.model_name} refused a prompt: {error}") from error
+
+    def _start(self, history: Sequence[Turn]) -> int:
+        """Where the user's last message begins in the templated text."""
+        if history not in self.starts:
+            self.starts[history] = self._apply(USER, history=history).rfind(USER)
+        return self.starts[history]
 
     def _answer_opening(self) -> str:
         try:
@@ -109,22 +117,31 @@ class Chat:
         cue_start, cue_end = prompt.spans.get("cue", (0, 0))
         if cue_end != len(text) or not text[:cue_start].strip():
             cue_start = len(text)
-        message, cue = text[:cue_start].strip(), text[cue_start:]
-        templated = self._apply(message)
-        if self.start < 0 or not (templated.startswith(message, self.start) and templated.endswith(self.generation)):
+        if self.system and any(role in SYSTEM_ROLES for role, _ in prompt.history):
+            raise TrajectoryError(f"{prompt.name} has a system message of its own. Leave out system=.")
+        message = text[:cue_start].strip()
+        cue = text[cue_start:]
+        templated = self._apply(message, history=prompt.history)
+        start = self._start(prompt.history)
+        if start < 0 or not (templated.startswith(message, start) and templated.endswith(self.generation)):
             raise TrajectoryError(f"The chat template rewrites {prompt.name}. Apply it yourself, without chat=True.")
-        opening = self.answer if cue else self.answer.rstrip(" ") if prompt.options else self.generation
+        opening = self.answer if cue else self.generation if prompt.answer_kind == "none" else self.answer.rstrip(" ")
         if self.generation.rstrip(" ") == opening:
             opening = self.generation
         before_cue = templated.removesuffix(self.generation) + opening
         self._note_doubts(prompt, message, cue, opening)
         indent = len(text) - len(text.lstrip())
-        message_part = (self.start, self.start + len(message), indent - self.start)
+        message_part = (start, start + len(message), indent - start)
         cue_part = (len(before_cue), len(before_cue) + len(cue), cue_start - len(before_cue))
         return Rendered(before_cue + cue, (message_part, cue_part))
 
     def _note_doubts(self, prompt: Prompt, message: str, cue: str, opening: str) -> None:
-        if not cue and prompt.options and (line := LOOKS_LIKE_A_CUE.search(prompt.text)):
+        if (
+            not cue
+            and prompt.answer_kind != "none"
+            and not prompt.is_chat
+            and (line := LOOKS_LIKE_A_CUE.search(prompt.text))
+        ):
             self._warn_once(
                 "cue",
                 f"{prompt.name} ends with {line[1]!r}, but not in a span named 'cue', so that stays in the user's "
@@ -137,7 +154,7 @@ class Chat:
                 "one. Leave out chat=True.",
             )
         closes_thinking = any(end in opening for _, end in THINKING)
-        if (cue or prompt.options) and _is_thinking(self.generation) and not closes_thinking:
+        if (cue or prompt.answer_kind != "none") and _is_thinking(self.generation) and not closes_thinking:
             self._warn_once(
                 "thinking",
                 f"The chat template of {self.model_name} opens a thinking block, so the model thinks before it "

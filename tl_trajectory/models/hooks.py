@@ -1,6 +1,6 @@
 """Attaching hooks for a while, and finding or pausing the user's own."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -12,12 +12,28 @@ LIBRARIES = ("transformer_lens.model_bridge.", "transformers.", "accelerate.")
 CACHING = ("bridge_core", "transformer_bridge")
 
 
-class Tap(NamedTuple):
-    """A TransformerLens hook function at a named point; `first` runs it before those already there."""
+class Spliced(NamedTuple):
+    """A hook point of our own, at one part of a module of a block."""
 
-    name: str
+    layer: int
+    module: str
+    part: str
+
+
+Point = str | Spliced
+
+
+class Tap(NamedTuple):
+    """A TransformerLens hook function at a point. Taps run in order, those with `first` before the user's own."""
+
+    point: Point
     function: Callable[..., Tensor | None]
     first: bool = False
+
+
+def unwrapped(module: Any) -> Any:
+    """The Hugging Face module inside a bridge component; any other module as it is."""
+    return getattr(module, "original_component", module)
 
 
 class StopPass(Exception):  # noqa: N818
@@ -39,11 +55,15 @@ def storing(store: dict[Any, Tensor], key: Any) -> Callable[..., None]:
 
 
 @contextmanager
-def attached(points: dict[str, Any], taps: Iterable[Tap]) -> Iterator[None]:
+def attached(points: dict[str, Any], taps: Sequence[Tap]) -> Iterator[None]:
     """Add hooks, and remove exactly these afterwards; `reset_hooks` would remove the user's too."""
+    early = [tap for tap in reversed(taps) if tap.first]  # each is put in front of the one before
+    late = [tap for tap in taps if not tap.first]
     before: dict[Any, tuple[list[Any], set[int]]] = {}
     try:
-        for name, function, first in taps:
+        for name, function, first in early + late:
+            if isinstance(name, Spliced):
+                continue
             point = points[name]
             if point not in before:
                 before[point] = (list(point.fwd_hooks), set(point._forward_hooks))
@@ -101,7 +121,7 @@ def evaluating(modules: Iterable[nn.Module]) -> Iterator[None]:
 
 
 @contextmanager
-def replaced_forwards(forwards: dict[nn.Module, Callable[..., Any]]) -> Iterator[None]:
+def replaced_forwards(forwards: Mapping[nn.Module, Callable[..., Any]]) -> Iterator[None]:
     """Call other functions in place of some modules' `forward`."""
     saved = {module: module.__dict__.get("forward") for module in forwards}
     try:

@@ -2,7 +2,7 @@
 
 from importlib import metadata
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 import torch
 import transformers
@@ -14,6 +14,13 @@ from .adapters import base_of, private_copy, with_adapter
 from .guards import guarded, quietly
 from .origins import remember
 
+# Under TransformerLens 3.9 a model is a HookedTransformer, a name that later versions refuse to give.
+if TYPE_CHECKING:
+    from transformer_lens.model_bridge import TransformerBridge as Model
+else:  # importing it takes seconds
+    Model = torch.nn.Module
+
+ModelOrName: TypeAlias = Model | str | Path
 DTYPES = ("float32", "bfloat16", "float16", "float64")
 # Arguments of TransformerLens that change the model, and that a worker must therefore pass too.
 REPEATABLE = frozenset({"hf_config_overrides", "n_ctx", "code_revision"})
@@ -54,14 +61,14 @@ def load_model(
     name_or_folder: str | Path,
     *,
     device: str | torch.device | None = None,
-    dtype: str | torch.dtype = "float32",
+    dtype: Literal["float32", "bfloat16", "float16", "float64"] | torch.dtype = "float32",
     revision: str | None = None,
     device_map: str | dict[str, Any] | None = None,
     trust_remote_code: bool = False,
     token: str | bool | None = None,
     quantization_config: Any = None,
     **kwargs: Any,
-) -> Any:
+) -> Model:
     """Load a Hugging Face model as an ordinary TransformerLens model on unprocessed weights.
 
     It is a `TransformerBridge` under TransformerLens 4, and a `HookedTransformer` under 3.9. Nothing is

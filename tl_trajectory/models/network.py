@@ -5,7 +5,7 @@ import inspect
 import threading
 import weakref
 import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import cached_property, wraps
 from typing import Any, ParamSpec, TypeVar
@@ -15,9 +15,11 @@ from torch import Tensor, nn
 
 from ..errors import TrajectoryError, check_choice
 from .adapters import has_adapters
-from .hooks import StopPass, Tap, attached, hooked_modules
-from .loading import has_hooked_transformer, require_working_version
+from .hooks import StopPass, Tap, attached, hooked_modules, unwrapped
+from .loading import Model, has_hooked_transformer, require_working_version
 from .origins import origin_of
+from .sites import INPUT, OUTPUT, hook_name
+from .splices import spliced
 
 Arguments = ParamSpec("Arguments")
 Returned = TypeVar("Returned")
@@ -62,14 +64,15 @@ class Network:
         single_step: Whether the traced stack runs on one start token and not on the prompt.
     """
 
-    def __init__(self, model: Any, stack: str | None = None) -> None:
+    def __init__(self, model: Model, stack: str | None = None) -> None:
         classes = {cls.__name__ for cls in type(model).__mro__}
         if not classes & {"HookedTransformer", "TransformerBridge"}:
             raise TrajectoryError(
                 f"Expected a TransformerBridge or a HookedTransformer, not a {type(model).__name__}. "
                 "Load it with tlt.load_model, which takes a loaded Hugging Face or peft model as hf_model=."
             )
-        self.model, self.is_bridge = model, "TransformerBridge" in classes
+        self.model = model
+        self.is_bridge = "TransformerBridge" in classes
         if self.is_bridge and has_hooked_transformer():
             raise TrajectoryError(
                 "The bridge of TransformerLens 3 ignores unknown hooks without a word, so it is not supported. "
@@ -96,7 +99,7 @@ class Network:
         self.blocks: list[Any] = list(getattr(model, f"{self.prefix}blocks", ()))
         self.n_layers = len(self.blocks)
         self.name = origin_of(model).name
-        if not (self.blocks and self.has("hook_resid_pre") and self.has("hook_resid_post")):
+        if not (self.blocks and self.has(INPUT) and self.has(OUTPUT)):
             raise TrajectoryError(
                 f"{self.name} has no stack of blocks with hooks on the stream, so it cannot be traced."
             )
@@ -108,7 +111,7 @@ class Network:
 
     def hook(self, layer: int, suffix: str) -> str:
         """The full name of a hook point in a block of the traced stack."""
-        return f"{self.prefix}blocks.{layer}.{suffix}"
+        return hook_name(self.prefix, layer, suffix)
 
     def has(self, suffix: str) -> bool:
         """Whether every block has this hook point."""
@@ -125,22 +128,40 @@ class Network:
         return [str(getattr(m, "name", None) or type(m).__name__) for m in hooked_modules(self.modules)]
 
     @cached_property
+    def providers(self) -> list[int]:
+        """The blocks whose keys and values later blocks use as their own."""
+        attentions = [unwrapped(getattr(block, "attn", None)) for block in self.blocks]
+        if not any(getattr(attention, "is_kv_shared_layer", False) for attention in attentions):
+            return []
+        return [layer for layer, attention in enumerate(attentions) if attention.store_full_length_kv]
+
+    @cached_property
+    def tolerance(self) -> float:
+        """The relative error up to which two calculations count as equal. TF32 rounds more than float32 does."""
+        if self.dtype.itemsize < 4:
+            return 5e-2
+        exact = torch.randn(64, 64, generator=torch.Generator().manual_seed(0), dtype=torch.float64, device="cpu")
+        own = exact.to(self.dtype).to(self.device)
+        error = ((own @ own).cpu() - exact @ exact).norm() / (exact @ exact).norm()
+        return 1e-4 if error < 1e-5 else 1e-2 if error < 1e-3 else 5e-2
+
+    @cached_property
     def _arguments(self) -> set[str]:
         return set(inspect.signature(self.model.original_model.forward).parameters) if self.is_bridge else set()
 
-    def forward(self, ids: Tensor, taps: Iterable[Tap] = (), last_only: bool = False, **inputs: Any) -> Tensor | None:
+    def forward(self, ids: Tensor, taps: Sequence[Tap] = (), last_only: bool = False, **inputs: Any) -> Tensor | None:
         """Run token ids under some hooks. Return the logits, or None if a hook stopped the pass."""
         if "use_cache" in self._arguments:
             inputs["use_cache"] = False
-        if last_only and "logits_to_keep" in self._arguments:
+        if last_only and "logits_to_keep" in self._arguments and not self.providers:  # Gemma 4 would cut its stream
             inputs["logits_to_keep"] = 1
-        if self.kind == "encoder_decoder":
+        if self.kind == "encoder_decoder" and "decoder_input_ids" not in inputs:
             inputs["decoder_input_ids"] = torch.full_like(ids[:, :1], self.config.decoder_start_token_id)
         inputs.setdefault("attention_mask", None)
         if not self.is_bridge and inputs["attention_mask"] is None:
             # Without a mask it would take the tokenizer's pad id, often also BOS or EOS, for padding.
             inputs["attention_mask"] = torch.ones_like(ids)
-        with attached(self.points, taps), suppress(StopPass):
+        with attached(self.points, taps), spliced(self.blocks, taps), suppress(StopPass):
             logits: Tensor = self.model(ids, **inputs)
             return logits
         return None

@@ -3,8 +3,8 @@
 import datetime
 from bisect import bisect_left, bisect_right
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Literal, TypedDict
 
 import numpy as np
 from torch import Tensor
@@ -13,12 +13,39 @@ from ..errors import TrajectoryError, check_choice, check_count, check_flags, is
 from ..prompts.prompt import Prompt
 from ..prompts.spans import span_of
 from ..results.schema import Array
-from .chat import Chat
+from .answers import AnswerTokens, Continuation, answer_tokens, continuation, is_scored_whole, room_needed
+from .chat import Chat, Rendered
 from .network import Network
 
 # A token's id and its characters in the prompt's text; None for one that is not from that text.
 Token = tuple[int, tuple[int, int] | None]
+TooLong = Literal["error", "cut", "cut_end", "skip"]
 ALWAYS_RECORDED = ("position", "bos", "eos", "chat", "system", "max_tokens", "too_long")
+
+
+class TextOptions(TypedDict, total=False):
+    """The keywords that say how text becomes tokens. `trace` documents them."""
+
+    bos: bool | None
+    eos: bool
+    chat: bool
+    system: str | None
+    max_tokens: int | None
+    too_long: TooLong
+    chat_template_kwargs: Mapping[str, Any] | None
+    chat_date: str | None
+
+
+class TokenOptions(TextOptions, total=False):
+    """Those, and where the tokens are read."""
+
+    position: int | str | None
+
+
+def with_chat(options: Mapping[str, Any], prompts: Sequence[Prompt]) -> dict[str, Any]:
+    """The keywords, with the chat template on if every prompt is a conversation."""
+    are_conversations = bool(prompts) and all(prompt.is_chat for prompt in prompts)
+    return {"chat": True, **options} if are_conversations else dict(options)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,7 +62,7 @@ class Tokenization:
     chat: bool = False
     system: str | None = None
     max_tokens: int | None = None
-    too_long: str = "error"
+    too_long: TooLong = "error"
     chat_template_kwargs: Mapping[str, Any] | None = None
     chat_date: str | None = None
     append_cue: bool = False
@@ -71,6 +98,7 @@ class Encoded:
     Attributes:
         position: The decision position in the traced stack.
         spans: The range of tokens that each span touches.
+        continuations: One for each whole choice, or for the open answer.
     """
 
     prompt: Prompt
@@ -78,6 +106,12 @@ class Encoded:
     position: int
     spans: dict[str, range]
     n_cut: int = 0
+    continuations: tuple[Continuation, ...] = ()
+
+    @property
+    def longest(self) -> Array:
+        """The ids of the prompt's longest pass."""
+        return max([self.ids, *(own.ids for own in self.continuations)], key=len)
 
     def span(self, name: str) -> range:
         """The tokens of a span, of which there must be some."""
@@ -93,7 +127,9 @@ class Encoder:
     """Tokenises prompts for one model."""
 
     def __init__(self, net: Network, tokenizer: Any, settings: Tokenization) -> None:
-        self.net, self.tokenizer, self.settings = net, tokenizer, settings
+        self.net = net
+        self.tokenizer = tokenizer
+        self.settings = settings
         self.limit = settings.max_tokens or net.context
         if net.context and self.limit and self.limit > net.context:
             raise TrajectoryError(f"max_tokens={self.limit} is more than the {net.context} that {net.name} can take.")
@@ -109,13 +145,15 @@ class Encoder:
 
     def encode_all(self, prompts: Sequence[Prompt]) -> tuple[list[Encoded], list[str]]:
         """The prompts that are kept, and the ids of those left out as too long. Warns of both kinds of loss."""
-        kept, left_out = [], []
+        kept = []
+        left_out = []
         for prompt in prompts:
-            tokens = self._tokens(prompt)
-            if self.settings.too_long == "skip" and self.limit and len(tokens) > self.limit:
+            tokens, answers = self._tokens(prompt)
+            length = len(tokens) + room_needed(self.net, answers)
+            if self.settings.too_long == "skip" and self.limit and length > self.limit:
                 left_out.append(str(prompt.id))
             else:
-                kept.append(self._fitted(prompt, tokens))
+                kept.append(self._fitted(prompt, tokens, answers))
         if not kept:
             raise TrajectoryError(f"Every prompt is longer than {self.limit} tokens, so none is left.")
         if left_out:
@@ -132,7 +170,7 @@ class Encoder:
 
     def encode(self, prompt: Prompt, whole: bool = False) -> Encoded:
         """One prompt's tokens; with `whole`, however many they are."""
-        return self._fitted(prompt, self._tokens(prompt), whole)
+        return self._fitted(prompt, *self._tokens(prompt), whole)
 
     def _split(self, text: str, special: bool) -> list[Token]:
         fast = getattr(self.tokenizer, "is_fast", False)
@@ -152,29 +190,59 @@ class Encoder:
             tokens.append((id, None if added and start == end else (start, end)))
         return tokens
 
-    def _chat_tokens(self, chat: Chat, prompt: Prompt) -> list[Token]:
-        rendered = chat.render(prompt)
-        return [(id, span and rendered.in_prompt(*span)) for id, span in self._split(rendered.text, special=False)]
+    def _tokens(self, prompt: Prompt) -> tuple[list[Token], list[AnswerTokens]]:
+        """The tokens of the prompt's text, and those of any answers that are scored whole."""
+        if prompt.is_chat and not self.chat:
+            raise TrajectoryError(f"{prompt.name} is a conversation, so it needs the chat template. Pass chat=True.")
+        rendered = self.chat.render(prompt) if self.chat else Rendered(prompt.text, ((0, len(prompt.text), 0),))
+        if not is_scored_whole(prompt):
+            return self._context(prompt, rendered), []
+        self._require_scorable(prompt)
+        opens_turn = self.chat is not None and prompt._cue_start() == len(prompt.text)
+        context = rendered.text if opens_turn or self.net.kind == "encoder" else rendered.text.rstrip()
+        gap = rendered.text[len(context) :]
+        answers = answer_tokens(self.net, self.tokenizer, prompt, context, gap, "" if opens_turn else " ")
+        return self._context(prompt, replace(rendered, text=context)), answers
 
-    def _tokens(self, prompt: Prompt) -> list[Token]:
-        settings, bos, eos = self.settings, self.tokenizer.bos_token_id, self.tokenizer.eos_token_id
-        tokens = self._chat_tokens(self.chat, prompt) if self.chat else self._split(prompt.text, special=True)
-        if all(span is None for _, span in tokens):
+    def _require_scorable(self, prompt: Prompt) -> None:
+        net = self.net
+        what = f"{prompt.name} has {prompt.answer_kind} answers"
+        if net.prefix == "encoder_":
+            raise TrajectoryError(f'{what}, which only the decoder writes. Leave out stack="encoder".')
+        if net.kind == "encoder":
+            if prompt.text.count(self.tokenizer.mask_token) != 1:
+                raise TrajectoryError(
+                    f"{what}, which {net.name} writes at a mask. Put one {self.tokenizer.mask_token} in it."
+                )
+        elif self.settings.position is not None or self.settings.eos:
+            raise TrajectoryError(f"{what}, which follow its last token. Leave out position= and eos=.")
+
+    def _context(self, prompt: Prompt, rendered: Rendered) -> list[Token]:
+        settings = self.settings
+        bos = self.tokenizer.bos_token_id
+        eos = self.tokenizer.eos_token_id
+        if not rendered.text and not prompt.ending:
+            return [(eos if bos is None else bos, None)]
+        tokens = self._split(rendered.text, special=not self.chat)
+        if self.chat:
+            tokens = [(id, span and rendered.in_prompt(*span)) for id, span in tokens]
+        if rendered.text and all(span is None for _, span in tokens):
             raise TrajectoryError(f"{prompt.name} has no tokens under this tokenizer. Give it text or leave it out.")
         if len(tokens) > 1 and tokens[0] == (bos, None) and (tokens[1][0] == bos or settings.bos is False):
             tokens = tokens[1:]
-        if settings.bos and tokens[0][0] != bos:
+        if settings.bos and not (tokens and tokens[0][0] == bos):
             tokens.insert(0, (bos, None))
         if settings.eos and tokens[-1][0] != eos:
             tokens.append((eos, None))
         return tokens
 
-    def _fitted(self, prompt: Prompt, tokens: list[Token], whole: bool = False) -> Encoded:
-        excess = max(0, len(tokens) - self.limit) if self.limit and not whole else 0
+    def _fitted(self, prompt: Prompt, tokens: list[Token], answers: list[AnswerTokens], whole: bool = False) -> Encoded:
+        length = len(tokens) + room_needed(self.net, answers)
+        excess = max(0, length - self.limit) if self.limit and not whole else 0
         if excess:
             if not self.settings.too_long.startswith("cut"):
                 raise TrajectoryError(
-                    f"{prompt.name} has {len(tokens)} tokens, but the limit is {self.limit}. "
+                    f"{prompt.name} has {length} tokens, but the limit is {self.limit}. "
                     'Pass too_long="cut" to cut it from the left, or "skip" to leave it out.'
                 )
             own = [i for i, (_, span) in enumerate(tokens) if span is not None]
@@ -185,7 +253,14 @@ class Encoder:
                 raise TrajectoryError(f"Cutting {prompt.name} would remove its mask token. Shorten it yourself.")
             tokens = [token for i, token in enumerate(tokens) if i not in gone]
         ids = np.array([id for id, _ in tokens], np.int32)
-        return self._placed(prompt, ids, _token_spans(prompt, tokens), excess)
+        encoded = self._placed(prompt, ids, _token_spans(prompt, tokens), excess)
+        if not answers:
+            return encoded
+        n_closing = int(len(ids) > 0 and tokens[-1] == (self.tokenizer.eos_token_id, None))
+        passes = tuple(continuation(self.net, ids, encoded.position, n_closing, answer) for answer in answers)
+        if not len(ids):  # the blank opens the text, so the first token that is fed stands for the context
+            encoded = replace(encoded, ids=passes[0].ids[:1], position=0)
+        return replace(encoded, continuations=passes)
 
     def _placed(self, prompt: Prompt, ids: Array, spans: dict[str, range], n_cut: int = 0) -> Encoded:
         """Find the decision position."""
@@ -222,7 +297,11 @@ class Encoder:
         ]
 
     def _aligned(self, prompt: Prompt, row: Array, mask: Array | None, starts_with_bos: bool) -> tuple[Encoded, int]:
-        ours = self._tokens(prompt)
+        if is_scored_whole(prompt):
+            raise TrajectoryError(
+                f"{prompt.name} has {prompt.answer_kind} answers, which need passes of their own. Use trace."
+            )
+        ours, _ = self._tokens(prompt)
         own = [i for i, (_, span) in enumerate(ours) if span is not None]
         core, after = ours[own[0] : own[-1] + 1], ours[own[-1] + 1 :]
         ids, wanted = row.tolist(), [id for id, _ in core]

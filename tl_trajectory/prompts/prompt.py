@@ -469,7 +469,7 @@ class Prompt:
             raise TrajectoryError(f"{self.name} has earlier turns, so it cannot be a few-shot example.")
         if not self.choices:
             return self.answer
-        return _joined(self.choices[self.options.index(self.answer)], self.ending)
+        return joined(self.choices[self.options.index(self.answer)], self.ending)
 
     def _question_start(self) -> int:
         """Where the prompt's own question starts, behind any instruction and examples."""
@@ -485,14 +485,14 @@ class Prompt:
         message = (self.text[:start] + self.text[end : self._cue_start()]).strip()
         if not message:
             raise TrajectoryError(f"{self.name} has no context, so it cannot be a turn. Show the examples as text.")
-        return [("user", message), ("assistant", _joined(self.text[self._cue_start() :], self._reply()))]
+        return [("user", message), ("assistant", joined(self.text[self._cue_start() :], self._reply()))]
 
 
 def _name(id: object, text: object) -> str:
     return f"Prompt {id if id is not None else str(text)[:40]!r}"
 
 
-def _joined(first: str, second: str) -> str:
+def joined(first: str, second: str) -> str:
     """Two texts with a space between them, unless one is empty or brings its own."""
     needs_space = first and second and not first[-1].isspace() and not second[0].isspace()
     return f"{first} {second}" if needs_space else first + second

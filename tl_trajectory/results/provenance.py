@@ -15,7 +15,7 @@ INCIDENTAL = frozenset(
     {"versions", "layout", "layout_reason", "device", "noise", "model", "revision", "format_version"}
 )
 # The first release did not record these, so they count only where both results have them.
-LATER = frozenset({"sizes", "weights_checksum", "chat_cue", "chat_date"})
+LATER = frozenset({"sizes", "weights_checksum", "chat_cue", "chat_date", "mixers"})
 
 
 @cache

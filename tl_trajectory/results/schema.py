@@ -22,7 +22,8 @@ NOTICEABLE = 1e-3  # noise, in logits, from which it is measured on the prompts 
 SETUP = "setup_hash"
 # Read from a folder only when they are used.
 LARGE = frozenset(
-    "state residual attention_output cross_attention_output mlp_output head_span_term attention_mass".split()
+    """state residual attention_output cross_attention_output mlp_output state_space_output per_layer_input_output
+    head_span_term attention_mass""".split()
 )
 # A metadata field with one of these names is stored as ``meta_<name>``.
 RESERVED = LARGE | frozenset(
@@ -30,8 +31,12 @@ RESERVED = LARGE | frozenset(
     text answer prompt_hash setup_hash within_noise option_rank n_tokens n_cut position basis
     score embedding_score stage_score margin drift boundary competitor correct prediction tied option_mass
     direct_term table_term mean_logit hidden_cosine logit_cosine centered_logit_cosine final_token final_lead
-    top_token top_token_id top_probability entropy kl kl_to_last head_term head_rest""".split()
+    top_token top_token_id top_probability entropy kl kl_to_last head_term head_rest head_direct_term""".split()
 )
+# Reserved only in runs that have them, since earlier runs stored such metadata fields under their own names.
+RESERVED_FOR_TEXTS = frozenset("choice_text choice_tokens choice_characters answer_rank answer_log_probability".split())
+# An open answer competes with the best other token.
+OPEN_OPTIONS = ("answer", "other")
 REMEDIES = {
     "state": 'Trace with keep="states".',
     "kl": 'Trace with keep=("states", "vocabulary").',
@@ -105,6 +110,24 @@ def column(values: Sequence[Any]) -> Array:
     return objects(plain)
 
 
+def labels_of(prompt: Prompt) -> Sequence[str]:
+    """A prompt's entries of the dimension `option`."""
+    return OPEN_OPTIONS if prompt.answer_kind == "open" else prompt.options
+
+
+def answer_place(prompt: Prompt) -> int:
+    """The answer's place among the prompt's own options; -1 where there is none."""
+    if prompt.answer is None:
+        return -1
+    return prompt.options.index(prompt.answer) if prompt.options else 0
+
+
+def by_label(values: Array, rank: Array, absent: object = np.nan) -> Array:
+    """Values over (prompt, ..., option) in each prompt's own order, laid out along a result's `option` dimension."""
+    index = rank.reshape(len(rank), *[1] * (values.ndim - 2), -1).astype(int)
+    return np.where(index >= 0, np.take_along_axis(values, index.clip(0), -1), absent)  # type: ignore[call-overload]
+
+
 def prompt_frame(
     prompts: Sequence[Prompt], attrs: Mapping[str, Any], reserved: frozenset[str], metadata: bool
 ) -> xr.Dataset:
@@ -119,10 +142,10 @@ def prompt_frame(
     for name, field in zip(stored, fields, strict=True):
         variables[name] = (("prompt",), column([p.meta.get(field) for p in prompts]))
     coords = {"prompt": objects(p.id for p in prompts)}
-    if labels := {label: i for i, label in enumerate(dict.fromkeys(o for p in prompts for o in p.options))}:
+    if labels := {label: i for i, label in enumerate(dict.fromkeys(o for p in prompts for o in labels_of(p)))}:
         rank = np.full((len(prompts), len(labels)), -1, np.int16)
         for row, prompt in zip(rank, prompts, strict=True):
-            row[[labels[option] for option in prompt.options]] = range(len(prompt.options))
+            row[[labels[option] for option in labels_of(prompt)]] = range(len(labels_of(prompt)))
         variables["option_rank"], coords["option"] = (("prompt", "option"), rank), objects(labels)
     return with_variables(xr.Dataset(coords=coords, attrs={**attrs, "metadata": stored}), variables)
 

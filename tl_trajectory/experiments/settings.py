@@ -1,23 +1,50 @@
 """The keyword options that `trace` and every experiment share."""
 
 import datetime
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from ..errors import TrajectoryError, check_choice, check_count, listing
-from ..models.head import check_lens
-from ..models.tokens import Tokenization
+from ..models.lens import LensChoice, check_lens
+from ..models.tokens import TextOptions, Tokenization, with_chat
+from ..prompts.prompt import Prompt
 from ..results.folder import RunFolder
 from ..work.options import WorkOptions
 
+Stack = Literal["decoder", "encoder"]
+
+
+class ModelOptions(TextOptions, total=False):
+    """The keywords that `trace` takes besides those that it names. It documents them."""
+
+    stack: Stack | None
+    tokenizer: Any
+    option_tokens: Mapping[str, int | Iterable[int]] | None
+    load: Mapping[str, Any] | None
+    layout: Literal["auto", "plain"]
+    batch_size: int | None
+    batch_tokens: int | None
+    progress: bool
+    overwrite: bool
+    workers: int | None
+    shard: tuple[int, int] | None
+
+
+class Options(ModelOptions, total=False):
+    """The keywords that every experiment takes."""
+
+    lens: LensChoice
+    position: int | str | None
+    out: str | Path | None
+
 
 @dataclass(frozen=True, kw_only=True)
-class Options(Tokenization, WorkOptions):
-    """`trace` documents the fields."""
+class Settings(Tokenization, WorkOptions):
+    """Those keywords, checked."""
 
-    lens: str | Path = "norm"
+    lens: LensChoice = "norm"
     stack: str | None = None
     tokenizer: Any = None
     option_tokens: Mapping[str, int | Iterable[int]] | None = None
@@ -35,18 +62,18 @@ class Options(Tokenization, WorkOptions):
         self.check_work()
 
     @classmethod
-    def of(cls, given: Mapping[str, Any]) -> "Options":
-        """Options from keyword arguments; a misspelt one is an error."""
+    def of(cls, options: Mapping[str, Any], prompts: Sequence[Prompt] = ()) -> "Settings":
+        """Settings from keyword arguments; a misspelt one is an error."""
         known = [field.name for field in fields(cls) if field.name != "append_cue"]
-        if unknown := given.keys() - set(known):
+        if unknown := options.keys() - set(known):
             hint = " Arguments of a chat template go in chat_template_kwargs={…}." * ("enable_thinking" in unknown)
             raise TrajectoryError(
                 f"There is no option {listing(sorted(unknown))}.{hint} They are: {listing(known, 30)}."
             )
-        options = cls(**given)
-        return options._with_the_folders_chat() if options.chat else options
+        settings = cls(**with_chat(options, prompts))
+        return settings._with_the_folders_chat() if settings.chat else settings
 
-    def _with_the_folders_chat(self) -> "Options":
+    def _with_the_folders_chat(self) -> "Settings":
         """A template may hold the date. That of a folder stays the day on which it was begun."""
         folder = None if self.out is None or (self.overwrite and self.shard is None) else RunFolder(self.out)
         if folder is None or not folder.is_started():

@@ -16,6 +16,11 @@ def _trimmed(text: str) -> str:
     return text.strip().strip("().:").strip()
 
 
+def option_words(prompt: Prompt) -> tuple[str, ...]:
+    """The words whose first tokens stand for a prompt's options."""
+    return tuple(prompt.choices or prompt.options)
+
+
 def token_group(tokenizer: Any, label: str) -> list[int]:
     """The tokens that spell a label whole; for a word of several tokens, its first that has content."""
     word = label.strip()
@@ -39,7 +44,7 @@ def token_groups(
     tokenizer: Any, prompts: Iterable[Prompt], given: Mapping[str, int | Iterable[int]] | None, vocabulary_size: int
 ) -> dict[str, list[int]]:
     """The token group of every option of these prompts, checked to be disjoint within a prompt."""
-    examples = {tuple(prompt.options): prompt for prompt in prompts}
+    examples = {option_words(prompt): prompt for prompt in prompts}
     labels = dict.fromkeys(label for options in examples for label in options)
     groups = {label: sorted(set(as_integers("option_tokens", ids))) for label, ids in (given or {}).items()}
     if unused := groups.keys() - labels:
@@ -54,7 +59,7 @@ def token_groups(
                 raise TrajectoryError(
                     f"{prompt.name}: options {first!r} and {second!r} share the token "
                     f"{tokenizer.decode([min(shared)])!r}, so they cannot be told apart at one position. "
-                    "Use letters, as Prompt.multiple_choice does, or pass option_tokens=."
+                    "Score them whole with Prompt.cloze, use letters, or pass option_tokens=."
                 )
     return groups
 
@@ -80,7 +85,7 @@ def warn_of_misread_options(
         warn(
             f"{len(several)} option(s) have several tokens, and only the first token is scored: "
             f"{several[0]!r} is read as {first!r}, so any other continuation of that token counts for it. "
-            "Use letters, as Prompt.multiple_choice does."
+            "Score them whole with Prompt.cloze, or use letters as Prompt.multiple_choice does."
         )
     if not encoder.net.causal:
         return
@@ -88,7 +93,7 @@ def warn_of_misread_options(
         if item.position != len(item.ids) - 1 or not item.prompt.text.endswith(" "):
             continue
         # An option such as a digit may follow a space that is a token of its own. Then the space is right.
-        carries_its_space = any(spaced[label][0].strip() for label in item.prompt.options if label in spaced)
+        carries_its_space = any(spaced[label][0].strip() for label in option_words(item.prompt) if label in spaced)
         if carries_its_space and not tokenizer.decode([int(item.ids[-1])]).strip(" "):
             warn(
                 f"{item.prompt.name} has a closing space, but the model writes that space as part of the option's "

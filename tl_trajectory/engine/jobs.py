@@ -1,0 +1,123 @@
+"""What the engine is asked to run: jobs, their variants, and the effects on both."""
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from torch import Tensor
+
+from ..models.sites import Site
+from ..results.schema import Array
+
+Action = Literal["write", "add", "project_out"]
+
+
+@dataclass(frozen=True)
+class Call:
+    """The user's function, as the action of a patch.
+
+    Attributes:
+        function: Takes an activation, the hook point and the ids of the prompts in it, and gives the new activation.
+        label: How messages refer to it.
+    """
+
+    function: Callable[[Tensor, Any, list[str]], Tensor]
+    label: str
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Patch:
+    """A change of some positions at some sites, whose activations have one shape.
+
+    Attributes:
+        positions: Ascending. Those that a job lacks are passed over. None gives whole rows to a `Call`.
+        values: Over (site, position, ...), where one position serves for all; None for zeros.
+        units: The heads or neurons that are changed; None for all.
+        key: Patches with equal keys do the same to the same tokens, which jobs can then share. None equals no other.
+        owner: The id of the prompt, for a `Call`.
+    """
+
+    sites: tuple[Site, ...]
+    positions: Sequence[int] | None
+    values: Tensor | None = None
+    units: tuple[int, ...] | None = None
+    action: Action | Call = "write"
+    key: Hashable = None
+    owner: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Mask:
+    """Positions to which no other position attends, in some blocks or (None) in all."""
+
+    positions: Sequence[int]
+    layers: tuple[int, ...] | None = None
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Effects:
+    """All that is done to a pass. Effects add up, and earlier patches act first."""
+
+    patches: tuple[Patch, ...] = ()
+    masks: tuple[Mask, ...] = ()
+    skipped: frozenset[int] = frozenset()
+
+    def __bool__(self) -> bool:
+        return bool(self.patches or self.masks or self.skipped)
+
+    def __add__(self, other: "Effects") -> "Effects":
+        if not (self and other):
+            return self or other
+        return Effects(self.patches + other.patches, self.masks + other.masks, self.skipped | other.skipped)
+
+    def first_block(self, otherwise: int) -> int:
+        """The first block that can change, or `otherwise` if that comes earlier."""
+        patched = [site.first_block for patch in self.patches for site in patch.sites]
+        masked = [min(mask.layers or [0]) for mask in self.masks]
+        return min([otherwise, *patched, *masked, *self.skipped])
+
+    def first_position(self, otherwise: int) -> int:
+        """The first position that can change, or `otherwise` if that comes earlier."""
+        changes: list[Patch | Mask] = [*self.patches, *self.masks]
+        firsts = [0 if change.positions is None else change.positions[0] for change in changes]
+        return 0 if self.skipped else min([otherwise, *firsts])
+
+    def called_spans(self) -> list[Sequence[int]]:
+        """The positions that each of the user's functions sees, and which must therefore run together."""
+        return [patch.positions for patch in self.patches if isinstance(patch.action, Call) and patch.positions]
+
+
+NO_EFFECTS = Effects()
+
+
+@dataclass(frozen=True, slots=True)
+class Job:
+    """One pass. Jobs that hold the very same `ids`, `effects` and `steps` share it in every layout.
+
+    Attributes:
+        reads: The positions of the traced stack that are read.
+        name: How messages refer to it.
+        steps: For an encoder-decoder, what the decoder is fed after its start token.
+    """
+
+    ids: Array
+    reads: Sequence[int]
+    effects: Effects = NO_EFFECTS
+    name: str = "A prompt"
+    steps: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Variant:
+    """A job under further effects. Only their cone runs: the later positions, in the later blocks.
+
+    Variants that hold the very same `effects` share the work on their jobs' common tokens.
+
+    Attributes:
+        job: An index into the jobs.
+        reads: By default those of the job.
+    """
+
+    job: int
+    effects: Effects
+    reads: Sequence[int] | None = None

@@ -1,0 +1,134 @@
+"""What is read in a pass, and the form in which it is handed over."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..errors import TrajectoryError
+from ..models.hooks import Tap
+from ..models.sites import OTHER, OVER_KEYS, Site
+from ..results.schema import Array
+
+
+class OnDevice:
+    """Tensors that are copied to each device once, however many layers use them."""
+
+    def __init__(self, *tensors: Array | Tensor) -> None:
+        self.source = [torch.as_tensor(tensor) for tensor in tensors]
+        self.copies: dict[torch.device, list[Tensor]] = {}
+
+    def like(self, activation: Tensor) -> list[Tensor]:
+        """The tensors, beside this activation."""
+        if activation.device not in self.copies:
+            self.copies[activation.device] = [tensor.to(activation.device) for tensor in self.source]
+        return self.copies[activation.device]
+
+
+def by_position(activation: Tensor, site: Site) -> Tensor:
+    """A view of an activation that begins with (row, position)."""
+    return activation.transpose(1, 2) if site.component in OVER_KEYS else activation
+
+
+@dataclass(frozen=True)
+class Read:
+    """Sites to read, at most one in a block.
+
+    Attributes:
+        before_edits: Read what arrives there, and not what leaves.
+        whole_row: For each position that is read, give all the positions of its row.
+    """
+
+    sites: Sequence[Site]
+    before_edits: bool = False
+    whole_row: bool = False
+
+
+@dataclass
+class Captured:
+    """The activations of one batch, at its distinct reads.
+
+    Attributes:
+        members: The indices of the batch's jobs, or of its variants.
+        places: For each member, which of the distinct reads its own are.
+        values: By name and layer, over (read, ...). Skipped blocks have none from their inside.
+    """
+
+    members: list[int]
+    places: list[Array]
+    skipped: frozenset[int] = frozenset()
+    values: dict[str, dict[int, Tensor]] = field(default_factory=dict)
+
+    def stack(self, name: str) -> Tensor:
+        """What was read under a name, over (read, layer, ...)."""
+        return torch.stack([values for _, values in sorted(self.values[name].items())], 1)
+
+    def first_places(self) -> Array:
+        """Each member's first read."""
+        return np.array([places[0] for places in self.places])
+
+
+@dataclass(frozen=True)
+class Reading:
+    """What to read, by name, and who gets each batch of it.
+
+    If memory runs out, also within `consume`, a batch is run again in halves. So it may get a member twice.
+    """
+
+    reads: Mapping[str, Read]
+    consume: Callable[[Captured], None]
+
+    @property
+    def sites(self) -> list[Site]:
+        """Every site that is read."""
+        return [site for read in self.reads.values() for site in read.sites]
+
+
+class Cells:
+    """The distinct rows and columns at which a batch is read."""
+
+    def __init__(self, rows: Sequence[Array], columns: Sequence[Array]) -> None:
+        pairs = np.stack([np.concatenate(rows), np.concatenate(columns)], 1)
+        distinct, inverse = np.unique(pairs, axis=0, return_inverse=True)
+        self.rows, self.columns = distinct.T
+        self.places = np.split(inverse.ravel(), np.cumsum([len(own) for own in rows])[:-1])
+        self.index = OnDevice(self.rows, self.columns)
+
+    def pick(self, activation: Tensor) -> Tensor:
+        """The cells of an activation over (row, position, ...)."""
+        rows, columns = self.index.like(activation)
+        return activation[rows, columns]
+
+
+def reading_taps(reads: Mapping[str, Read], cells: Cells, into: Captured, ids: Tensor) -> list[Tap]:
+    """The hooks that fill `into`, for a batch whose traced stack is fed `ids`."""
+
+    def tap(name: str, read: Read, site: Site) -> Tap:
+        def keep(activation: Tensor, hook: Any) -> None:
+            if site.component == OTHER and getattr(activation, "shape", ())[:2] != ids.shape:
+                raise TrajectoryError(f"{site.point} does not run over the traced positions. Read it with a Hook.")
+            view = by_position(activation, site)
+            values = view[cells.index.like(view)[0]] if read.whole_row else cells.pick(view)
+            into.values[name][site.layer] = (values if site.scale == 1 else values * site.scale).to(ids.device)
+
+        return Tap(site.point, keep, read.before_edits)
+
+    into.values.update({name: {} for name in reads})
+    return [tap(name, read, site) for name, read in reads.items() for site in _running(read.sites, into.skipped)]
+
+
+def require_fired(reads: Mapping[str, Read], captured: Captured) -> None:
+    """Refuse a site that the pass never reached."""
+    for name, read in reads.items():
+        for site in _running(read.sites, captured.skipped):
+            if site.layer not in captured.values[name]:
+                raise TrajectoryError(
+                    f"{site.point} never fired. It lies after the last block, or this model does not use it."
+                )
+
+
+def _running(sites: Iterable[Site], skipped: frozenset[int]) -> list[Site]:
+    return [site for site in sites if site.layer not in skipped or site.component in ("input", "output", "embedding")]

@@ -1,0 +1,59 @@
+"""Recording activations, for sources and for checks."""
+
+from collections.abc import Iterable, Sequence
+from itertools import groupby
+
+import torch
+from torch import Tensor
+
+from ..models.sites import OVER_KEYS, Site
+from .jobs import Job, Variant
+from .reading import Captured, Read, Reading
+from .runner import Runner
+
+# Sites whose activations have one shape, so that they can be stacked and make one patch.
+Group = tuple[Site, ...]
+
+
+def by_shape(sites: Iterable[Site]) -> list[Group]:
+    """Sites in groups. In some families the heads' size differs between blocks."""
+    ordered = sorted(sites, key=lambda site: (site.shape, site.layer))
+    return [tuple(group) for _, group in groupby(ordered, key=lambda site: site.shape)]
+
+
+def recording(groups: Sequence[Group], lengths: Sequence[int], into: dict[int, list[Tensor]]) -> Reading:
+    """A reading that stores each member's activations on the CPU, for each group over (site, read, ...)."""
+
+    def consume(captured: Captured) -> None:
+        stacks = [captured.stack(str(number)).cpu().transpose(0, 1) for number in range(len(groups))]
+        for member, places in zip(captured.members, captured.places, strict=True):
+            into[member] = [
+                stack[:, places, :, : lengths[member]] if group[0].component in OVER_KEYS else stack[:, places]
+                for group, stack in zip(groups, stacks, strict=True)
+            ]
+
+    return Reading({str(number): Read(group) for number, group in enumerate(groups)}, consume)
+
+
+def record(runner: Runner, jobs: Sequence[Job], groups: Sequence[Group]) -> list[list[Tensor]]:
+    """For each job and group, the activations over (site, read, ...)."""
+    recorded: dict[int, list[Tensor]] = {}
+    if jobs:
+        runner.run(jobs, recording(groups, [len(job.ids) for job in jobs], recorded))
+    return [recorded[index] for index in range(len(jobs))]
+
+
+def record_variants(
+    runner: Runner, jobs: Sequence[Job], variants: Sequence[Variant], groups: Sequence[Group]
+) -> list[list[Tensor]]:
+    """For each variant and group, the activations over (site, read, ...)."""
+    recorded: dict[int, list[Tensor]] = {}
+    lengths = [len(jobs[variant.job].ids) for variant in variants]
+    runner.run(jobs, Reading({}, lambda captured: None), variants, recording(groups, lengths, recorded))
+    return [recorded[index] for index in range(len(variants))]
+
+
+def outputs(runner: Runner, jobs: Sequence[Job]) -> Tensor:
+    """Every block's output at each job's first read, over (job, layer, d)."""
+    recorded = record(runner, jobs, [runner.wiring.sites.of("output")])
+    return torch.stack([values[:, 0] for (values,) in recorded])

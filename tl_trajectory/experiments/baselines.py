@@ -1,0 +1,40 @@
+"""The trace that an experiment needs before it knows what to run."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import xarray as xr
+
+from ..edits.base import Edit
+from ..errors import TrajectoryError
+from ..models.loading import ModelOrName
+from ..prompts.prompt import Prompt
+from ..results.folder import RunFolder
+from ..results.writer import refuse_foreign
+from .keeping import Keep
+from .running import loaded
+from .settings import Settings
+from .trace import trace
+
+
+def traced_first(
+    model: ModelOrName,
+    prompts: Sequence[Prompt],
+    edits: Sequence[Edit],
+    options: Mapping[str, Any],
+    decides: str,
+    keep: Keep = (),
+) -> tuple[ModelOrName, Settings, xr.Dataset]:
+    """The model and the settings to go on with, and the run, which is stored within `out` as ``baseline``."""
+    settings = Settings.of(options, prompts)
+    if settings.shard:
+        raise TrajectoryError(f"All shards must use the same {decides}. Trace the prompts first, and pass run=.")
+    if settings.out is not None:
+        refuse_foreign(RunFolder(settings.out))
+    if not settings.workers:
+        model = loaded(model, settings)
+        options = {**options, "load": None}
+    own_options: dict[str, Any] = {**options, "out": settings.out and Path(settings.out) / "baseline"}
+    run = trace(model, prompts, edits=edits, keep=keep, **own_options)
+    return model, Settings.of(options, prompts), run

@@ -1,0 +1,66 @@
+"""The faster of torch's two kernels for float32 matrix products on a CPU, chosen by measurement."""
+
+import time
+from collections.abc import Callable, Iterable
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import linear
+from transformers.pytorch_utils import Conv1D
+
+Linear = Callable[[Tensor, Tensor, Tensor | None], Tensor]
+FEWEST_ROWS = 48  # below that, oneDNN spends longer on rearranging the weights than it gains
+FEWEST_WEIGHTS = 1 << 16
+WORTHWHILE = 1.1
+
+
+def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """`linear` by oneDNN, where the product is large enough to gain."""
+    if x.numel() < FEWEST_ROWS * x.shape[-1] or weight.numel() < FEWEST_WEIGHTS:
+        return linear(x, weight, bias)
+    rows = x.reshape(-1, x.shape[-1])
+    product: Tensor = torch.ops.mkldnn._linear_pointwise(rows, weight, bias, "none", [], "")
+    return product.view(*x.shape[:-1], -1)
+
+
+@cache
+def onednn_is_faster() -> bool:
+    """Whether oneDNN gives the same product as the usual kernel on this processor, in clearly less time."""
+    generator = torch.Generator().manual_seed(0)
+    x = torch.randn(256, 768, generator=generator, device="cpu", dtype=torch.float32)
+    weight = torch.randn(1024, 768, generator=generator, device="cpu", dtype=torch.float32)
+    try:
+        if not torch.allclose(onednn_linear(x, weight, None), linear(x, weight), atol=1e-3):
+            return False
+    except (AttributeError, RuntimeError):  # a build without it
+        return False
+    rounds = [[_seconds(kernel, x, weight) for kernel in (linear, onednn_linear)] for _ in range(8)]
+    usual, onednn = map(min, zip(*rounds, strict=True))
+    return bool(usual > WORTHWHILE * onednn)
+
+
+def _seconds(kernel: Linear, x: Tensor, weight: Tensor) -> float:
+    began = time.perf_counter()
+    kernel(x, weight, None)
+    return time.perf_counter() - began
+
+
+def fastest_linear(like: Tensor) -> Linear:
+    """The kernel for tensors of this one's device and dtype. oneDNN's has no gradient."""
+    is_candidate = like.device.type == "cpu" and like.dtype == torch.float32 and not torch.is_grad_enabled()
+    return onednn_linear if is_candidate and onednn_is_faster() else linear
+
+
+def faster_forwards(modules: Iterable[nn.Module]) -> dict[nn.Module, Callable[..., Any]]:
+    """Stand-ins for the `forward` of plain linear layers. One that is wrapped, as by offloading, stays."""
+    forwards: dict[nn.Module, Callable[..., Any]] = {}
+    for module in modules:
+        if type(module) not in (nn.Linear, Conv1D) or "forward" in vars(module):
+            continue
+        weight: Any = module.weight
+        if type(weight) is nn.Parameter and fastest_linear(weight) is onednn_linear:
+            by_output = weight if isinstance(module, nn.Linear) else weight.T
+            forwards[module] = partial(onednn_linear, weight=by_output, bias=module.bias)  # type: ignore[arg-type]
+    return forwards

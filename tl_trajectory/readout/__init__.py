@@ -1,0 +1,1 @@
+"""From activations to variables: scorers and measures."""

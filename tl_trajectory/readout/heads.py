@@ -1,0 +1,120 @@
+"""Splitting a block's attention term by head, and by the span that each head attends to."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+import xarray as xr
+from einops import einsum
+from torch import Tensor
+
+from ..analysis.decomposition import step_terms
+from ..analysis.margins import Contest, answer_index
+from ..engine.reading import Read
+from ..models.network import Network
+from ..models.outputs import OutputMap
+from ..models.sites import Site
+from ..prompts.prompt import Prompt
+from ..results.schema import Variables, objects
+from .measures import LAYERS, Decisions, Measure, Tensors, contest_of, final_direction
+from .scorers import TokenScorer
+from .stages import Stages
+
+OUTSIDE, EDITED = "(other)", "(edit)"
+BY_HEAD = (*LAYERS, "head")
+BY_SPAN = (*BY_HEAD, "span")
+
+
+class HeadSplit(Measure):
+    """Turns each head's output, and pattern × value, into terms of the margin.
+
+    A head that a block lacks is NaN, and so are the spans of a linear attention, which has no pattern.
+
+    Attributes:
+        component: The attention that reads the prompt; in an encoder-decoder, the cross-attention.
+        spans: Every span, tokens outside all spans, and what edits changed in a head's output.
+    """
+
+    def __init__(
+        self, net: Network, scorer: TokenScorer, stages: Stages, prompts: Sequence[Prompt], edited: bool
+    ) -> None:
+        side = "cross_" if net.single_step else ""
+        sites = stages.wiring.sites
+        self.scorer = scorer
+        self.stages = stages
+        self.edited = edited
+        self.component = f"{side}attention"
+        self.sites = {part: sites.of(side + part) for part in ("heads", "pattern", "value", "gate")}
+        self.maps = {site.layer: OutputMap.of(net, scorer.lens.unembedding, site) for site in self.sites["heads"]}
+        self.n_heads = max(site.shape[0] for site in self.sites["heads"])
+        self.spans = [*dict.fromkeys(name for prompt in prompts for name in prompt.spans), OUTSIDE]
+        if edited:
+            self.spans.append(EDITED)
+
+    def reads(self) -> dict[str, Read]:
+        return {part: Read(sites, whole_row=part == "value") for part, sites in self.sites.items()}
+
+    def describe(self, frame: xr.Dataset) -> xr.Dataset:
+        described = frame.assign_coords(span=objects(self.spans), head=np.arange(self.n_heads))
+        return described.assign_attrs(head_component=self.component)
+
+    def size(self) -> int:
+        return self.n_heads * (2 + 2 * len(self.spans))
+
+    def measure(self, decisions: Decisions) -> Tensors:
+        lens = decisions.lens
+        table = self.scorer.table([encoded.prompt for encoded in decisions.encoded])
+        contest = contest_of(table, decisions)
+        after = self.stages.streams(decisions.captured)[self.component]
+        local = lens.pull_back(table.direction(lens.features(after), contest.target, contest.competitor), after)
+        final = final_direction(decisions, table, contest, self.stages)
+        shape = (*local.shape[:2], self.n_heads, len(self.spans))
+        by_head, direct = local.new_full((2, *shape[:3]), torch.nan)
+        by_span, mass = local.new_full((2, *shape), torch.nan)
+        for site in self.sites["heads"]:
+            own = (slice(None), site.layer, slice(site.shape[0]))
+            if site.layer in decisions.captured.skipped:
+                by_head[own] = direct[own] = by_span[own] = mass[own] = 0
+                continue
+            z = lens.unembedding.widen(decisions.captured.values["heads"][site.layer])
+            pulled = self.maps[site.layer].pull_back(local[:, site.layer], z)
+            by_head[own] = (pulled * z).sum(-1)
+            direct[own] = (self.maps[site.layer].pull_back(final[:, site.layer], z) * z).sum(-1)
+            if site.layer in decisions.captured.values["pattern"]:
+                mass[own], z_by_span = map(lens.unembedding.widen, self._by_span(decisions, site))
+                by_span[own] = einsum(pulled, z_by_span, "b h d, b h s d -> b h s")
+        if self.edited:
+            by_span[..., -1] = by_head - by_span.sum(-1)
+        return {
+            "head_term": (BY_HEAD, by_head.float()),
+            "head_direct_term": (BY_HEAD, direct.float()),
+            "head_span_term": (BY_SPAN, by_span.float()),
+            "attention_mass": (BY_SPAN, mass.float()),
+        }
+
+    def _by_span(self, decisions: Decisions, heads: Site) -> tuple[Tensor, Tensor]:
+        """Each span's attention mass, and its share of each head's output."""
+        captured = decisions.captured.values
+        pattern = captured["pattern"][heads.layer].float()
+        value = captured["value"][heads.layer].float()
+        owner = np.full((len(pattern), pattern.shape[-1]), self.spans.index(OUTSIDE))
+        for row, encoded in zip(owner, decisions.encoded, strict=True):
+            for name, tokens in encoded.spans.items():
+                row[tokens] = self.spans.index(name)
+        membership = torch.as_tensor(np.eye(len(self.spans), dtype=np.float32)[owner], device=pattern.device)
+        weights = einsum(pattern, membership, "b h k, b k s -> b h s k")
+        value = value.repeat_interleave(pattern.shape[1] // value.shape[2], 2)
+        z_by_span = einsum(weights, value, "b h s k, b k h d -> b h s d")
+        if heads.layer in captured["gate"]:
+            z_by_span = (
+                z_by_span * captured["gate"][heads.layer].float().reshape(-1, *heads.shape).sigmoid()[:, :, None]
+            )
+        return weights.sum(-1), z_by_span
+
+    def finish(self, variables: Variables, frame: xr.Dataset) -> Variables:
+        score, embedding_score, stage_score = (
+            variables[name][1] for name in ("score", "embedding_score", "stage_score")
+        )
+        contest = Contest(score, frame["option_rank"].values, answer_index(frame))
+        terms = step_terms(contest, score, embedding_score, stage_score, list(self.stages.names))
+        return {"head_rest": (LAYERS, terms[self.component] - np.nansum(variables["head_term"][1], -1))}

@@ -1,0 +1,205 @@
+"""Measures: what a run keeps beside its scores, all read at the decision position."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import torch
+import xarray as xr
+from torch import Tensor
+from torch.nn.functional import cosine_similarity, pad
+
+from ..analysis.margins import Contest, answer_places
+from ..engine.reading import Captured, Read
+from ..models.basis import Basis
+from ..models.lens import Lens, Streams
+from ..models.sites import OVER_KEYS, Site
+from ..models.tokens import Encoded
+from ..models.wiring import Wiring
+from ..results.schema import Variables, objects
+from .scorers import OptionTable, TokenScorer
+from .stages import Stages, branch_outputs
+
+# Variables that are still on the device, each as (dimensions, values).
+Tensors = dict[str, tuple[tuple[str, ...], Tensor]]
+PROMPTS = ("prompt",)
+LAYERS = ("prompt", "layer")
+
+
+@dataclass(frozen=True)
+class Decisions:
+    """What one batch captured at its prompts' decision positions, a read for each prompt."""
+
+    lens: Lens
+    encoded: Sequence[Encoded]
+    captured: Captured
+
+    @cached_property
+    def outputs(self) -> Streams:
+        """Every block's output."""
+        return self.captured.stack("output")
+
+    @cached_property
+    def features(self) -> Tensor:
+        """Those, as the unembedding's matrix takes them."""
+        return self.lens.features(self.outputs)
+
+    @cached_property
+    def final_logits(self) -> Tensor:
+        """Over (prompt, vocabulary)."""
+        return self.lens.unembedding.logits(self.features[:, -1])
+
+
+class Measure:
+    """One entry of ``keep=``."""
+
+    def reads(self) -> dict[str, Read]:
+        """What it needs besides the blocks' outputs and the embeddings."""
+        return {}
+
+    def describe(self, frame: xr.Dataset) -> xr.Dataset:
+        """The frame of a run with the coordinates that its variables need."""
+        return frame
+
+    def size(self) -> int:
+        """About how many numbers it stores for each prompt and layer."""
+        return 4
+
+    def measure(self, decisions: Decisions) -> Tensors:
+        """Its variables for one batch."""
+        raise NotImplementedError
+
+    def finish(self, variables: Variables, frame: xr.Dataset) -> Variables:
+        """Further variables, once the scores and margins of these rows are known."""
+        return {}
+
+
+class TopToken(Measure):
+    """What the model would write next, and how much probability the options hold."""
+
+    def __init__(self, scorer: TokenScorer | None) -> None:
+        self.scorer = scorer
+
+    def measure(self, decisions: Decisions) -> Tensors:
+        logits = decisions.final_logits
+        top = logits.topk(2).values
+        tensors: Tensors = {
+            "top_id": (PROMPTS, logits.argmax(-1)),
+            "final_lead": (PROMPTS, (top[:, 0] - top[:, 1]).float()),
+        }
+        if self.scorer:
+            table = self.scorer.table([encoded.prompt for encoded in decisions.encoded])
+            tensors["option_mass"] = (PROMPTS, table.mass(logits).float())
+        return tensors
+
+
+class States(Measure):
+    """Compact logits, and the cosines of adjacent layers, which need the bias that updates lose."""
+
+    def __init__(self, basis: Basis) -> None:
+        self.basis = basis
+
+    def size(self) -> int:
+        return len(self.basis.root)
+
+    def measure(self, decisions: Decisions) -> Tensors:
+        basis = self.basis
+        stream = decisions.lens.unembedding.widen(decisions.outputs)
+        state = decisions.features @ basis.root
+        mean = decisions.features @ basis.mean_row + basis.mean_bias
+        with_bias = decisions.features @ basis.cross
+        energy = state.square().sum(-1) + 2 * with_bias + basis.bias_energy
+        dot = (state[:, 1:] * state[:, :-1]).sum(-1) + with_bias[:, 1:] + with_bias[:, :-1] + basis.bias_energy
+        raw_energy = energy + basis.size * mean.square()
+        raw_dot = dot + basis.size * mean[:, 1:] * mean[:, :-1]
+        cosines = {
+            "hidden_cosine": cosine_similarity(stream[:, 1:], stream[:, :-1], dim=-1),
+            "logit_cosine": raw_dot / (raw_energy[:, 1:] * raw_energy[:, :-1]).sqrt(),
+            "centered_logit_cosine": dot / (energy[:, 1:] * energy[:, :-1]).sqrt(),
+        }
+        tensors: Tensors = {name: (LAYERS, pad(values, (1, 0), value=torch.nan)) for name, values in cosines.items()}
+        return tensors | {"state": ((*LAYERS, "axis"), state.float()), "mean_logit": (LAYERS, mean)}
+
+
+class Residual(Measure):
+    """The raw stream, and what each branch wrote."""
+
+    def __init__(self, wiring: Wiring, branches: Sequence[str]) -> None:
+        self.sites = wiring.sites
+        self.branches = branches
+
+    def reads(self) -> dict[str, Read]:
+        return {name: Read(self.sites.of(name)) for name in self.branches}
+
+    def size(self) -> int:
+        return self.sites.at("output", 0).shape[0] * (1 + len(self.branches))
+
+    def measure(self, decisions: Decisions) -> Tensors:
+        streams = {f"{name}_output": branch_outputs(decisions.captured, name) for name in self.branches}
+        streams = {"residual": decisions.outputs} | streams
+        return {name: ((*LAYERS, "hidden"), values.float()) for name, values in streams.items()}
+
+
+class HookPoint(Measure):
+    """The activation at a point that the user names. Its dimensions are that name with ``:0``, ``:1``, …"""
+
+    def __init__(self, name: str, site: Site, longest: int) -> None:
+        self.name = name
+        self.site = site
+        self.longest = longest
+
+    def reads(self) -> dict[str, Read]:
+        return {self.name: Read([self.site])}
+
+    def size(self) -> int:
+        return 1024
+
+    def measure(self, decisions: Decisions) -> Tensors:
+        values = decisions.captured.values[self.name][self.site.layer].float()
+        if self.site.component in OVER_KEYS:  # NaN after each prompt's last token
+            lengths = torch.as_tensor([len(encoded.ids) for encoded in decisions.encoded], device=values.device)
+            is_absent = torch.arange(self.longest, device=values.device) >= lengths[:, None, None]
+            values = pad(values, (0, self.longest - values.shape[-1])).masked_fill(is_absent, torch.nan)
+        return {self.name: (("prompt", *(f"{self.name}:{axis}" for axis in range(values.ndim - 1))), values)}
+
+
+def contest_of(table: OptionTable, decisions: Decisions) -> Contest:
+    """Who competes with whom in a batch, in each prompt's own order."""
+    answers = answer_places(encoded.prompt for encoded in decisions.encoded)
+    return Contest.in_own_order(table.scores(decisions.features).cpu().numpy(), answers)
+
+
+def final_direction(decisions: Decisions, table: OptionTable, contest: Contest, stages: Stages) -> Streams:
+    """What a vector that is added within each block does to the final margin, at the final norm's scale."""
+    last = decisions.outputs.shape[1] - 1
+    in_features = table.direction(decisions.features[:, -1:], contest.target, contest.competitor[:, -1:])
+    in_stream = decisions.lens.pull_back(in_features, decisions.outputs[:, -1:], last)
+    later_scales = np.cumprod(stages.scales[::-1])[::-1].copy()
+    return in_stream * decisions.lens.unembedding.widen(torch.as_tensor(later_scales))[:, None]
+
+
+class DirectTerms(Measure):
+    """Direct logit attribution of each branch, and of what edits wrote to the stream."""
+
+    def __init__(self, scorer: TokenScorer, stages: Stages) -> None:
+        self.scorer = scorer
+        self.stages = stages
+
+    def describe(self, frame: xr.Dataset) -> xr.Dataset:
+        edit = ["edit"] if self.stages.edited else []
+        return frame.assign_coords(component=objects([*self.stages.wiring.branches, *edit]))
+
+    def measure(self, decisions: Decisions) -> Tensors:
+        widen = decisions.lens.unembedding.widen
+        table = self.scorer.table([encoded.prompt for encoded in decisions.encoded])
+        direction = final_direction(decisions, table, contest_of(table, decisions), self.stages)
+        written = [widen(branch_outputs(decisions.captured, name)) for name in self.stages.wiring.branches]
+        terms = [(values * direction).sum(-1) for values in written]
+        if self.stages.edited:
+            outputs = widen(decisions.outputs)
+            previous = torch.cat([widen(decisions.captured.stack("embedding")), outputs[:, :-1]], 1)
+            change = outputs / self.stages.scale_column(outputs) - previous
+            terms.append((change * direction).sum(-1) - sum(terms))
+        direct = torch.stack(terms, -1).masked_fill(~table.is_present[:, :1, None], torch.nan)
+        return {"direct_term": ((*LAYERS, "component"), direct.float())}
