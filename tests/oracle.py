@@ -15,13 +15,24 @@ def with_first(output, value):
     return (value, *output[1:]) if isinstance(output, tuple) else value
 
 
+def first_of(module, paths):
+    """The first of some submodules that is there."""
+    present = dict(module.named_modules())
+    return next((present[path] for path in paths.split() if path in present), None)
+
+
+SANDWICHES = ("gemma2", "gemma3_text", "gemma4_text", "olmo2", "olmo3")
+
+
 class Oracle:
     def __init__(self, folder, stack=None):
-        config = tf.AutoConfig.from_pretrained(folder)
+        self.config = config = tf.AutoConfig.from_pretrained(folder).get_text_config()
         self.kind = kind = config.model_type
         auto = {"bert": tf.AutoModelForMaskedLM, "t5": tf.AutoModelForSeq2SeqLM}.get(kind, tf.AutoModelForCausalLM)
         self.model = model = auto.from_pretrained(folder, attn_implementation="eager", dtype=torch.float32).eval()
         self.tokenizer, base = tf.AutoTokenizer.from_pretrained(folder), model.base_model
+        base = getattr(base, "language_model", base)
+        self.multipliers = {}
         self.unembed, self.scale, self.stack = model.get_output_embeddings(), 1.0, stack
         self.cap = getattr(config, "final_logit_softcapping", None)
         self.parts, self.output = {"attention": "self_attn", "mlp": "mlp"}, "self_attn.o_proj"
@@ -48,9 +59,20 @@ class Oracle:
                 self.parts = {"attention": "layer.0.SelfAttention", "cross_attention": "layer.1.EncDecAttention"}
                 self.parts["mlp"] = "layer.2.DenseReluDense"
         else:
-            self.blocks, self.norm = base.layers, base.norm
-            if kind in ("gemma2", "olmo2"):
+            self.blocks, self.norm = base.layers, first_of(base, "norm final_layernorm embedding_norm")
+            self.parts = {"attention": "self_attn linear_attn conv mamba", "mlp": "mlp feed_forward shared_mlp"}
+            self.output = "self_attn.o_proj self_attn.out_proj self_attn.dense linear_attn.out_proj"
+            self.scale = getattr(config, "logit_scale", 1) / getattr(config, "logits_scaling", 1)
+            self.multipliers = dict.fromkeys(self.parts, getattr(config, "residual_multiplier", 1))
+            if kind in SANDWICHES:
                 self.parts = {"attention": "post_attention_layernorm", "mlp": "post_feedforward_layernorm"}
+            if kind == "glm4":
+                self.parts = {"attention": "post_self_attn_layernorm", "mlp": "post_mlp_layernorm"}
+            if kind == "falcon_h1":
+                self.parts = {"attention": "self_attn", "state_space": "mamba", "mlp": "feed_forward"}
+                self.multipliers = {"state_space": config.ssm_out_multiplier}
+            if getattr(config, "hidden_size_per_layer_input", 0):
+                self.parts["per_layer_input"] = "post_per_layer_input_norm"
 
     def ids(self, text):
         return self.tokenizer(text, return_tensors="pt").input_ids
@@ -62,7 +84,7 @@ class Oracle:
         return 0 if self.stack == "decoder" else ids.shape[1] - 1
 
     def module(self, layer, part):
-        return self.blocks[layer] if part == "residual" else self.blocks[layer].get_submodule(self.parts[part])
+        return self.blocks[layer] if part == "residual" else first_of(self.blocks[layer], self.parts[part])
 
     @torch.no_grad()
     def run(self, text, hooks=(), pre_hooks=(), position=None, whole=False, **inputs):
@@ -73,24 +95,26 @@ class Oracle:
         handles += [module.register_forward_pre_hook(hook) for module, hook in pre_hooks]
 
         def keep(name, value):
-            seen.setdefault(name, []).append(first(value)[0, at].clone())
+            seen.setdefault(name, []).append(first(value)[0, at] * self.multipliers.get(name, 1))
 
         for layer, block in enumerate(self.blocks):
             handles.append(block.register_forward_pre_hook(lambda m, args: keep("input", args)))
-            handles.append(block.get_submodule(self.output).register_forward_pre_hook(lambda m, args: keep("z", args)))
+            if projection := first_of(block, self.output):
+                handles.append(projection.register_forward_pre_hook(lambda m, args, i=layer: keep(f"z{i}", args)))
             watched = {name: self.module(layer, name) for name in ("residual", *self.parts)}
             watched |= {"middle": block.attention} if self.kind == "bert" else {}
             for name, module in watched.items():
                 handles.append(module.register_forward_hook(lambda m, a, out, name=name: keep(name, out)))
         if self.kind == "t5":
-            inputs["decoder_input_ids"] = torch.zeros(1, 1, dtype=torch.long)
+            inputs.setdefault("decoder_input_ids", torch.zeros(1, 1, dtype=torch.long))
         try:
             logits = self.model(ids, use_cache=False, **inputs).logits
         finally:
             for handle in handles:
                 handle.remove()
         found = {name: torch.stack(values) for name, values in seen.items()}
-        return found | {"logits": logits[0, 0 if self.kind == "t5" else at]}
+        heads = {layer: found.pop(f"z{layer}")[0] for layer in range(len(self.blocks)) if f"z{layer}" in found}
+        return found | {"z": heads, "logits": logits[0, 0 if self.kind == "t5" else at]}
 
     @torch.no_grad()
     def logits(self, stream, lens="norm", cap=True):

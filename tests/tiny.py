@@ -166,3 +166,5 @@ def build(family, folder, randomise=random_weights):
 
 # Every named family, with each of its stacks.
 STACKS = [*((family, None) for family in FAMILIES), ("t5", "encoder"), ("flan", "encoder")]
+# Every family whose blocks the oracle can take apart.
+SPLIT = [*FAMILIES, "granite", "qwen3", "phi3", *CURRENT]

@@ -17,6 +17,9 @@ from .analysis.similarity import similarity as similarity
 from .analysis.summary import summary as summary
 from .edits.activations import Ablate as Ablate
 from .edits.activations import Substitute as Substitute
+from .edits.directions import Noise as Noise
+from .edits.directions import ProjectOut as ProjectOut
+from .edits.directions import Steer as Steer
 from .edits.hook import Hook as Hook
 from .edits.structure import DeleteSpan as DeleteSpan
 from .edits.structure import MaskSpan as MaskSpan
@@ -26,6 +29,7 @@ from .errors import TrajectoryWarning as TrajectoryWarning
 from .experiments.cache import from_cache as from_cache
 from .experiments.checking import check as check
 from .experiments.order import order_control as order_control
+from .experiments.patching.sweep import patch_sweep as patch_sweep
 from .experiments.probing import apply_probe as apply_probe
 from .experiments.skipping import skip_sweep as skip_sweep
 from .experiments.spans import span_effects as span_effects

@@ -61,7 +61,7 @@ def test_every_experiment(call, tmp_path):
 
 
 def test_check_and_read(call):
-    assert "packed layout       yes" in call("check {m}")
+    assert "packed layout               yes" in call("check {m}")
     assert "128 prompts" in call("read --data sample:questions")
 
 

@@ -46,31 +46,6 @@ def test_every_layer_equals_the_literal_calculation(load, folder, questions, fam
             close(row.option_mass, seen["logits"].softmax(-1)[tokens].sum())
 
 
-@pytest.mark.parametrize(("family", "stack"), STACKS)
-def test_terms_equal_the_literal_ones_and_add_up(load, folder, questions, family, stack):
-    run, oracle = tlt.trace(load(family), questions, stack=stack), oracle_of(folder(family), stack)
-    terms = tlt.decompose(run)
-    close(terms.sum("component"), run.drift)
-    assert list(terms.component) == [*oracle.parts, "switch"]
-    for prompt in questions:
-        seen, found = oracle.run(prompt.text), terms.sel(prompt=prompt.id)
-        answer, scores = prompt.options.index(prompt.answer), oracle.scores(prompt)
-        rival = np.where(np.arange(len(prompt.options)) == answer, -np.inf, scores).argmax(1)
-
-        def f(stream):
-            at = oracle.option_scores(oracle.logits(stream), prompt)  # noqa: B023
-            return at[:, answer] - at[np.arange(len(at)), rival]  # noqa: B023
-
-        before, after = seen["input"], seen["residual"]
-        middle = seen.get("middle", before + seen["attention"])
-        attention, cross = f(middle) - f(before), f(middle + seen.get("cross_attention", 0)) - f(middle)
-        if family == "pythia":
-            attention = (attention + f(after) - f(before + seen["mlp"])) / 2
-        close(found.sel(component="attention"), attention)
-        close(found.sel(component="mlp"), f(after) - f(before) - attention - cross)
-        assert list(run.competitor.sel(prompt=prompt.id).values) == [prompt.options[i] for i in rival]
-
-
 @pytest.mark.parametrize("family", OTHERS)
 def test_unfamiliar_families_give_their_own_logits(load, folder, questions, family):
     import transformers

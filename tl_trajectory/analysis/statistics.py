@@ -67,6 +67,51 @@ def mean_interval(values: Array, seed: int, resamples: int = RESAMPLES) -> Array
     return np.concatenate([nanmean(flat)[None], bounds]).reshape(3, *values.shape[1:])
 
 
+def _moments(first: Array, second: Array) -> tuple[Array, Array]:
+    """The squared t quantile, and the estimated covariance of two means over the first axis, NaN left out."""
+    n = (~np.isnan(first)).sum(0)
+    covariance = ratio(np.nansum((first - nanmean(first)) * (second - nanmean(second)), 0), n * (n - 1.0))
+    return stats.t.ppf(0.975, np.maximum(n - 1, 1)) ** 2, covariance
+
+
+def t_interval(values: Array) -> Array:
+    """The mean over the first axis, NaN left out, and its t interval: (mean, low, high) over the other axes."""
+    values = np.asarray(values, float)
+    squared_t, variance = _moments(values, values)
+    half_width = np.sqrt(squared_t * variance)
+    return nanmean(values) + np.stack([np.zeros_like(half_width), -half_width, half_width])
+
+
+def ratio_interval(top: Array, bottom: Array) -> Array:
+    """The ratio of two paired means with Fieller's interval. It is NaN where the interval of the divisor holds 0."""
+    is_missing = np.isnan(top + bottom)
+    top = np.where(is_missing, np.nan, top)
+    bottom = np.where(is_missing, np.nan, bottom)
+    squared_t, covariance = _moments(top, bottom)
+    # The interval's ends are the roots of a·r² − 2b·r + c.
+    a = nanmean(bottom) ** 2 - squared_t * _moments(bottom, bottom)[1]
+    b = nanmean(top) * nanmean(bottom) - squared_t * covariance
+    c = nanmean(top) ** 2 - squared_t * _moments(top, top)[1]
+    root = np.sqrt((b**2 - a * c).clip(0))
+    estimate = np.stack([ratio(nanmean(top), nanmean(bottom)), ratio(b - root, a), ratio(b + root, a)])
+    return np.where(a <= 0, np.nan, estimate)
+
+
+def rank_interval(values: Array, seed: int) -> Array:
+    """The rank of each mean over the first axis by its size, from 1, and the range in which resampling puts it."""
+    flat = np.asarray(values, float).reshape(len(values), -1)
+    filled = np.nan_to_num(flat)
+    is_defined = (~np.isnan(flat)).astype(float)
+
+    def ranks(counts: Array) -> Array:
+        sizes = np.abs(np.nan_to_num(ratio(counts @ filled, counts @ is_defined)))
+        return np.asarray(stats.rankdata(-sizes, "min", axis=1), float)
+
+    low, high = bootstrap([len(flat)], ranks, seed)
+    estimate = np.stack([ranks(np.ones((1, len(flat))))[0], np.floor(low), np.ceil(high)])
+    return np.where(is_defined.any(0), estimate, np.nan).reshape(3, *values.shape[1:])
+
+
 def share_interval(values: Array) -> Array:
     """The share of true values over the first axis, NaN left out, and its Wilson interval."""
     values = np.asarray(values, float)

@@ -1,5 +1,6 @@
 """The headline table of any result."""
 
+import json
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -82,7 +83,11 @@ def _table(result: Result, by: By) -> pd.DataFrame:
     """The headline table of anything but a run."""
     kind = kind_of(result)
     if by is None:
-        return table_over(restated(result), *kind.rows)
+        current = restated(result)
+        table = table_over(current, *(dim for dim in kind.rows if dim in current.coords))
+        if "doubts" in current.attrs:
+            table.attrs["caveats"] = table.attrs["warnings"] = json.loads(current.attrs["doubts"])
+        return table.sort_values(kind.ranked_by, kind="stable") if kind.ranked_by else table
     if "prompt" not in result.coords or "group" in kind.rows:
         raise TrajectoryError(
             f"A {kind.name} result has already pooled its prompts. Make it again from each group's prompts, "

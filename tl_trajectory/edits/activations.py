@@ -67,6 +67,13 @@ class _Overwrite(Edit):
         return [place for layer, own in units.items() for place in places_of(scene, self.component, layer, own)]
 
 
+class _Circuit(dict[int, tuple[int, ...]]):
+    """Units by layer, in a form that lets an edit be hashed."""
+
+    def __hash__(self) -> int:  # type: ignore[override]
+        return hash(frozenset(self.items()))
+
+
 def _layers_and_units(name: str, layers: Any, units: Any) -> tuple[tuple[int, ...], Any]:
     """A circuit may be given as the layers, or as the units."""
     if isinstance(layers, Mapping):
@@ -79,7 +86,8 @@ def _layers_and_units(name: str, layers: Any, units: Any) -> tuple[tuple[int, ..
     own_layers = as_integers("layers", list(units))
     if layers and set(layers) != set(own_layers):
         raise TrajectoryError(f"layers={layers}, but {name}= names the layers {own_layers}. Give the dictionary alone.")
-    return own_layers, {layer: as_integers(name, own) for layer, own in zip(own_layers, units.values(), strict=True)}
+    own_units = [as_integers(name, own) for own in units.values()]
+    return own_layers, _Circuit(zip(own_layers, own_units, strict=True))
 
 
 def overwriting(

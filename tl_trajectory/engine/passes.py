@@ -1,6 +1,6 @@
 """One pass of one batch through the model."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -38,7 +38,13 @@ class Pass:
     to_the_end: bool
 
     def run(
-        self, batch: Batch, reads: Mapping[str, Read], *, trunk: Kept | None = None, keep: Collection[int] = ()
+        self,
+        batch: Batch,
+        reads: Mapping[str, Read],
+        *,
+        trunk: Kept | None = None,
+        keep: Collection[int] = (),
+        after_edits: Sequence[Tap] = (),
     ) -> Captured:
         """Run branches of `trunk`, or a trunk that keeps the outputs of the blocks `keep`. It also reads `LAST`."""
         net = self.net
@@ -61,6 +67,7 @@ class Pass:
             *(birth_taps(self.wiring, batch, trunk) if trunk else ()),
             *(Tap(sites.at("output", layer).point, partial(_keep, batch, layer), first=True) for layer in keep),
             *edits,
+            *after_edits,
             *(tap for tap in undoing if not tap.first),
             *reading_taps(reads, batch.cells, captured, traced_ids),
             *(tap for tap in layout_taps if not tap.first),

@@ -5,7 +5,7 @@ from collections.abc import Hashable
 import numpy as np
 
 from ..results.schema import Array
-from .jobs import Job
+from .jobs import Call, Job
 
 
 def path_length(job: Job) -> int:
@@ -32,6 +32,8 @@ def path_of(job: Job, marks: dict[Hashable, int]) -> Array:
             done.setdefault(position, []).append(("hidden", mask.layers))
     for patch in job.effects.patches:
         key = patch if patch.key is None else patch.key
+        if isinstance(patch.action, Call) and patch.positions:  # it may carry a later token to an earlier one
+            key = (key, job.ids[: patch.positions[-1] + 1].tobytes())
         for offset, position in enumerate(patch.positions or ()):
             done.setdefault(position, []).append((key, offset))
     path = np.zeros((length, 2), np.int64)

@@ -80,7 +80,7 @@ class Runner:
                         own_twigs = [twig for member in trunk.members for twig in twigs.get(member, ())]
                         self._run_branches(one_pass, trunk, own_twigs, variant_reading)
                     except (RuntimeError, MemoryError) as error:
-                        self._halve(trunk, error)
+                        self.halve(trunk, error)
                         continue
                     layout.finish(trunk)
                     start += len(trunk.members)
@@ -123,6 +123,8 @@ class Runner:
         # Sources and rewritten prompts can be longer than those for which the layout was chosen.
         longest = max(len(job.ids) for job in jobs)
         is_packed = self.layout == "packed" and longest <= packing_limit(net) and not _need_rows(patches, reads)
+        # A function may carry a later token to an earlier one, which other jobs' branches would share.
+        is_packed &= not any(variant.effects.called_spans() for variant in variants)
         groups: dict[frozenset[int], dict[int, Job]] = defaultdict(dict)
         for index, job in enumerate(jobs):
             groups[job.effects.skipped][index] = job
@@ -155,7 +157,7 @@ class Runner:
                 except (RuntimeError, MemoryError) as error:
                     if n_taken == 1:
                         raise
-                    self._halve(batch, error)
+                    self.halve(batch, error)
                     continue
                 del branches[:n_taken]
 
@@ -166,7 +168,7 @@ class Runner:
         n_reads = np.cumsum([sum(len(twig.job.reads) for twig in branch.twigs) for branch in candidates])
         return max(1, int(((sizes <= self.tokens) & (n_reads <= MOST_READS)).sum()))
 
-    def _halve(self, batch: Batch, error: BaseException) -> None:
+    def halve(self, batch: Batch, error: BaseException) -> None:
         """After memory has run out, make batches smaller. Any other error is raised again."""
         if not is_out_of_memory(error):
             raise error

@@ -145,6 +145,9 @@ def substitution_sweep(
             live, replayed = np.full((2, *kind.shape), np.nan)
             live[cells] = final_margin(scores, followed[target_of]) - margin[target_of]
             replayed[cells] = _total(source_run, place)[source_of] - _total(target_run, place)[target_of]
+            if not edits:  # a prompt in its own place changes nothing, whatever the sign of the rounding
+                is_itself = frame["prompt_hash"].values[rows, None] == source_run["prompt_hash"].values
+                live[is_itself & (kind != "")] = replayed[is_itself & (kind != "")] = 0
             dims = ("prompt", "source")
             return {
                 "live_shift": (dims, live),

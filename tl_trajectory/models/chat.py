@@ -1,6 +1,7 @@
 """Putting a prompt into a chat template, so that it is read where the model writes its answer."""
 
 import datetime
+import json
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from .origins import is_tekken
 
 USER, ASSISTANT = "\ue000", "\ue001"  # private characters that stand in for the two messages
 THINKING = (("<think>", "</think>"), ("[THINK]", "[/THINK]"), ("<|channel>thought", "<channel|>"))
+TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 LOOKS_LIKE_A_CUE = re.compile(r"\n(.{1,30}[:：] ?)\Z")
 # Arguments of `apply_chat_template` that decide where the prompt ends, or what it returns.
 OURS = frozenset({"add_generation_prompt", "continue_final_message", "tokenize", "conversation", "return_tensors"})
@@ -73,8 +75,12 @@ class Chat:
             warn(f"The chat template of {model_name} does not use {unused[0]}, so that argument has no effect.")
         day = datetime.date.fromisoformat(date) if date else datetime.date.today()
         self.date = day.isoformat() if "strftime_now" in template else None
-        self.tokenizer, self.model_name = tokenizer, model_name
-        self.arguments = {"strftime_now": lambda pattern: day.strftime(pattern), **arguments}
+        self.tokenizer = tokenizer
+        self.model_name = model_name
+        self.arguments = dict(arguments)
+        if self.date:  # a template takes only plain data, so the date is written into it
+            own_template = tokenizer.get_chat_template(arguments.get("chat_template"))
+            self.arguments["chat_template"] = TODAY.sub(lambda call: json.dumps(day.strftime(call[2])), own_template)
         self.system = [] if system is None else [{"role": "system", "content": system}]
         self.starts: dict[Sequence[Turn], int] = {}
         self.generation = self._apply(USER)[self._start(()) + 1 :]

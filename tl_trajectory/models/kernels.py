@@ -12,16 +12,18 @@ from transformers.pytorch_utils import Conv1D
 
 Linear = Callable[[Tensor, Tensor, Tensor | None], Tensor]
 FEWEST_ROWS = 48  # below that, oneDNN spends longer on rearranging the weights than it gains
+FEWEST_ROWS_TO_COPY = 768  # on transposed weights, such as GPT-2's, it is hundreds of times slower, so it needs a copy
 FEWEST_WEIGHTS = 1 << 16
 WORTHWHILE = 1.1
 
 
 def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """`linear` by oneDNN, where the product is large enough to gain."""
-    if x.numel() < FEWEST_ROWS * x.shape[-1] or weight.numel() < FEWEST_WEIGHTS:
+    fewest_rows = FEWEST_ROWS if weight.is_contiguous() else FEWEST_ROWS_TO_COPY
+    if x.numel() < fewest_rows * x.shape[-1] or weight.numel() < FEWEST_WEIGHTS:
         return linear(x, weight, bias)
     rows = x.reshape(-1, x.shape[-1])
-    product: Tensor = torch.ops.mkldnn._linear_pointwise(rows, weight, bias, "none", [], "")
+    product: Tensor = torch.ops.mkldnn._linear_pointwise(rows.contiguous(), weight.contiguous(), bias, "none", [], "")
     return product.view(*x.shape[:-1], -1)
 
 

@@ -19,5 +19,8 @@ from .interventions import replay as replay
 from .interventions import skip_sweep as skip_sweep
 from .interventions import span_effects as span_effects
 from .interventions import substitution as substitution
+from .patching import gradient_audit as gradient_audit
+from .patching import patch_map as patch_map
+from .patching import top_cells as top_cells
 from .text import span_text as span_text
 from .text import top_tokens as top_tokens

@@ -15,7 +15,7 @@ from ..analysis.catalog import kind_of
 from ..analysis.decomposition import decompose, has_terms
 from ..analysis.geometry import aggregate
 from ..analysis.regimes import regimes
-from . import decisions, geometry, interventions, text
+from . import decisions, geometry, interventions, patching, text
 
 Plots = dict[str, Callable[[], Any]]
 
@@ -54,6 +54,8 @@ def plots_of(result: xr.Dataset, maps: tuple[str, ...] = tuple(geometry.MAPS)) -
         plots["span_text"] = partial(text.span_text, result, result["prompt"].values[row])
     if kind == "centroid_tokens":
         plots |= {f"top_tokens_{i}": partial(text.top_tokens, result, g) for i, g in enumerate(result["group"].values)}
+    if "exact_shift" in result:
+        plots["gradient_audit"] = partial(patching.gradient_audit, result)
     if kind == "comparison" and "mean_margin_shift" in result:
         plots["margin_shift"] = partial(interventions.margin_shift, result)
     return plots

@@ -17,7 +17,8 @@ class Kind:
 
     Attributes:
         name: What the result's ``attrs["kind"]`` says.
-        rows: The dimensions of the rows of its headline table.
+        rows: The dimensions of the rows of its headline table, of which a result may lack some.
+        ranked_by: The variable by which that table is sorted, if any.
         details: Those of each further table.
         figures: The functions of `tlt.plot` that draw it.
         variables: Its own variables and dimensions, whose names a metadata field cannot take.
@@ -30,6 +31,7 @@ class Kind:
 
     name: str
     rows: Dims = ()
+    ranked_by: str = ""
     details: tuple[Dims, ...] = ()
     figures: tuple[str, ...] = ()
     variables: tuple[str, ...] = ()

@@ -15,7 +15,7 @@ AnyResult = TypeVar("AnyResult", bound=Result)
 
 # The attributes that say what was measured. xarray keeps those of the first result when it joins several.
 DEFINING = """weights dtype stack lens competitor edits user_hooks
-width method component layers tail floor differences""".split()
+width method component layers tail floor differences over positions receivers answers target normalize""".split()
 # Variables that are of use only with all of one dimension.
 NEEDS_ALL = {"state": "axis", "stage_score": "stage", "head_term": "head"}
 

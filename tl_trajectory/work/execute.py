@@ -57,6 +57,8 @@ def _into_folder(pool: Pool, folder: RunFolder, options: WorkOptions) -> xr.Data
 
 def _work(pool: Pool, rows: Array, options: WorkOptions) -> Iterator[tuple[Array, Variables]]:
     chunks = Chunks(pool.outline, rows, bool(options.out or options.workers), options.batch_tokens or 512)
+    if options.progress and pool.outline.note:
+        print(pool.outline.note, file=sys.stderr)
     style = "{l_bar}{bar}| {n:.0f}/{total} prompts [{elapsed}<{remaining}]"
     with tqdm(total=len(rows), disable=not options.progress, delay=2, leave=False, bar_format=style) as bar:
         yield from pool.results(chunks, lambda n: bar.update(min(n, len(rows) - bar.n)))

@@ -25,12 +25,14 @@ class Outline:
         frame: The prompts and provenance.
         order: The rows of the frame in the order in which they batch best.
         cost: For each row, its work in tokens.
+        note: How much work it is, in words; said before it starts.
     """
 
     frame: xr.Dataset
     order: Array
     cost: Array
     bytes_per_prompt: int
+    note: str = ""
 
 
 @dataclass(frozen=True)

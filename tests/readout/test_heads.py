@@ -1,48 +1,67 @@
 import numpy as np
 import pytest
 import torch
-from oracle import close, oracle_of
-from tiny import FAMILIES
+from oracle import SANDWICHES, close, first_of, oracle_of
+from tiny import SPLIT
 
 import tl_trajectory as tlt
 
 
-def literal_heads(oracle, prompt, rival, layer):
-    """Each head's push at the norm scale after attention, for pre-norm decoders."""
+def at_fixed_scale(norm, x, parts):
+    """What a norm makes of some parts of x, with its scale held at that of x."""
+    if isinstance(norm, torch.nn.LayerNorm) or "LayerNorm" in type(norm).__name__:
+        eps = getattr(norm, "eps", None) or norm.variance_epsilon
+        return (parts - parts.mean(-1, keepdim=True)) * norm.weight / (x.var(correction=0) + eps).sqrt()
+    return parts * norm(x) / x
+
+
+@torch.no_grad()
+def literal_heads(oracle, prompt, rival, layer, direct=False):
+    """Each head's push at the norm's scale after attention, or with `direct` at the end."""
     seen = oracle.run(prompt.text)
-    middle, n_heads = seen["input"][layer] + seen["attention"][layer], oracle.model.config.num_attention_heads
-    logits = oracle.logits(middle, cap=False)
+    stream = seen["residual"][-1] if direct else seen["input"][layer] + seen["attention"][layer]
+    logits = oracle.logits(stream, cap=False)
     good, bad = (max(oracle.group(option), key=logits.__getitem__) for option in (prompt.answer, rival))
-    eps = getattr(oracle.norm, "eps", None) or oracle.norm.variance_epsilon
-    projection = oracle.blocks[layer].get_submodule(oracle.output)
+    projection = first_of(oracle.blocks[layer], oracle.output)
     weight = projection.weight if oracle.kind == "gpt2" else projection.weight.T
-    written = torch.einsum("hk,hkd->hd", seen["z"][layer].view(n_heads, -1), weight.reshape(n_heads, -1, len(middle)))
-    if oracle.kind in ("gemma2", "olmo2"):
-        gain = oracle.module(layer, "attention").weight + (oracle.kind == "gemma2")
-        written = written * gain / (written.sum(0).square().mean() + eps).sqrt()
-    if oracle.kind in ("gpt2", "gpt_neox"):
-        written, middle = written - written.mean(-1, keepdim=True), middle - middle.mean()
-    gain = oracle.norm.weight + (oracle.kind == "gemma2")
+    by_head = (oracle.config.num_attention_heads, -1)
+    written = torch.einsum("hk,hkd->hd", seen["z"][layer].view(by_head), weight.unflatten(0, by_head))
+    if oracle.kind in (*SANDWICHES, "glm4"):
+        written = at_fixed_scale(oracle.module(layer, "attention"), written.sum(0), written)
+    written = written * oracle.multipliers.get("attention", 1)
+    for block in oracle.blocks[layer:] if direct else ():
+        written = written * getattr(block, "layer_scalar", 1)
     return (
-        written
-        * gain
-        / (middle.square().mean() + eps).sqrt()
+        at_fixed_scale(oracle.norm, stream, written)
         @ (oracle.unembed.weight[good] - oracle.unembed.weight[bad])
-    ).detach()
+        * oracle.scale
+    )
 
 
-@pytest.mark.parametrize("family", [family for family in FAMILIES if family != "bert"])
-def test_heads_and_spans_add_up(load, folder, questions, family):
+@pytest.mark.parametrize("family", [family for family in SPLIT if family not in ("bert", "t5", "flan")])
+def test_each_head_equals_the_literal_calculation(load, folder, questions, family):
+    run = tlt.trace(load(family), questions[:2], keep="heads").isel(prompt=0)
+    oracle = oracle_of(folder(family), None)
+    for layer, block in enumerate(oracle.blocks):
+        row = run.sel(layer=layer)
+        if first_of(block, oracle.output) is None:  # a convolution or a state-space layer has no heads
+            assert row.head_term.isnull().all()
+            continue
+        close(row.head_term, literal_heads(oracle, questions[0], row.competitor.item(), layer))
+        close(row.head_direct_term, literal_heads(oracle, questions[0], run.competitor.values[-1], layer, direct=True))
+        if not hasattr(block, "linear_attn"):
+            close(row.head_span_term.sum("span"), row.head_term)
+    assert run.head_term.notnull().any()
+
+
+@pytest.mark.parametrize("family", ["llama", "t5", "flan"])
+def test_heads_and_spans_add_up(load, questions, family):
     run = tlt.trace(load(family), questions, keep="heads")
     component = "cross_attention" if family in ("t5", "flan") else "attention"
     close(run.head_term.sum("head") + run.head_rest, tlt.decompose(run).sel(component=component))
     close(run.head_span_term.sum("span"), run.head_term)
     close(run.attention_mass.sum("span"), np.ones(run.head_term.shape))
     assert (run.attention_mass.sel(prompt="q2", span="option_D") == 0).all()
-    if component == "attention":
-        for layer in range(4):
-            rival = run.competitor.values[0, layer]
-            close(run.head_term[0, layer], literal_heads(oracle_of(folder(family), None), questions[0], rival, layer))
 
 
 def test_span_mass_equals_the_pattern(model, folder, questions):

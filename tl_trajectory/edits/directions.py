@@ -1,0 +1,213 @@
+"""Edits along directions of the stream: steering, projecting out, and noise."""
+
+import hashlib
+import math
+from dataclasses import KW_ONLY, dataclass
+from typing import Literal
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+from torch import Tensor
+
+from ..engine.jobs import Action, Effects, Patch
+from ..errors import TrajectoryError, check_choice, check_count
+from ..models.hooks import unwrapped
+from ..models.network import Network, tensor_bytes
+from ..models.tokens import Encoded
+from ..models.unembedding import tensors
+from ..prompts.prompt import digest
+from ..results.schema import Layers, as_integers
+from .base import Edit
+from .places import Place, footprint, sites_of
+from .plain_hooks import Reach
+from .plan import Plan, Scene, for_each
+from .positions import Position, as_position, positions_in
+
+Stream = Literal["residual", "residual_pre", "attention", "mlp"]
+
+
+def _as_vectors(name: str, values: Tensor | ArrayLike, layers: tuple[int, ...]) -> Tensor:
+    """A private copy, over (1 or layer, d)."""
+    try:
+        tensor = values.detach() if isinstance(values, Tensor) else torch.from_numpy(np.array(values, float))
+    except (TypeError, ValueError):
+        raise TrajectoryError(f"{name}= takes a tensor or an array of numbers, not {type(values).__name__}.") from None
+    vectors = torch.atleast_2d(tensor).cpu().to(torch.float64, copy=True)
+    if not layers or vectors.ndim != 2 or len(vectors) not in (1, len(layers)):
+        raise TrajectoryError(
+            f"{name}= has shape {tuple(tensor.shape)} for {len(layers)} layer(s). Give one vector, or one each."
+        )
+    if not vectors.isfinite().all():
+        raise TrajectoryError(f"{name}= holds NaN or infinite values.")
+    return vectors
+
+
+def _check_number(name: str, value: float) -> None:
+    if isinstance(value, bool) or not isinstance(value, int | float | np.number) or not math.isfinite(value):
+        raise TrajectoryError(f"{name}={value!r} must be a finite number.")
+
+
+class _Directed(Edit):
+    """Does the same, with one vector for each block, to every prompt."""
+
+    layers: Layers
+    position: Position
+    component: Stream
+
+    def _settle(self, name: str) -> None:
+        check_choice("component", self.component, ("residual", "residual_pre", "attention", "mlp"))
+        layers = as_integers("layers", self.layers)
+        object.__setattr__(self, "layers", layers)
+        object.__setattr__(self, "position", as_position(self.position))
+        object.__setattr__(self, name, _as_vectors(name, getattr(self, name), layers))
+
+    def _repr(self, vectors: Tensor, extra: str = "") -> str:
+        shown = f"<{hashlib.sha256(tensor_bytes(vectors)).hexdigest()[:8]}, norm {vectors.norm(dim=-1).mean():.3g}>"
+        place = f"position={self.position!r}, component={self.component!r}"
+        return f"{type(self).__name__}({shown}, {self.layers}{extra}, {place})"
+
+    def _reach(self) -> Reach:
+        return Reach(self.position, generates=True)
+
+    def _plan(self, scene: Scene, vectors: Tensor, action: Action) -> Plan:
+        layers = as_integers("layers", self.layers)
+        sites = [sites_of(scene, self.component, layer)[0] for layer in layers]
+        if len(set(sites)) < len(sites):
+            raise TrajectoryError(f"{self!r} names a block twice. Name each once.")
+        if vectors.shape[1:] != sites[0].shape:
+            raise TrajectoryError(
+                f"{self!r} has {vectors.shape[1]} numbers, but the stream of {scene.net.name} has {sites[0].shape[0]}."
+            )
+        order = sorted(range(len(sites)), key=lambda index: sites[index].layer)
+        place = Place(tuple(sites[index] for index in order))
+        precision = torch.promote_types(scene.net.dtype, torch.float32)
+        values = vectors.expand(len(sites), -1)[order, None].to(precision)
+
+        def effects_on(encoded: Encoded) -> Effects:
+            positions = positions_in(scene.net, encoded, self.position)
+            return Effects((Patch(place.sites, positions, values, action=action, key=id(self)),))
+
+        return for_each(effects_on) + footprint(self, [place])
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Steer(_Directed):
+    """Add ``scale · vector`` to the output of some blocks.
+
+    Its `hooks` also act on each token that ``model.generate`` adds.
+
+    Attributes:
+        vector: One of the stream's width, or one for each of `layers`.
+        position: See `Ablate`.
+        component: In place of a block's output, its input or what a branch writes.
+
+    Example:
+        >>> states = tlt.trace(model, prompts[:2], keep="residual").residual.sel(layer=1)
+        >>> steered = tlt.trace(model, prompts, edits=tlt.Steer(states[0] - states[1], [1], scale=2.0))
+    """
+
+    vector: Tensor | ArrayLike
+    layers: Layers
+    scale: float = 1.0
+    _: KW_ONLY
+    position: Position = "decision"
+    component: Stream = "residual"
+
+    def __post_init__(self) -> None:
+        _check_number("scale", self.scale)
+        self._settle("vector")
+
+    def __repr__(self) -> str:
+        return self._repr(torch.as_tensor(self.vector), f", scale={float(self.scale)}")
+
+    def resolve(self, scene: Scene) -> Plan:
+        return self._plan(scene, float(self.scale) * torch.as_tensor(self.vector), "add")
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class ProjectOut(_Directed):
+    """Remove from the output of some blocks its part along a direction, whose length does not matter.
+
+    See `Steer` for the arguments.
+
+    Example:
+        >>> states = tlt.trace(model, prompts[:2], keep="residual").residual.sel(layer=1)
+        >>> erased = tlt.trace(model, prompts, edits=tlt.ProjectOut(states[0] - states[1], [1, 2], position="all"))
+    """
+
+    direction: Tensor | ArrayLike
+    layers: Layers
+    _: KW_ONLY
+    position: Position = "decision"
+    component: Stream = "residual"
+
+    def __post_init__(self) -> None:
+        self._settle("direction")
+        if not torch.as_tensor(self.direction).any(-1).all():
+            raise TrajectoryError("direction= is zero, so it points nowhere.")
+
+    def __repr__(self) -> str:
+        return self._repr(torch.as_tensor(self.direction))
+
+    def resolve(self, scene: Scene) -> Plan:
+        directions = torch.as_tensor(self.direction)
+        return self._plan(scene, directions / directions.norm(dim=-1, keepdim=True), "project_out")
+
+
+@dataclass(frozen=True, repr=False)
+class Noise(Edit):
+    """Add Gaussian noise to the token embeddings of a span, as causal tracing does.
+
+    The noise depends only on `seed` and on the prompt's id, so it is the same in every pass of a prompt.
+
+    Attributes:
+        span: A span's name.
+        scale: In standard deviations of the entries of the model's embeddings.
+        position: In place of a span, any position of `Ablate`.
+
+    Example:
+        >>> noisy = tlt.trace(model, prompts, edits=tlt.Noise("question"))
+    """
+
+    span: str | None = None
+    scale: float = 3.0
+    _: KW_ONLY
+    seed: int = 0
+    position: Position | None = None
+
+    def __post_init__(self) -> None:
+        _check_number("scale", self.scale)
+        check_count("seed", self.seed, 0)
+        if (self.span is None) == (self.position is None):
+            raise TrajectoryError("Noise takes either a span or position=.")
+        if self.position is not None:
+            object.__setattr__(self, "position", as_position(self.position))
+
+    @property
+    def _position(self) -> Position:
+        return as_position(self.span if self.position is None else self.position)  # type: ignore[arg-type]
+
+    def __repr__(self) -> str:
+        return f"Noise({self._position!r}, scale={float(self.scale)}, seed={self.seed})"
+
+    def resolve(self, scene: Scene) -> Plan:
+        net = scene.net
+        if net.single_step:
+            raise TrajectoryError('The prompt is embedded by the encoder. To add noise there, pass stack="encoder".')
+        site = scene.wiring.sites.at("embedding", 0)
+        deviation = float(self.scale) * _embedding_deviation(net)
+
+        def effects_on(encoded: Encoded) -> Effects:
+            positions = positions_in(net, encoded, self._position, with_answers=False)
+            rng = np.random.default_rng([self.seed, int(digest(encoded.prompt.id), 16)])
+            noise = deviation * rng.standard_normal((1, len(positions), *site.shape), np.float32)
+            return Effects((Patch((site,), positions, torch.from_numpy(noise), action="add"),))
+
+        return for_each(effects_on) + footprint(self, [Place((site,))])
+
+
+def _embedding_deviation(net: Network) -> float:
+    module = net.model.original_model.get_input_embeddings() if net.is_bridge else net.model.embed
+    (table,) = tensors(unwrapped(module), "weight" if net.is_bridge else "W_E")
+    return float(table.float().std()) * float(getattr(unwrapped(module), "embed_scale", 1.0))

@@ -1,0 +1,1 @@
+"""`patch_sweep`: maps of what restores an answer."""

@@ -1,0 +1,113 @@
+"""Path patching: a sender's change reaches its receivers through the stream and MLPs, but through no other head."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Literal
+
+from torch import Tensor
+
+from ...edits.places import Circuit, Place, places_of
+from ...engine.jobs import Effects, Job, Patch, Variant
+from ...engine.recording import record, record_variants
+from ...errors import TrajectoryError, check_choice
+from ...models.sites import BRANCHES, Site
+from ...readout.scorers import Part
+from ...results.schema import as_integers
+from ..session import Session
+
+Receivers = Literal["logits"] | Mapping[Literal["query", "key", "value"], Circuit]
+# Each input of attention that receives, and its heads by layer. Empty for the logits.
+Circuits = dict[str, dict[int, tuple[int, ...]]]
+MIXERS = ("attention", "state_space", "cross_attention")
+
+
+def as_circuits(receivers: Receivers) -> Circuits:
+    """The checked argument."""
+    if isinstance(receivers, str) and receivers == "logits":
+        return {}
+    if not (
+        isinstance(receivers, Mapping)
+        and receivers
+        and all(own and isinstance(own, Mapping) for own in receivers.values())
+    ):
+        raise TrajectoryError(f'receivers={receivers!r} must be "logits", or heads such as {{"query": {{9: [6, 9]}}}}.')
+    circuits: Circuits = {}
+    for component, circuit in receivers.items():
+        check_choice("receivers", component, ("query", "key", "value"))
+        layers = as_integers("receivers", list(circuit))
+        circuits[component] = {layer: as_integers("receivers", circuit[layer]) for layer in layers}
+        if not all(circuits[component].values()):
+            raise TrajectoryError(f"receivers={receivers!r} names a block without heads.")
+    return circuits
+
+
+def _step(site: Site) -> tuple[int, int]:
+    """When a branch, or its heads, run."""
+    return site.layer, list(BRANCHES).index(site.component.replace("heads", "attention"))
+
+
+class Paths:
+    """Turns the patches of senders into those that let only their direct paths through."""
+
+    def __init__(self, session: Session, circuits: Circuits) -> None:
+        self.session = session
+        sites = session.scene.wiring.sites
+        running = [layer for layer in range(session.net.n_layers) if layer not in session.plan.skipped]
+        self.mixers = [sites.over(name, running) for name in MIXERS if sites.has(name)]
+        self.receivers = [
+            place
+            for component, circuit in circuits.items()
+            for layer, heads in circuit.items()
+            for place in places_of(session.scene, component, layer, heads)
+        ]
+
+    def variants(self, parts: Sequence[Part], senders: Sequence[Variant]) -> list[Variant | None]:
+        """For each sender, the variant to score; None where no receiver comes after it."""
+        jobs = [part.job for part in parts]
+        whole_rows = [Job(job.ids, self._positions(job, 0), job.effects, job.name, job.steps) for job in jobs]
+        own_outputs = record(self.session.runner, whole_rows, self.mixers)
+        direct = [self._frozen(sender, jobs[sender.job], own_outputs[sender.job]) for sender in senders]
+        if not self.receivers:
+            return list(direct)
+        by_layer: dict[int, list[int]] = defaultdict(list)
+        for index, sender in enumerate(senders):
+            by_layer[sender.effects.patches[0].sites[0].layer].append(index)
+        received: list[Variant | None] = [None] * len(senders)
+        for layer, indices in by_layer.items():
+            later = [place for place in self.receivers if place.sites[0].layer > layer]
+            if later:
+                for index, variant in zip(
+                    indices, self._received(jobs, [direct[i] for i in indices], later), strict=True
+                ):
+                    received[index] = variant
+        return received
+
+    def _positions(self, job: Job, first: int) -> range:
+        """The positions that a change at `first` can reach."""
+        if self.session.net.kind == "decoder" or self.session.net.single_step:
+            return range(first, max(job.reads) + 1)
+        return range(len(job.ids))
+
+    def _frozen(self, sender: Variant, job: Job, own_outputs: Sequence[Tensor]) -> Variant:
+        """The sender's patch, with every later mixer held at what it writes in the prompt's own pass."""
+        positions = self._positions(job, sender.effects.first_position(len(job.ids)))
+        sent_at = _step(sender.effects.patches[0].sites[0])
+        frozen = []
+        for group, outputs in zip(self.mixers, own_outputs, strict=True):
+            n_earlier = sum(_step(site) <= sent_at for site in group)
+            if n_earlier < len(group):
+                frozen.append(Patch(group[n_earlier:], positions, outputs[n_earlier:, positions.start :]))
+        return Variant(sender.job, sender.effects + Effects(tuple(frozen)))
+
+    def _received(self, jobs: Sequence[Job], direct: Sequence[Variant], receivers: Sequence[Place]) -> list[Variant]:
+        """Record what the receivers get along those paths, and give it to them in an otherwise ordinary pass."""
+        reads = [self._positions(jobs[own.job], own.effects.first_position(len(jobs[own.job].ids))) for own in direct]
+        watched = [Variant(own.job, own.effects, positions) for own, positions in zip(direct, reads, strict=True)]
+        recorded = record_variants(self.session.runner, jobs, watched, [place.sites for place in receivers])
+        variants = []
+        for own, positions, stacks in zip(direct, reads, recorded, strict=True):
+            patches = [
+                Patch(at.sites, positions, values, at.units) for at, values in zip(receivers, stacks, strict=True)
+            ]
+            variants.append(Variant(own.job, Effects(tuple(patches))))
+        return variants

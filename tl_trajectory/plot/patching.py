@@ -1,0 +1,138 @@
+"""Figures of `patch_sweep`."""
+
+from typing import Literal
+
+import numpy as np
+import xarray as xr
+from matplotlib.axes import Axes
+from matplotlib.ticker import MaxNLocator
+
+from ..analysis.catalog import current
+from ..analysis.patching import map_dims
+from ..errors import TrajectoryError, check_choice, check_count
+from . import style
+from .style import bounds, finish, label, literal, styled
+
+Value = Literal["recovery", "mean_shift"]
+NAMES = {"recovery": "Recovery (1 = the source)", "mean_shift": "Mean shift of the margin (logits)"}
+MOST_LABELS = 48
+
+
+def _value(sweep: xr.Dataset, value: Value | None) -> str:
+    check_choice("value", value, (None, *NAMES))
+    has_recovery = bool(sweep["recovery"].notnull().any())
+    if value == "recovery" and not has_recovery:
+        raise TrajectoryError("This sweep has no recovery, which needs source prompts whose margins clearly differ.")
+    return value or ("recovery" if has_recovery else "mean_shift")
+
+
+def _title(sweep: xr.Dataset) -> str:
+    action = "Paths from" if sweep.attrs["receivers"] else "Patching"
+    estimated = ", estimated by the gradient" if sweep.attrs["method"] == "gradient" else ""
+    return f"{action} {label(sweep.attrs['component'])}{estimated}"
+
+
+def _column_labels(sweep: xr.Dataset, dim: str) -> list[str]:
+    """A position shows the first prompt's token, with a star where the others' differ."""
+    columns = sweep[dim].values
+    if dim != "position" or "token" not in sweep:
+        return [literal(column, 24) for column in columns]
+    labels = []
+    for position, tokens in zip(columns, sweep["token"].transpose("position", "prompt").values, strict=True):
+        present = [token for token in tokens if token] or [""]
+        star = "*" if len(set(present)) > 1 else ""
+        labels.append(f"{literal(present[0].strip(' ') or '␣', 14)}{star} {position}")
+    return labels
+
+
+def _layer_labels(sweep: xr.Dataset) -> list[str]:
+    width = sweep.attrs["width"]
+    return [f"{first}–{first + width - 1}" if width > 1 else str(first) for first in sweep["layer"].values]
+
+
+@styled
+def patch_map(sweep: xr.Dataset, value: Value | None = None, *, ax: Axes | None = None) -> Axes:
+    """The map, blue where a patch raises the value. A dot marks a visible cell whose interval holds 0.
+
+    `value` is by default the recovery, where there is one.
+
+    Example:
+        >>> ax = tlt.plot.patch_map(tlt.patch_sweep(model, prompts[:4], "attention", sources="zeros", over="head"))
+    """
+    sweep = current(sweep, kind="patch_sweep")
+    name = _value(sweep, value)
+    dims = map_dims(sweep)
+    estimate, low, high = bounds(sweep, name).reshape(3, sweep.sizes["layer"], -1)
+    n_rows, n_columns = estimate.shape
+    ax = style.axes(ax, (float(np.clip(2.6 + 0.24 * n_columns, 3.6, 11)), 4.2))
+    ax.set_facecolor("#E4E4E4")  # shows through where no prompt has a cell
+    scale = style.about_zero(estimate)
+    image = ax.imshow(estimate, aspect="auto", interpolation="nearest", **scale)
+    rows, columns = np.nonzero((low <= 0) & (high >= 0) & (np.abs(estimate) > 0.02 * scale["vmax"]))
+    ax.scatter(columns, rows, 5, style.BLACK, linewidths=0)
+    step = -(-n_rows // 16)
+    ax.set_yticks(range(0, n_rows, step), _layer_labels(sweep)[::step])
+    ax.set(ylabel="Layer", title=_title(sweep), xticks=[])
+    if len(dims) > 1:
+        step = -(-n_columns // (16 if dims[1] == "head" else MOST_LABELS))
+        labels = _column_labels(sweep, dims[1])
+        ax.set_xticks(range(0, n_columns, step), labels[::step], rotation=0 if dims[1] == "head" else 90)
+        notes = ["* differs between prompts"] if dims[1] == "position" and any("* " in own for own in labels) else []
+        notes += ["· interval holds 0"] if len(rows) else []
+        ax.set_xlabel(dims[1].capitalize() + (f"  ({';  '.join(notes)})" if notes else ""))
+    style.colorbar(image, ax, [ax], NAMES[name])
+    return ax
+
+
+@styled
+def top_cells(sweep: xr.Dataset, n: int = 10, value: Value | None = None, *, ax: Axes | None = None) -> Axes:
+    """The cells with the largest effects, with intervals, and the ranks that resampling the prompts gives them.
+
+    Example:
+        >>> ax = tlt.plot.top_cells(tlt.patch_sweep(model, prompts[:4], "attention", sources="zeros", over="head"))
+    """
+    check_count("n", n)
+    sweep = current(sweep, kind="patch_sweep")
+    name = _value(sweep, value)
+    dims = map_dims(sweep)
+    rank, best, worst = bounds(sweep, "rank").reshape(3, -1)
+    cells = np.argsort(rank, kind="stable")[: min(n, int((~np.isnan(rank)).sum()))]
+    estimate = bounds(sweep, name).reshape(3, -1)[:, cells]
+    columns = _column_labels(sweep, dims[1]) if len(dims) > 1 else [""]
+    joint = {"head": ".", "layer": ""}.get(dims[-1], ", ")
+    names = [f"{layer}{joint}{column}" for layer in _layer_labels(sweep) for column in columns]
+    ax = style.axes(ax, (5.6, 1.2 + 0.24 * len(cells)))
+    colors = np.where(estimate[0] >= 0, style.BLUE, style.RED)
+    ax.barh(range(len(cells)), estimate[0], 0.7, color=colors, xerr=style.whiskers(estimate), error_kw={"linewidth": 1})
+    ax.axvline(0, color=style.BLACK, linewidth=0.6)
+    ax.set_yticks(range(len(cells)), [names[cell] for cell in cells])
+    ax.invert_yaxis()
+    if not np.isnan(best[cells]).any():
+        ranges = [f"{best[cell]:.0f}" + (f"–{worst[cell]:.0f}" if worst[cell] > best[cell] else "") for cell in cells]
+        beside = ax.secondary_yaxis("right", ylabel="Rank (95%)")
+        beside.set_yticks(range(len(cells)), ranges)
+    ax.set_title(_title(sweep))
+    return finish(ax, joint.join(dims).capitalize(), NAMES[name], legend=False)
+
+
+@styled
+def gradient_audit(sweep: xr.Dataset, *, ax: Axes | None = None) -> Axes:
+    """The gradient's estimate of each audited cell against its exact shift. On the diagonal it is right.
+
+    Example:
+        >>> estimated = tlt.patch_sweep(model, prompts[:2], "mlp", sources="zeros", over=None, method="gradient")
+        >>> ax = tlt.plot.gradient_audit(estimated)
+    """
+    sweep = current(sweep, kind="patch_sweep")
+    if "exact_shift" not in sweep:
+        raise TrajectoryError('This sweep is exact, so it has no audit. That comes with method="gradient".')
+    is_audited = sweep["exact_shift"].notnull().values
+    ax = style.axes(ax, (4.8, 3.8))
+    layer = sweep["layer"].broadcast_like(sweep["shift"]).values[is_audited]
+    exact = sweep["exact_shift"].values[is_audited]
+    points = ax.scatter(exact, sweep["shift"].values[is_audited], 14, layer, linewidths=0, alpha=0.8, rasterized=True)
+    ax.axline((0, 0), slope=1, color=style.GREY, linestyle="--", linewidth=1)
+    ax.xaxis.set_major_locator(MaxNLocator(6))
+    ax.set_title(f"r = {float(sweep['audit_correlation']):.2f}, error {float(sweep['audit_error']):.0%}")
+    style.colorbar(points, ax, [ax], "Layer", integer=True)
+    return finish(ax, "Estimated shift (logits)", "Exact shift (logits)", legend=False)
