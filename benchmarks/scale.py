@@ -15,12 +15,12 @@ import click
 import numpy as np
 import torch
 from timing import Measured, hardware, measuring, print_race, race, require_agreement
-from tl_trajectory.models.head import Head
 
 import tl_trajectory as tlt
 from tl_trajectory.cli import flags
 from tl_trajectory.models import basis
 from tl_trajectory.models.network import Network
+from tl_trajectory.models.unembedding import Unembedding
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -104,7 +104,7 @@ def report(name: str, n: int) -> None:
         print(f"A report of {n} prompts, {path.stat().st_size / 1e6:.1f} MB, opens in {seconds} s.")
 
 
-def in_vocabulary_space(head: Head, streams: np.ndarray) -> np.ndarray:
+def in_vocabulary_space(head: Unembedding, streams: np.ndarray) -> np.ndarray:
     """Coherence from whole logits in float32: one pass for the centroids, and one for the agreements."""
     parts = torch.from_numpy(streams).split(16)
     centered = head.weight.float() - head.weight.float().mean(0)
@@ -125,7 +125,7 @@ def in_vocabulary_space(head: Head, streams: np.ndarray) -> np.ndarray:
 def geometry(name: str, n: int, repeats: int) -> None:
     """aggregate, with the factorisation from nothing, against a streamed calculation in vocabulary space."""
     model = tlt.load_model(name)
-    run, head = tlt.trace(model, numbered(n), keep=("states", "residual")), Head.of(Network(model))
+    run, head = tlt.trace(model, numbered(n), keep=("states", "residual")), Unembedding.of(Network(model))
     compact, streams = run.drop_dims("hidden"), run["residual"].values
 
     def ours() -> np.ndarray:

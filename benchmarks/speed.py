@@ -1,14 +1,17 @@
 """Time tl_trajectory against TransformerLens and the bare model, and show the ladder of hook overhead."""
 
+import tempfile
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
 import click
 import numpy as np
+import shapes
 import torch
 import transformers
 from baselines import Baseline, trace_names
@@ -20,7 +23,17 @@ from tl_trajectory.experiments import substitution
 
 OURS, BARE, TL, TL_LAST = "tl_trajectory", "bare", "TL", "TL, last logits only"
 Work = Callable[[Baseline], Any]
-WORKS = ("unshared", "zero-shot", "five-shot", "deletion", "substitution", "skipping", "ladder")
+WORKS = (
+    "unshared",
+    "zero-shot",
+    "five-shot",
+    "deletion",
+    "substitution",
+    "substitution-150",
+    "skipping",
+    "window",
+    "ladder",
+)
 
 
 def texts(prompts: Sequence[tlt.Prompt]) -> list[str]:
@@ -125,18 +138,20 @@ class Bench:
 
     def substitution(self, targets: Sequence[tlt.Prompt], sources: Sequence[tlt.Prompt]) -> None:
         """Sources are recorded once however many targets follow, so their time is shown apart."""
-        n_layers, run, passes = self.model.cfg.n_layers, substitution._Passes.run, list[float]()
+        n_layers = self.model.cfg.n_layers
+        record_sources = substitution.record_sources
+        passes: list[float] = []
         layers = range(n_layers * 2 // 3, n_layers)
         names = [f"blocks.{layer}.hook_mlp_out" for layer in layers]
 
         def timed(*args: Any) -> Any:
             began = time.perf_counter()
-            result = run(*args)
-            passes.extend([] if args[2] else [time.perf_counter() - began])
+            result = record_sources(*args)
+            passes.append(time.perf_counter() - began)
             return result
 
         def ours() -> np.ndarray:
-            with mock.patch.object(substitution._Passes, "run", timed):
+            with mock.patch.object(substitution, "record_sources", timed):
                 return tlt.substitution_sweep(
                     self.model, "mlp", layers, targets=targets, sources=sources, progress=False
                 ).live_shift.values
@@ -165,6 +180,28 @@ class Bench:
         )
         tokens = self.tokens(prompts) * (self.model.cfg.n_layers - 2)
         print_race(f"Skipping every window of 4 blocks: {len(prompts)} prompts", found, tokens, OURS)
+
+    def window(self, prompts: Sequence[tlt.Prompt], dtype: str) -> None:
+        """A Gemma 3 shape, on prompts beyond its sliding window, against its own plain layout."""
+        with tempfile.TemporaryDirectory() as folder:
+            model = tlt.load_model(
+                shapes.build("gemma-3-270m", Path(folder), dtype, self.baselines[BARE].tokenizer), dtype=dtype
+            )
+            lengths = tlt.tokenize(model, prompts).attention_mask.sum(1)
+
+            def final_scores(**options: Any) -> np.ndarray:
+                return tlt.trace(model, prompts, progress=False, **options).score.values[:, -1]
+
+            final_scores()
+            plain = {
+                f"plain layout (batch {size})": partial(final_scores, layout="plain", batch_size=size)
+                for size in (1, 2)
+            }
+            found = race({OURS: final_scores} | plain, self.repeats)
+        for name, item in found.items():
+            require_agreement(name, item.result, found[OURS].result, float(abs(item.result).max()), model.cfg.dtype)
+        title = f"Trace, Gemma 3 shape: {len(prompts)} prompts of {lengths.min()} to {lengths.max()} tokens"
+        print_race(title, found, int(lengths.sum()), OURS)
 
     def ladder(self, prompts: Sequence[tlt.Prompt]) -> None:
         given, middle = texts(prompts), self.model.cfg.n_layers // 2
@@ -198,6 +235,8 @@ class Bench:
 
 @click.command()
 @click.option("--model", "name", default="HuggingFaceTB/SmolLM2-135M-Instruct", show_default=True, help="A decoder.")
+@click.option("--shape", type=click.Choice(list(shapes.SHAPES)), help="In its place, random weights in this shape.")
+@click.option("--layers", type=int, help="Give the shape only this many blocks.")
 @click.option("--data", help="Multiple-choice questions, such as MMLU's test folder; by default the built-in ones.")
 @click.option("--examples", help="Few-shot examples, such as MMLU's dev folder; by default from the data.")
 @click.option("--only", multiple=True, type=click.Choice(WORKS), help="Run only this; repeat.")
@@ -210,6 +249,8 @@ class Bench:
 @torch.no_grad()
 def main(
     name: str,
+    shape: str | None,
+    layers: int | None,
     data: str | None,
     examples: str | None,
     only: tuple[str, ...],
@@ -225,7 +266,11 @@ def main(
     pool = [prompt for prompt in everything if len(prompt.options) == usual]
 
     transformers.logging.disable_progress_bar()
-    model, tokenizer = tlt.load_model(name, dtype=dtype), transformers.AutoTokenizer.from_pretrained(name)
+    if shape:
+        folder = click.get_current_context().with_resource(tempfile.TemporaryDirectory(prefix=f"{shape}-"))
+        name = shapes.build(shape, Path(folder), dtype, **({"num_hidden_layers": layers} if layers else {}))
+    model = tlt.load_model(name, dtype=dtype)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     bare = (
         transformers.AutoModelForCausalLM.from_pretrained(name, dtype=getattr(torch, dtype)).to(model.cfg.device).eval()
     )
@@ -245,20 +290,25 @@ def main(
         prompts = typical(pool, 32 * size)
         bench.share_of_limit(prompts, bench.trace("zero-shot", prompts))
 
-    def five_shot() -> None:
+    def five_shot(fewest_tokens: int = 0) -> list[tlt.Prompt]:
+        """Twelve prompts from each of some typical subjects."""
         subjects: dict[Any, list[tlt.Prompt]] = {}
         for prompt in read(examples=examples or pool):
             if len(prompt.options) == usual:
                 subjects.setdefault(prompt.meta.get("subject"), []).append(prompt)
-        chosen = typical([typical(group, 1)[0] for group in subjects.values()], size)
-        bench.trace("five-shot", [p for one in chosen for p in typical(subjects[one.meta.get("subject")], 12)])
+        shortest = {subject: min(group, key=lambda prompt: len(prompt.text)) for subject, group in subjects.items()}
+        long_enough = [subject for subject in subjects if bench.tokens([shortest[subject]]) > fewest_tokens]
+        chosen = typical([typical(subjects[subject], 1)[0] for subject in long_enough or subjects], size)
+        return [prompt for one in chosen for prompt in typical(subjects[one.meta.get("subject")], 12)]
 
     works: dict[str, Callable[[], Any]] = {
         "unshared": unshared,
         "zero-shot": zero_shot,
-        "five-shot": five_shot,
+        "five-shot": lambda: bench.trace("five-shot", five_shot()),
         "deletion": lambda: bench.deletion(typical(pool, 16 * size)),
         "substitution": lambda: bench.substitution(typical(pool, 8 * size), typical(pool, 32)),
+        "substitution-150": lambda: bench.substitution(typical(pool, 2 * size), typical(pool, 150)),
+        "window": lambda: bench.window(five_shot(512), dtype),
         "skipping": lambda: bench.skipping(typical(pool, 4 * size)),
         "ladder": lambda: bench.ladder(typical(pool, 10 * size)),
     }

@@ -16,6 +16,8 @@ import numpy as np
 import psutil
 import torch
 
+from tl_trajectory.models.kernels import fastest_linear
+
 
 @dataclass
 class Measured:
@@ -105,11 +107,12 @@ def print_race(title: str, found: Mapping[str, Measured], tokens: int, against: 
 
 
 def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
-    """The best rate of a square matrix product, over several sizes."""
+    """The best rate of a square matrix product, over several sizes and, on a CPU, over torch's two kernels."""
     rates = []
     for n in (1024, 2048, 3072) if device.type == "cpu" else (4096, 8192, 16384):
         a = torch.randn(n, n, device=device, dtype=dtype)
-        rates.append(2 * n**3 / min(race({"": partial(torch.mm, a, a)}, 4)[""].seconds))
+        kernels = {"usual": partial(torch.mm, a, a), "fastest": partial(fastest_linear(a), a, a, None)}
+        rates += [2 * n**3 / min(item.seconds) for item in race(kernels, 4).values()]
     return max(rates)
 
 
