@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN = .venv/bin
 PINS = tested-versions.txt
 
-.PHONY: demo test test-hooked lint benchmark notebooks
+.PHONY: demo test test-hooked test-device lint benchmark benchmark-8b notebooks
 
 demo: .venv/.base
 	$(BIN)/tl-trajectory demo $(ARGS)
@@ -14,6 +14,10 @@ test: .venv/.dev
 test-hooked: .venv-hooked/.ready
 	.venv-hooked/bin/pytest -q tests/models/test_hooked_transformer.py
 
+DEVICE ?= cuda
+test-device: .venv/.dev
+	TL_TRAJECTORY_DEVICE=$(DEVICE) $(BIN)/pytest -q tests/devices/main_paths.py
+
 lint: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -22,6 +26,9 @@ lint: .venv/.dev
 
 benchmark: .venv/.dev
 	$(BIN)/python benchmarks/speed.py $(ARGS)
+
+benchmark-8b: .venv/.dev
+	$(BIN)/python benchmarks/speed.py --shape llama-3.1-8b --dtype bfloat16 --size 4 $(ARGS)
 
 notebooks: .venv/.dev
 	PATH="$(CURDIR)/$(BIN):$$PATH" jupyter execute --inplace notebooks/*.ipynb

@@ -136,7 +136,9 @@ class Bench:
         title = f"Deleting each of {len(spans)} spans: {len(prompts)} prompts"
         print_race(title, found, self.tokens(prompts) * (len(spans) + 1), OURS)
 
-    def substitution(self, targets: Sequence[tlt.Prompt], sources: Sequence[tlt.Prompt]) -> None:
+    def substitution(
+        self, targets: Sequence[tlt.Prompt], sources: Sequence[tlt.Prompt], rivals: Sequence[str] = (TL, TL_LAST)
+    ) -> None:
         """Sources are recorded once however many targets follow, so their time is shown apart."""
         n_layers = self.model.cfg.n_layers
         record_sources = substitution.record_sources
@@ -162,7 +164,7 @@ class Bench:
 
         copies = texts(typical(targets, 1)) * min(len(sources), max(self.batch_sizes))
         recorded = race({"": partial(self.baselines[TL_LAST].record, texts(sources), names)}, 1)[""]
-        found = self.contest(ours, (TL, TL_LAST), theirs, lambda b: b.hooked(copies))
+        found = self.contest(ours, rivals, theirs, lambda b: b.hooked(copies))
         found[OURS].seconds = list(np.subtract(found[OURS].seconds, passes))
         title = f"Live substitution: {len(targets)} targets, {len(sources)} sources each"
         print_race(title, found, self.tokens(targets) * (len(sources) + 1), OURS)
@@ -307,7 +309,7 @@ def main(
         "five-shot": lambda: bench.trace("five-shot", five_shot()),
         "deletion": lambda: bench.deletion(typical(pool, 16 * size)),
         "substitution": lambda: bench.substitution(typical(pool, 8 * size), typical(pool, 32)),
-        "substitution-150": lambda: bench.substitution(typical(pool, 2 * size), typical(pool, 150)),
+        "substitution-150": lambda: bench.substitution(typical(pool, 8 * size), typical(pool, 150), [TL]),
         "window": lambda: bench.window(five_shot(512), dtype),
         "skipping": lambda: bench.skipping(typical(pool, 4 * size)),
         "ladder": lambda: bench.ladder(typical(pool, 10 * size)),

@@ -57,3 +57,27 @@ def test_replication(call, folder):
     common = f"--model {folder('llama')} --data sample:questions --out study"
     assert "Order control" in call("replicate.py", f"wisdom {common} --spans 2 --targets 2 --sources 2 --orders 2")
     assert "Similarity" in call("replicate.py", f"trajectory {common}2 --by subject --per-group 8 --skips 0")
+
+
+def test_patching_and_answers(call, folder):
+    model = f"--model {folder('llama')}"
+    assert call("patching.py", f"speed {model} --pairs 2 --repeats 1").count("TL, last logits only") == 2
+    assert "| 4 |" in call("patching.py", f"growth {model} --sizes 2,4")
+    assert "lm-eval (batch 2)" in call(
+        "answers.py", f"whole {model} --questions 3 --shots 1 --batch-sizes 2 --repeats 1"
+    )
+    assert "11 cuts" in call("answers.py", "steps --model distilbert/distilgpt2 --chains 1 --batch-sizes 4 --repeats 1")
+    assert "| 3 |" in call("answers.py", "memory --lengths 3")
+
+
+def test_a_shape_needs_no_download(call, monkeypatch):
+    import shapes
+
+    monkeypatch.setitem(
+        shapes.SHAPES,
+        "llama-3.1-8b",
+        shapes.SHAPES["llama-3.1-8b"] | dict(hidden_size=64, intermediate_size=64, vocab_size=4000),
+    )
+    assert "Share of the" in call(
+        "speed.py", "--shape llama-3.1-8b --layers 2 --only zero-shot --repeats 1 --batch-sizes 8"
+    )

@@ -4,7 +4,6 @@ from .analysis.decomposition import decompose as decompose
 from .analysis.decomposition import drift_regression as drift_regression
 from .analysis.external import from_table as from_table
 from .analysis.geometry import aggregate as aggregate
-from .analysis.margins import margins as margins
 from .analysis.merging import merge as merge
 from .analysis.probing import fit_probe as fit_probe
 from .analysis.probing import probe as probe
@@ -13,6 +12,7 @@ from .analysis.regimes import regime_sensitivity as regime_sensitivity
 from .analysis.regimes import regimes as regimes
 from .analysis.regimes import stability as stability
 from .analysis.replay import replay as replay
+from .analysis.rescoring import margins as margins
 from .analysis.similarity import similarity as similarity
 from .analysis.summary import summary as summary
 from .edits.activations import Ablate as Ablate
@@ -30,9 +30,11 @@ from .experiments.cache import from_cache as from_cache
 from .experiments.checking import check as check
 from .experiments.order import order_control as order_control
 from .experiments.patching.sweep import patch_sweep as patch_sweep
+from .experiments.positions import trace_tokens as trace_tokens
 from .experiments.probing import apply_probe as apply_probe
 from .experiments.skipping import skip_sweep as skip_sweep
 from .experiments.spans import span_effects as span_effects
+from .experiments.steps import trace_steps as trace_steps
 from .experiments.substitution import substitution_sweep as substitution_sweep
 from .experiments.tokens import centroid_tokens as centroid_tokens
 from .experiments.tokens import permutation_control as permutation_control

@@ -10,6 +10,8 @@ from tiny import FAMILIES, STACKS
 
 import tl_trajectory as tlt
 from tl_trajectory.engine.passes import Pass
+from tl_trajectory.models import kernels
+from tl_trajectory.readout.scorers import TokenScorer
 
 SOURCE = tlt.Prompt("babab", spans={"s": (1, 2)})
 
@@ -176,3 +178,36 @@ def test_a_hook_on_a_span_sees_the_true_values_in_the_last_block(model, position
 def test_a_source_beyond_the_sliding_window(load):
     edit, short = tlt.Substitute("attention", [1], "long " * 12), tlt.Prompt("ab", ["A", "B"])
     same_numbers(*(tlt.trace(load("mistral"), short, edits=edit, layout=name) for name in ("auto", "plain")))
+
+
+@pytest.mark.parametrize("work", ["trace", "sweep"])
+def test_batches_halve_when_the_readout_runs_out_of_memory(model, questions, monkeypatch, work):
+    def call():
+        return tlt.trace(model, questions) if work == "trace" else tlt.span_effects(model, questions, method="mask")
+
+    wanted, score, sizes = call(), TokenScorer.score, []
+
+    def limited(self, parts, *args, **kwargs):
+        sizes.append(len(parts))
+        if len(parts) > 2:
+            raise torch.OutOfMemoryError
+        return score(self, parts, *args, **kwargs)
+
+    monkeypatch.setattr(TokenScorer, "score", limited)
+    name = "score" if work == "trace" else "effect"
+    close(call()[name], wanted[name])
+    assert sizes[0] == 6
+
+
+def test_the_other_kernel_gives_the_same_and_leaves_the_model_as_it_was(folder, prompts, monkeypatch):
+    monkeypatch.setattr(kernels, "onednn_is_faster", lambda: False)
+    wanted = tlt.trace(tlt.load_model(folder("llama")), prompts)
+    calls, real = [], kernels.onednn_linear
+    monkeypatch.setattr(kernels, "onednn_is_faster", lambda: True)
+    monkeypatch.setattr(kernels, "FEWEST_WEIGHTS", 1)
+    monkeypatch.setattr(kernels, "onednn_linear", lambda *args, **kwargs: calls.append(1) or real(*args, **kwargs))
+    model = tlt.load_model(folder("llama"))
+    same_numbers(tlt.trace(model, prompts), wanted)
+    assert calls and not any("forward" in vars(module) for module in model.modules() if type(module) is torch.nn.Linear)
+    monkeypatch.setattr(kernels, "onednn_linear", lambda *args, **kwargs: 1.01 * real(*args, **kwargs))
+    assert not tlt.check(tlt.load_model(folder("llama"))).supported["fast kernel"]

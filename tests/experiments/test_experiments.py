@@ -147,3 +147,35 @@ def test_experiments_need_options(model, questions):
     for experiment in (tlt.span_effects, tlt.order_control):
         with pytest.raises(tlt.TrajectoryError, match="has no options"):
             experiment(model, bare)
+
+
+def test_every_experiment_takes_edits(model, questions):
+    edit = tlt.Ablate("mlp", [1], position="all")
+    run = tlt.trace(model, questions, edits=edit)
+    close(tlt.order_control(model, questions, edits=edit).rotated_margin[:, 0], run.margin[:, -1])
+    for method, removal in (("delete", tlt.DeleteSpan), ("mask", tlt.MaskSpan)):
+        effect = tlt.span_effects(model, questions[2], "question", method=method, edits=edit).effect
+        after = tlt.trace(model, questions[2], edits=[edit, removal("question")])
+        close(effect[0], run.margin[2, -1] - after.margin[:, -1])
+    live = tlt.substitution_sweep(model, "attention", [2], targets=questions, sources=questions[0], edits=edit)
+    after = tlt.trace(model, questions, edits=[edit, tlt.Substitute("attention", [2], questions[0])])
+    close(live.live_shift[:, 0], after.margin[:, -1] - run.margin[:, -1])
+
+
+def test_the_library_makes_the_papers_choice_of_pairs(model, prompts, run):
+    regime = tlt.regimes(run, floor=0).to_series()
+    live = tlt.substitution_sweep(model, "mlp", [2], prompts=prompts, n_targets=3, n_sources=2, floor=0)
+    assert live.sizes["prompt"] == 3 and regime[live.prompt.values].str.endswith("wrong").all()
+    assert (regime[live.source.values[:2]] == "stable_correct").all() and live.sizes["source"] == 4
+
+
+def test_skipping_reports_accuracy_and_kl(model, folder, questions):
+    oracle, sweep = oracle_of(folder("llama"), None), tlt.skip_sweep(model, questions, 2).sel(window=1)
+    skipped = tlt.trace(model, questions, edits=tlt.SkipBlocks([1, 2]))
+    assert (
+        sweep.accuracy == skipped.correct.mean()
+        and sweep.unskipped_accuracy == tlt.trace(model, questions).correct.mean()
+    )
+    for prompt in questions:
+        p, q = (oracle.run(prompt.text, hooks)["logits"].log_softmax(-1) for hooks in ((), oracle.skipping([1, 2])))
+        close(sweep.kl.sel(prompt=prompt.id), (p.exp() * (p - q)).sum())

@@ -1,5 +1,6 @@
 """A real HookedTransformer. These run in the environment that has TransformerLens 3.9."""
 
+import literal
 import numpy as np
 import pytest
 import transformer_lens
@@ -89,3 +90,21 @@ def test_the_old_bridge_is_refused(folder):
     )
     with pytest.raises(tlt.TrajectoryError, match="bridge of TransformerLens 3"):
         tlt.trace(bridge, "a")
+
+
+def test_patching_saves_in_depth_and_equals_hand_written_patches(load, folder, monkeypatch):
+    model, oracle = load("qwen2"), oracle_of(folder("qwen2"), None)
+    corrupt = tlt.Prompt("a bc de", ["A", "B"], "A")
+    for component in ("residual", "mlp", *literal.INNER):
+        grid = tlt.patch_sweep(model, corrupt, component, sources="a xy de", layers=[1])
+        values = literal.activations(oracle, "a xy de", [(component, 1)])[component, 1]
+        wanted = [
+            literal.margin(oracle, corrupt, {(component, 1): literal.writing(values, at)}) for at in range(len(values))
+        ]
+        close(grid["shift"][0, 0] + grid.final_margin[0], wanted)
+    estimated = tlt.patch_sweep(model, corrupt, "attention", sources="a xy de", over="head", method="gradient")
+    assert estimated.audit_correlation > 0.5
+    rows, forward = [], model.blocks[0].mlp.forward
+    monkeypatch.setattr(model.blocks[0].mlp, "forward", lambda x: rows.append(len(x)) or forward(x))
+    assert tlt.patch_sweep(model, corrupt, "mlp", sources="a xy de", layers=[1, 2]).attrs["layout"] == "bucketed"
+    assert rows == [1, 1]  # the source and the prompt, and none of the patched passes

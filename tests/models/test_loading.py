@@ -145,3 +145,19 @@ def test_a_tekken_tokenizer(tmp_path, questions):
         tlt.trace(model, questions, chat=True)
     with pytest.raises(tlt.TrajectoryError, match="gives no offsets"):
         tlt.span_effects(model, questions)
+
+
+def test_a_model_that_cannot_fit_gets_advice_before_any_weight_is_read(tmp_path, monkeypatch):
+    import transformers
+
+    transformers.LlamaConfig().save_pretrained(tmp_path)  # of 6.7 billion weights
+    monkeypatch.setattr("tl_trajectory.models.sizes.memory_of", lambda device: 24e9)
+    with pytest.raises(
+        tlt.TrajectoryError, match='take 27 GB in float32, and cpu has 24 GB. Pass dtype="bfloat16".*13 GB'
+    ):
+        tlt.load_model(tmp_path, device="cpu")
+    with pytest.raises(tlt.TrajectoryError, match="no file named"):  # the advice gets past the check
+        tlt.load_model(tmp_path, device="cpu", dtype="bfloat16")
+    monkeypatch.setattr("tl_trajectory.models.sizes.memory_of", lambda device: 8e9)
+    with pytest.raises(tlt.TrajectoryError, match='device_map="auto"'):
+        tlt.load_model(tmp_path, device="cpu", dtype="bfloat16")

@@ -10,13 +10,14 @@ from ..results.kind import Kind
 from ..results.provenance import differences, provenance
 from ..results.schema import Array, Variables, objects, with_metadata, with_variables
 from ..results.selection import require, require_distinct, require_one_setup, with_setup
-from .margins import Contest, margins
+from .margins import Contest, has_target
+from .parents import parents_of
 from .regimes import FLOOR, regime_names, stability
 from .statistics import mean_interval, nanmean, share_interval, with_bounds
 
 BORDERLINE = 0.2
 TOLD = "model revision weights dtype weight_processing stack lens".split()
-TOLD += "option_tokens template tokenization edits user_hooks".split()
+TOLD += "answers option_tokens template tokenization edits user_hooks".split()
 
 
 def borderline(margin: Array) -> Array:
@@ -26,12 +27,15 @@ def borderline(margin: Array) -> Array:
     return chosen
 
 
-def flip_statistics(flipped: Array, shift: Array, is_borderline: Array, dims: tuple[str, ...], seed: int) -> Variables:
+def flip_statistics(
+    flipped: Array, shift: Array, is_borderline: Array, dims: tuple[str, ...], seed: int, parents: Array | None = None
+) -> Variables:
     """The columns of the first paper's Table 3, from values over (prompt, *dims)."""
+    borderline_parents = None if parents is None else parents[is_borderline]
     return (
-        with_bounds("flip_share", dims, share_interval(flipped))
-        | with_bounds("borderline_flip_share", dims, share_interval(flipped[is_borderline]))
-        | with_bounds("mean_choice_shift", dims, mean_interval(shift, seed))
+        with_bounds("flip_share", dims, share_interval(flipped, parents))
+        | with_bounds("borderline_flip_share", dims, share_interval(flipped[is_borderline], borderline_parents))
+        | with_bounds("mean_choice_shift", dims, mean_interval(shift, seed, parents=parents))
         | {"median_choice_shift": (dims, np.asarray(np.median(shift, 0)))}
     )
 
@@ -56,6 +60,9 @@ def _paired(before: xr.Dataset, after: xr.Dataset) -> xr.Dataset:
         )
     after = after.sel(prompt=ids)
     other = np.array(_option_sets(before)) != np.array(_option_sets(after))
+    if "choice_text" in before and "choice_text" in after and not other.any():
+        texts = after["choice_text"].reindex(option=before["option"].values).fillna("").values
+        other = (before["choice_text"].fillna("").values != texts).any(1)
     if (other := other | (before["answer"].values != after["answer"].values)).any():
         raise TrajectoryError(f"These prompts have other options or answers in the two runs: {listing(ids[other])}.")
     return after
@@ -69,7 +76,8 @@ def _choice_margins(before: xr.Dataset, after: xr.Dataset) -> tuple[Array, Array
     leads = []
     for run in (before, after):
         index = {label: i for i, label in enumerate(run["option"].values)}
-        score, choice = run["score"].values[:, -1:], np.array([index.get(c, 0) for c in before["prediction"].values])
+        score = run["score"].values[:, -1:]
+        choice = np.array([index.get(label, 0) for label in before["option"].values[Contest.of(before).choice]])
         leads.append(Contest(score, run["option_rank"].values, choice).margin(score)[:, 0])
     return np.where(np.isnan(leads[0]), first, leads[0]), leads[1]
 
@@ -96,8 +104,10 @@ def compare(
         told.append(f"the text of {changed} prompt(s)")
         if before.attrs["template"] == after.attrs["template"]:
             warn(f"{changed} prompt(s) share an id but not their text, and are compared as pairs.")
-    if before.attrs["competitor"] != after.attrs["competitor"]:
-        raise TrajectoryError("The runs use different competitor rules. Give them the same with tlt.margins.")
+    if differences(before.attrs, after.attrs, ("competitor", "target", "normalize")):
+        raise TrajectoryError(
+            "The runs use different competitor rules, targets or normalisations. Give them the same with tlt.margins."
+        )
     lead, later_lead = _choice_margins(before, after)
     each = {
         "flipped": before["prediction"].values != after["prediction"].values,
@@ -114,8 +124,9 @@ def compare(
         "comparison", before, differences="; ".join(told), after=json.dumps(after.attrs, default=str), seed=seed
     )
     variables: Variables = {name: (("prompt", "layer")[: values.ndim], values) for name, values in each.items()}
-    result = comparison_statistics(with_variables(xr.Dataset(coords=coords, attrs=attrs), variables))
-    return with_metadata(with_setup(result), before)
+    result = with_variables(xr.Dataset(coords=coords, attrs=attrs), variables)
+    parent = {"parent": before["parent"].variable} if "rows" in attrs else {}
+    return with_metadata(with_setup(comparison_statistics(result.assign(parent)).drop_vars(parent)), before)
 
 
 def _trajectory_shifts(before: xr.Dataset, after: xr.Dataset, tail: int | None, floor: float) -> dict[str, Array]:
@@ -139,13 +150,16 @@ def comparison_statistics(result: xr.Dataset) -> xr.Dataset:
     if "choice_margin" not in result:
         return _unselected(result)
     seed, is_borderline = result.attrs["seed"], borderline(result["choice_margin"].values)
+    parents = parents_of(result)
     result = result.drop_dims(["from_regime", "to_regime"], errors="ignore")
-    variables = flip_statistics(result["flipped"].values, result["choice_shift"].values, is_borderline, (), seed)
-    variables |= with_bounds("accuracy_shift", (), mean_interval(result["correct_shift"].values, seed))
+    variables = flip_statistics(
+        result["flipped"].values, result["choice_shift"].values, is_borderline, (), seed, parents
+    )
+    variables |= with_bounds("accuracy_shift", (), mean_interval(result["correct_shift"].values, seed, parents=parents))
     for name in ("final_shift", "commitment_shift", "margin_shift"):
         if name in result:
             dims = tuple(map(str, result[name].dims[1:]))
-            variables |= with_bounds(f"mean_{name}", dims, mean_interval(result[name].values, seed))
+            variables |= with_bounds(f"mean_{name}", dims, mean_interval(result[name].values, seed, parents=parents))
     if "regime_before" in result:
         earlier, later = result["regime_before"].values, result["regime_after"].values
         names = objects(regime_names([*earlier, *later]))
@@ -169,14 +183,19 @@ def _unselected(result: xr.Dataset) -> xr.Dataset:
 def _margin_of_same_target(before: xr.Dataset, after: xr.Dataset) -> Array:
     """Without an answer each run follows its own choice; a shift must follow the earlier run's in both."""
     margin: Array = after["margin"].values
-    moved = (before["answer"].values == "") & (before["prediction"].values != after["prediction"].values)
+    moved = ~has_target(before) & (before["prediction"].values != after["prediction"].values)
     if not moved.any():
         return margin
     margin = np.where(moved[:, None], np.nan, margin)
-    if "score" in after and (moved := moved & (after["option_rank"].values >= 0).any(1)).any():
+    if (
+        "score" in after
+        and after.attrs.get("answers") != "open"
+        and (moved := moved & (after["option_rank"].values >= 0).any(1)).any()
+    ):
         part = after[["score", "embedding_score", "option_rank"]].isel(prompt=moved)
         part = with_variables(part, {"answer": (("prompt",), before["prediction"].values[moved])})
-        margin[moved] = margins(part, after.attrs["competitor"])["margin"].values
+        contest = Contest.of(part.assign_attrs(target=""))
+        margin[moved] = contest.margin(part["score"].values)
     return margin
 
 

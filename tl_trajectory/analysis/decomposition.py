@@ -11,6 +11,7 @@ from ..results.provenance import provenance
 from ..results.schema import Array, objects
 from ..results.selection import require, require_distinct, require_one_setup
 from .margins import Contest, with_options
+from .parents import parents_of, prompt_coords
 from .statistics import bootstrap, mean_interval, ratio, with_bounds
 
 # What a block may do to the stream, in order. Where the MLP is the last, the block's output is its stage.
@@ -72,6 +73,11 @@ def decompose(run: xr.Dataset, method: str = "step") -> xr.DataArray:
     """
     check_choice("method", method, ("step", "direct"))
     run = require(run)
+    if method == "direct" and "answers" in run.attrs:
+        raise TrajectoryError(
+            f"Direct attribution needs a margin that is linear in the stream, but that of {run.attrs['answers']} "
+            'answers is not. Use method="step".'
+        )
     if method == "direct" or "table_term" in run:
         name = "direct_term" if method == "direct" else "table_term"
         run = with_options(run, name) if method == "direct" else run
@@ -90,8 +96,10 @@ def decompose(run: xr.Dataset, method: str = "step") -> xr.DataArray:
         values, components = np.stack(list(terms.values()), -1), list(terms)
     if "table_term" not in run and np.isnan(values).any():
         raise TrajectoryError("These prompts were joined from runs whose blocks have different parts. Decompose each.")
-    coords = {"prompt": run["prompt"].values, "layer": run["layer"].values, "component": objects(components)}
-    return xr.DataArray(values, coords, list(coords), "term", provenance("terms", run, method=method))
+    coords = prompt_coords(run) | {"layer": run["layer"].values, "component": objects(components)}
+    return xr.DataArray(
+        values, coords, ("prompt", "layer", "component"), "term", provenance("terms", run, method=method)
+    )
 
 
 def drift_regression(run: xr.Dataset, *, test_share: float = 0.3, seed: int = 0) -> xr.Dataset:
@@ -109,18 +117,23 @@ def drift_regression(run: xr.Dataset, *, test_share: float = 0.3, seed: int = 0)
     terms = decompose(run)
     names = [name for name in terms["component"].values if name.endswith(("attention", "mlp"))]
     x, y = terms.sel(component=names).values[:, 1:], run["drift"].values[:, 1:]
-    n_test = round(test_share * len(x))
-    if not 0 < n_test < len(x) or x.shape[1] == 0:
+    parents = parents_of(run)
+    parents = np.arange(len(x)) if parents is None else parents
+    n_parents = int(parents.max()) + 1
+    n_test = round(test_share * n_parents)
+    if not 0 < n_test < n_parents or x.shape[1] == 0:
         raise TrajectoryError(
-            f"{len(x)} prompt(s) of {y.shape[1] + 1} layer(s) cannot be split with test_share={test_share}."
+            f"{n_parents} prompt(s) of {y.shape[1] + 1} layer(s) cannot be split with test_share={test_share}."
         )
-    test, train = np.split(np.random.default_rng(seed).permutation(len(x)), [n_test])
+    turn = np.argsort(np.random.default_rng(seed).permutation(n_parents))[parents]
+    test, train = np.split(np.argsort(turn, kind="stable"), [(turn < n_test).sum()])
     fit = LinearRegression().fit(x[train].reshape(-1, len(names)), y[train].ravel())
     truth, predicted = y[test], x[test] @ fit.coef_ + fit.intercept_
-    errors, sums, squares = ((truth - predicted) ** 2).sum(1), truth.sum(1), (truth**2).sum(1)
+    by_row = ((truth - predicted) ** 2, truth, truth**2, np.ones_like(truth))
+    errors, sums, squares, sizes = (np.bincount(turn[test], values.sum(1)) for values in by_row)
 
     def r2(counts: Array) -> Array:
-        return 1 - ratio(counts @ errors, counts @ squares - (counts @ sums) ** 2 / truth.size)
+        return 1 - ratio(counts @ errors, counts @ squares - (counts @ sums) ** 2 / (counts @ sizes))
 
     estimate = np.r_[r2_score(truth.ravel(), predicted.ravel()), bootstrap([n_test], r2, seed)]
     variables = with_bounds("r2", (), estimate) | {"coefficient": (("component",), fit.coef_)}
@@ -131,7 +144,9 @@ def drift_regression(run: xr.Dataset, *, test_share: float = 0.3, seed: int = 0)
 def _mean_terms(terms: xr.DataArray) -> xr.Dataset:
     """The mean of each term, with its interval."""
     rows = terms.isel(prompt=0, drop=True)
-    means = with_bounds("mean_term", tuple(map(str, rows.dims)), mean_interval(terms.values, 0))
+    means = with_bounds(
+        "mean_term", tuple(map(str, rows.dims)), mean_interval(terms.values, 0, parents=parents_of(terms))
+    )
     return xr.Dataset(means, rows.coords, terms.attrs).transpose("layer", "component")
 
 

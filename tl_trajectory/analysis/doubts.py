@@ -23,6 +23,11 @@ def task_warnings(run: xr.Dataset) -> list[str]:
         return []
     if run.attrs.get("answers") == "open":  # it has no labels to prefer, and no level of chance
         return readout_warnings(run)
+    if run.attrs.get("rows") == "steps":  # a chain's cuts are no independent tries at the task
+        is_last = run["step"].values == run["n_steps"].values
+        return readout_warnings(run) + [
+            note for note in [_near_chance(run.isel(prompt=is_last), n_options[is_last])] if note
+        ]
     notes = [*readout_warnings(run), _one_label(run, n_options), _near_chance(run, n_options)]
     return [note for note in notes if note]
 

@@ -11,6 +11,7 @@ from ..results.kind import Kind
 from ..results.provenance import provenance
 from ..results.schema import Array, Variables, with_variables
 from .groups import By, Groups
+from .parents import parents_of
 from .states import Sums, from_layer_zero, squares, updates, with_states
 from .statistics import cosine, mean_interval, nanmean, ratio, with_bounds
 
@@ -74,7 +75,10 @@ def aggregate(
     agreement, held_out, members = agreement.clip(-1, 1), held_out.clip(-1, 1), groups.members()
     variables: Variables = {"n_prompts": (("group",), groups.sizes)}
     each = from_layer_zero(np.stack([agreement, held_out, size], -1))
-    estimates = np.stack([mean_interval(each[rows], seed, resamples) for rows in members], 1)
+    parents = [parents_of(run.isel(prompt=rows)) for rows in members]
+    estimates = np.stack(
+        [mean_interval(each[rows], seed, resamples, own) for rows, own in zip(members, parents, strict=True)], 1
+    )
     for i, name in enumerate(("coherence", "held_out_coherence", "update_size")):
         variables |= with_bounds(name, BY_GROUP, estimates[..., i])
     signs = np.random.default_rng(seed).choice([-1, 1], each.shape[:2])

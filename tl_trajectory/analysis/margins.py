@@ -6,13 +6,11 @@ import numpy as np
 import xarray as xr
 from scipy.special import logsumexp
 
-from ..errors import TrajectoryError, check_choice, listing
+from ..errors import TrajectoryError, listing
 from ..prompts.prompt import Prompt
 from ..results.kind import Kind
-from ..results.schema import OPEN_OPTIONS, SETUP, Array, Variables, answer_place, with_variables
-from ..results.selection import is_described, require, with_setup
-
-COMPETITORS = ("strongest", "final", "soft")
+from ..results.schema import OPEN_OPTIONS, Array, Variables, answer_place
+from ..results.selection import require
 
 
 def best(score: Array, rank: Array) -> Array:
@@ -84,14 +82,25 @@ def final_margin(score: Array, target: Array) -> Array:
     return Contest.in_own_order(score[:, None], target).margin(score[:, None])[:, 0]
 
 
+def _targets(result: xr.Dataset) -> Array:
+    """What each prompt's margin follows; "" for its final choice."""
+    targets: Array = result["followed" if result.attrs.get("target") else "answer"].values
+    return targets
+
+
+def has_target(run: xr.Dataset) -> Array:
+    """Whether each prompt's margin follows something that was given, and not the model's own choice."""
+    return _targets(run) != "" if "answer" in run else np.array(True)
+
+
 def answer_index(result: xr.Dataset) -> Array:
-    """Each prompt's answer as an index into `option`; -1 where there is none."""
+    """Each prompt's answer, or other target, as an index into `option`; -1 where there is none."""
     if result.attrs.get("answers") == "open":
-        return np.full(result.sizes["prompt"], result.indexes["option"].get_loc(OPEN_OPTIONS[0]))
+        return np.where(has_target(result), result.indexes["option"].get_loc(OPEN_OPTIONS[0]), -1)
     index = {label: i for i, label in enumerate(result["option"].values)} | {"": -1}
-    if lost := set(result["answer"].values) - index.keys():
+    if lost := set(_targets(result)) - index.keys():
         raise TrajectoryError(f"This run lacks the option {listing(lost)}. Select prompts, not options.")
-    return np.array([index[answer] for answer in result["answer"].values])
+    return np.array([index[answer] for answer in _targets(result)])
 
 
 def path_variables(margin: Array, start: Array) -> Variables:
@@ -109,29 +118,6 @@ def margin_variables(contest: Contest, score: Array, embedding_score: Array, lab
     competitor = np.where((contest.rank >= 0).any(1, keepdims=True), labels[contest.competitor], "")
     path = path_variables(contest.margin(score), contest.embedding_margin(embedding_score))
     return path | {"competitor": (("prompt", "layer"), competitor)}
-
-
-def margins(run: xr.Dataset, competitor: str = "strongest") -> xr.Dataset:
-    """The same run with `margin`, `drift`, `boundary` and `competitor` under another rule.
-
-    Every analysis of the returned run follows that rule. `correct` and `prediction` stay.
-
-    Args:
-        run: A run of prompts with options.
-        competitor: ``"strongest"`` is the best other option at each layer, ``"final"`` the one
-            that is best at the last layer, and ``"soft"`` the log-sum-exp of all others.
-
-    Example:
-        >>> soft = tlt.margins(run, "soft")
-        >>> bool((soft.margin <= run.margin).all())
-        True
-    """
-    check_choice("competitor", competitor, COMPETITORS)
-    run = with_options(run)
-    contest = Contest.of(run, competitor)
-    variables = margin_variables(contest, run["score"].values, run["embedding_score"].values, run["option"].values)
-    rescored = with_variables(run, variables).assign_attrs(competitor=competitor)
-    return with_setup(rescored) if SETUP in run and is_described(run) else rescored
 
 
 def with_options(run: xr.Dataset, *names: str) -> xr.Dataset:

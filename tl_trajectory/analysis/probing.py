@@ -170,7 +170,8 @@ def _test_labels(runs: list[xr.Dataset], label: Label, classes: Groups, groups: 
         raise TrajectoryError(
             f"The test run has the classes {listing(tested.names)}, the other {listing(classes.names)}."
         )
-    if shared := set(runs[0]["prompt_hash"].values).intersection(runs[1]["prompt_hash"].values):
+    identity = "parent" if all("rows" in run.attrs for run in runs) else "prompt_hash"
+    if shared := set(runs[0][identity].values).intersection(runs[1][identity].values):
         raise TrajectoryError(
             f"{len(shared)} test prompt(s) are also training prompts. Remove them from one of the runs."
         )
@@ -185,7 +186,8 @@ def _folds(
         raise TrajectoryError(
             f"Each class needs at least {folds} prompts for {folds} folds: {listing(small)} has fewer."
         )
-    together = Groups.of(run, "prompt_hash" if groups is None else groups)  # a duplicate must not test its twin
+    # A duplicate must not test its twin, nor a row the others of its parent.
+    together = Groups.of(run, groups if groups is not None else "parent" if "rows" in run.attrs else "prompt_hash")
     if len(together.names) < folds:
         raise TrajectoryError(f"There are {len(together.names)} groups, which is too few for {folds} folds.")
     if len(together.names) == len(classes.index):

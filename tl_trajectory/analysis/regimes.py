@@ -11,7 +11,8 @@ from ..results.kind import Kind
 from ..results.provenance import provenance
 from ..results.schema import NOTICEABLE, Array, Result, Variables, objects, with_metadata, with_variables
 from .groups import REGIMES, Groups
-from .margins import with_margins
+from .margins import has_target, with_margins
+from .parents import parents_of, prompt_coords
 from .statistics import share_interval, with_bounds
 
 FLOOR = 0.3
@@ -78,9 +79,7 @@ def stability(run: xr.Dataset, *, tail: int | None = None, floor: float = FLOOR)
     """
     run = with_margins(run)
     tail = checked_tail(run.sizes["layer"], tail, floor)
-    values = settle(
-        run["margin"].values, run["answer"].values != "" if "answer" in run else np.array(True), tail, floor
-    )
+    values = settle(run["margin"].values, has_target(run), tail, floor)
     _warn_of_noise(run, values["tail_boundary"], floor)
     result = xr.Dataset(
         coords={"prompt": run["prompt"].values}, attrs=provenance("stability", run, tail=tail, floor=floor)
@@ -108,8 +107,8 @@ def regimes(run: xr.Dataset, *, tail: int | None = None, floor: float = FLOOR) -
     Example:
         >>> unsettled = run.sel(prompt=tlt.regimes(run) == "unstable_correct")
     """
-    found = stability(run, tail=tail, floor=floor)
-    return found["regime"].assign_attrs(found.attrs, kind="regimes")
+    settled = stability(run, tail=tail, floor=floor)
+    return settled["regime"].assign_coords(prompt_coords(settled)).assign_attrs(settled.attrs, kind="regimes")
 
 
 def regime_sensitivity(
@@ -157,7 +156,7 @@ def regime_shares(settled: Result) -> xr.Dataset:
     shares: Variables = {}
     for name in regime_names(regime):
         shares[name] = ((), np.array((regime == name).sum()))
-        shares |= with_bounds(f"{name}_share", (), share_interval(regime == name))
+        shares |= with_bounds(f"{name}_share", (), share_interval(regime == name, parents_of(settled)))
     if "commitment_layer" in settled:
         committed = settled["commitment_layer"].dropna("prompt").values
         shares["commitment_layer"] = ((), np.array(np.median(committed) if len(committed) else np.nan))

@@ -14,6 +14,7 @@ from ..results.provenance import provenance
 from ..results.schema import Array, Layers, resolve_layers
 from ..results.selection import require, require_distinct, require_one_setup
 from .decomposition import decompose
+from .parents import parents_of, require_independent
 from .regimes import regimes
 from .statistics import bootstrap, mean_interval, with_bounds
 
@@ -97,6 +98,10 @@ def replay(
     if not chosen or np.isnan(term).any():
         raise TrajectoryError(f"There are no {component} terms on the layers {chosen}.")
     rows = _rows(run, targets, "target")
+    parents = parents_of(run)
+    if parents is not None and sources is not None:
+        for role, ids in (("target", targets), ("source", sources)):
+            require_independent(parents[_rows(run, ids, role)], f"Each {role} of a replay")
     given = np.zeros((1, term.shape[1])) if sources is None else term[_rows(run, sources, "source")]
     if sources is not None and pairing != "all":
         kept, partners = pair_up(len(rows), len(given), pairing, seed)
@@ -105,8 +110,12 @@ def replay(
     if sources is not None and pairing == "all":
         n_pairs, (mean, positive) = len(own) * len(given), _all_pairs(own[:, -1], given[:, -1], seed)
     else:
+        own_parents = None if parents is None else parents[rows]
         shift = given[:, -1] - own[:, -1]
-        n_pairs, (mean, positive) = len(own), mean_interval(np.stack([shift, shift > 0], 1), seed).T
+        n_pairs, (mean, positive) = (
+            len(own),
+            mean_interval(np.stack([shift, shift > 0], 1), seed, parents=own_parents).T,
+        )
     margin = run["margin"].values[rows].mean(0)
     variables = with_bounds("mean_shift", (), mean) | with_bounds("positive_share", (), positive)
     variables |= {"margin": (("layer",), margin), "replayed_margin": (("layer",), margin + given.mean(0) - own.mean(0))}

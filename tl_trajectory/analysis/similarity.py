@@ -12,6 +12,7 @@ from ..results.provenance import provenance
 from ..results.schema import Array, Variables, objects, with_variables
 from .geometry import baseline_names
 from .groups import By, Groups
+from .parents import parents_of, require_independent
 from .states import Sums, from_layer_zero, squares, updates, with_states
 from .statistics import PERMUTATIONS, nanmean, ratio, with_bounds
 
@@ -52,6 +53,8 @@ def similarity(
     check_count("permutations", permutations)
     runs = with_states([run] if other is None else [run, other], center)
     groups = _groups(runs, by, samples)
+    for own in runs:
+        require_independent(parents_of(own), "similarity")
     # A stream of its own, or groups that the user drew with the same seed would not be independent of the splits.
     rng = np.random.default_rng(seed).spawn(1)[0]
     n_groups, smallest = len(groups.names), int(groups.sizes.min())

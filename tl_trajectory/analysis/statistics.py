@@ -57,13 +57,27 @@ def bootstrap(sizes: Sequence[int], statistic: Callable[..., Array], seed: int, 
         return np.nanpercentile(found.bootstrap_distribution, [2.5, 97.5], axis=-1)
 
 
-def mean_interval(values: Array, seed: int, resamples: int = RESAMPLES) -> Array:
-    """The mean over the first axis, NaN left out, and its interval: (mean, low, high) over the other axes."""
+def _by_parent(values: Array, parents: Array | None) -> Array:
+    """Sums over the rows of each parent."""
+    if parents is None:
+        return values
+    distinct, index = np.unique(parents, return_inverse=True)
+    totals = np.zeros((len(distinct), *values.shape[1:]))
+    np.add.at(totals, index, values)
+    return totals
+
+
+def mean_interval(values: Array, seed: int, resamples: int = RESAMPLES, parents: Array | None = None) -> Array:
+    """The mean over the first axis, NaN left out, and its interval: (mean, low, high) over the other axes.
+
+    With `parents`, those are resampled, each with all of its rows.
+    """
     values = np.asarray(values, float)
     flat = values.reshape(len(values), int(np.prod(values.shape[1:])))
-    filled, defined = np.nan_to_num(flat), (~np.isnan(flat)).astype(float)
-    bounds = bootstrap([len(flat)], lambda counts: ratio(counts @ filled, counts @ defined), seed, resamples)
-    bounds[:, defined.sum(0) < 2] = np.nan
+    totals = _by_parent(np.nan_to_num(flat), parents)
+    sizes = _by_parent((~np.isnan(flat)).astype(float), parents)
+    bounds = bootstrap([len(totals)], lambda counts: ratio(counts @ totals, counts @ sizes), seed, resamples)
+    bounds[:, (sizes > 0).sum(0) < 2] = np.nan
     return np.concatenate([nanmean(flat)[None], bounds]).reshape(3, *values.shape[1:])
 
 
@@ -112,9 +126,11 @@ def rank_interval(values: Array, seed: int) -> Array:
     return np.where(is_defined.any(0), estimate, np.nan).reshape(3, *values.shape[1:])
 
 
-def share_interval(values: Array) -> Array:
+def share_interval(values: Array, parents: Array | None = None) -> Array:
     """The share of true values over the first axis, NaN left out, and its Wilson interval."""
     values = np.asarray(values, float)
+    if parents is not None:
+        return _share_of_rows(_by_parent(np.nan_to_num(values), parents), _by_parent(~np.isnan(values), parents))
     hits, totals = np.nansum(values, 0), (~np.isnan(values)).sum(0)
     found = np.full((3, *hits.shape), np.nan)
     for index in np.ndindex(hits.shape):
@@ -122,6 +138,18 @@ def share_interval(values: Array) -> Array:
             test = stats.binomtest(int(hits[index]), n)
             found[:, *index] = test.statistic, *test.proportion_ci(method="wilson")
     return found
+
+
+def _share_of_rows(hits: Array, sizes: Array) -> Array:
+    """Wilson's interval at the number of independent rows that would vary as much as these parents do."""
+    n_parents = (sizes > 0).sum(0)
+    share = ratio(hits.sum(0), sizes.sum(0))
+    variance = ratio(((hits - share * sizes) ** 2).sum(0) * n_parents, sizes.sum(0) ** 2 * (n_parents - 1))
+    effective = np.where(variance > 1e-20, ratio(share * (1 - share), variance), n_parents)
+    spread = np.where(n_parents > 1, ratio(stats.t.ppf(0.975, np.maximum(n_parents - 1, 1)) ** 2, effective), np.nan)
+    centre = (share + spread / 2) / (1 + spread)
+    half_width = np.sqrt(spread * share * (1 - share) + spread**2 / 4) / (1 + spread)
+    return np.stack([share, centre - half_width, centre + half_width]).clip(0, 1)
 
 
 def with_bounds(name: str, dims: tuple[str, ...], estimate: Array) -> Variables:

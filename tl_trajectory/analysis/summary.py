@@ -15,8 +15,10 @@ from .catalog import kind_of, restated
 from .decomposition import drift_regression, has_terms
 from .doubts import ENOUGH, task_warnings
 from .groups import By, Groups
+from .parents import parents_of
 from .regimes import FLOOR, regime_sensitivity, regime_shares, stability
 from .statistics import nanmean, share_interval
+from .steps import step_summary
 
 
 def summary(
@@ -152,12 +154,18 @@ def _bounded(name: str, estimate: Iterable[float]) -> dict[str, float]:
 
 def _row(run: xr.Dataset, tail: int | None, floor: float) -> dict[str, Any]:
     row: dict[str, Any] = {"n": run.sizes["prompt"], "layers": run.sizes["layer"]}
+    parents = parents_of(run)
+    n_independent = run.sizes["prompt"] if parents is None else len(set(parents))
+    if parents is not None:
+        row["n_parents"] = n_independent
+    if run.attrs.get("rows") == "steps":
+        row |= step_summary(run)
     if not np.isnan(run["correct"].values.astype(float)).all():
-        row |= _bounded("accuracy", share_interval(run["correct"].values))
+        row |= _bounded("accuracy", share_interval(run["correct"].values, parents))
     if not np.isnan(run["margin"].values).any():
         shares = regime_shares(stability(run, tail=tail, floor=floor))
         row |= {str(name): values.item() for name, values in shares.items()}
-    if has_terms(run) and run.sizes["prompt"] >= ENOUGH and run.sizes["layer"] > 1:
+    if has_terms(run) and n_independent >= ENOUGH and run.sizes["layer"] > 1:
         fit = drift_regression(run)
         row |= _bounded("drift_r2", (float(fit[name]) for name in ("r2", "r2_low", "r2_high")))
     if "score" in run:

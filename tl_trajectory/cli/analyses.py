@@ -139,4 +139,15 @@ def replay(
     save_and_publish(tlt.replay(loaded, targets=targets, sources=sources, **arguments), out, overwrite)
 
 
-COMMANDS = (aggregate, similarity, tokens, token_map, probe, fit_probe, compare, replay)
+@click.command()
+@flags.source
+@click.option("--competitor", default="strongest", type=click.Choice(["strongest", "final", "soft"]), show_default=True)
+@click.option("--target", help="prediction, an option, or a metadata field to follow in place of the answer.")
+@click.option("--normalize", type=click.Choice(["characters", "tokens"]), help="Divide whole answers by their length.")
+@flags.saving
+def margins(run: Path, out: Path | None, overwrite: bool, **arguments: Any) -> None:
+    """The same run under another competitor, target or length normalisation."""
+    save_and_publish(tlt.margins(tlt.load(run), **arguments), out, overwrite)
+
+
+COMMANDS = (margins, aggregate, similarity, tokens, token_map, probe, fit_probe, compare, replay)

@@ -1,5 +1,6 @@
 """Commands that run an experiment into a folder."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -79,4 +80,99 @@ def apply_probe(probe: Path, **given: Any) -> None:
     publish(tlt.apply_probe(model, tlt.load(probe), prompts, **options), options["out"])
 
 
-COMMANDS = (skip_sweep, substitution_sweep, span_effects, order_control, apply_probe)
+def _field(prompts: "list[tlt.Prompt]", name: str) -> list[Any]:
+    if missing := [prompt.id for prompt in prompts if prompt.meta.get(name.lower()) is None]:
+        raise click.ClickException(f"Prompt {missing[0]!r} has no value in the column {name!r}.")
+    return [prompt.meta[name.lower()] for prompt in prompts]
+
+
+def _patched_positions(ctx: Any, param: Any, texts: tuple[str, ...]) -> Any:
+    return [flags.index_or_name(text) for text in texts] or None
+
+
+def _receivers(ctx: Any, param: Any, texts: tuple[str, ...]) -> Any:
+    if texts in ((), ("logits",)):
+        return texts[0] if texts else None
+    circuits: dict[str, dict[int, list[int]]] = {}
+    for text in texts:
+        if not (match := re.fullmatch(r"(query|key|value):(\d+)\.(\d+)", text)):
+            raise click.BadParameter(f"{text!r} is neither logits alone nor a head's input such as query:9.6.")
+        circuits.setdefault(match[1], {}).setdefault(int(match[2]), []).append(int(match[3]))
+    return circuits
+
+
+@click.command("patch-sweep")
+@flags.running
+@click.option(
+    "--component", required=True, help="residual, residual_pre, attention, mlp, query, key, value, pattern, …"
+)
+@click.option("--source-column", help="The column that holds each prompt's source text.")
+@click.option("--sources", help="Or: zeros, mean (over the prompts), or a file of sources in the prompts' order.")
+@click.option("--over", default="position", type=click.Choice(["position", "span", "head", "layer"]), show_default=True)
+@click.option("--method", default="exact", type=click.Choice(["exact", "gradient"]), show_default=True)
+@click.option("--layers", callback=flags.integers, help="Such as 16-19; by default all.")
+@click.option("--width", default=1, show_default=True, help="Blocks that a cell patches.")
+@click.option("--patch-at", "positions", multiple=True, callback=_patched_positions, help="Only this position; repeat.")
+@click.option("--align", type=click.Choice(["end", "spans"]), help="For pairs of unequal length.")
+@click.option(
+    "--receiver", "receivers", multiple=True, callback=_receivers, help="logits, or such as query:9.6; repeat."
+)
+@click.option("--audit", default=20, show_default=True, help="Exact cells for each prompt, with --method gradient.")
+@click.option("--noise", help="Add noise to this span. Without sources, this is causal tracing.")
+@flags.by
+def patch_sweep(
+    source_column: str | None, sources: Any, over: Any, noise: str | None, by: tuple[str, ...], **given: Any
+) -> None:
+    """Patch each cell of a map from a source, and see what restores the answer."""
+    model, prompts, options = flags.work_of(given)
+    if (source_column and sources) or not (source_column or sources or noise):
+        raise click.UsageError("Pass either --source-column or --sources.")
+    if source_column:
+        sources = _field(prompts, source_column)
+    elif sources not in ("zeros", "mean"):
+        sources = prompts if sources is None else tlt.read_prompts(sources)
+    options |= {
+        "over": None if over == "layer" else over,
+        "edits": [tlt.Noise(noise, seed=given["seed"])] if noise else [],
+    }
+    publish(tlt.patch_sweep(model, prompts, sources=sources, seed=given["seed"], **options), options["out"], by)
+
+
+@click.command("trace-tokens")
+@flags.running
+@flags.keeping
+@click.option("--span", help="Only the positions of this span.")
+@flags.by
+def trace_tokens(by: tuple[str, ...], **given: Any) -> None:
+    """Trace every position, with the next token as its answer."""
+    model, prompts, options = flags.work_of(given)
+    publish(tlt.trace_tokens(model, prompts, **options), options["out"], by)
+
+
+@click.command("trace-steps")
+@flags.running
+@flags.keeping
+@click.option("--reasoning-column", help="The column of each prompt's chain; by default the model writes it.")
+@click.option("--cue", help="What asks for the answer after each cut.")
+@click.option("--opening", help="What starts every chain.")
+@click.option("--max-new-tokens", type=int, help="The longest chain that the model writes; by default 256.")
+@click.option("--temperature", type=float, help="Sample the chains, with --seed; by default they are greedy.")
+@flags.by
+def trace_steps(reasoning_column: str | None, by: tuple[str, ...], **given: Any) -> None:
+    """Trace each cut of a chain of thought."""
+    model, prompts, options = flags.work_of(given)
+    reasoning = _field(prompts, reasoning_column) if reasoning_column else None
+    seed = given["seed"] if "temperature" in options else None
+    publish(tlt.trace_steps(model, prompts, reasoning, seed=seed, **options), options["out"], by)
+
+
+COMMANDS = (
+    patch_sweep,
+    trace_tokens,
+    trace_steps,
+    skip_sweep,
+    substitution_sweep,
+    span_effects,
+    order_control,
+    apply_probe,
+)

@@ -86,6 +86,8 @@ reading = together(
     option("--stratify", multiple=True, help="Sample evenly from each value of this field; repeat."),
     option("--seed", default=0, help="For sampling, shuffling and statistics."),
     option("--shuffle-options", is_flag=True, help="Put each question's choices in a random order."),
+    option("--score-by", type=_choice("letters", "texts", "open"), help="Letters, whole texts or an open answer."),
+    option("--compact", is_flag=True, help="Store word options under the labels A, B, …, where they are many."),
     option("--instruction", help="The template's first line; '' for none."),
     option("--examples", help="A source of few-shot examples."),
     option("--shots", type=int, help="Examples for each prompt; by default 5."),
@@ -122,6 +124,10 @@ running = together(
     option("--overwrite", is_flag=True, help="Start the folder again."),
     option("--progress/--no-progress", default=True, help="Show a progress bar."),
 )
+top_tokens = option("--top-tokens", type=int, help="Keep this many top tokens for each layer.")
+keeping = together(
+    option("--keep", multiple=True, help="states, residual, vocabulary or a hook point; repeat."), top_tokens
+)
 by = option("--by", multiple=True, help="Group by this metadata field; repeat.")
 center = option("--center/--no-center", default=True, help="Remove each update's mean over the vocabulary.")
 settling = together(
@@ -136,7 +142,12 @@ source = click.argument("run", type=Path)
 
 LOADING = ("device", "dtype", "revision", "device_map", "trust_remote_code")
 READING = """text choices options answer id answer_format where first limit stratify shuffle_options examples shots
-bad_rows encoding delimiter header sheet config split stream""".split()
+bad_rows encoding delimiter header sheet config split stream score_by""".split()
+
+
+def index_or_name(text: str) -> int | str:
+    """A position as it is typed."""
+    return int(text) if re.fullmatch(r"-?\d+", text) else text
 
 
 def take(flags: Flags, names: Any) -> Flags:
@@ -151,9 +162,11 @@ def prompts_of(flags: Flags) -> "list[tlt.Prompt]":
     given["seed"] = flags.pop("seed")
     if instruction is not None:
         given["template"] = tlt.Template(instruction)
-    if data.startswith("sample:"):
-        return tlt.sample_prompts(data.removeprefix("sample:"), **given)
-    return tlt.read_prompts(data, **given)
+    is_sample = data.startswith("sample:")
+    prompts = (
+        tlt.sample_prompts(data.removeprefix("sample:"), **given) if is_sample else tlt.read_prompts(data, **given)
+    )
+    return [prompt.compact() for prompt in prompts] if flags.pop("compact") else prompts
 
 
 def work_of(flags: Flags) -> "tuple[str, list[tlt.Prompt], Flags]":
@@ -161,6 +174,5 @@ def work_of(flags: Flags) -> "tuple[str, list[tlt.Prompt], Flags]":
     flags = dict(flags)
     guard_folder(flags["out"], flags["overwrite"])
     model, prompts, load = flags.pop("model"), prompts_of(flags), take(flags, LOADING)
-    if re.fullmatch(r"-?\d+", flags["position"] or ""):
-        flags["position"] = int(flags["position"])
+    flags["position"] = flags["position"] and index_or_name(flags["position"])
     return model, prompts, take(flags, list(flags)) | {"load": load}

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     import pandas as pd
     import xarray as xr
 
+TOP_CELLS = 15  # of a map, which are printed; its summary.csv has all
 OUTPUTS = ("summary.csv", "prompt.csv", "layer.csv", "figures", "report.html")
 
 
@@ -21,7 +22,7 @@ def show(table: "pd.DataFrame") -> None:
     """Print a table with each interval beside its estimate."""
     from ..analysis.summary import readable
 
-    text = readable(table)
+    text = readable(table.head(TOP_CELLS) if "rank" in table else table)
     click.echo((text.T if len(text) < 7 < text.shape[1] + 2 else text).to_string() + "\n")
     for note in table.attrs.get("caveats", ()):
         click.echo(note + "\n")

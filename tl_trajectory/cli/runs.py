@@ -27,7 +27,8 @@ def check(model: str, stack: Any, **load: Any) -> None:
 
 @click.command()
 @flags.running
-@click.option("--keep", multiple=True, help="states (the default), residual, vocabulary, heads or none; repeat.")
+@click.option("--keep", multiple=True, help="states (the default), residual, vocabulary, heads, a hook point or none.")
+@flags.top_tokens
 @click.option("--vocabulary", type=int, help="Restrict geometry to the K most frequent tokens.")
 @click.option("--skip-blocks", callback=flags.integers, help="Skip these blocks, such as 16-19.")
 @click.option("--delete-span", multiple=True, help="Delete this span; repeat.")

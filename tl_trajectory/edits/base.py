@@ -1,7 +1,7 @@
 """The base of all edits."""
 
 from collections.abc import Callable, Iterable
-from typing import Any, Unpack
+from typing import Any, ClassVar, Unpack
 
 from torch import Tensor
 
@@ -18,6 +18,8 @@ from .plan import Plan, Scene
 
 class Edit:
     """An intervention. It is a printable value, which `trace` applies and records."""
+
+    changes_text: ClassVar[bool] = False
 
     def resolve(self, scene: Scene) -> Plan:
         """Check this edit against a model, and say what it does there."""

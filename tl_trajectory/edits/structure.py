@@ -1,6 +1,7 @@
 """Edits that take something away: blocks, text, or attention to text."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 from ..engine.jobs import Effects, Mask
 from ..errors import TrajectoryError
@@ -42,6 +43,7 @@ class DeleteSpan(Edit):
     """
 
     name: str
+    changes_text: ClassVar[bool] = True
 
     def resolve(self, scene: Scene) -> Plan:
         return Plan(rewriters=(lambda prompt: without_span(scene, prompt, self.name),))

@@ -8,11 +8,14 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from ..errors import warn
 from ..models.origins import origin_of
 from ..results.provenance import provenance
 from ..results.schema import RESERVED, RESERVED_FOR_TEXTS, Variables, by_label, labels_of, prompt_frame, with_variables
 from ..results.selection import with_setup
 from .session import Session
+
+MANY_LABELS = 100
 
 
 def frame_of(
@@ -23,6 +26,11 @@ def frame_of(
     taken = RESERVED.union(reserved, RESERVED_FOR_TEXTS if has_texts else ())
     attrs = provenance(kind, **_model_attrs(session), **_work_attrs(session), **settings)
     frame = with_setup(prompt_frame(session.prompts, attrs, taken, with_metadata))
+    if frame.sizes.get("option", 0) > max(MANY_LABELS, 4 * session.scorer.width):
+        warn(
+            f"The prompts have {frame.sizes['option']} different options, and a result has a column for each, "
+            "nearly all NaN. Pass [prompt.compact() for prompt in prompts] (--compact), whose size is linear."
+        )
     counts = {
         "n_tokens": session.lengths(),
         "n_cut": [own.n_cut for own in session.encoded],

@@ -171,7 +171,9 @@ def _restricted(session: Session, vocabulary: Vocabulary) -> list[int] | None:
     return sorted(tokens)
 
 
-def run_task_of(session: Session, keeping: Keeping, readout: Readout, frame: xr.Dataset) -> Task:
+def run_task_of(
+    session: Session, keeping: Keeping, readout: Readout, frame: xr.Dataset, sheet_type: type[RunSheet] = RunSheet
+) -> Task:
     """The work that fills a run."""
     runner = session.runner
     if any(block_of(name, session.net.prefix) is None for name in keeping.hook_points):
@@ -179,7 +181,7 @@ def run_task_of(session: Session, keeping: Keeping, readout: Readout, frame: xr.
 
     def compute(rows: Array, tick: Tick) -> Variables:
         parts = session.parts(session.rows(rows))
-        sheet = RunSheet(readout, parts, share_of(tick, len(rows), len(parts)))
+        sheet = sheet_type(readout, parts, share_of(tick, len(rows), len(parts)))
         runner.run([part.job for part in parts], sheet.reading)
         return sheet.variables(frame.isel(prompt=rows))
 

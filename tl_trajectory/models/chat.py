@@ -32,6 +32,11 @@ class Rendered:
     text: str
     parts: tuple[tuple[int, int, int], ...]
 
+    @classmethod
+    def as_it_is(cls, text: str) -> "Rendered":
+        """A text with no template."""
+        return cls(text, ((0, len(text), 0),))
+
     def in_prompt(self, start: int, end: int) -> tuple[int, int] | None:
         """The prompt's characters that these are; None if they are the template's."""
         for low, high, shift in self.parts:
@@ -42,6 +47,13 @@ class Rendered:
 
 def _is_thinking(opening: str) -> bool:
     return any(opening.rfind(start) > opening.rfind(end) for start, end in THINKING)
+
+
+def thinking_end(written: str) -> str:
+    """What closes the thinking block in which an assistant's turn so far ends; "" if it ends in none."""
+    blocks = [*THINKING, ("<|channel|>analysis", "<|end|><|start|>assistant<|channel|>final<|message|>")]
+    end = next((end for start, end in blocks if written.rfind(start) > written.rfind(end)), "")
+    return "\n</think>\n\n".removeprefix("\n" * written.endswith("\n")) if end == "</think>" else end
 
 
 class Chat:

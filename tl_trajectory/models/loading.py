@@ -13,6 +13,7 @@ from ..errors import TrajectoryError, check_choice, check_flags
 from .adapters import base_of, private_copy, with_adapter
 from .guards import guarded, quietly
 from .origins import remember
+from .sizes import require_room
 
 # Under TransformerLens 3.9 a model is a HookedTransformer, a name that later versions refuse to give.
 if TYPE_CHECKING:
@@ -101,6 +102,10 @@ def load_model(
     kwargs.update(device=device, dtype=getattr(torch, dtype_name), trust_remote_code=trust_remote_code)
     try:
         with quietly():
+            if device is not None and not (
+                for_hugging_face or kwargs.keys() & {"hf_model", "hf_config_overrides", "n_devices"}
+            ):
+                require_room(name, kwargs["dtype"], device, revision=revision, token=token)
             model = _load(name, revision, get_token() if token is True else token or None, for_hugging_face, kwargs)
     except (OSError, ValueError, KeyError, RuntimeError, AssertionError, ImportError, MemoryError) as error:
         raise TrajectoryError(f"Could not load the model {name!r}: {_explained(error)}") from error

@@ -4,6 +4,7 @@ import datetime
 from bisect import bisect_left, bisect_right
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import Any, Literal, TypedDict
 
 import numpy as np
@@ -123,6 +124,14 @@ class Encoded:
         return self.spans[name]
 
 
+@dataclass(frozen=True)
+class FixedIds:
+    """Tokens that the model wrote, which are not encoded again. `edges` are the characters between them."""
+
+    ids: Sequence[int]
+    edges: Sequence[int]
+
+
 class Encoder:
     """Tokenises prompts for one model."""
 
@@ -172,6 +181,22 @@ class Encoder:
         """One prompt's tokens; with `whole`, however many they are."""
         return self._fitted(prompt, *self._tokens(prompt), whole)
 
+    def encode_rendered(self, prompt: Prompt, rendered: Rendered, fixed: FixedIds | None = None) -> Encoded:
+        """The tokens of a prompt that is in its template already, and of which a part may have its ids already."""
+        return self._fitted(prompt, *self._tokens(prompt, rendered, fixed))
+
+    def _around(self, text: str, fixed: FixedIds) -> list[Token]:
+        """The text before the fixed ids and that after them are each tokenised alone."""
+        before = self._split(text[: fixed.edges[0]], special=not self.chat)
+        start = fixed.edges[-1]
+        # After a last character, so that no tokenizer takes what follows for the start of a text.
+        anchor = self._split(text[start - 1 : start], special=False)
+        anchored = self._split(text[start - 1 :], special=False)
+        is_clean = [id for id, _ in anchored[: len(anchor)]] == [id for id, _ in anchor]
+        after, shift = (anchored[len(anchor) :], start - 1) if is_clean else (self._split(text[start:], False), start)
+        given: list[Token] = list(zip(fixed.ids, pairwise(fixed.edges), strict=True))
+        return [*before, *given, *((id, span and (span[0] + shift, span[1] + shift)) for id, span in after)]
+
     def _split(self, text: str, special: bool) -> list[Token]:
         fast = getattr(self.tokenizer, "is_fast", False)
         found = self.tokenizer(
@@ -190,19 +215,21 @@ class Encoder:
             tokens.append((id, None if added and start == end else (start, end)))
         return tokens
 
-    def _tokens(self, prompt: Prompt) -> tuple[list[Token], list[AnswerTokens]]:
+    def _tokens(
+        self, prompt: Prompt, rendered: Rendered | None = None, fixed: FixedIds | None = None
+    ) -> tuple[list[Token], list[AnswerTokens]]:
         """The tokens of the prompt's text, and those of any answers that are scored whole."""
         if prompt.is_chat and not self.chat:
             raise TrajectoryError(f"{prompt.name} is a conversation, so it needs the chat template. Pass chat=True.")
-        rendered = self.chat.render(prompt) if self.chat else Rendered(prompt.text, ((0, len(prompt.text), 0),))
+        rendered = rendered or (self.chat.render(prompt) if self.chat else Rendered.as_it_is(prompt.text))
         if not is_scored_whole(prompt):
-            return self._context(prompt, rendered), []
+            return self._context(prompt, rendered, fixed), []
         self._require_scorable(prompt)
         opens_turn = self.chat is not None and prompt._cue_start() == len(prompt.text)
         context = rendered.text if opens_turn or self.net.kind == "encoder" else rendered.text.rstrip()
         gap = rendered.text[len(context) :]
         answers = answer_tokens(self.net, self.tokenizer, prompt, context, gap, "" if opens_turn else " ")
-        return self._context(prompt, replace(rendered, text=context)), answers
+        return self._context(prompt, replace(rendered, text=context), fixed), answers
 
     def _require_scorable(self, prompt: Prompt) -> None:
         net = self.net
@@ -217,13 +244,13 @@ class Encoder:
         elif self.settings.position is not None or self.settings.eos:
             raise TrajectoryError(f"{what}, which follow its last token. Leave out position= and eos=.")
 
-    def _context(self, prompt: Prompt, rendered: Rendered) -> list[Token]:
+    def _context(self, prompt: Prompt, rendered: Rendered, fixed: FixedIds | None) -> list[Token]:
         settings = self.settings
         bos = self.tokenizer.bos_token_id
         eos = self.tokenizer.eos_token_id
         if not rendered.text and not prompt.ending:
             return [(eos if bos is None else bos, None)]
-        tokens = self._split(rendered.text, special=not self.chat)
+        tokens = self._around(rendered.text, fixed) if fixed else self._split(rendered.text, special=not self.chat)
         if self.chat:
             tokens = [(id, span and rendered.in_prompt(*span)) for id, span in tokens]
         if rendered.text and all(span is None for _, span in tokens):

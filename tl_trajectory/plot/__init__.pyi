@@ -22,5 +22,7 @@ from .interventions import substitution as substitution
 from .patching import gradient_audit as gradient_audit
 from .patching import patch_map as patch_map
 from .patching import top_cells as top_cells
+from .rows import steps as steps
+from .rows import token_grid as token_grid
 from .text import span_text as span_text
 from .text import top_tokens as top_tokens

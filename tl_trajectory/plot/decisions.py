@@ -9,6 +9,7 @@ from matplotlib.axes import Axes
 
 from ..analysis.groups import By, Groups
 from ..analysis.margins import with_margins
+from ..analysis.parents import parents_of
 from ..analysis.regimes import FLOOR, regime_names, stability
 from ..analysis.statistics import mean_interval
 from ..errors import TrajectoryError, check_choice
@@ -50,7 +51,8 @@ def scores(run: xr.Dataset, prompt: str | None = None, *, ax: Axes | None = None
     score, ax = run["score"][0].dropna("option"), style.axes(ax)
     for i, option in enumerate(score["option"].values):
         is_answer = option == run["answer"].item()
-        name = literal(option) + " (answer)" * is_answer
+        text = run["choice_text"].sel(option=option).item() if "choice_text" in run else option
+        name = literal(text, 32) + " (answer)" * is_answer
         ax.plot(
             run["layer"], score[:, i] - score.mean("option"), label=name, linewidth=1.2 + is_answer, **line(None, i)
         )
@@ -116,7 +118,7 @@ def contributions(terms: xr.DataArray, *, by: By = None, ax: Any = None) -> Any:
     groups = Groups.to_pool(terms, by)
     drawn, axs, columns = style.panels(ax, len(groups.names), (3.1, 2.3))
     for p, (panel, name, rows) in enumerate(zip(axs, groups.names, groups.members(), strict=True)):
-        estimate = mean_interval(terms.values[rows], 0)
+        estimate = mean_interval(terms.values[rows], 0, parents=parents_of(terms.isel(prompt=rows)))
         for i, component in enumerate(terms["component"].values):
             band(panel, terms["layer"], estimate[..., i], label(component), **line(component, i))
         if p:

@@ -15,7 +15,8 @@ from ..analysis.catalog import kind_of
 from ..analysis.decomposition import decompose, has_terms
 from ..analysis.geometry import aggregate
 from ..analysis.regimes import regimes
-from . import decisions, geometry, interventions, patching, text
+from ..analysis.steps import whole_chains
+from . import decisions, geometry, interventions, patching, rows, text
 
 Plots = dict[str, Callable[[], Any]]
 
@@ -31,6 +32,11 @@ def _of_run(run: xr.Dataset) -> Plots:
         if has_terms(run):
             plots["contributions"] = partial(decisions.contributions, decompose(run), by=regime)
         plots["first_trajectory"] = partial(decisions.trajectory, first)
+    if run.attrs.get("rows") == "steps" and whole_chains(run):
+        plots["steps"] = partial(rows.steps, run)
+    if run.attrs.get("rows") == "tokens":
+        of_first = np.flatnonzero(run["parent"].values == run["parent"].values[0])
+        plots["first_token_grid"] = partial(rows.token_grid, run.isel(prompt=of_first[-rows.MOST_TOKENS // 2 :]))
     if "head_term" in run:
         plots["heads"] = partial(interventions.heads, run)
     if "top_token" in run:

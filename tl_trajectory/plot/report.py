@@ -30,6 +30,8 @@ CAPTIONS = {
     "margins": "Margins by regime",
     "state_motion": "State against motion",
     "contributions": "What moves the margin, with 95% intervals",
+    "steps": "The margin by reasoning step and layer",
+    "first_token_grid": "Top tokens by layer, for the last tokens of the first text",
     "heads": "Attention terms by head",
     "baselines": "Coherence of logit updates, beside the scalar baselines",
     "rotation": "Rotation of the mean update",
@@ -115,10 +117,13 @@ def _explorer(run: xr.Dataset) -> dict[str, Any]:
         data |= {"regime": settled["regime"].values.tolist(), "margin": _numbers(run["margin"].values)}
         data |= {name: _numbers(settled[name].values) for name in ("tail_boundary", "tail_flips", "commitment_layer")}
     if "score" in run:
-        labels, rows = run["option"].values, zip(run["score"].values, run["option_rank"].values, strict=True)
+        all_labels = np.broadcast_to(run["option"].values, run["option_rank"].shape)
+        if "choice_text" in run:
+            all_labels = all_labels + ". " + run["choice_text"].fillna("").values
+        rows = zip(all_labels, run["score"].values, run["option_rank"].values, strict=True)
         data["scores"] = [
             [[labels[i], _numbers(score[:, i] - score[:, rank >= 0].mean(1))] for i in np.argsort(rank) if rank[i] >= 0]
-            for score, rank in rows
+            for labels, score, rank in rows
         ]
     if has_terms(run):
         terms = decompose(run)

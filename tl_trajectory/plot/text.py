@@ -17,7 +17,8 @@ from .style import drawable, label, literal, styled
 COLUMNS = 72
 
 
-def _ink(color: Any) -> str:
+def ink(color: Any) -> str:
+    """The colour of text that can be read on this one."""
     return "white" if np.dot(color[:3], [0.299, 0.587, 0.114]) < 0.5 else "black"
 
 
@@ -56,7 +57,7 @@ def top_tokens(result: xr.Dataset, item: Any = None, *, side: str = "top", ax: A
             ha="center",
             va="center",
             fontsize=7.5,
-            color=_ink(image.to_rgba(np.nan_to_num(values[row, column]))),
+            color=ink(image.to_rgba(np.nan_to_num(values[row, column]))),
         )
     ax.set_xticks(range(tokens.shape[1]), [str(rank + 1) for rank in range(tokens.shape[1])])
     ax.set_yticks(range(len(tokens)), [str(layer) for layer in part["layer"].values])
@@ -103,7 +104,7 @@ def span_text(result: xr.Dataset, prompt: str | None = None, *, ax: Axes | None 
             run, color = list(group), colors.to_rgba(effects[index]) if index >= 0 else (1, 1, 1)
             ax.barh(y, _width(run), 0.92, x, color=color)
             for cell in run:  # one character at a time, so that the text fits its shading in any font
-                ax.text(x, y, cell[1], va="center", family=fonts, fontsize=8.5, color=_ink(color), parse_math=False)
+                ax.text(x, y, cell[1], va="center", family=fonts, fontsize=8.5, color=ink(color), parse_math=False)
                 x += _width([cell])
     ax.set(
         xlim=(0, COLUMNS),

@@ -33,6 +33,7 @@ class Item:
     id: str | None = None
     answer: str | None = None
     index: int | None = None
+    open_answer: str | None = None
     notes: list[str] = field(default_factory=list)
 
 
@@ -46,6 +47,7 @@ class Columns:
     answer: str | None = None
     id: str | None = None
     answer_format: str | None = None
+    is_open: bool = False  # whether a row without options has its answer as a text
     from_zero: bool = False  # a published layout whose numeric answers are known to count from 0
 
     def recognised(self, rows: Sequence[Row], table: Table) -> "Columns":
@@ -74,10 +76,14 @@ class Columns:
             raise TrajectoryError(
                 f"{table.name} has the columns {listing(names, 20)}. Say which is the text with text=."
             )
-        answers = [named(self.answer)] if self.answer else present(ANSWER) if choices or options else []
-        if self.answer and not (choices or options):
-            raise TrajectoryError(f"{table.name} has no recognised options for the answer. Pass choices= or options=.")
-        if not (choices or options or self.text) and texts == ["question"] and present(ANSWER[:4]):
+        answers = [named(self.answer)] if self.answer else present(ANSWER) if choices or options or self.is_open else []
+        if self.is_open and not answers:
+            raise TrajectoryError(f"{table.name} has no recognised column of answers. Pass answer=.")
+        if self.answer and not (choices or options or self.is_open):
+            raise TrajectoryError(
+                f'{table.name} has no recognised options for the answer. Pass choices=, options= or score_by="open".'
+            )
+        if not (choices or options or self.text or self.is_open) and texts == ["question"] and present(ANSWER[:4]):
             warn(f"{table.name} has answers but no recognised options, so it is read as plain text. See choices=.")
         if choices and (context := present(("context", "passage", "article"))):
             warn(f"The column {context[0]!r} of {table.name} becomes metadata, and is not shown to the model.")
@@ -87,7 +93,16 @@ class Columns:
             *table.class_names,
         )
         id = named(self.id) if self.id else next(iter(present(ID)), None)
-        return Columns(texts[0], choices, options, answer, id, self.answer_format, from_zero and not self.answer_format)
+        return Columns(
+            texts[0],
+            choices,
+            options,
+            answer,
+            id,
+            self.answer_format,
+            self.is_open,
+            from_zero and not self.answer_format,
+        )
 
     def item(self, row: Row, table: Table) -> Item:
         """Take a row apart. What is not used becomes metadata."""
@@ -105,7 +120,9 @@ class Columns:
         if not _is_missing(id := values.pop(str(self.id), None)):
             item.id = _text(id, "id").strip()
         answer = values.pop(str(self.answer), None)
-        if not _is_missing(answer) and not (self.answer in table.class_names and answer == -1):
+        if self.is_open and not item.choices:
+            item.open_answer = None if _is_missing(answer) else _text(answer, "answer")
+        elif not _is_missing(answer) and not (self.answer in table.class_names and answer == -1):
             self._read_answer(item, answer, labels, table)
             if not _is_missing(index := values.pop("answer_index", None)) and letter_index(answer) not in (
                 None,

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import chain, islice
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -27,6 +27,7 @@ def read_prompts(
     answer: str | None = None,
     id: str | None = None,
     answer_format: str | None = None,
+    score_by: Literal["letters", "texts", "open"] = "letters",
     where: Where = None,
     first: int | None = None,
     limit: int | None = None,
@@ -57,6 +58,8 @@ def read_prompts(
         answer: The column of the answer.
         id: The column of ids. Without one, an id is a hash of the row's content.
         answer_format: ``"letter"``, ``"index0"``, ``"index1"`` or ``"text"``, where the data leaves it open.
+        score_by: ``"letters"`` lists a question's choices and reads their labels. ``"texts"`` scores each choice whole,
+            after lm-eval's ``Question: …\\nAnswer:``. ``"open"`` scores the answer alone, against the vocabulary.
         where: Keeps rows whose fields have these values, or for whose fields a function is true.
         first: Keeps only the first rows. Files are often sorted, so these are no sample.
         limit: Keeps a random sample of this size, in the source's order.
@@ -83,6 +86,9 @@ def read_prompts(
     check_flags(shuffle_options=shuffle_options, header=header, stream=stream)
     check_choice("bad_rows", bad_rows, ("error", "drop"))
     check_choice("answer_format", answer_format, (None, *FORMATS))
+    check_choice("score_by", score_by, ("letters", "texts", "open"))
+    if score_by != "letters" and template:
+        raise TrajectoryError(f"A template words a list of choices, which score_by={score_by!r} does not show.")
     for name, count in (("first", first), ("limit", limit), ("shots", shots)):
         check_count(name, count)
     if choices is not None and options is not None:
@@ -90,7 +96,9 @@ def read_prompts(
     if stratify and limit is None:
         raise TrajectoryError("stratify= shapes a sample. Pass its size as limit=.")
     opener = Opener([field_name(text)] if text else TEXT, encoding, delimiter, header, sheet, config, split, stream)
-    reader = _Reader(Columns(text, choices, options, answer, id, answer_format), where, bad_rows == "drop")
+    reader = _Reader(
+        Columns(text, choices, options, answer, id, answer_format, score_by == "open"), where, bad_rows == "drop"
+    )
     items: list[Item] = []
     for table in opener.tables(source):
         if table.is_stream and first is None and limit is not None:
@@ -101,9 +109,16 @@ def read_prompts(
     items = items[:first] if limit is None else sample(items[:first], limit, seed, stratify)
     if examples is not None and not (isinstance(examples, Sequence) and all(isinstance(e, Prompt) for e in examples)):
         columns: dict[str, Any] = {"text": text, "choices": choices, "answer": answer, "answer_format": answer_format}
-        examples = read_prompts(examples, template=template, **columns)
+        examples = read_prompts(examples, template=template, score_by=score_by, **columns)
     prompts = []
     for item in items:
+        if score_by != "letters":
+            if shuffle_options:
+                _shuffle(item, seed)
+            with reader.guard(item.place, item.id):
+                prompt = _by_text(item, score_by == "open", is_question=options is None and bool(item.choices))
+                prompts.append(prompt.with_examples(examples_for(item, examples, shots, prompt) if examples else []))
+            continue
         if options is not None or not item.choices:
             if template or examples or shuffle_options:
                 raise TrajectoryError(f"{item.place} has no choices, so it takes no template, examples or shuffling.")
@@ -177,6 +192,19 @@ class _Reader:
                 yield item
 
 
+def _by_text(item: Item, is_open: bool, is_question: bool) -> Prompt:
+    """A prompt whose answers are scored as texts."""
+    question = f"Question: {item.text}\n"
+    text = f"{question}Answer:" if is_question else item.text
+    spans = {"question": (0, len(question)), "cue": (len(question), len(text))} if is_question else {}
+    if not is_open:
+        return Prompt.cloze(text, item.choices, item.index, id=item.id, spans=spans, meta=item.meta)
+    answer = item.open_answer if item.index is None else item.choices[item.index]
+    if answer is None:
+        raise TrajectoryError("it has no answer, so it has no open answer to follow")
+    return Prompt(text, answer=answer, id=item.id, spans=spans, meta=item.meta)
+
+
 def _shuffle(item: Item, seed: int) -> None:
     order = np.random.default_rng([seed, int(digest(item.id), 16)]).permutation(len(item.choices)).tolist()
     item.choices = [item.choices[i] for i in order]
@@ -192,7 +220,10 @@ def _report(prompts: list[Prompt], items: list[Item], dropped: list[str]) -> Non
     answers = Counter(prompt.answer for prompt in prompts if prompt.answer)
     notes = defaultdict(list)
     for item in items:
-        for note in {*item.notes, *(["have no answer"] if answers and item.index is None else [])}:
+        for note in {
+            *item.notes,
+            *(["have no answer"] if answers and item.index is None and not item.open_answer else []),
+        }:
             notes[note].append(item.place)
     for note, places in notes.items():
         warn(f"{len(places)} row(s) {note}: {listing(places, 3)}.")

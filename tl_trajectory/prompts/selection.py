@@ -45,14 +45,15 @@ def sample(items: list[Item], limit: int, seed: int, stratify: str | Sequence[st
     return [items[index] for index in sorted(index for _, _, index in sorted(turns)[:limit])]
 
 
-def examples_for(item: Item, pool: Sequence[Prompt], shots: int) -> list[Prompt]:
+def examples_for(item: Item, pool: Sequence[Prompt], shots: int, own: Prompt | None = None) -> list[Prompt]:
     """The first `shots` examples, of the row's subject if both have one, without the question itself."""
     subject = item.meta.get("subject")
     same = [example for example in pool if subject is None or example.meta.get("subject", subject) == subject]
     if len(same) < shots:
         raise TrajectoryError(f"There are {len(same)} examples for {item.place}, but shots={shots}.")
-    content = Prompt.multiple_choice(item.text, item.choices)._content
-    chosen = [example for example in same[: shots + 1] if example._content != content][:shots]
+    content = Prompt.multiple_choice(item.text, item.choices)._content if own is None else None
+    others = [one for one in same[: shots + 1] if (one._content != content if own is None else one.text != own.text)]
+    chosen = others[:shots]
     if len(chosen) < shots:
         item.notes.append("are among their own examples, and so have one example fewer")
     return chosen

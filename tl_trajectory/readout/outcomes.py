@@ -74,7 +74,8 @@ def _option_outcome(variables: Variables, frame: xr.Dataset, tokenizer: Any) -> 
     if "competitor_id" in variables:
         competitor = token_texts(tokenizer, variables.pop("competitor_id")[1])
         outcome["competitor"] = (LAYERS, competitor)
-        prediction = np.where(is_correct, frame["answer"].values, competitor[:, -1])
+        own_text = np.where(answer >= 0, frame["answer"].values, variables["final_token"][1])
+        prediction = np.where(is_correct, own_text, competitor[:, -1])
         variables["option_mass"] = (PROMPTS, np.exp(variables["answer_log_probability"][1][:, -1]))
     elif "option_mass" not in variables:
         variables["option_mass"] = (PROMPTS, np.nansum(np.exp(own_final), -1))

@@ -69,7 +69,7 @@ class RunSheet:
     def __init__(self, readout: Readout, parts: Sequence[Part], tick: Tick = ignore) -> None:
         """`tick` is told how many parts are done."""
         self.readout = readout
-        self.parts = parts
+        self.parts = list(parts)
         self.tick = tick
         self.n_rows = parts[-1].row + 1
         self.measured: Variables = {}

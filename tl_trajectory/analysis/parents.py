@@ -1,0 +1,35 @@
+"""Rows that come from one prompt, as those of `trace_tokens` and `trace_steps` do, are not independent."""
+
+from typing import Any
+
+import pandas as pd
+import xarray as xr
+
+from ..errors import TrajectoryError
+from ..results.schema import Array, Result
+
+
+def parents_of(result: Result) -> Array | None:
+    """A number for each row's parent; None where every row is a prompt of its own."""
+    if "rows" not in result.attrs:
+        return None
+    variables = result.coords if isinstance(result, xr.DataArray) else result
+    if "parent" not in variables:
+        raise TrajectoryError("These rows have lost their variable `parent`, which their intervals need. Keep it.")
+    codes: Array = pd.factorize(variables["parent"].values.ravel())[0]
+    return codes
+
+
+def prompt_coords(run: Result) -> dict[str, Any]:
+    """The coordinates over `prompt` that an array derived from a run needs."""
+    parent = {"parent": ("prompt", run["parent"].values)} if "rows" in run.attrs else {}
+    return {"prompt": run["prompt"].values} | parent
+
+
+def require_independent(parents: Array | None, what: str) -> None:
+    """Refuse rows of which some share a parent."""
+    if parents is not None and len(set(parents)) < len(parents):
+        raise TrajectoryError(
+            f"{what} needs independent prompts, but some of these rows share a parent. "
+            "Select one row of each, such as one position or one step."
+        )

@@ -1,0 +1,126 @@
+"""`margins`: the same run under another competitor, target or length normalisation."""
+
+from typing import Literal
+
+import numpy as np
+import xarray as xr
+
+from ..errors import TrajectoryError, check_choice, is_integer, listing
+from ..results.schema import SETUP, Array, Variables, objects, with_variables
+from ..results.selection import is_described, with_setup
+from .groups import field_values
+from .margins import Contest, margin_variables, with_options
+
+Normalize = Literal["characters", "tokens"]
+PROMPTS = ("prompt",)
+
+
+def margins(
+    run: xr.Dataset,
+    competitor: Literal["strongest", "final", "soft"] = "strongest",
+    *,
+    target: Literal["answer", "prediction"] | str | xr.DataArray | None = None,
+    normalize: Normalize | None = None,
+) -> xr.Dataset:
+    """The same run with `margin`, `drift`, `boundary` and `competitor` under another rule.
+
+    Every analysis of the returned run follows that rule. `correct` and `prediction` change only with `normalize`.
+
+    Args:
+        run: A run of prompts with options.
+        competitor: ``"strongest"`` is the best other option at each layer, ``"final"`` the one
+            that is best at the last layer, and ``"soft"`` the log-sum-exp of all others.
+        target: What the margin follows in place of the ``"answer"``: the ``"prediction"``, one option for all, or a
+            metadata field that holds a label, a choice's text or an index from 0. It is stored as `followed`, and
+            "correct" in a regime's name then means that this target leads.
+        normalize: Divides the score of each whole choice by its length. ``"characters"`` gives lm-eval's `acc_norm`.
+
+    Example:
+        >>> soft = tlt.margins(run, "soft")
+        >>> bool((soft.margin <= run.margin).all())
+        True
+        >>> toward_b = tlt.margins(run, target="B")
+    """
+    check_choice("competitor", competitor, ("strongest", "final", "soft"))
+    check_choice("normalize", normalize, (None, "characters", "tokens"))
+    run = with_options(run)
+    if run.attrs.get("answers") == "open":
+        if competitor != "strongest" or target is not None or normalize:
+            raise TrajectoryError(
+                "An open answer keeps only its own logit and the best other, so it has no other margin."
+            )
+        return run
+    was_described = SETUP in run and is_described(run)
+    if normalize:
+        run = _normalized(run, normalize)
+    if target is not None:
+        run = _following(run, target)
+    contest = Contest.of(run, competitor)
+    variables = margin_variables(contest, run["score"].values, run["embedding_score"].values, run["option"].values)
+    rescored = with_variables(run, variables).assign_attrs(competitor=competitor)
+    return with_setup(rescored) if was_described else rescored
+
+
+def _normalized(run: xr.Dataset, normalize: Normalize) -> xr.Dataset:
+    if run.attrs.get("answers") != "whole":
+        raise TrajectoryError("normalize= is for whole answers, as of Prompt.cloze. These options are one token each.")
+    earlier = run[f"choice_{run.attrs['normalize']}"] if "normalize" in run.attrs else 1
+    factor = earlier / run[f"choice_{normalize}"].clip(min=1)
+    scores = {name: run[name] * factor for name in ("score", "embedding_score", "stage_score") if name in run}
+    run = run.assign(scores).assign_attrs(normalize=normalize)
+    final = run["score"].values[:, -1:]
+    choices = Contest(final, run["option_rank"].values, np.full(len(final), -1))
+    lead = choices.margin(final)[:, 0]
+    prediction = run["option"].values[choices.choice]
+    is_correct = (prediction == run["answer"].values) & (lead > 0)
+    is_answered = run["answer"].values != ""
+    decision: Variables = {
+        "prediction": (PROMPTS, prediction),
+        "correct": (PROMPTS, is_correct if is_answered.all() else np.where(is_answered, is_correct, np.nan)),
+        "tied": (PROMPTS, lead == 0),
+        "within_noise": (
+            PROMPTS,
+            lead < run.attrs["noise"] / run[f"choice_{normalize}"].where(run["option_rank"] >= 0).min("option").values,
+        ),
+    }
+    return with_variables(run, decision)
+
+
+def _following(run: xr.Dataset, target: str | xr.DataArray) -> xr.Dataset:
+    name = target if isinstance(target, str) else str(target.name or "labelling")
+    is_option = isinstance(target, str) and target in run.indexes["option"]
+    if is_option and target in run.attrs.get("metadata", ()):
+        raise TrajectoryError(
+            f"{target!r} is both an option and a metadata field. For the field, pass run[{target!r}]."
+        )
+    if isinstance(target, str) and target == "answer":
+        plain = run.drop_vars("followed", errors="ignore") if run.attrs.get("target") else run.copy()
+        plain.attrs = {key: value for key, value in run.attrs.items() if key != "target"}
+        return plain
+    if "followed" in run and not run.attrs.get("target"):
+        raise TrajectoryError("This run has a metadata field named 'followed', which target= would replace. Rename it.")
+    if isinstance(target, str) and target == "prediction":
+        labels = objects([""] * run.sizes["prompt"])
+    else:
+        labels = _labels(run, objects([target] * run.sizes["prompt"]) if is_option else field_values(run, target), name)
+    return with_variables(run, {"followed": (PROMPTS, labels)}).assign_attrs(target=name)
+
+
+def _labels(run: xr.Dataset, values: Array, name: str) -> Array:
+    """The option that each prompt's value stands for."""
+    options = run["option"].values
+    rank = run["option_rank"].values
+    texts = run["choice_text"].values if "choice_text" in run else np.broadcast_to(options, rank.shape)
+    labels = []
+    for id, value, own_rank, own_texts in zip(run["prompt"].values, values, rank, texts, strict=True):
+        is_match = (options == str(value)) | (own_texts == str(value))
+        if is_integer(value):
+            is_match |= own_rank == value
+        matches = options[is_match & (own_rank >= 0)]
+        if len(matches) != 1:
+            raise TrajectoryError(
+                f"target={name!r} is {value!r} for prompt {id!r}, which must stand for exactly one of its options, "
+                f"{listing(options[own_rank >= 0])}. Give labels, or select the other prompts."
+            )
+        labels.append(matches[0])
+    return objects(labels)

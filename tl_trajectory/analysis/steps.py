@@ -1,0 +1,48 @@
+"""How answers form over a chain of thought."""
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from .statistics import mean_interval, share_interval, with_bounds
+
+
+def whole_chains(run: xr.Dataset) -> list[np.ndarray]:
+    """The rows, in the order of their steps, of each parent that still has all of its cuts."""
+    step = run["step"].values
+    n_steps = run["n_steps"].values
+    chains = []
+    for rows in pd.Series(step).groupby(run["parent"].values, sort=False).indices.values():
+        steps, first_of_each = np.unique(step[rows], return_index=True)
+        if len(steps) == n_steps[rows[0]] + 1:
+            chains.append(rows[first_of_each])
+    return chains
+
+
+def step_summary(run: xr.Dataset) -> dict[str, float]:
+    """Means over whole chains, with intervals.
+
+    `settling_step` is the first cut from which the last cut's prediction holds, and `settling_share` that step over the
+    chain's length. `agreement` is the share of the earlier cuts that predict what the last one does.
+    """
+    chains = whole_chains(run)
+    if not chains:
+        return {}
+    prediction = run["prediction"].values
+    by_chain = []
+    for rows in chains:
+        agrees = prediction[rows] == prediction[rows[-1]]
+        settling_step = len(rows) - np.cumprod(agrees[::-1]).sum()
+        has_steps = len(rows) > 1
+        by_chain.append(
+            (settling_step, *((settling_step / (len(rows) - 1), agrees[:-1].mean()) if has_steps else (np.nan,) * 2))
+        )
+    estimates = dict(
+        zip(("settling_step", "settling_share", "agreement"), mean_interval(np.array(by_chain), 0).T, strict=True)
+    )
+    correct = run["correct"].values.astype(float)
+    if not np.isnan(correct).all():
+        estimates["first_accuracy"] = share_interval(correct[[rows[0] for rows in chains]])
+        estimates["last_accuracy"] = share_interval(correct[[rows[-1] for rows in chains]])
+    bounded = [with_bounds(name, (), estimate) for name, estimate in estimates.items()]
+    return {name: float(value) for variables in bounded for name, (_, value) in variables.items()}

@@ -1,0 +1,161 @@
+"""`trace_tokens`: a row for every position."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Unpack
+
+import numpy as np
+import xarray as xr
+from torch import Tensor
+
+from ..edits.base import Edits, as_edits, plan_of
+from ..edits.plan import Scene
+from ..engine.reading import Captured
+from ..engine.selfcheck import checked
+from ..errors import TrajectoryError, is_integer
+from ..models.answers import Continuation
+from ..models.lens import LensChoice
+from ..models.loading import Model, ModelOrName
+from ..models.network import Network
+from ..models.origins import plain_tokenizer
+from ..models.tokens import Encoded, Encoder
+from ..prompts.children import child_of, require_free
+from ..prompts.prompt import Prompt, Prompts, as_prompts, digest
+from ..readout.runs import RunSheet
+from ..readout.vocabulary import TOP
+from ..results.schema import Array
+from ..work.tasks import Task
+from .keeping import Keep, Keeping, prepare_run, run_task_of
+from .running import run_task
+from .session import open_session
+from .settings import ModelOptions, Settings
+
+TokenIds = Tensor | Array | Sequence[int] | Sequence[Sequence[int]]
+NO_ANSWER = -1
+SHOWN = 12  # the tokens, up to its own, that a row's text shows
+UNANSWERED: dict[str, Any] = {"options": (), "choices": (), "ending": "", "first_token": False}
+
+
+def trace_tokens(
+    model: ModelOrName,
+    prompts: Prompts | TokenIds,
+    span: str | None = None,
+    *,
+    edits: Edits = (),
+    keep: Keep = (),
+    lens: LensChoice = "norm",
+    out: str | Path | None = None,
+    top_tokens: int = TOP,
+    **options: Unpack[ModelOptions],
+) -> xr.Dataset:
+    """Read every position in one pass: a run with a row for each, whose open answer is the next token.
+
+    `parent` is the prompt's id, `position` the token's index, `token` its text, and `text` the few tokens up to it.
+    The last row's answer is the first token of the prompt's open answer. Without one it follows the model's top token.
+    Each row is what `trace` gives on that prefix alone, also under `edits`.
+
+    Args:
+        model: A decoder; see `trace`.
+        prompts: Texts or prompts. Or token ids, which are fed as they are: one row, or several without padding.
+        span: Only the positions of this span.
+        **options: These and the other arguments are those of `trace`.
+
+    Example:
+        >>> rows = tlt.trace_tokens(model, "What is the")
+        >>> list(rows.answer.values[-2:])
+        [' the', '']
+    """
+    rows_of_ids, prompts = _as_ids_or_prompts(prompts)
+    require_free(prompts, ["token"])
+    edits = as_edits(edits)
+    keeping = Keeping.of(keep, None, top_tokens)
+    settings = Settings.of({**options, "lens": lens, "out": out}, prompts)
+    if settings.position is not None or (rows_of_ids and (settings.chat or settings.eos or settings.bos is not None)):
+        raise TrajectoryError("trace_tokens takes no position=, and adds nothing to token ids. Leave that option out.")
+
+    def build(model: Model) -> Task:
+        net = Network(model, settings.stack)
+        if not net.causal:
+            raise TrajectoryError(f"The tokens of {net.name} also see those after them, so none predicts the next.")
+        encoder = Encoder(net, settings.tokenizer or plain_tokenizer(model), settings)
+        plan = plan_of([edit for edit in edits if edit.changes_text], Scene(net, checked(net), encoder))
+        if rows_of_ids:
+            parents = [_from_ids(encoder, prompt, ids) for prompt, ids in zip(prompts, rows_of_ids, strict=True)]
+            left_out: list[str] = []
+        else:
+            parents, left_out = encoder.encode_all([_open_or_bare(plan.rewrite(prompt)) for prompt in prompts])
+        shares_row = not (edits or net.user_hooks())  # a function could look at the tokens after a position
+        rows = [row for parent in parents for row in _rows(encoder, parent, span, shares_row)]
+        session = open_session(
+            net, [row.prompt for row in rows], settings, edits, tokenise=lambda _: rows, needs_rows=keeping.needs_rows
+        )
+        session = replace(session, left_out=left_out)
+        task = run_task_of(session, keeping, *prepare_run(session, keeping, rows="tokens"), sheet_type=_TokenSheet)
+        return replace(task, outline=replace(task.outline, order=np.arange(len(rows)), cost=np.ones(len(rows))))
+
+    return run_task(model, settings, build)
+
+
+def _as_ids_or_prompts(given: Any) -> tuple[list[Array], list[Prompt]]:
+    if isinstance(given, Tensor | np.ndarray):
+        given = given.tolist()
+    if isinstance(given, Prompt | str | dict) or hasattr(given, "columns") or not isinstance(given, Iterable):
+        return [], as_prompts(given)
+    items = list(given)
+    if not items or isinstance(items[0], Prompt | str):
+        return [], as_prompts(items)
+    rows = [items] if is_integer(items[0]) else [row.tolist() if hasattr(row, "tolist") else row for row in items]
+    if not all(isinstance(row, Sequence) and row and all(map(is_integer, row)) for row in rows):
+        raise TrajectoryError("Token ids must be a list of integers, or several such lists, none of them empty.")
+    return [np.array(row, np.int64) for row in rows], as_prompts([Prompt(f"token ids {digest(row)}") for row in rows])
+
+
+def _from_ids(encoder: Encoder, prompt: Prompt, ids: Array) -> Encoded:
+    size = encoder.net.model.cfg.d_vocab
+    if ids.min() < 0 or ids.max() >= size:
+        raise TrajectoryError(f"Token ids run from 0 to {size - 1}, but these run from {ids.min()} to {ids.max()}.")
+    if encoder.limit and len(ids) > encoder.limit:
+        raise TrajectoryError(f"A row has {len(ids)} token ids, but the limit is {encoder.limit}. Cut it yourself.")
+    return Encoded(prompt, ids.astype(np.int32), len(ids) - 1, {})
+
+
+def _open_or_bare(prompt: Prompt) -> Prompt:
+    return prompt if prompt.answer_kind == "open" else replace(prompt, answer=None, **UNANSWERED)
+
+
+def _rows(encoder: Encoder, parent: Encoded, span: str | None, shares_row: bool) -> list[Encoded]:
+    decode = encoder.tokenizer.decode
+    ids = parent.ids.tolist()
+    next_tokens = [*ids[1:], parent.continuations[0].targets[0] if parent.continuations else NO_ANSWER]
+    rows = []
+    for position in range(len(ids)) if span is None else parent.span(span):
+        target = next_tokens[position]
+        prompt = child_of(
+            parent.prompt,
+            position,
+            {"token": decode([ids[position]])},
+            text=decode(ids[max(0, position + 1 - SHOWN) : position + 1]),
+            answer="" if target == NO_ANSWER else decode([target]) or f"<{target}>",
+        )
+        prefix = parent.ids[: position + 1]
+        spans = {name: range(tokens.start, min(tokens.stop, position + 1)) for name, tokens in parent.spans.items()}
+        answer = Continuation(parent.ids if shares_row else prefix, (position,), (target,))
+        rows.append(Encoded(prompt, prefix, position, spans, parent.n_cut, (answer,)))
+    return rows
+
+
+class _TokenSheet(RunSheet):
+    """Gives a row without a next token the model's own top token to follow."""
+
+    def consume(self, captured: Captured) -> None:
+        unembedding = self.readout.scorer.lens.unembedding
+        last_outputs = captured.values["output"][self.readout.sites.n_layers - 1]
+        for member, place in zip(captured.members, captured.first_places().tolist(), strict=True):
+            part = self.parts[member]
+            (answer,) = part.encoded.continuations
+            if answer.targets == (NO_ANSWER,):
+                top = int(unembedding.logits(unembedding.features(last_outputs[place][None])).argmax())
+                followed = replace(part.encoded, continuations=(replace(answer, targets=(top,)),))
+                self.parts[member] = part._replace(encoded=followed)
+        super().consume(captured)

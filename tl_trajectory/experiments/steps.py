@@ -1,0 +1,216 @@
+"""`trace_steps`: a row for every cut of a chain of thought."""
+
+from bisect import bisect_right
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Unpack
+
+import xarray as xr
+
+from ..analysis.doubts import readout_warnings
+from ..edits.base import Edits, as_edits, plan_of
+from ..edits.plan import Scene
+from ..engine.selfcheck import checked
+from ..errors import TrajectoryError, check_count, listing, warn
+from ..models.chat import Rendered, thinking_end
+from ..models.lens import LensChoice
+from ..models.loading import Model, ModelOrName
+from ..models.network import Network
+from ..models.origins import plain_tokenizer
+from ..models.tokens import Encoded, Encoder, FixedIds
+from ..prompts.children import child_of, require_free
+from ..prompts.prompt import Prompt, Prompts, as_prompts
+from ..readout.vocabulary import TOP
+from ..results.folder import RunFolder
+from ..results.writer import refuse_foreign
+from ..work.tasks import Task
+from .chains import Chain, Writer, end_ids_of
+from .keeping import Keep, Keeping, prepare_run, run_task_of
+from .running import run_task
+from .session import open_session, require_options
+from .settings import ModelOptions, Settings
+
+CUE = "Answer:"
+OWN_FIELDS = ("step", "n_steps", "sentence")
+
+
+def trace_steps(
+    model: ModelOrName,
+    prompts: Prompts,
+    reasoning: str | Iterable[str] | Mapping[str, str] | None = None,
+    *,
+    cue: str | None = None,
+    opening: str = "",
+    max_new_tokens: int = 256,
+    seed: int | None = None,
+    temperature: float = 1.0,
+    edits: Edits = (),
+    keep: Keep = (),
+    lens: LensChoice = "norm",
+    out: str | Path | None = None,
+    top_tokens: int = TOP,
+    **options: Unpack[ModelOptions],
+) -> xr.Dataset:
+    """Cut a chain of thought after 0, 1, 2, … sentences, close any thinking block, add the cue, and read the answer.
+
+    The result is a run with a row for each cut. `parent` is the prompt's id, `step` counts the sentences out of
+    `n_steps`, and `sentence` is the last of them. The chain is the span ``reasoning``. `summary` says when the
+    answers settle.
+
+    Args:
+        model: See `trace`.
+        prompts: With options or an answer. The chain comes before their span ``cue``, or else after their text.
+        reasoning: One text for each prompt, in order or by id. Without it the model writes each chain, unedited,
+            until it ends its turn or gives the cue itself. With `out`, each is stored at once, and never written twice.
+        cue: What asks for the answer after each cut; by default the prompt's own span ``cue``, or else ``"Answer:"``.
+        opening: Starts every chain, such as ``"Let's think step by step."``. It is in every cut.
+        max_new_tokens: The longest chain that the model writes.
+        seed: Samples the chains; by default they are greedy.
+        temperature: For sampling.
+        **options: These and the other arguments are those of `trace`.
+
+    Example:
+        >>> steps = tlt.trace_steps(model, prompts[0], "It is not A. It is not C.")
+        >>> steps.step.values.tolist()
+        [0, 1, 2]
+    """
+    prompts = as_prompts(prompts)
+    require_options(prompts, "trace_steps")
+    require_free(prompts, OWN_FIELDS)
+    check_count("max_new_tokens", max_new_tokens)
+    check_count("seed", seed, 0)
+    texts = None if reasoning is None else _as_texts(reasoning, prompts)
+    edits = as_edits(edits)
+    keeping = Keeping.of(keep, None, top_tokens)
+    settings = Settings.of({**options, "lens": lens, "out": out}, prompts)
+    _check(settings, texts is None, cue, seed, temperature)
+
+    def build(model: Model) -> Task:
+        net = Network(model, settings.stack)
+        encoder = Encoder(net, settings.tokenizer or plain_tokenizer(model), settings)
+        if net.kind == "encoder" or (texts is None and not net.causal):
+            raise TrajectoryError(f"{net.name} cannot continue a text. Use a decoder, or give T5 its reasoning=.")
+        plan = plan_of([edit for edit in edits if edit.changes_text], Scene(net, checked(net), encoder))
+        questions = [_Question.of(encoder, plan.rewrite(prompt), cue, opening) for prompt in prompts]
+        if texts is None:
+            folder = None if out is None else RunFolder(out).path / "chains"
+            writer = Writer(net, end_ids_of(net, encoder.tokenizer), max_new_tokens, seed, temperature, folder)
+            chains = _written(writer, encoder, questions, settings.progress)
+        else:
+            chains = [Chain(text.strip()) for text in texts]
+        rows = [row for question, chain in zip(questions, chains, strict=True) for row in question.rows(chain)]
+        session = open_session(
+            net, [row.prompt for row in rows], settings, edits, tokenise=lambda _: rows, needs_rows=keeping.needs_rows
+        )
+        how = "given" if texts is not None else "greedy" if seed is None else f"seed {seed}, temperature {temperature}"
+        return run_task_of(session, keeping, *prepare_run(session, keeping, rows="steps", reasoning=how))
+
+    run = run_task(model, settings, build)
+    for note in readout_warnings(run) if lens != "raw" else ():
+        warn(f"{run.attrs['model']}: {note}")
+    return run
+
+
+def _as_texts(reasoning: str | Iterable[str] | Mapping[str, str], prompts: Sequence[Prompt]) -> list[str]:
+    if isinstance(reasoning, Mapping):
+        if missing := [prompt.id for prompt in prompts if prompt.id not in reasoning]:
+            raise TrajectoryError(f"reasoning= has no chain for {listing(missing)}. Map every prompt's id to one.")
+        reasoning = [reasoning[str(prompt.id)] for prompt in prompts]
+    texts = [reasoning] if isinstance(reasoning, str) else list(reasoning)
+    if len(texts) != len(prompts) or not all(isinstance(text, str) for text in texts):
+        raise TrajectoryError(f"reasoning= has {len(texts)} item(s) for {len(prompts)} prompt(s). Give one text each.")
+    return texts
+
+
+def _check(settings: Settings, generates: bool, cue: str | None, seed: int | None, temperature: float) -> None:
+    if cue is not None and not (isinstance(cue, str) and cue.strip()):
+        raise TrajectoryError(f'cue={cue!r} must be a text that asks for the answer, such as "Answer:".')
+    if not temperature > 0 or (temperature != 1 and seed is None) or (seed is not None and not generates):
+        raise TrajectoryError(
+            "seed= and a temperature= above 0 sample the chains that the model writes; both need seed=."
+        )
+    if settings.position is not None or settings.too_long == "skip":
+        raise TrajectoryError('trace_steps reads each cut at its cue, so it takes no position= and no too_long="skip".')
+    if generates and settings.workers and settings.out is None:
+        raise TrajectoryError("Workers share the chains that they write through a folder. Pass out= as well.")
+    if generates and settings.out is not None:
+        refuse_foreign(RunFolder(settings.out))
+
+
+def _written(writer: Writer, encoder: Encoder, questions: Sequence["_Question"], progress: bool) -> list[Chain]:
+    all_ids = writer.write_all([question.start() for question in questions], progress)
+    chains = [
+        Chain.written(encoder.tokenizer, ids, writer.end_ids, question.cue, writer.max_new_tokens)
+        for ids, question in zip(all_ids, questions, strict=True)
+    ]
+    if unfinished := [own.prompt.id for own, chain in zip(questions, chains, strict=True) if chain.is_unfinished]:
+        warn(f"{len(unfinished)} chain(s) stop at max_new_tokens={writer.max_new_tokens}: {listing(unfinished)}.")
+    return chains
+
+
+@dataclass(frozen=True)
+class _Question:
+    """A prompt without its cue, ready for a chain.
+
+    Attributes:
+        asked: The prompt with only that text, and no options.
+        rendered: That, up to where the model writes.
+    """
+
+    encoder: Encoder
+    prompt: Prompt
+    asked: Prompt
+    rendered: Rendered
+    cue: str
+    opening: str
+
+    @classmethod
+    def of(cls, encoder: Encoder, prompt: Prompt, cue: str | None, opening: str) -> "_Question":
+        cue_start = prompt._cue_start()
+        text = prompt.text[:cue_start]
+        if not text.strip():
+            raise TrajectoryError(f"{prompt.name} has no text before its cue, so there is nothing to reason about.")
+        spans = {name: span for name, span in prompt.spans.items() if span[1] <= cue_start and name != "cue"}
+        text = text if text[-1].isspace() else text + "\n"
+        asked = replace(
+            prompt, text=text, spans=spans, options=(), answer=None, choices=(), ending="", first_token=False
+        )
+        rendered = encoder.chat.render(asked) if encoder.chat else Rendered.as_it_is(text)
+        return cls(encoder, prompt, asked, rendered, cue or prompt.text[cue_start:] or CUE, opening)
+
+    def start(self) -> Encoded:
+        """What the model continues."""
+        return self.encoder.encode_rendered(self.asked, replace(self.rendered, text=self.rendered.text + self.opening))
+
+    def rows(self, chain: Chain) -> list[Encoded]:
+        """One for each cut."""
+        cuts = chain.cuts()
+        rows = []
+        for step, cut in enumerate(cuts):
+            sentence = chain.text[cuts[max(0, step - 1)] : cut].strip()
+            rows.append(self._row(chain, cut, dict(zip(OWN_FIELDS, (step, len(cuts) - 1, sentence), strict=True))))
+        return rows
+
+    def _row(self, chain: Chain, cut: int, own_fields: dict[str, int | str]) -> Encoded:
+        chat = self.encoder.chat
+        space = " " if chain.ids is None and cut and self.opening and not self.opening[-1].isspace() else ""
+        reasoning = self.opening + space + chain.text[:cut]
+        before = self.rendered.text
+        end = thinking_end((chat.generation if chat else "") + reasoning)
+        if chat and not end and (not reasoning or chain.ids is None) and not thinking_end(chat.generation):
+            before = before.removesuffix(chat.generation) + chat.answer  # as `trace` opens a written answer
+        joint = end or ("\n" if reasoning and not reasoning.endswith("\n") else "")
+        written = reasoning + joint + self.cue
+        start = len(self.asked.text)
+        spans = dict(self.asked.spans) | ({"reasoning": (start, start + len(reasoning))} if reasoning else {})
+        spans["cue"] = (start + len(reasoning + joint), start + len(written))
+        whole = replace(self.prompt, text=self.asked.text + written, spans=spans)
+        prompt = child_of(whole, int(own_fields["step"]), own_fields)
+        own_part = (len(before), len(before) + len(written), start - len(before))
+        rendered = Rendered(before + written, (self.rendered.parts[0], own_part))
+        if chain.ids is None or not cut:
+            return self.encoder.encode_rendered(prompt, rendered)
+        n_edges = bisect_right(chain.edges, cut)
+        edges = [len(before + self.opening) + edge for edge in chain.edges[:n_edges]]
+        return self.encoder.encode_rendered(prompt, rendered, FixedIds(chain.ids[: n_edges - 1], edges))

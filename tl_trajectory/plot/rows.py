@@ -1,0 +1,102 @@
+"""Figures of runs whose rows are the positions, or the reasoning steps, of their parents."""
+
+import numpy as np
+import xarray as xr
+from matplotlib.axes import Axes
+from matplotlib.ticker import MaxNLocator
+
+from ..analysis.steps import whole_chains
+from ..errors import TrajectoryError, check_choice
+from ..results.selection import require, require_one_setup
+from . import style
+from .style import MARGIN, literal, styled
+from .text import ink
+
+MOST_TOKENS = 40
+SHARES = np.linspace(0, 1, 11)
+
+
+def _rows_of(run: xr.Dataset, rows: str, maker: str) -> xr.Dataset:
+    run = require(run)
+    if run.attrs.get("rows") != rows:
+        raise TrajectoryError(f"This figure draws the result of {maker}.")
+    require_one_setup(run)
+    return run
+
+
+def _one_parent(run: xr.Dataset, parent: str | None) -> xr.Dataset:
+    parents = list(dict.fromkeys(run["parent"].values))
+    parent = parents[0] if parent is None and len(parents) == 1 else parent
+    check_choice("parent", parent, parents)
+    return run.isel(prompt=run["parent"].values == parent)
+
+
+def _visible(token: str) -> str:
+    return literal(token.replace(" ", "·"), 10)
+
+
+@styled
+def token_grid(run: xr.Dataset, parent: str | None = None, *, ax: Axes | None = None) -> Axes:
+    """The logit lens over a text: each layer's top token at each position, shaded by the next token's probability.
+
+    `parent` is the prompt's id, where there are several. A bold token is the one that does come next.
+
+    Example:
+        >>> ax = tlt.plot.token_grid(tlt.trace_tokens(model, "What is the"))
+    """
+    run = _one_parent(_rows_of(run, "tokens", "trace_tokens"), parent)
+    if run.sizes["prompt"] > MOST_TOKENS:
+        raise TrajectoryError(
+            f"{run.sizes['prompt']} tokens do not fit in a figure. Select up to {MOST_TOKENS}, as with "
+            f"run.isel(prompt=slice(-{MOST_TOKENS}, None))."
+        )
+    followed = np.where(run["answer"].values != "", run["answer"].values, run["final_token"].values)
+    leads = run["answer_rank"].values.T == 0
+    top = np.where(leads, followed, run["competitor"].values.T)
+    probability = np.exp(run["answer_log_probability"].values.T)
+    n_layers, n_tokens = top.shape
+    ax = style.axes(ax, (2.0 + 0.68 * n_tokens, 1.5 + 0.2 * n_layers))
+    image = ax.imshow(probability, aspect="auto", origin="lower", interpolation="nearest", cmap="Blues", vmin=0, vmax=1)
+    for (layer, column), token in np.ndenumerate(top):
+        color = ink(image.to_rgba(probability[layer, column]))
+        weight = "bold" if leads[layer, column] and run["answer"].values[column] else "normal"
+        ax.text(column, layer, _visible(token), ha="center", va="center", fontsize=6.5, color=color, weight=weight)
+    ax.set_xticks(range(n_tokens), map(_visible, run["token"].values), fontsize=7.5)
+    above = ax.secondary_xaxis("top", xlabel="Next token")
+    above.set_xticks(range(n_tokens), [_visible(token) or "?" for token in run["answer"].values], fontsize=7.5)
+    ax.yaxis.set_major_locator(MaxNLocator(16, integer=True))
+    ax.set(xlabel="Token", ylabel="Layer")
+    style.colorbar(image, ax, [ax], "Probability of the next token")
+    return ax
+
+
+@styled
+def steps(run: xr.Dataset, parent: str | None = None, *, ax: Axes | None = None) -> Axes:
+    """The margin by reasoning step and layer: of one prompt, or its mean over all chains by the share that is read.
+
+    Example:
+        >>> ax = tlt.plot.steps(tlt.trace_steps(model, prompts[0], "It is not A. It is not C."))
+    """
+    run = _rows_of(run, "steps", "trace_steps")
+    if parent is not None or len(set(run["parent"].values)) == 1:
+        run = _one_parent(run, parent).sortby("step")
+        margin = run["margin"].values
+        pairs = zip(run["step"].values, run["sentence"].values, strict=True)
+        labels = [f"{literal(sentence, 36) or '(no reasoning)'}  {step}" for step, sentence in pairs]
+        names = ("Sentences read", MARGIN, literal(run["parent"].values[0]))
+    else:
+        chains = whole_chains(run)
+        if not chains:
+            raise TrajectoryError("No prompt has all of its steps. Select parents, not steps.")
+        nearest = [rows[np.round(SHARES * (len(rows) - 1)).astype(int)] for rows in chains]
+        margin = run["margin"].values[nearest].mean(0)
+        labels = [f"{share:.0%}" for share in SHARES]
+        names = ("Share of the chain read", f"Mean {MARGIN.lower()}", f"{len(chains)} chains")
+    ax = style.axes(ax, (4.8 + 0.06 * max(map(len, labels)), 1.6 + 0.19 * min(len(labels), 40)))
+    image = ax.imshow(margin, aspect="auto", interpolation="nearest", **style.about_zero(margin))
+    stride = -(-len(labels) // 40)
+    ax.set_yticks(range(0, len(labels), stride), labels[::stride], fontsize=8)
+    ax.xaxis.set_major_locator(MaxNLocator(10, integer=True))
+    ax.set(xlabel="Layer", ylabel=names[0], title=names[2])
+    style.colorbar(image, ax, [ax], names[1])
+    return ax

@@ -1,0 +1,25 @@
+"""Prompts that are rows of another: one for each of its positions, or for each cut of its chain of thought."""
+
+import copy
+from collections.abc import Iterable
+from typing import Any
+
+from ..errors import TrajectoryError, listing
+from .prompt import FrozenDict, Prompt
+
+
+def child_of(parent: Prompt, number: int, own_fields: dict[str, Any], **changes: Any) -> Prompt:
+    """A changed copy, unchecked: one token, unlike a user's text, may be blank. `own_fields` join its metadata."""
+    child = copy.copy(parent)
+    meta = FrozenDict({"parent": parent.id, **own_fields, **parent.meta})
+    for name, value in {"id": f"{parent.id}/{number}", "meta": meta, **changes}.items():
+        object.__setattr__(child, name, value)
+    return child
+
+
+def require_free(prompts: Iterable[Prompt], names: Iterable[str]) -> None:
+    """Refuse metadata fields that have the names of a row's own."""
+    if taken := {"parent", *names}.intersection(name for prompt in prompts for name in prompt.meta):
+        raise TrajectoryError(
+            f"Each row gets the field {listing(sorted(taken))}, which the prompts have. Rename theirs."
+        )
