@@ -3,17 +3,19 @@
 import doctest
 import inspect
 import re
+from functools import partial
 from pathlib import Path
 
 import pytest
 
 import tl_trajectory as tlt
+from tl_trajectory.analysis import catalog
 
 ROOT = Path(__file__).parents[1]
 PUBLIC = {f"{m.__name__}.{name}": getattr(m, name) for m in (tlt, tlt.plot) for name in m.__all__}
 PUBLIC = {name: item for name, item in PUBLIC.items() if callable(item) and not name.endswith(("Error", "Warning"))}
 PUBLIC["Edit.hooks"] = tlt.SkipBlocks.hooks
-PUBLIC |= {f"Prompt.{name}": getattr(tlt.Prompt, name) for name in ("replace_text", "insert_text")}
+PUBLIC |= {f"Prompt.{name}": getattr(tlt.Prompt, name) for name in "replace_text insert_text cloze chat compact with_examples".split()}
 PAGES = [
     page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if "```python" in page.read_text("utf-8")
 ]
@@ -36,6 +38,7 @@ def test_docstring_examples(name, names):
 def test_manual_examples(page, names, model, monkeypatch):
     """Each page runs from top to bottom, with a tiny model in place of any that it names."""
     monkeypatch.setattr(tlt, "load_model", lambda *args, **kwargs: model)
+    monkeypatch.setattr(catalog, "kinds", partial(lambda known: known, dict(catalog.kinds())))  # a page may add one
     for block in re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL):
         exec(compile(block, str(page), "exec"), names)
 
