@@ -55,7 +55,7 @@ def test_open_answers_from_a_column():
 
 
 def test_patch_sweep(call, model):
-    flags = "--option choices --score-by texts --source-column clean --component attention --over head"
+    flags = "--option choices --score-by texts --paired-column clean --component attention --over head"
     grid, figures = call("patch-sweep", f"{flags} --method gradient")
     prompts = [tlt.Prompt.cloze(row["question"], row["choices"], row["answer"]) for row in ROWS]
     arguments = dict(sources=[row["clean"] for row in ROWS], over="head")

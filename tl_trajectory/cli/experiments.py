@@ -106,8 +106,7 @@ def _receivers(ctx: Any, param: Any, texts: tuple[str, ...]) -> Any:
 @click.option(
     "--component", required=True, help="residual, residual_pre, attention, mlp, query, key, value, pattern, …"
 )
-@click.option("--source-column", help="The column that holds each prompt's source text.")
-@click.option("--sources", help="Or: zeros, mean (over the prompts), or a file of sources in the prompts' order.")
+@click.option("--sources", help="zeros, mean, or a file in the prompts' order; by default the --paired-column.")
 @click.option("--over", default="position", type=click.Choice(["position", "span", "head", "layer"]), show_default=True)
 @click.option("--method", default="exact", type=click.Choice(["exact", "gradient"]), show_default=True)
 @click.option("--layers", callback=flags.integers, help="Such as 16-19; by default all.")
@@ -120,17 +119,15 @@ def _receivers(ctx: Any, param: Any, texts: tuple[str, ...]) -> Any:
 @click.option("--audit", default=20, show_default=True, help="Exact cells for each prompt, with --method gradient.")
 @click.option("--noise", help="Add noise to this span. Without sources, this is causal tracing.")
 @flags.by
-def patch_sweep(
-    source_column: str | None, sources: Any, over: Any, noise: str | None, by: tuple[str, ...], **given: Any
-) -> None:
+def patch_sweep(sources: Any, over: Any, noise: str | None, by: tuple[str, ...], **given: Any) -> None:
     """Patch each cell of a map from a source, and see what restores the answer."""
+    if not (sources or given["paired_with"] or noise):
+        raise click.UsageError("Pass --paired-column or --sources.")
     model, prompts, options = flags.work_of(given)
-    if (source_column and sources) or not (source_column or sources or noise):
-        raise click.UsageError("Pass either --source-column or --sources.")
-    if source_column:
-        sources = _field(prompts, source_column)
-    elif sources not in ("zeros", "mean"):
-        sources = prompts if sources is None else tlt.read_prompts(sources)
+    if sources is None:
+        sources = "paired" if given["paired_with"] else prompts
+    elif sources not in ("zeros", "mean", "paired"):
+        sources = flags.work_of(given | {"data": sources, "paired_with": None})[1]
     options |= {
         "over": None if over == "layer" else over,
         "edits": [tlt.Noise(noise, seed=given["seed"])] if noise else [],

@@ -74,7 +74,13 @@ loading = together(
 stack = option("--stack", type=_choice("decoder", "encoder"), help="Which stack of an encoder-decoder.")
 reading = together(
     option("--data", required=True, help="A file, a folder, a hub dataset, or sample:questions."),
-    option("--text-column", "text", help="The column of the text or question."),
+    option("--text-column", "text", help="The column of the text or question, a nested a.b, or a text with {column}."),
+    option("--passage-column", "passage", help="The column of a text that comes before it."),
+    option("--messages-column", "messages", help="The column of a conversation."),
+    option("--paired-column", "paired_with", help="The column of a second text, for --sources paired."),
+    option("--labels", help="A file with one answer on each line."),
+    option("--ignore-column", "ignore", multiple=True, help="A column that is rightly no part of the prompt; repeat."),
+    option("--finished/--no-finished", default=None, help="Whether the text lists its choices already."),
     option("--choices-column", "choices", multiple=True, help="The column of the choices; repeat for one each."),
     option("--option", "options", multiple=True, help="A word to read after the text; repeat. Alone: their column."),
     option("--answer-column", "answer", help="The column of the answer."),
@@ -91,6 +97,7 @@ reading = together(
     option("--instruction", help="The template's first line; '' for none."),
     option("--examples", help="A source of few-shot examples."),
     option("--shots", type=int, help="Examples for each prompt; by default 5."),
+    option("--examples-as-turns", is_flag=True, help="Show the examples as earlier turns."),
     option("--bad-rows", type=_choice("error", "drop"), help="By default an error."),
     option("--encoding", help="Of a text file."),
     option("--delimiter", help="Of a text file."),
@@ -142,7 +149,8 @@ source = click.argument("run", type=Path)
 
 LOADING = ("device", "dtype", "revision", "device_map", "trust_remote_code")
 READING = """text choices options answer id answer_format where first limit stratify shuffle_options examples shots
-bad_rows encoding delimiter header sheet config split stream score_by""".split()
+bad_rows encoding delimiter header sheet config split stream score_by passage messages paired_with labels ignore
+finished examples_as_turns""".split()
 
 
 def index_or_name(text: str) -> int | str:

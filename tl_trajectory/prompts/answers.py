@@ -6,9 +6,14 @@ from typing import Any
 
 from ..errors import TrajectoryError
 from .rows import BadRow
+from .template import letters
 
 FORMATS = ("letter", "index0", "index1", "text")
 DECORATED = re.compile(r"[(\[]?\s*(\w+?)(?:\.0)?\s*[)\]]?[.:]?")
+
+
+class Ambiguous(TrajectoryError):  # noqa: N818
+    """The rows that were read do not settle how their answers are meant."""
 
 
 def bare(answer: Any) -> str:
@@ -23,13 +28,16 @@ def letter_index(answer: Any) -> int | None:
     return ord(text) - ord("a") if len(text) == 1 and "a" <= text <= "z" else None
 
 
-def readings(answer: str, choices: Sequence[str]) -> dict[str, int]:
+def readings(answer: str, choices: Sequence[str], labels: Sequence[str] = ()) -> dict[str, int]:
     """The option that the answer means under each format in which it is valid."""
     number = int(text) if (text := bare(answer)).isdecimal() and len(text) < 6 else None
     matches = [i for i, choice in enumerate(choices) if choice.strip() == answer.strip()]
     matches = matches or [i for i, choice in enumerate(choices) if choice.strip().lower() == answer.strip().lower()]
+    own_letters = [label.lower() for label in letters(len(choices))]
+    own_labels = [bare(label) for label in labels]
     found = {
-        "letter": letter_index(answer),
+        "label": own_labels.index(text) if text in own_labels else None,
+        "letter": own_letters.index(text) if text in own_letters else None,
         "index0": number,
         "index1": None if number is None else number - 1,
         "text": matches[0] if len(matches) == 1 else None,
@@ -40,12 +48,19 @@ def readings(answer: str, choices: Sequence[str]) -> dict[str, int]:
 def formats_of(all_readings: Sequence[dict[str, int]], source: str) -> tuple[str, ...]:
     """The formats in which a whole column is read, the first that fits a row being used."""
     counts = {name: sum(name in found for found in all_readings) for name in FORMATS}
+    n_labels = sum("label" in found for found in all_readings)
+    if 2 * n_labels >= len(all_readings) > 0 and n_labels >= counts["text"]:
+        return "label", "letter", "text"
     leaders = [name for name in FORMATS if counts[name] == max(counts.values())]
     if counts["letter"] == len(all_readings) or not any(counts.values()):
         return ("letter",)
+    if {"letter", "text"} <= set(leaders) and any(
+        len({found.get("letter"), found.get("text")} - {None}) > 1 for found in all_readings
+    ):
+        raise Ambiguous(f"The answers in {source} could be letters or the options' texts. Pass answer_format=.")
     if "letter" not in leaders and any(len({found.get(name) for name in leaders}) > 1 for found in all_readings):
         meanings = {"index0": "count from 0", "index1": "count from 1", "text": "be the options' texts"}
-        raise TrajectoryError(
+        raise Ambiguous(
             f"The answers in {source} could {' or '.join(meanings[name] for name in leaders)}. "
             f"Settle it with {' or '.join(f'answer_format={name!r}' for name in leaders)}."
         )
@@ -58,14 +73,14 @@ def formats_of(all_readings: Sequence[dict[str, int]], source: str) -> tuple[str
                 "Pass answer_format='index0' or 'index1' to have the bad rows named."
             )
         return leaders[0], "letter"
-    return "letter", "text"
+    return ("letter", "text") if leaders[0] == "letter" else ("text", "letter")
 
 
 def resolve(answer: str, found: dict[str, int], formats: Sequence[str], n_choices: int) -> int:
     """One row's answer as an index."""
-    meant = {found[name] for name in formats if name in found}
-    if len(meant) > 1:
-        raise BadRow(f"the answer {answer!r} is one option's letter and another's text; pass answer_format=")
-    if not meant:
-        raise BadRow(f"the answer {answer!r} is not exactly one of its {n_choices} options")
-    return meant.pop()
+    for name in formats:
+        if name in found:
+            return found[name]
+    if formats[0] == "label":
+        raise BadRow(f"its key {answer!r} is none of its labels; if the keys are no labels, pass answer_format=")
+    raise BadRow(f"the answer {answer!r} is not exactly one of its {n_choices} options")

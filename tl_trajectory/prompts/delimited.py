@@ -1,6 +1,5 @@
-"""Text files and sheets as people save them: encodings, delimiters, title rows and headers."""
+"""Text files and sheets as people save them: delimiters, title rows and headers."""
 
-import codecs
 import csv
 import io
 import re
@@ -15,37 +14,6 @@ from .template import letters
 
 # A record's first line, and its cells.
 Line = tuple[int, Sequence[Any]]
-BOMS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF8: "utf-8",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
-
-
-def decode(content: bytes, name: str, encoding: str | None) -> str:
-    """A file's text, with line ends as ``\\n``."""
-    encoding = encoding or next((codec for bom, codec in BOMS.items() if content.startswith(bom)), None)
-    start = content[:4096]
-    if encoding is None and start.count(0) > len(start) // 8:
-        encoding = "utf-16-le" if start[1::2].count(0) > start[::2].count(0) else "utf-16-be"
-    try:
-        try:
-            text = content.decode(encoding or "utf-8")
-        except UnicodeDecodeError:
-            # Valid multi-byte characters beside invalid ones mean damaged UTF-8, not another encoding.
-            if encoding or not content.decode("utf-8", "ignore").isascii():
-                raise
-            text = content.decode("cp1252")
-            warn(f"{name} is not UTF-8, so it is read as Windows-1252. If it is something else, pass encoding=.")
-    except UnicodeDecodeError as error:
-        line = content.count(b"\n", 0, error.start) + 1
-        raise TrajectoryError(f"{name}, line {line}: not valid {error.encoding}. Mend it, or pass encoding=.") from None
-    except LookupError:
-        raise TrajectoryError(f"encoding={encoding!r} is not known.") from None
-    text = text.lstrip("\ufeff")
-    return re.sub(r"\r+\n", "\n", text) if "\n" in text else text.replace("\r", "\n")
 
 
 def _parse(text: str, delimiter: str, name: str) -> Iterator[Line]:

@@ -281,6 +281,7 @@ class Prompt:
         template: Template | None = None,
         examples: Sequence["Prompt"] = (),
         labels: Sequence[str] | None = None,
+        passage: str = "",
     ) -> "Prompt":
         """Write out a question, with the spans ``instruction``, ``question``, ``option_A`` … and ``cue``.
 
@@ -293,6 +294,7 @@ class Prompt:
             template: The wording; by default ``Template()``.
             examples: Answered prompts to show first (few-shot). They form the span ``examples``.
             labels: The options' labels; by default A, B, C, …
+            passage: Shown before the question, as the span ``passage``.
 
         Example:
             >>> prompt = tlt.Prompt.multiple_choice("2 + 2?", ["3", "4"], 1)
@@ -313,9 +315,10 @@ class Prompt:
         meta = meta or {}
         texts = [str(choice) for choice in choices]
         shots = [example._as_example() for example in examples]
-        text, spans = template.render(question, dict(zip(labels, texts, strict=True)), shots, meta.get("subject"))
+        listed = dict(zip(labels, texts, strict=True))
+        text, spans = template.render(question, listed, shots, meta.get("subject"), passage)
         prompt = cls(text, labels, _label(name, answer, labels), id, spans, meta, template=template)
-        return prompt._with_content(digest(question, texts))
+        return prompt._with_content(digest(question, texts, *([passage] if passage else [])))
 
     @classmethod
     def cloze(

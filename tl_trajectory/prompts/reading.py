@@ -1,33 +1,49 @@
 """`read_prompts`."""
 
-from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from itertools import chain, islice
+import warnings
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
 
 from ..errors import TrajectoryError, check_choice, check_count, check_flags, listing, warn
-from .answers import FORMATS, formats_of, readings, resolve
-from .layouts import TEXT, Columns, Item
+from .answers import FORMATS, Ambiguous
+from .columns import Columns, ScoreBy
+from .fields import Field, columns_in
+from .items import Item
+from .layouts import header_names
+from .losses import warn_of_doubtful_rows
 from .prompt import Prompt, digest
-from .rows import BadRow, Table, field_name
-from .selection import Where, examples_for, passes, sample
-from .sources import Opener
+from .rows import field_name
+from .selection import Where, examples_for, sample
+from .sources import Opener, read_labels
+from .spans import rotate_options
+from .tables import TableReader
 from .template import Template
+from .wording import Wording
+
+LOOKAHEAD = 200  # rows that are read in any case, since they settle how a column is meant
 
 
 def read_prompts(
     source: Any,
     *,
-    text: str | None = None,
-    choices: str | Sequence[str] | None = None,
-    options: str | Sequence[str] | None = None,
-    answer: str | None = None,
-    id: str | None = None,
-    answer_format: str | None = None,
-    score_by: Literal["letters", "texts", "open"] = "letters",
+    text: Field | Sequence[str] | None = None,
+    passage: Field | None = None,
+    choices: Field | Sequence[Field] | None = None,
+    options: Field | Sequence[Field] | None = None,
+    answer: Field | None = None,
+    labels: str | Path | Iterable[Any] | None = None,
+    id: Field | None = None,
+    messages: Field | None = None,
+    paired_with: Field | None = None,
+    ignore: str | Sequence[str] = (),
+    answer_format: Literal["letter", "index0", "index1", "text"] | None = None,
+    score_by: ScoreBy | None = None,
+    finished: bool | None = None,
     where: Where = None,
     first: int | None = None,
     limit: int | None = None,
@@ -37,7 +53,8 @@ def read_prompts(
     template: Template | None = None,
     examples: Any = None,
     shots: int = 5,
-    bad_rows: str = "error",
+    examples_as_turns: bool = False,
+    bad_rows: Literal["error", "drop"] = "error",
     encoding: str | None = None,
     delimiter: str | None = None,
     header: bool | None = None,
@@ -48,14 +65,21 @@ def read_prompts(
 ) -> list[Prompt]:
     """Read prompts from a file, a folder, a DataFrame, a `datasets` object, records or a hub name.
 
-    The usual layouts are recognised. Columns that are not used become metadata, named in lower case.
+    Published layouts are recognised. Columns that are not used become metadata, named in lower case. In place of a
+    column's name you may give a nested field such as ``"a.b"``, a text with ``{column}``, or a function of the row.
 
     Args:
         source: Files may be CSV, TSV, JSON, JSONL, Parquet, xlsx or plain lines.
-        text: The column of the text or question.
+        text: The column of the text or question; or several, which each give a line.
+        passage: The column of a text that comes before it, as the span ``passage``.
         choices: The column that lists the options' texts, or one column for each.
-        options: Words to read after the text as it is, such as ``["yes", "no"]``, or their column.
-        answer: The column of the answer.
+        options: Words to read after the text as it is, such as ``["yes", "no"]``; or their column, or one for each.
+        answer: The column of the answer, which may be one of the options' columns. Without options, an open answer.
+        labels: In its place, the answers in the rows' order, or a file with one on each line.
+        messages: The column of a conversation. A last turn of the assistant's is held back as the answer.
+        paired_with: The column of a second text, such as the clean one, for ``patch_sweep(sources="paired")``.
+        ignore: Columns that are rightly no part of the prompt, and so get no warning.
+        finished: Whether the text lists its choices already, and is fed as it is. By default, if most rows' texts do.
         id: The column of ids. Without one, an id is a hash of the row's content.
         answer_format: ``"letter"``, ``"index0"``, ``"index1"`` or ``"text"``, where the data leaves it open.
         score_by: ``"letters"`` lists a question's choices and reads their labels. ``"texts"`` scores each choice whole,
@@ -69,6 +93,7 @@ def read_prompts(
         template: The wording of multiple-choice prompts.
         examples: Answered prompts, or a source of them, for few-shot prompts; matched by ``subject``.
         shots: How many examples each prompt gets.
+        examples_as_turns: Shows them as earlier turns of a conversation.
         bad_rows: ``"drop"`` leaves out unusable rows, with a warning that counts and names them.
         encoding: Of a text file, if it is not recognised.
         delimiter: Of a text file, if it is not recognised.
@@ -84,21 +109,78 @@ def read_prompts(
         [('B', {'level': 'easy'})]
     """
     check_flags(shuffle_options=shuffle_options, header=header, stream=stream)
+    check_flags(finished=finished, examples_as_turns=examples_as_turns)
     check_choice("bad_rows", bad_rows, ("error", "drop"))
     check_choice("answer_format", answer_format, (None, *FORMATS))
-    check_choice("score_by", score_by, ("letters", "texts", "open"))
-    if score_by != "letters" and template:
-        raise TrajectoryError(f"A template words a list of choices, which score_by={score_by!r} does not show.")
+    check_choice("score_by", score_by, (None, "letters", "texts", "open"))
     for name, count in (("first", first), ("limit", limit), ("shots", shots)):
         check_count(name, count)
     if choices is not None and options is not None:
         raise TrajectoryError("Pass choices= for multiple-choice questions, or options= for words, but not both.")
+    if (labels is not None and answer is not None) or (messages is not None and (text or passage or paired_with)):
+        raise TrajectoryError("labels= stands in the place of answer=, and messages= in that of the texts. Pass one.")
     if stratify and limit is None:
         raise TrajectoryError("stratify= shapes a sample. Pass its size as limit=.")
-    opener = Opener([field_name(text)] if text else TEXT, encoding, delimiter, header, sheet, config, split, stream)
-    reader = _Reader(
-        Columns(text, choices, options, answer, id, answer_format, score_by == "open"), where, bad_rows == "drop"
+    if not (text is None or isinstance(text, str) or callable(text)):
+        text = "\n".join(f"{{{name}}}" for name in text)
+    ignored = tuple(map(field_name, [ignore] if isinstance(ignore, str) else ignore))
+    columns = Columns(
+        text, passage, choices, options, answer, id, messages, paired_with, answer_format, score_by, finished
     )
+    columns = replace(columns, accounted=ignored)
+    named = [*columns_in(text, ()), field_name(text)] if isinstance(text, str) else header_names()
+    opener = Opener(named, encoding, delimiter, header, sheet, config, split, stream)
+    own_labels = read_labels(labels) if isinstance(labels, str | Path) else None if labels is None else list(labels)
+    reader, items = _items(source, opener, TableReader(columns, where, bad_rows == "drop", own_labels), first, limit)
+    items = items[:first] if limit is None else sample(items[:first], limit, seed, stratify)
+    if (
+        isinstance(examples, Sequence)
+        and not isinstance(examples, str)
+        and all(isinstance(e, Prompt) for e in examples)
+    ):
+        pool = [_rotated(example, seed) if shuffle_options else example for example in examples]
+    elif examples is not None:
+        same = ("text", "passage", "choices", "options", "answer", "messages", "answer_format", "score_by", "finished")
+        arguments: dict[str, Any] = {name: getattr(columns, name) for name in same} | {"ignore": ignored}
+        pool = read_prompts(examples, template=template, shuffle_options=shuffle_options, seed=seed, **arguments)
+    else:
+        pool = []
+    wording = Wording(template, shuffle_options, examples_as_turns)
+    kept = []
+    for item in items:
+        if shuffle_options:
+            _shuffle(item, seed)
+        prompt = None
+        with reader.guard(item.place, item.id):
+            prompt = wording.prompt(item)
+        if prompt is not None:
+            kept.append((item, wording.prompt(item, examples_for(item, prompt, pool, shots)) if pool else prompt))
+    if reader.dropped:
+        warn(f"{len(reader.dropped)} bad row(s) are dropped: {listing(reader.dropped, 5)}.")
+    if not kept:
+        raise TrajectoryError("No prompts are left. Check the source and any where= filter.")
+    prompts = [prompt for _, prompt in kept]
+    warn_of_doubtful_rows([item for item, _ in kept], prompts)
+    return prompts
+
+
+def _items(
+    source: Any, opener: Opener, reader: TableReader, first: int | None, limit: int | None
+) -> tuple[TableReader, list[Item]]:
+    """The items, and the reader that counted their bad rows. With `first`, the start of a file is tried alone."""
+    if first is not None and reader.where is None and isinstance(source, str | Path) and Path(source).exists():
+        trial = TableReader(reader.columns, None, reader.drop, reader.labels)
+        with warnings.catch_warnings(record=True, action="always") as told, suppress(Ambiguous):
+            items: list[Item] = []
+            items = _read(source, replace(opener, n_rows=max(first, LOOKAHEAD)), trial, first, limit)
+        if len(items) >= first:
+            for warning in told:
+                warn(str(warning.message))
+            return trial, items
+    return reader, _read(source, opener, reader, first, limit)
+
+
+def _read(source: Any, opener: Opener, reader: TableReader, first: int | None, limit: int | None) -> list[Item]:
     items: list[Item] = []
     for table in opener.tables(source):
         if table.is_stream and first is None and limit is not None:
@@ -106,130 +188,23 @@ def read_prompts(
                 f"Only the first {limit} rows of the stream are read, which is no sample. Pass a larger first= as well."
             )
         items += reader.items(table, (first or limit) if table.is_stream else None)
-    items = items[:first] if limit is None else sample(items[:first], limit, seed, stratify)
-    if examples is not None and not (isinstance(examples, Sequence) and all(isinstance(e, Prompt) for e in examples)):
-        columns: dict[str, Any] = {"text": text, "choices": choices, "answer": answer, "answer_format": answer_format}
-        examples = read_prompts(examples, template=template, score_by=score_by, **columns)
-    prompts = []
-    for item in items:
-        if score_by != "letters":
-            if shuffle_options:
-                _shuffle(item, seed)
-            with reader.guard(item.place, item.id):
-                prompt = _by_text(item, score_by == "open", is_question=options is None and bool(item.choices))
-                prompts.append(prompt.with_examples(examples_for(item, examples, shots, prompt) if examples else []))
-            continue
-        if options is not None or not item.choices:
-            if template or examples or shuffle_options:
-                raise TrajectoryError(f"{item.place} has no choices, so it takes no template, examples or shuffling.")
-            with reader.guard(item.place, item.id):
-                label = None if item.index is None else item.choices[item.index]
-                prompts.append(Prompt(item.text, item.choices, label, item.id, meta=item.meta))
-            continue
-        shown = examples_for(item, examples, shots) if examples else []
-        if shuffle_options:
-            _shuffle(item, seed)
-        with reader.guard(item.place, item.id):
-            parts: dict[str, Any] = {"id": item.id, "meta": item.meta, "template": template, "examples": shown}
-            prompts.append(Prompt.multiple_choice(item.text, item.choices, item.index, **parts))
-    _report(prompts, items, reader.dropped)
-    return prompts
+        if not table.is_whole or (first is not None and len(items) >= first):
+            break
+    return items
 
 
-class _Reader:
-    """Turns tables into items with unique ids, and keeps count of bad rows."""
-
-    def __init__(self, columns: Columns, where: Where, drop: bool) -> None:
-        self.columns, self.where, self.drop = columns, where, drop
-        self.dropped: list[str] = []
-        self.ids: Counter[str] = Counter()
-
-    @contextmanager
-    def guard(self, place: str, id: object = None) -> Iterator[None]:
-        """Name the row behind an error, or drop it."""
-        try:
-            yield
-        except TrajectoryError as error:
-            message = f"{place}{'' if id is None else f' (id {id})'}: {str(error).rstrip('.')}"
-            if not self.drop:
-                raise BadRow(f'{message}. Mend the row, or pass bad_rows="drop" (--bad-rows drop).') from None
-            self.dropped.append(message)
-
-    def items(self, table: Table, most: int | None) -> list[Item]:
-        """A table's rows that pass the filter, with their answers understood."""
-        items = list(islice(self._parsed(table), most))
-        open_ = {
-            i: readings(item.answer, item.choices) for i, item in enumerate(items) if item.answer and item.index is None
-        }
-        given = self.columns.answer_format
-        formats = (given,) if given else formats_of(list(open_.values()), table.name)
-        for i, found in open_.items():
-            with self.guard(items[i].place, items[i].id):
-                items[i].index = resolve(str(items[i].answer), found, formats, len(items[i].choices))
-        usable = (item for item in items if item.answer is None or item.index is not None)
-        return [item for item in usable if table.is_stream or passes(item, self.where)]
-
-    def _parsed(self, table: Table) -> Iterator[Item]:
-        rows = iter(table.rows)
-        start = list(islice(rows, 1 if table.is_stream else None))
-        columns = self.columns.recognised(start, table) if any(row.values for row in start) else self.columns
-        for row in chain(start, rows):
-            item = None
-            with self.guard(row.place, row.values.get(str(columns.id))):
-                item = columns.item(row, table)
-            if item is None:
-                continue
-            # Ids are given before any filter or sample, so that they do not depend on those.
-            base = item.id or digest(item.text, item.choices)[:12]
-            if self.ids[base] and item.id:
-                item.notes.append("repeat an earlier row's id, and so get a suffix")
-            self.ids[base] += 1
-            item.id = base if self.ids[base] == 1 else f"{base}-{self.ids[base]}"
-            while item.id != base and self.ids[item.id]:
-                item.id += "+"
-            self.ids[item.id] += item.id != base
-            if not table.is_stream or passes(item, self.where):
-                yield item
-
-
-def _by_text(item: Item, is_open: bool, is_question: bool) -> Prompt:
-    """A prompt whose answers are scored as texts."""
-    question = f"Question: {item.text}\n"
-    text = f"{question}Answer:" if is_question else item.text
-    spans = {"question": (0, len(question)), "cue": (len(question), len(text))} if is_question else {}
-    if not is_open:
-        return Prompt.cloze(text, item.choices, item.index, id=item.id, spans=spans, meta=item.meta)
-    answer = item.open_answer if item.index is None else item.choices[item.index]
-    if answer is None:
-        raise TrajectoryError("it has no answer, so it has no open answer to follow")
-    return Prompt(text, answer=answer, id=item.id, spans=spans, meta=item.meta)
+def _order(id: object, size: int, seed: int) -> list[int]:
+    return np.random.default_rng([seed, int(digest(id), 16)]).permutation(size).tolist()
 
 
 def _shuffle(item: Item, seed: int) -> None:
-    order = np.random.default_rng([seed, int(digest(item.id), 16)]).permutation(len(item.choices)).tolist()
-    item.choices = [item.choices[i] for i in order]
+    order = _order(item.id, len(item.choices), seed)
+    item.choices = [item.choices[place] for place in order]
     item.index = None if item.index is None else order.index(item.index)
 
 
-def _report(prompts: list[Prompt], items: list[Item], dropped: list[str]) -> None:
-    """Say all that a user could otherwise miss."""
-    if dropped:
-        warn(f"{len(dropped)} bad row(s) are dropped: {listing(dropped, 5)}.")
-    if not prompts:
-        raise TrajectoryError("No prompts are left. Check the source and any where= filter.")
-    answers = Counter(prompt.answer for prompt in prompts if prompt.answer)
-    notes = defaultdict(list)
-    for item in items:
-        for note in {
-            *item.notes,
-            *(["have no answer"] if answers and item.index is None and not item.open_answer else []),
-        }:
-            notes[note].append(item.place)
-    for note, places in notes.items():
-        warn(f"{len(places)} row(s) {note}: {listing(places, 3)}.")
-    for label, n in answers.most_common(1):
-        if n >= 10 and n >= 0.9 * answers.total() and prompts[0].template:
-            warn(
-                f"The answer is {label} in {n} of {answers.total()} questions, so a liking for that label would pass "
-                "for skill. Pass shuffle_options=True."
-            )
+def _rotated(example: Prompt, seed: int) -> Prompt:
+    """An example that is written out already has its options moved round by a random number of places."""
+    if not any(name.startswith("option_") for name in example.spans):
+        return example
+    return rotate_options(example, _order(example.id or example.text, len(example.options), seed)[0])

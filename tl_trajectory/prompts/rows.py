@@ -50,6 +50,8 @@ class Table:
     Attributes:
         meta: Fields that follow from the file's name.
         class_names: For columns of a `datasets` ClassLabel type, the name of each number.
+        is_whole: False where only the start of a file was read.
+        labels: The answers in a file beside this one, as PIQA's are.
     """
 
     name: str
@@ -57,6 +59,8 @@ class Table:
     meta: Mapping[str, Any]
     class_names: Mapping[str, list[str]]
     is_stream: bool = False
+    is_whole: bool = True
+    labels: list[str] | None = None
 
 
 def field_name(name: object) -> str:

@@ -2,12 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
+from itertools import islice
 from typing import Any
 
 import numpy as np
 
 from ..errors import TrajectoryError, listing, warn
-from .layouts import Item
+from .items import Item
 from .prompt import Prompt
 from .rows import field_name
 
@@ -45,15 +46,22 @@ def sample(items: list[Item], limit: int, seed: int, stratify: str | Sequence[st
     return [items[index] for index in sorted(index for _, _, index in sorted(turns)[:limit])]
 
 
-def examples_for(item: Item, pool: Sequence[Prompt], shots: int, own: Prompt | None = None) -> list[Prompt]:
+def question_of(prompt: Prompt) -> tuple[str, ...]:
+    """What a prompt asks, whatever its instruction and the order of its options."""
+    parts = {name: prompt.text[start:end] for name, (start, end) in prompt.spans.items()}
+    listed = [text[len(name) - len("option_") :] for name, text in parts.items() if name.startswith("option_")]
+    asked = parts.get("passage", "") + parts.get("question", prompt.text)
+    return " ".join(asked.split()), *sorted(text.strip() for text in [*listed, *prompt.choices])
+
+
+def examples_for(item: Item, own: Prompt, pool: Sequence[Prompt], shots: int) -> list[Prompt]:
     """The first `shots` examples, of the row's subject if both have one, without the question itself."""
     subject = item.meta.get("subject")
     same = [example for example in pool if subject is None or example.meta.get("subject", subject) == subject]
     if len(same) < shots:
         raise TrajectoryError(f"There are {len(same)} examples for {item.place}, but shots={shots}.")
-    content = Prompt.multiple_choice(item.text, item.choices)._content if own is None else None
-    others = [one for one in same[: shots + 1] if (one._content != content if own is None else one.text != own.text)]
-    chosen = others[:shots]
+    question = question_of(own)
+    chosen = list(islice((example for example in same if question_of(example) != question), shots))
     if len(chosen) < shots:
-        item.notes.append("are among their own examples, and so have one example fewer")
+        item.notes.append("are among their own examples, and so have fewer examples")
     return chosen

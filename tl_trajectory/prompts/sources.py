@@ -1,19 +1,22 @@
 """From files, folders, frames and datasets to tables of rows."""
 
-import gzip
 import json
 import re
-import zipfile
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from dataclasses import dataclass
-from datetime import date, time, timedelta
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from ..errors import TrajectoryError, listing, warn
-from .delimited import Line, decode, holds_table, rows_of, split_cells
-from .rows import MAX_ROW_CHARACTERS, Formatted, Number, Row, Table, field_name, row_of
+from .content import decode, read_content
+from .delimited import holds_table, rows_of, split_cells
+from .rows import MAX_ROW_CHARACTERS, Number, Row, Table, field_name, row_of
+from .workbooks import parquet_records, sheet_lines
 
+LABELS_BESIDE = "-labels.lst"
+HEAD_BYTES = 1 << 17
+SPARE_ROWS = 25  # for titles, a header, and a last row that may be cut
 SUFFIXES = (".csv", ".tsv", ".txt", ".json", ".jsonl", ".ndjson", ".parquet", ".xlsx")
 NOT_DATA = re.compile(r"readme|licen[cs]e|[.~]", re.IGNORECASE)
 
@@ -30,8 +33,9 @@ class Opener:
     config: str | None
     split: str | None
     stream: bool
+    n_rows: int | None = None  # read no more of a file than these
 
-    def tables(self, source: Any) -> list[Table]:
+    def tables(self, source: Any) -> Iterable[Table]:
         """One table for each file of the source."""
         if isinstance(source, str | Path):
             path = Path(source).expanduser()
@@ -53,43 +57,65 @@ class Opener:
             )
         return [Table("the records", _numbered("record", source), {}, {}, is_stream=not isinstance(source, Collection))]
 
-    def _folder(self, folder: Path) -> list[Table]:
+    def _folder(self, folder: Path) -> Iterator[Table]:
         found = (path for path in sorted(folder.rglob("*")) if path.is_file())
         files = [path for path in found if not any(NOT_DATA.match(part) for part in path.relative_to(folder).parts)]
         data = [path for path in files if _suffix(path) in SUFFIXES]
         if not data:
             raise TrajectoryError(f"{folder} holds no data files. They end in {listing(SUFFIXES)}.")
-        if others := [path.name for path in files if path not in data]:
+        if others := [path.name for path in files if path not in data and not path.name.endswith(LABELS_BESIDE)]:
             warn(f"These files in {folder} are of no known format and are not read: {listing(others)}.")
         if len(parents := dict.fromkeys(path.parent.name for path in data)) > 1:
             warn(f"The prompts come from several folders ({listing(parents)}). The field 'file' tells them apart.")
-        return [self._file(path, {"file": path.relative_to(folder).as_posix()}) for path in data]
+        return (self._file(path, {"file": path.relative_to(folder).as_posix()}) for path in data)
 
     def _file(self, path: Path, meta: dict[str, Any]) -> Table:
         try:
-            rows = list(self._rows(path))
-        except (OSError, EOFError, ValueError, KeyError, zipfile.BadZipFile) as error:
-            raise TrajectoryError(f"Could not read {path}: {error}") from error
+            table = self._table(path)
+        except TrajectoryError:
+            raise
+        except Exception as error:  # gzip, zip, XML and Arrow each report damage in their own ways
+            raise TrajectoryError(
+                f"Could not read {path}, which may be damaged: {error or type(error).__name__}"
+            ) from error
+        rows = list(table.rows)
         if not rows:
             raise TrajectoryError(f"{path} holds no rows.")
-        # MMLU keeps the subject in the file's name alone.
+        # MMLU keeps the subject in the file's name alone, and PIQA its answers in a file beside it.
         named = re.fullmatch(r"(.+)_(?:test|dev|val)\.\w+", path.name)
         if named and any("option_a" in row.values for row in rows):
             meta = {"subject": named[1], **meta}
-        return Table(str(path), rows, meta, {})
+        beside = path.with_name(path.stem + LABELS_BESIDE)
+        has_labels = beside.is_file() and not any("label" in row.values for row in rows)
+        labels = read_labels(beside) if has_labels else None
+        is_whole = table.is_whole and len(rows) <= (self.n_rows or len(rows))
+        return replace(table, rows=rows[: self.n_rows], meta=meta, is_whole=is_whole, labels=labels)
 
-    def _rows(self, path: Path) -> Iterable[Row]:
-        name, suffix = str(path), _suffix(path)
+    def _table(self, path: Path) -> Table:
+        name = str(path)
+        suffix = _suffix(path)
+        spare = self.n_rows and self.n_rows + SPARE_ROWS
         if suffix == ".parquet":
-            import pyarrow.parquet
-
-            return _numbered(f"{name}, row", pyarrow.parquet.read_table(path).to_pylist())
+            records, class_names = parquet_records(path, spare)
+            return Table(name, _numbered(f"{name}, row", records), {}, class_names)
         if suffix == ".xlsx":
-            return rows_of(self._sheet(path), name, self.header, self.text_names)
+            return Table(
+                name, rows_of(sheet_lines(path, self.sheet, spare), name, self.header, self.text_names), {}, {}
+            )
         if suffix not in (*SUFFIXES, ""):
             raise TrajectoryError(f"{path} is of no known format. Save it as one of {listing(SUFFIXES)}.")
-        content = gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()
-        text = decode(content, name, self.encoding)
+        size = spare and HEAD_BYTES
+        while True:
+            content, is_whole = read_content(path, size, has_lines=suffix != ".json")
+            if is_whole:
+                return Table(name, self._rows(decode(content, name, self.encoding), name, suffix), {}, {})
+            with suppress(TrajectoryError):  # the start may end within a quoted cell or a JSON document
+                rows = list(self._rows(decode(content, name, self.encoding), name, suffix))
+                if len(rows) >= (spare or 0):
+                    return Table(name, rows, {}, {}, is_whole=False)
+            size = 4 * (size or 0)
+
+    def _rows(self, text: str, name: str, suffix: str) -> Iterable[Row]:
         if suffix in (".json", ".jsonl", ".ndjson"):
             return _json_rows(text, name)
         lines = [(number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
@@ -98,20 +124,6 @@ class Opener:
             return (row_of(f"{name}, line {number}", line) for number, line in lines)
         cells = split_cells(text, name, self.delimiter, "," if suffix == ".csv" else "\t")
         return rows_of(cells, name, self.header, self.text_names)
-
-    def _sheet(self, path: Path) -> list[Line]:
-        import openpyxl
-
-        book = openpyxl.load_workbook(path, read_only=True, data_only=True)
-        try:
-            used = [s.title for s in book.worksheets if any(v is not None for row in s.values for v in row)]
-            if self.sheet not in used and (self.sheet is not None or len(used) > 1):
-                raise TrajectoryError(f"{path} has the sheets {listing(used)}. Choose one with sheet=.")
-            rows = [[_cell(cell) for cell in row] for row in book[self.sheet or used[0]].iter_rows()] if used else []
-        finally:
-            book.close()
-        width = max(map(len, rows), default=0)
-        return [(number, row + [""] * (width - len(row))) for number, row in enumerate(rows, 1)]
 
     def _from_hub(self, source: str | Path) -> Any:
         path = Path(source).expanduser()
@@ -143,6 +155,15 @@ class Opener:
         return Table(name, rows, {}, names, is_stream=not hasattr(dataset, "__len__"))
 
 
+def read_labels(path: str | Path) -> list[str]:
+    """The lines of a file of answers."""
+    try:
+        content, _ = read_content(Path(path).expanduser(), None, has_lines=True)
+    except OSError as error:
+        raise TrajectoryError(f"Could not read the labels in {path}: {error}") from error
+    return decode(content, path, None).rstrip().split("\n")
+
+
 def _suffix(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
@@ -162,18 +183,6 @@ def _frame(frame: Any) -> Table:
     frame = frame.reset_index() if frame.index.name and frame.index.name not in frame else frame
     records = frame.astype(object).where(frame.notna(), float("nan")).to_dict("records")
     return Table("the table", _numbered("row", records), {}, {})
-
-
-def _cell(cell: Any) -> Any:
-    """A spreadsheet cell as the text that a CSV export would hold, where that can be known."""
-    value = cell.value
-    if value is None or isinstance(value, str):
-        return (value or "").replace("_x000D_", "")
-    if isinstance(value, date | time | timedelta) or cell.number_format not in ("General", "@", "0"):
-        return Formatted(value)
-    return (
-        str(value).upper() if isinstance(value, bool) else f"{value:.15g}" if isinstance(value, float) else str(value)
-    )
 
 
 def _no_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

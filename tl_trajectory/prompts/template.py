@@ -28,7 +28,7 @@ class Template:
     cue: str = "Answer:"
 
     def render(
-        self, question: str, options: dict[str, str], examples: Sequence[str], subject: object
+        self, question: str, options: dict[str, str], examples: Sequence[str], subject: object, passage: str = ""
     ) -> tuple[str, dict[str, tuple[int, int]]]:
         """Return the text and its spans. A span includes its line end, so it deletes cleanly."""
         instruction = self.instruction
@@ -38,6 +38,7 @@ class Template:
         parts = {
             "instruction": instruction and instruction + "\n\n",
             "examples": "".join(example + "\n\n" for example in examples),
+            "passage": passage and passage + "\n",
             "question": self.question + question + "\n",
             **{f"option_{label}": label + self.separator + choice + "\n" for label, choice in options.items()},
             "cue": self.cue,

@@ -24,6 +24,7 @@ from ..settings import Options, Settings
 from .alignment import Align, Alignment
 from .grid import Grid, Over
 from .mapping import Mapper
+from .paired import paired_sources
 from .paths import Paths, Receivers, as_circuits
 from .sources import ABSENT, Mean, Prompted, Zeros
 
@@ -35,7 +36,7 @@ def patch_sweep(
     prompts: Prompts,
     component: Component,
     *,
-    sources: Sources | Literal["zeros", "mean"],
+    sources: Sources | Literal["zeros", "mean", "paired"],
     over: Over | None = "position",
     method: Literal["exact", "gradient"] = "exact",
     layers: Layers | None = None,
@@ -59,7 +60,8 @@ def patch_sweep(
         model: See `trace`.
         prompts: Those that are patched, such as the corrupt ones. They need options or an answer.
         component: See `Ablate`.
-        sources: Prompts, as for `Substitute`, such as the clean ones. Or ``"zeros"``, or ``"mean"``.
+        sources: Prompts, as for `Substitute`, such as the clean ones. Or ``"zeros"``, or ``"mean"``, or
+            ``"paired"`` for the texts that ``read_prompts(paired_with=…)`` gave the prompts.
         over: The map's columns; None patches whole layers. Keys and values have their own heads, which may be fewer.
         method: ``"gradient"`` estimates every cell from one backward pass, and audits some: their true shifts are in
             `exact_shift`, and `audit_correlation` and `audit_error` say how well the estimates agree.
@@ -94,7 +96,7 @@ def patch_sweep(
     kind = sources if isinstance(sources, str) and sources in ("zeros", "mean") else "prompts"
     if reference is not None and kind != "mean":
         raise TrajectoryError('reference= is for sources="mean".')
-    given = as_sources(sources)
+    given = as_sources(paired_sources(prompts) if isinstance(sources, str) and sources == "paired" else sources)
     references = prompts if reference is None else as_prompts(reference)
     circuits = None if receivers is None else as_circuits(receivers)
     if circuits is not None and (component not in SENDERS or method != "exact" or width != 1):

@@ -1,0 +1,109 @@
+"""From tables of rows to items with unique ids, whose answers are understood."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from itertools import chain, islice
+from typing import Any
+
+from ..errors import TrajectoryError
+from .answers import formats_of, resolve
+from .columns import LABELS, Columns, names_of
+from .items import Item, carry_labels, item_of, require_agreement, strip_labels
+from .layouts import with_layout
+from .losses import warn_of_left_out_columns
+from .prompt import digest
+from .rows import BadRow, Row, Table
+from .selection import Where, passes
+
+
+class TableReader:
+    """Reads the tables of one source, and keeps count of bad rows."""
+
+    def __init__(self, columns: Columns, where: Where, drop: bool, labels: Sequence[Any] | None) -> None:
+        self.columns = columns
+        self.where = where
+        self.drop = drop
+        self.labels = labels
+        self.dropped: list[str] = []
+        self.ids: Counter[str] = Counter()
+
+    @contextmanager
+    def guard(self, place: str, id: object = None) -> Iterator[None]:
+        """Name the row behind an error, or drop it."""
+        try:
+            yield
+        except TrajectoryError as error:
+            message = f"{place}{'' if id is None else f' (id {id})'}: {str(error).rstrip('.')}"
+            if not self.drop:
+                raise BadRow(f'{message}. Mend the row, or pass bad_rows="drop" (--bad-rows drop).') from None
+            self.dropped.append(message)
+
+    def items(self, table: Table, most: int | None) -> list[Item]:
+        """A table's rows that pass the filter. What holds for a column is decided by most of its rows."""
+        items = list(islice(self._parsed(table), most))
+        if not items:
+            return []
+        columns = items[0].columns
+        if columns.choices and 2 * sum(carry_labels(item.choices) for item in items) > len(items):
+            for item in (item for item in items if carry_labels(item.choices)):
+                strip_labels(item)
+        if columns.choices and columns.finished is None:
+            columns = replace(columns, finished=2 * sum(item.lists_its_choices() for item in items) > len(items))
+        unread = [item for item in items if item.choices and item.answer and item.index is None]
+        given = columns.answer_format
+        formats = (given,) if given else formats_of([item.readings for item in unread], table.name)
+        usable = []
+        for item in items:
+            item.columns = columns
+            with self.guard(item.place, item.id):
+                if item.choices and item.answer and item.index is None:
+                    item.index = resolve(item.answer, item.readings, formats, len(item.choices))
+                require_agreement(item)
+                usable.append(item)
+        return [item for item in usable if table.is_stream or passes(item, self.where)]
+
+    def _labelled(self, table: Table) -> Iterable[Row]:
+        labels = self.labels or table.labels
+        if labels is None or self.columns.answer is not None:
+            return table.rows
+        rows = list(table.rows)
+        if len(rows) > len(labels) or (len(rows) < len(labels) and table.is_whole):
+            raise TrajectoryError(f"There are {len(labels)} labels for the {len(rows)} rows of {table.name}.")
+        return [replace(row, values={**row.values, LABELS: label}) for row, label in zip(rows, labels, strict=False)]
+
+    def _recognised(self, rows: Sequence[Row], table: Table) -> Columns:
+        readable = [row for row in rows if not row.fault]
+        names = names_of(readable)
+        if not names:
+            return self.columns
+        own = replace(self.columns, answer=LABELS) if LABELS in names else self.columns
+        columns = with_layout(own.checked(names, table), names, readable).completed(names, readable, table)
+        warn_of_left_out_columns(columns, names, readable, table)
+        return columns
+
+    def _parsed(self, table: Table) -> Iterator[Item]:
+        rows = iter(self._labelled(table))
+        start = list(islice(rows, 1 if table.is_stream else None))
+        columns = self._recognised(start, table)
+        for row in chain(start, rows):
+            item = None
+            with self.guard(row.place, row.values.get(str(columns.id))):
+                item = item_of(row, columns, table)
+            if item is not None:
+                self._give_id(item)
+                if not table.is_stream or passes(item, self.where):
+                    yield item
+
+    def _give_id(self, item: Item) -> None:
+        """Ids are given before any filter or sample, so that they do not depend on those."""
+        context = [part for part in (item.passage, item.turns) if part]
+        base = item.id or digest(item.text, item.choices, *context)[:12]
+        if self.ids[base] and item.id:
+            item.notes.append("repeat an earlier row's id, and so get a suffix")
+        self.ids[base] += 1
+        item.id = base if self.ids[base] == 1 else f"{base}-{self.ids[base]}"
+        while item.id != base and self.ids[item.id]:
+            item.id += "+"
+        self.ids[item.id] += item.id != base
