@@ -15,7 +15,10 @@ ROOT = Path(__file__).parents[1]
 PUBLIC = {f"{m.__name__}.{name}": getattr(m, name) for m in (tlt, tlt.plot) for name in m.__all__}
 PUBLIC = {name: item for name, item in PUBLIC.items() if callable(item) and not name.endswith(("Error", "Warning"))}
 PUBLIC["Edit.hooks"] = tlt.SkipBlocks.hooks
-PUBLIC |= {f"Prompt.{name}": getattr(tlt.Prompt, name) for name in "replace_text insert_text cloze chat compact with_examples".split()}
+PUBLIC |= {
+    f"Prompt.{name}": getattr(tlt.Prompt, name)
+    for name in "replace_text insert_text cloze chat compact with_examples".split()
+}
 PAGES = [
     page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if "```python" in page.read_text("utf-8")
 ]

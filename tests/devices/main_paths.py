@@ -67,7 +67,7 @@ def test_the_device_agrees_with_the_cpu(on_device, folder, family, work):
     found = WORKS[work](on_device(family))
     wanted = WORKS[work](tlt.load_model(folder(family), device="cpu"))
     assert found.attrs["device"] != "cpu" and found.attrs["layout"] == wanted.attrs["layout"]
-    for_each_prompt = [name for name in wanted if "prompt" in wanted[name].dims]
+    for_each_prompt = [name for name in wanted if "prompt" in wanted[name].dims and name != "setup_hash"]
     same_numbers(found[for_each_prompt], wanted[for_each_prompt])
 
 

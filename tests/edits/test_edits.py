@@ -4,7 +4,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from oracle import close, first, oracle_of, scores_of, with_first
+from oracle import close, first, first_of, oracle_of, scores_of, with_first
 from tiny import STACKS
 
 import tl_trajectory as tlt
@@ -69,9 +69,7 @@ def test_head_ablation_equals_the_written_patch(load, folder, questions, family,
         return (z,)
 
     run = tlt.trace(load(family), questions, edits=tlt.Ablate("attention", [1], heads=[-2]), stack=stack)
-    close(
-        scores_of(run, prompt), oracle.scores(prompt, pre_hooks=[(oracle.blocks[1].get_submodule(oracle.output), zero)])
-    )
+    close(scores_of(run, prompt), oracle.scores(prompt, pre_hooks=[(first_of(oracle.blocks[1], oracle.output), zero)]))
 
 
 def test_patching_a_span(model, folder):

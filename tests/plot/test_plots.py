@@ -30,7 +30,11 @@ def arguments(model):
     run, one = tlt.trace(model, prompts, keep=("states", "vocabulary", "heads")), prompts[0].id
     geometry, similar = tlt.aggregate(run, by="g", width=1), tlt.similarity(run, by="g", permutations=20)
     effects, by = tlt.span_effects(model, prompts[:4]), {"by": "g"}
+    grid = tlt.patch_sweep(model, prompts[:4], "mlp", sources="zeros", over="span", method="gradient")
     return {
+        **dict.fromkeys(("patch_map", "top_cells", "gradient_audit"), ((grid,), {})),
+        "steps": ((tlt.trace_steps(model, prompts[0], "It costs $x_1$. So."),), {}),
+        "token_grid": ((tlt.trace_tokens(model, "$x_1$ <b>"),), {}),
         **dict.fromkeys(["trajectory", "scores", "top_tokens"], ((run, one), {})),
         **dict.fromkeys(["margins", "state_motion", "regimes"], ((run,), by)),
         **dict.fromkeys(["span_map", "coherence", "baselines", "rotation"], ((geometry,), {})),

@@ -86,7 +86,7 @@ def _table(result: Result, by: By) -> pd.DataFrame:
     kind = kind_of(result)
     if by is None:
         current = restated(result)
-        table = table_over(current, *(dim for dim in kind.rows if dim in current.coords))
+        table = table_over(current, *(dim for dim in kind.rows if dim in current.coords or dim in current.dims))
         if "doubts" in current.attrs:
             table.attrs["caveats"] = table.attrs["warnings"] = json.loads(current.attrs["doubts"])
         return table.sort_values(kind.ranked_by, kind="stable") if kind.ranked_by else table

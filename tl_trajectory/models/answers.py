@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import TrajectoryError
+from ..errors import TrajectoryError, warn
 from ..prompts.prompt import Prompt, joined
 from ..results.schema import Array
 from .network import Network
@@ -56,7 +56,9 @@ def answer_tokens(
 
     def after(earlier: str, n_earlier: int, text: str) -> list[int]:
         tokens = encode(earlier + text)[n_earlier:] if net.causal else encode(text)
-        if not tokens or (tokenizer.unk_token_id in tokens and tokenizer.unk_token not in text):
+        if tokenizer.unk_token_id in tokens and tokenizer.unk_token not in text:
+            warn(f"{prompt.name}: the tokenizer lacks a part of {text!r}, which is scored as {tokenizer.unk_token}.")
+        if not tokens:
             raise TrajectoryError(
                 f"{prompt.name}: this tokenizer has no tokens of its own for the answer {text!r}. Spell it otherwise."
             )
