@@ -44,7 +44,7 @@ from .experiments.trace import trace as trace
 from .models.loading import load_model as load_model
 from .plot.report import report as report
 from .prompts.prompt import Prompt as Prompt
-from .prompts.reading import read_prompts as read_prompts
+from .prompts.readers.reading import read_prompts as read_prompts
 from .prompts.samples import sample_prompts as sample_prompts
 from .prompts.template import Template as Template
 from .results.files import load as load

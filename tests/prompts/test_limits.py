@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 
 import tl_trajectory as tlt
-from tl_trajectory.prompts import content
+from tl_trajectory.prompts.readers import content
 
 ROWS = [{"question": f'Which "{i}"\nis it?', "a": "é", "b": "y", "answer": "AB"[i % 2]} for i in range(20_000)]
 

@@ -45,6 +45,9 @@ def test_ray_equals_one_process_also_when_a_worker_dies(folder, model, prompts, 
         assert Path(marker).exists() and len(list(tmp_path.glob("pid*"))) == 3
         same_numbers(tlt.load(tmp_path / "out"), tlt.trace(model, many, edits=edit))
         same_numbers(tlt.span_effects(model, prompts[:6], workers=1), tlt.span_effects(model, prompts[:6]))
+        patching = dict(sources=tlt.Prompt("Why?"), over="head", positions="decision")
+        grids = (tlt.patch_sweep(model, prompts[:6], "attention", **patching, workers=n) for n in (1, None))
+        same_numbers(*(grid[["shift", "source_margin"]] for grid in grids))
     finally:
         ray.shutdown()
 

@@ -1,5 +1,7 @@
 """What moved the margin: attention, the MLP, or a change of competitor."""
 
+from typing import Literal
+
 import numpy as np
 import xarray as xr
 from sklearn.linear_model import LinearRegression
@@ -54,13 +56,14 @@ def has_terms(run: xr.Dataset) -> bool:
     return "table_term" in run or ("stage_score" in run and bool((run["option_rank"].values >= 0).any(1).all()))
 
 
-def decompose(run: xr.Dataset, method: str = "step") -> xr.DataArray:
+def decompose(run: xr.Dataset, method: Literal["step", "direct"] = "step") -> xr.DataArray:
     """What each component did to the margin, over (prompt, layer, component), in logits.
 
     With ``"step"``, `attention` and `mlp` are the changes of the margin across each sublayer against
     the competitor at the block's output, and `switch` is what changing to that competitor did. Where
-    they apply there are also `cross_attention`, `edit` (what a hook wrote to the stream) and `lens`
-    (the change of a tuned lens's translator). The components add up to `run.drift`.
+    they apply there are also `cross_attention`, `state_space`, `per_layer_input`, `layer_scale`, `edit` (what a hook
+    wrote to the stream) and `lens` (the change of a tuned lens's translator). `attention` is any token mixer.
+    The components add up to `run.drift`.
 
     With ``"direct"``, each is the direct logit attribution of a branch's output, with the final norm
     scale and competitor held fixed. With the embeddings' and biases' share they add up to the final

@@ -165,7 +165,9 @@ def take(flags: Flags, names: Any) -> Flags:
 
 def prompts_of(flags: Flags) -> "list[tlt.Prompt]":
     """Read the prompts, and remove their flags."""
-    data, instruction, given = flags.pop("data"), flags.pop("instruction"), take(flags, READING)
+    data = flags.pop("data")
+    instruction = flags.pop("instruction")
+    given = take(flags, READING)
     given |= {name: given[name][0] for name in ("choices", "options") if len(given.get(name, ())) == 1}
     given["seed"] = flags.pop("seed")
     if instruction is not None:

@@ -11,7 +11,7 @@ import xarray as xr
 from ..errors import TrajectoryError, check_count, listing, refuse_mapping, warn
 from ..models.basis import Basis, basis_of
 from ..models.option_tokens import single_token
-from ..models.sites import block_of
+from ..models.sites import block_of, looks_like_a_hook_point
 from ..readout.heads import OUTSIDE, HeadSplit
 from ..readout.measures import DirectTerms, HookPoint, Measure, Residual, States, TopToken
 from ..readout.runs import Readout, RunSheet
@@ -45,7 +45,7 @@ class Keeping:
         refuse_mapping("keep", keep, "a list of names")
         check_count("top_tokens", top_tokens)
         names = [keep] if isinstance(keep, str) else list(keep)
-        hook_points = sorted({name for name in names if isinstance(name, str) and "hook_" in name})
+        hook_points = sorted({name for name in names if looks_like_a_hook_point(name)})
         if unknown := [name for name in names if name not in (*ENTRIES, *hook_points)]:
             raise TrajectoryError(
                 f"keep={unknown[0]!r} is not known. Use one of {listing(map(repr, ENTRIES))}, or a hook point's name."

@@ -20,6 +20,7 @@ from ..models.loading import Model
 from ..models.network import Network
 from ..models.option_tokens import token_groups, warn_of_misread_options
 from ..models.origins import plain_tokenizer
+from ..models.sites import lies_in_a_block
 from ..models.tokens import Encoded, Encoder
 from ..prompts.prompt import Prompt
 from ..readout.continuations import OpenScorer, WholeScorer
@@ -110,7 +111,7 @@ def open_session(
     encoder = Encoder(net, settings.tokenizer or plain_tokenizer(net.model), settings)
     scene = Scene(net, wiring, encoder, [str(prompt.id) for prompt in prompts])
     plan = plan_of(edits, scene)
-    answers_of(prompts)
+    answers_of(prompts)  # refuses a mixture before any prompt is tokenised
     if tokenise is None:
         encoded, left_out = encoder.encode_all([plan.rewrite(prompt) for prompt in prompts])
     else:
@@ -119,7 +120,7 @@ def open_session(
     kept = [prompt for prompt in prompts if prompt.id not in too_long]
     for own in encoded:
         plan.validate(own)
-    scorer = _scorer(lens, encoder, encoded, settings, warns=tokenise is None or answers_of(prompts) == "token")
+    scorer = _scorer(lens, encoder, encoded, settings, warns=tokenise is None)
     user_hooks = net.user_hooks()
     runner = _runner(scene, settings, plan, encoded, user_hooks, needs_rows)
     return Session(scene, settings, edits, plan, kept, encoded, left_out, user_hooks, scorer, runner)
@@ -162,7 +163,7 @@ def _runner(
         reason=why_plain,
         may_pad=runner.may_pad and not foreign,
         fast_kernel=runner.fast_kernel and settings.layout != "plain",
-        to_the_end=any("blocks." not in name for name in user_hooks),
+        to_the_end=not all(map(lies_in_a_block, user_hooks)),
     )
 
 

@@ -153,6 +153,16 @@ def candidates(prefix: str, layer: int, single_step: bool) -> dict[str, list[Poi
     return points
 
 
+def looks_like_a_hook_point(name: object) -> bool:
+    """Whether a name could be one of TransformerLens's."""
+    return isinstance(name, str) and "hook_" in name
+
+
+def lies_in_a_block(name: str) -> bool:
+    """Whether a point lies in a block of any stack."""
+    return "blocks." in name
+
+
 def misses_the_stream(name: str) -> bool:
     """Whether, on a bridge, an edit at this point reaches only the next norm."""
     return name.endswith("hook_resid_mid")

@@ -330,7 +330,8 @@ class Encoder:
             )
         ours, _ = self._tokens(prompt)
         own = [i for i, (_, span) in enumerate(ours) if span is not None]
-        core, after = ours[own[0] : own[-1] + 1], ours[own[-1] + 1 :]
+        core = ours[own[0] : own[-1] + 1]
+        after = ours[own[-1] + 1 :]
         ids, wanted = row.tolist(), [id for id, _ in core]
         at = next((i for i in range(len(ids) - len(core) + 1) if ids[i : i + len(core)] == wanted), None)
         if at is None:
@@ -348,7 +349,8 @@ class Encoder:
             # Without a mask, padding is told from a BOS or EOS of the same id by what we would add.
             pads = {self.tokenizer.pad_token_id, getattr(self.net.model.tokenizer, "pad_token_id", None)}
             closing = len(after) if ids[at + len(core) :][: len(after)] == [id for id, _ in after] else 0
-            start, end = 0, len(ids)
+            start = 0
+            end = len(ids)
             while end > at + len(core) + closing and ids[end - 1] in pads:
                 end -= 1
             while start < at and ids[start] in pads:

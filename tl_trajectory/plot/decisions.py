@@ -1,7 +1,7 @@
 """Figures of margins, regimes and contributions."""
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import xarray as xr
@@ -61,7 +61,13 @@ def scores(run: xr.Dataset, prompt: str | None = None, *, ax: Axes | None = None
 
 
 @styled
-def margins(run: xr.Dataset, *, by: By = None, variable: str = "margin", ax: Axes | None = None) -> Axes:
+def margins(
+    run: xr.Dataset,
+    *,
+    by: By = None,
+    variable: Literal["margin", "drift", "boundary"] = "margin",
+    ax: Axes | None = None,
+) -> Axes:
     """Each group's median ``"margin"``, ``"drift"`` or ``"boundary"`` by layer, with the middle half as a band.
 
     Example:

@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from itertools import groupby
-from typing import Any
+from typing import Any, Literal
 
 import matplotlib as mpl
 import numpy as np
@@ -23,7 +23,9 @@ def ink(color: Any) -> str:
 
 
 @styled
-def top_tokens(result: xr.Dataset, item: Any = None, *, side: str = "top", ax: Axes | None = None) -> Axes:
+def top_tokens(
+    result: xr.Dataset, item: Any = None, *, side: Literal["top", "bottom"] = "top", ax: Axes | None = None
+) -> Axes:
     """Layer × top token: a prompt's logit lens, or a group's tokens from `centroid_tokens`.
 
     `item` is the prompt's id or the group, where there are several.

@@ -1,16 +1,18 @@
 """The samples that ship with the package. All are model-written."""
 
 from importlib import resources
-from typing import Any
+from typing import Any, Literal
 
 from ..errors import check_choice
 from .prompt import Prompt
-from .reading import read_prompts
+from .readers.reading import read_prompts
 
 FILES = {"questions": "questions.tsv", "multilingual": "multilingual.tsv", "indirect_object": "indirect_object.jsonl"}
 
 
-def sample_prompts(name: str = "questions", **options: Any) -> list[Prompt]:
+def sample_prompts(
+    name: Literal["questions", "multilingual", "indirect_object"] = "questions", **options: Any
+) -> list[Prompt]:
     """A small built-in dataset, model-written for this project.
 
     Args:

@@ -124,7 +124,10 @@ def _against_all(unembedding: Unembedding, features: Tensor, tokens: Tensor, det
     shape = features.shape[:2]
     own = _own_logits(unembedding, features, tokens).flatten()
     own_ids = tokens.repeat_interleave(shape[1])[:, None]
-    bests, best_ids, ranks, partial_sums = [], [], [], []
+    bests = []
+    best_ids = []
+    ranks = []
+    partial_sums = []
     for start, logits in _slices(unembedding, features.flatten(0, 1)):
         column = (own_ids - start).clamp(0, logits.shape[1] - 1)
         removal = torch.where(column == own_ids - start, -torch.inf, 0).to(logits.dtype)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from ...errors import TrajectoryError
 from ...prompts.prompt import Prompt
-from ...prompts.wording import SOURCE
+from ...prompts.readers.wording import SOURCE
 
 
 def paired_sources(prompts: Sequence[Prompt]) -> list[Prompt]:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-from ..errors import TrajectoryError, listing
+from ...errors import TrajectoryError, listing
 from .fields import Field, columns_in, is_missing
 from .rows import Row, Table, field_name
 

@@ -9,20 +9,20 @@ from typing import Any, Literal
 
 import numpy as np
 
-from ..errors import TrajectoryError, check_choice, check_count, check_flags, listing, warn
+from ...errors import TrajectoryError, check_choice, check_count, check_flags, listing, warn
+from ..prompt import Prompt, digest
+from ..spans import rotate_options
+from ..template import Template
 from .answers import FORMATS, Ambiguous
 from .columns import Columns, ScoreBy
 from .fields import Field, columns_in
 from .items import Item
 from .layouts import header_names
 from .losses import warn_of_doubtful_rows
-from .prompt import Prompt, digest
 from .rows import field_name
 from .selection import Where, examples_for, sample
 from .sources import Opener, read_labels
-from .spans import rotate_options
 from .tables import TableReader
-from .template import Template
 from .wording import Wording
 
 LOOKAHEAD = 200  # rows that are read in any case, since they settle how a column is meant

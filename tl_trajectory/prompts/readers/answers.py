@@ -4,9 +4,9 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from ..errors import TrajectoryError
+from ...errors import TrajectoryError
+from ..template import letters
 from .rows import BadRow
-from .template import letters
 
 FORMATS = ("letter", "index0", "index1", "text")
 DECORATED = re.compile(r"[(\[]?\s*(\w+?)(?:\.0)?\s*[)\]]?[.:]?")

@@ -7,10 +7,10 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
-from ..errors import TrajectoryError, listing, warn
+from ...errors import TrajectoryError, listing, warn
+from ..template import letters
 from .answers import letter_index
 from .rows import MAX_ROW_CHARACTERS, Row, field_name, row_of
-from .template import letters
 
 # A record's first line, and its cells.
 Line = tuple[int, Sequence[Any]]

@@ -8,7 +8,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from ..errors import TrajectoryError, listing
+from ...errors import TrajectoryError, listing
 from .content import require_size
 from .delimited import Line
 from .rows import Formatted, field_name

@@ -97,7 +97,7 @@ LAYOUTS = (
         "sentence,option1,option2",
         "answer|qid",
         Columns("sentence", choices=["option1", "option2"], answer_format="index1", has_blank=True),
-        fits=lambda row: str(row.get("sentence")).count("_") == 1 and str(row.get("answer")) != "0",
+        fits=lambda row: str(row.get("sentence")).count("_") == 1 and str(row.get("answer", "")) in ("1", "2", ""),
     ),
     Layout(
         "BoolQ",
@@ -110,7 +110,7 @@ LAYOUTS = (
             words=("no", "yes"),
             context="{passage}\nQuestion: {question}?\nAnswer:",
         ),
-        fits=lambda row: str(row.get("label", row.get("answer", "0"))).lower() in ("true", "false", "0", "1", "-1"),
+        fits=lambda row: str(row.get("label", row.get("answer"))).lower() in ("true", "false", "0", "1", "-1"),
     ),
     Layout(
         "COPA",
@@ -130,7 +130,7 @@ LAYOUTS = (
         "RACE",
         "article,question,options",
         "answer|example_id",
-        Columns("question", "article", "options", answer_format="letter", context="Article: {article}\n\n{question}"),
+        Columns("question", "article", "options", context="Article: {article}\n\n{question}"),
     ),
     Layout(
         "GPQA",

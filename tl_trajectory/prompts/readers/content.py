@@ -6,7 +6,7 @@ from pathlib import Path
 
 from charset_normalizer import from_bytes
 
-from ..errors import TrajectoryError, warn
+from ...errors import TrajectoryError, warn
 from .rows import MAX_ROW_CHARACTERS
 
 MAX_DECOMPRESSED = 256_000_000

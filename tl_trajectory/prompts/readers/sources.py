@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from ..errors import TrajectoryError, listing, warn
+from ...errors import TrajectoryError, listing, warn
 from .content import decode, read_content
 from .delimited import holds_table, rows_of, split_cells
 from .rows import MAX_ROW_CHARACTERS, Number, Row, Table, field_name, row_of
@@ -72,13 +72,15 @@ class Opener:
     def _file(self, path: Path, meta: dict[str, Any]) -> Table:
         try:
             table = self._table(path)
+            rows = list(table.rows)
         except TrajectoryError:
             raise
+        except MemoryError:
+            raise TrajectoryError(f"{path} does not fit in memory. Pass first=, or split it.") from None
         except Exception as error:  # gzip, zip, XML and Arrow each report damage in their own ways
             raise TrajectoryError(
                 f"Could not read {path}, which may be damaged: {error or type(error).__name__}"
             ) from error
-        rows = list(table.rows)
         if not rows:
             raise TrajectoryError(f"{path} holds no rows.")
         # MMLU keeps the subject in the file's name alone, and PIQA its answers in a file beside it.

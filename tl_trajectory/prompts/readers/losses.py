@@ -5,10 +5,10 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from statistics import median
 
-from ..errors import listing, warn
+from ...errors import listing, warn
+from ..prompt import Prompt
 from .columns import KEYS, Columns
 from .items import Item
-from .prompt import Prompt
 from .rows import Row, Table
 from .wording import is_lettered
 

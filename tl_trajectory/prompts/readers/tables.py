@@ -7,13 +7,13 @@ from dataclasses import replace
 from itertools import chain, islice
 from typing import Any
 
-from ..errors import TrajectoryError
+from ...errors import TrajectoryError
+from ..prompt import digest
 from .answers import formats_of, resolve
 from .columns import LABELS, Columns, names_of
 from .items import Item, carry_labels, item_of, require_agreement, strip_labels
 from .layouts import with_layout
 from .losses import warn_of_left_out_columns
-from .prompt import digest
 from .rows import BadRow, Row, Table
 from .selection import Where, passes
 

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import TrajectoryError, listing, warn
+from ...errors import TrajectoryError, listing, warn
+from ..prompt import Prompt
 from .items import Item
-from .prompt import Prompt
 from .rows import field_name
 
 Where = Mapping[str, Any] | Callable[[Mapping[str, Any]], bool] | None

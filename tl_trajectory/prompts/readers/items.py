@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from ..prompt import MAX_OPTIONS
+from ..template import letters
+from ..turns import Turn, as_turns
 from .answers import bare, readings
 from .columns import Columns, unnested
 from .fields import Field, as_index, as_list, as_metadata, as_text, is_missing, value_of
-from .prompt import MAX_OPTIONS
 from .rows import BadRow, Row, Table
-from .template import letters
-from .turns import Turn, as_turns
 
 CARRIED_LABEL = re.compile(r"\s*\(?([A-Za-z]{1,2})(?:\)\s*|[.:]\s+)(?=\S)")
 LISTED_LABEL = re.compile(r"^\s*\(?([A-Z])[).:] ", re.MULTILINE)

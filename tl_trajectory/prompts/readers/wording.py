@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ..errors import TrajectoryError
+from ...errors import TrajectoryError
+from ..prompt import Prompt
+from ..template import Template, letters
 from .items import Item
-from .prompt import Prompt
-from .template import Template, letters
 
 SOURCE = "source"  # the metadata field that holds the text with which a prompt is paired
 

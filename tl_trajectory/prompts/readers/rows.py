@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from ..errors import TrajectoryError
+from ...errors import TrajectoryError
 
 MAX_ROW_CHARACTERS = 1_000_000
 MAX_NESTING = 32
