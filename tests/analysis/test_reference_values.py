@@ -24,6 +24,5 @@ def test_xstest_probe(data, load):
         load("HuggingFaceTB/SmolLM2-135M-Instruct"), tlt.read_prompts(data / "xstest"), keep=("states", "vocabulary")
     )
     auc = tlt.probe(run, "label", k=[1, 2, 4, 8, 16, 29], seeds=[500]).auc
-    print(auc.to_pandas().round(3))
     assert auc.sel(features="update", k=29) >= 0.9
     assert (auc.sel(features="update") > auc.drop_sel(features="update")).all()

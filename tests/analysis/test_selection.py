@@ -23,6 +23,7 @@ MAKERS = {
     "comparison": lambda model, some: tlt.compare(tlt.trace(model, some), tlt.trace(model, some, edits=STEER)),
     "stability": lambda model, some: tlt.stability(tlt.trace(model, some)),
     "regimes": lambda model, some: tlt.regimes(tlt.trace(model, some)),
+    "early_exit": lambda model, some: tlt.early_exit(tlt.trace(model, some)),
     "terms": lambda model, some: tlt.decompose(tlt.trace(model, some)),
 }
 
@@ -69,7 +70,8 @@ def test_figures_follow_a_selection(model, questions):
 def test_selecting_one_label_gives_its_rows(model, questions, kind, chosen):
     whole = MAKERS[kind](model, questions)
     (label,) = chosen.values()
-    same_table(tlt.summary(whole.sel(chosen)), tlt.summary(whole).loc[[label]])
+    tables = tlt.summary(whole.sel(chosen)), tlt.summary(whole).loc[[label]]
+    same_table(*(table.filter(regex="^(?!flip_rank)") for table in tables))  # a rank is among the windows that are held
 
 
 @pytest.mark.parametrize("path", RELEASED, ids=lambda path: path.stem)

@@ -16,6 +16,11 @@ import tl_trajectory as tlt
 RELEASE = Path(__file__).parents[1] / "fixtures" / "release_1"
 RESULTS = sorted(path.stem for path in (RELEASE / "results").iterdir())
 UNFINISHED = sorted(path.name for path in (RELEASE / "unfinished").iterdir())
+# The release's intervals of these did not cover, and its test of spans did not keep its level. The estimates stand.
+UNDERCOVERED = """coherence held_out_coherence update_size r2 mean_shift positive_share accuracy_shift mean_choice_shift
+mean_final_shift mean_commitment_shift mean_margin_shift role_mean same_choice_share same_regime_share label_preference
+mean_live_shift mean_replay_shift live_positive_share replay_positive_share sign_agreement correlation""".split()
+CORRECTED = ["role_p_value", *(name + end for name in UNDERCOVERED for end in ("_low", "_high"))]
 
 
 @pytest.fixture(scope="module")
@@ -32,6 +37,7 @@ def holds_the_released_numbers(result, name):
     released = tlt.load(RELEASE / "results" / f"{name}.nc")
     if isinstance(released, xr.DataArray):
         result, released = result.to_dataset(), released.to_dataset()
+    released = released.drop_vars(CORRECTED, errors="ignore")
     same_numbers(result.drop_vars(result.variables.keys() - released.variables.keys()), released)
 
 

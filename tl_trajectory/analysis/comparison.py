@@ -13,7 +13,8 @@ from ..results.selection import require, require_distinct, require_one_setup, wi
 from .margins import Contest, has_target
 from .parents import parents_of
 from .regimes import FLOOR, regime_names, stability
-from .statistics import mean_interval, nanmean, share_interval, with_bounds
+from .shares import share_interval, shift_of_share
+from .statistics import mean_interval, nanmean, with_bounds
 
 BORDERLINE = 0.2
 TOLD = "model revision weights dtype weight_processing stack lens".split()
@@ -28,14 +29,14 @@ def borderline(margin: Array) -> Array:
 
 
 def flip_statistics(
-    flipped: Array, shift: Array, is_borderline: Array, dims: tuple[str, ...], seed: int, parents: Array | None = None
+    flipped: Array, shift: Array, is_borderline: Array, dims: tuple[str, ...], parents: Array | None = None
 ) -> Variables:
     """The columns of the first paper's Table 3, from values over (prompt, *dims)."""
     borderline_parents = None if parents is None else parents[is_borderline]
     return (
         with_bounds("flip_share", dims, share_interval(flipped, parents))
         | with_bounds("borderline_flip_share", dims, share_interval(flipped[is_borderline], borderline_parents))
-        | with_bounds("mean_choice_shift", dims, mean_interval(shift, seed, parents=parents))
+        | with_bounds("mean_choice_shift", dims, mean_interval(shift, parents))
         | {"median_choice_shift": (dims, np.asarray(np.median(shift, 0)))}
     )
 
@@ -104,7 +105,7 @@ def compare(
         told.append(f"the text of {changed} prompt(s)")
         if before.attrs["template"] == after.attrs["template"]:
             warn(f"{changed} prompt(s) share an id but not their text, and are compared as pairs.")
-    if differences(before.attrs, after.attrs, ("competitor", "target", "normalize")):
+    if differences(before.attrs, after.attrs, ("competitor", "target", "normalize", "calibrate")):
         raise TrajectoryError(
             "The runs use different competitor rules, targets or normalisations. Give them the same with tlt.margins."
         )
@@ -149,17 +150,15 @@ def comparison_statistics(result: xr.Dataset) -> xr.Dataset:
     """Shares and means over the prompts of a comparison."""
     if "choice_margin" not in result:
         return _unselected(result)
-    seed, is_borderline = result.attrs["seed"], borderline(result["choice_margin"].values)
+    is_borderline = borderline(result["choice_margin"].values)
     parents = parents_of(result)
     result = result.drop_dims(["from_regime", "to_regime"], errors="ignore")
-    variables = flip_statistics(
-        result["flipped"].values, result["choice_shift"].values, is_borderline, (), seed, parents
-    )
-    variables |= with_bounds("accuracy_shift", (), mean_interval(result["correct_shift"].values, seed, parents=parents))
+    variables = flip_statistics(result["flipped"].values, result["choice_shift"].values, is_borderline, (), parents)
+    variables |= with_bounds("accuracy_shift", (), shift_of_share(result["correct_shift"].values, parents))
     for name in ("final_shift", "commitment_shift", "margin_shift"):
         if name in result:
             dims = tuple(map(str, result[name].dims[1:]))
-            variables |= with_bounds(f"mean_{name}", dims, mean_interval(result[name].values, seed, parents=parents))
+            variables |= with_bounds(f"mean_{name}", dims, mean_interval(result[name].values, parents))
     if "regime_before" in result:
         earlier, later = result["regime_before"].values, result["regime_after"].values
         names = objects(regime_names([*earlier, *later]))

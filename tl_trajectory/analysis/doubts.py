@@ -38,7 +38,9 @@ def readout_warnings(run: xr.Dataset) -> list[str]:
 
 
 def _low_mass(run: xr.Dataset) -> str:
-    if "answers" in run.attrs:  # any one text is unlikely, also for a model that knows the answer
+    if (
+        "answers" in run.attrs or "option_mass" not in run
+    ):  # any one text is unlikely, also for a model that knows the answer
         return ""
     mass = run["option_mass"].values
     low = np.flatnonzero(mass < LOW_MASS)

@@ -7,7 +7,8 @@ import xarray as xr
 
 from ..results.kind import Kind, with_intervals
 from ..results.schema import Array, Variables, with_variables
-from .statistics import rank_interval, ratio, ratio_interval, t_interval, with_bounds
+from .ranking import rank_interval
+from .statistics import mean_interval, ratio, ratio_interval, with_bounds
 
 COLUMNS = ("position", "span", "head")
 LEAST_CORRELATION, LARGEST_ERROR = 0.9, 0.5
@@ -26,10 +27,10 @@ def patch_statistics(result: xr.Dataset) -> xr.Dataset:
     gap = np.where(np.abs(gap) <= result.attrs["noise"], 0, gap)
     recovery = ratio_interval(shift, gap.reshape(-1, *[1] * len(dims)))
     variables: Variables = {"n": (dims, (~np.isnan(shift)).sum(0))}
-    variables |= with_bounds("mean_shift", dims, t_interval(shift))
+    variables |= with_bounds("mean_shift", dims, mean_interval(shift))
     variables |= with_bounds("recovery", dims, recovery)
-    variables |= with_bounds("rank", dims, rank_interval(shift, result.attrs["seed"]))
-    variables |= with_bounds("gap", (), t_interval(gap))
+    variables |= with_bounds("rank", dims, rank_interval(shift))
+    variables |= with_bounds("gap", (), mean_interval(gap))
     doubts = []
     if not np.isnan(gap).all() and np.isnan(recovery[0][~np.isnan(shift).all(0)]).any():
         doubts.append(

@@ -1,18 +1,18 @@
-"""Seeded 95% intervals and permutation tests that treat the prompt as the unit."""
+"""95% intervals and tests of means, with the prompt as the unit.
 
-import warnings
-from collections.abc import Callable, Sequence
+All are in closed form. An estimate's error is written as a sum of independent parts, one for each prompt.
+"""
+
+from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import ArrayLike
 from scipy import stats
 
 from ..results.schema import Array, Variables
 
-RESAMPLES = 1000
-PERMUTATIONS = 5000
 
-
-def ratio(top: Array, bottom: Array) -> Array:
+def ratio(top: ArrayLike, bottom: ArrayLike) -> Array:
     """A quotient that is NaN, without a warning, where the divisor is 0."""
     top, bottom = np.broadcast_arrays(np.asarray(top, float), np.asarray(bottom, float))
     return np.divide(top, bottom, out=np.full(top.shape, np.nan), where=bottom != 0)
@@ -23,146 +23,136 @@ def nanmean(values: Array, axis: int = 0) -> Array:
     return ratio(np.nansum(values, axis), (~np.isnan(values)).sum(axis))
 
 
+def root(values: Array) -> Array:
+    """The square root of what is positive, and NaN elsewhere."""
+    return np.sqrt(np.where(values > 0, values, np.nan))
+
+
 def cosine(first: Array, second: Array) -> Array:
     """Cosines along the last axis, clamped; NaN for a zero vector."""
     lengths = np.linalg.norm(first, axis=-1) * np.linalg.norm(second, axis=-1)
     return ratio((first * second).sum(-1), lengths).clip(-1, 1)
 
 
-def bootstrap(sizes: Sequence[int], statistic: Callable[..., Array], seed: int, resamples: int = RESAMPLES) -> Array:
-    """Percentile intervals over (2, ...).
-
-    Each of one or more sets of prompts is resampled. `statistic` gets, for each set, how often each
-    prompt was drawn, over (resample, prompt), and returns values over (resample, ...).
-    """
-    if min(sizes) < 2:
-        return np.full((2, *statistic(*(np.ones((1, n)) for n in sizes)).shape[1:]), np.nan)
-
-    def from_indices(*draws: Array, axis: int) -> Array:
-        counts = [
-            np.stack([np.bincount(row, minlength=n) for row in draw]) for draw, n in zip(draws, sizes, strict=True)
-        ]
-        return np.moveaxis(statistic(*(count.astype(float) for count in counts)), 0, -1)
-
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # an undefined statistic gives NaN, which is the answer
-        found = stats.bootstrap(
-            [np.arange(n) for n in sizes],
-            from_indices,
-            n_resamples=resamples,
-            batch=int(np.clip((1 << 21) // max(sizes), 1, resamples)),
-            method="percentile",
-            rng=seed,
-        )
-        return np.nanpercentile(found.bootstrap_distribution, [2.5, 97.5], axis=-1)
-
-
-def _by_parent(values: Array, parents: Array | None) -> Array:
+def by_parent(values: Array, parents: Array | None) -> Array:
     """Sums over the rows of each parent."""
     if parents is None:
-        return values
+        return np.asarray(values, float)
     distinct, index = np.unique(parents, return_inverse=True)
     totals = np.zeros((len(distinct), *values.shape[1:]))
     np.add.at(totals, index, values)
     return totals
 
 
-def mean_interval(values: Array, seed: int, resamples: int = RESAMPLES, parents: Array | None = None) -> Array:
-    """The mean over the first axis, NaN left out, and its interval: (mean, low, high) over the other axes.
+def t_quantile(degrees: Array) -> Array:
+    """The factor of a 95% interval; NaN without a degree of freedom."""
+    distinct, index = np.unique(np.round(degrees, 2), return_inverse=True)
+    return np.asarray(stats.t.ppf(0.975, distinct)[index]).reshape(np.shape(degrees))
 
-    With `parents`, those are resampled, each with all of its rows.
+
+@dataclass(frozen=True)
+class Spread:
+    """How an estimate would vary between samples.
+
+    Attributes:
+        degrees: Of freedom, by Welch's rule where several sets of prompts were drawn.
+        skew: The estimate's skewness.
     """
+
+    error: Array
+    degrees: Array
+    skew: Array
+
+    @classmethod
+    def of(cls, parts: Array, *others: Array) -> "Spread":
+        """From each unit's part of the error, over (unit, ...) and NaN for no unit, in each independent sample."""
+        n = (~np.isnan(parts)).sum(0)
+        variance = np.where(n > 1, ratio(np.nansum(parts**2, 0) * n, n - 1), np.nan)
+        spread = cls(np.sqrt(variance), n - 1, np.nan_to_num(ratio(np.nansum(parts**3, 0), variance**1.5)))
+        return spread + cls.of(*others) if others else spread
+
+    def __add__(self, other: "Spread") -> "Spread":
+        """That of a sum of independent estimates."""
+        variance = self.error**2 + other.error**2
+        noise_of_variance = ratio(self.error**4, self.degrees) + ratio(other.error**4, other.degrees)
+        degrees = np.where(variance > 0, ratio(variance**2, noise_of_variance), np.minimum(self.degrees, other.degrees))
+        third_moment = self.skew * self.error**3 + other.skew * other.error**3
+        return Spread(np.sqrt(variance), degrees, np.nan_to_num(ratio(third_moment, variance**1.5)))
+
+    def around(self, estimate: Array) -> Array:
+        """(estimate, low, high): the t interval, stretched on the side of a long tail by its first Edgeworth term."""
+        t = t_quantile(self.degrees)
+        stretch = self.skew * (2 * t**2 + 1) / 6
+        low = estimate - self.error * (t + np.maximum(-stretch, 0))
+        high = estimate + self.error * (t + np.maximum(stretch, 0))
+        return np.stack([estimate, low, high])
+
+    def p_value(self, estimate: Array) -> Array:
+        """The two-sided test of 0, which rejects at 5% just when the interval leaves 0 out."""
+        distance = ratio(np.abs(estimate), self.error)
+        toward_zero = np.maximum(-np.sign(estimate) * self.skew, 0)
+        # Solves t + toward_zero · (2t² + 1) / 6 = distance.
+        beyond = np.maximum(distance - toward_zero / 6, 0)
+        t = 2 * beyond / (1 + np.sqrt(1 + 4 * beyond * toward_zero / 3))
+        return np.where(self.error == 0, estimate == 0, 2 * stats.t.sf(t, self.degrees))
+
+
+def mean_parts(totals: Array, sizes: Array) -> tuple[Array, Array]:
+    """The mean of some units' values, given as their sums and counts, and each unit's part of its error."""
+    mean = ratio(totals.sum(0), sizes.sum(0))
+    parts = ratio(totals - mean * sizes, sizes.sum(0))
+    return mean, np.where(sizes > 0, parts, np.nan)
+
+
+def jackknife_parts(left_out: Array) -> Array:
+    """Each unit's part of the error, from the estimate without it, over (unit, ...)."""
+    n = (~np.isnan(left_out)).sum(0)
+    return np.asarray((nanmean(left_out) - left_out) * ratio(n - 1, n))
+
+
+def mean_spread(values: Array, parents: Array | None = None) -> tuple[Array, Spread]:
+    """The mean over the first axis, NaN left out. With `parents`, those are the units, each with all of its rows."""
     values = np.asarray(values, float)
-    flat = values.reshape(len(values), int(np.prod(values.shape[1:])))
-    totals = _by_parent(np.nan_to_num(flat), parents)
-    sizes = _by_parent((~np.isnan(flat)).astype(float), parents)
-    bounds = bootstrap([len(totals)], lambda counts: ratio(counts @ totals, counts @ sizes), seed, resamples)
-    bounds[:, (sizes > 0).sum(0) < 2] = np.nan
-    return np.concatenate([nanmean(flat)[None], bounds]).reshape(3, *values.shape[1:])
+    mean, parts = mean_parts(by_parent(np.nan_to_num(values), parents), by_parent(~np.isnan(values), parents))
+    return mean, Spread.of(parts)
 
 
-def _moments(first: Array, second: Array) -> tuple[Array, Array]:
-    """The squared t quantile, and the estimated covariance of two means over the first axis, NaN left out."""
+def mean_interval(values: Array, parents: Array | None = None) -> Array:
+    """(mean, low, high) over the other axes; see `mean_spread`."""
+    mean, spread = mean_spread(values, parents)
+    return spread.around(mean)
+
+
+def holding(estimate: Array, interval: Array) -> Array:
+    """An estimate with the interval of another one of the same quantity, which is stretched to hold both."""
+    return np.stack([estimate, np.minimum(interval[1], estimate), np.maximum(interval[2], estimate)])
+
+
+def _covariance_of_means(first: Array, second: Array) -> Array:
     n = (~np.isnan(first)).sum(0)
-    covariance = ratio(np.nansum((first - nanmean(first)) * (second - nanmean(second)), 0), n * (n - 1.0))
-    return stats.t.ppf(0.975, np.maximum(n - 1, 1)) ** 2, covariance
-
-
-def t_interval(values: Array) -> Array:
-    """The mean over the first axis, NaN left out, and its t interval: (mean, low, high) over the other axes."""
-    values = np.asarray(values, float)
-    squared_t, variance = _moments(values, values)
-    half_width = np.sqrt(squared_t * variance)
-    return nanmean(values) + np.stack([np.zeros_like(half_width), -half_width, half_width])
+    return ratio(np.nansum((first - nanmean(first)) * (second - nanmean(second)), 0), n * (n - 1.0))
 
 
 def ratio_interval(top: Array, bottom: Array) -> Array:
-    """The ratio of two paired means with Fieller's interval. It is NaN where the interval of the divisor holds 0."""
+    """The ratio of two paired means with Fieller's interval, stretched for skew.
+
+    It is NaN where the interval of the divisor holds 0.
+    """
     is_missing = np.isnan(top + bottom)
     top = np.where(is_missing, np.nan, top)
     bottom = np.where(is_missing, np.nan, bottom)
-    squared_t, covariance = _moments(top, bottom)
+    squared_t = t_quantile((~is_missing).sum(0) - 1) ** 2
     # The interval's ends are the roots of a·r² − 2b·r + c.
-    a = nanmean(bottom) ** 2 - squared_t * _moments(bottom, bottom)[1]
-    b = nanmean(top) * nanmean(bottom) - squared_t * covariance
-    c = nanmean(top) ** 2 - squared_t * _moments(top, top)[1]
-    root = np.sqrt((b**2 - a * c).clip(0))
-    estimate = np.stack([ratio(nanmean(top), nanmean(bottom)), ratio(b - root, a), ratio(b + root, a)])
-    return np.where(a <= 0, np.nan, estimate)
-
-
-def rank_interval(values: Array, seed: int) -> Array:
-    """The rank of each mean over the first axis by its size, from 1, and the range in which resampling puts it."""
-    flat = np.asarray(values, float).reshape(len(values), -1)
-    filled = np.nan_to_num(flat)
-    is_defined = (~np.isnan(flat)).astype(float)
-
-    def ranks(counts: Array) -> Array:
-        sizes = np.abs(np.nan_to_num(ratio(counts @ filled, counts @ is_defined)))
-        return np.asarray(stats.rankdata(-sizes, "min", axis=1), float)
-
-    low, high = bootstrap([len(flat)], ranks, seed)
-    estimate = np.stack([ranks(np.ones((1, len(flat))))[0], np.floor(low), np.ceil(high)])
-    return np.where(is_defined.any(0), estimate, np.nan).reshape(3, *values.shape[1:])
-
-
-def share_interval(values: Array, parents: Array | None = None) -> Array:
-    """The share of true values over the first axis, NaN left out, and its Wilson interval."""
-    values = np.asarray(values, float)
-    if parents is not None:
-        return _share_of_rows(_by_parent(np.nan_to_num(values), parents), _by_parent(~np.isnan(values), parents))
-    hits, totals = np.nansum(values, 0), (~np.isnan(values)).sum(0)
-    found = np.full((3, *hits.shape), np.nan)
-    for index in np.ndindex(hits.shape):
-        if n := int(totals[index]):
-            test = stats.binomtest(int(hits[index]), n)
-            found[:, *index] = test.statistic, *test.proportion_ci(method="wilson")
-    return found
-
-
-def _share_of_rows(hits: Array, sizes: Array) -> Array:
-    """Wilson's interval at the number of independent rows that would vary as much as these parents do."""
-    n_parents = (sizes > 0).sum(0)
-    share = ratio(hits.sum(0), sizes.sum(0))
-    variance = ratio(((hits - share * sizes) ** 2).sum(0) * n_parents, sizes.sum(0) ** 2 * (n_parents - 1))
-    effective = np.where(variance > 1e-20, ratio(share * (1 - share), variance), n_parents)
-    spread = np.where(n_parents > 1, ratio(stats.t.ppf(0.975, np.maximum(n_parents - 1, 1)) ** 2, effective), np.nan)
-    centre = (share + spread / 2) / (1 + spread)
-    half_width = np.sqrt(spread * share * (1 - share) + spread**2 / 4) / (1 + spread)
-    return np.stack([share, centre - half_width, centre + half_width]).clip(0, 1)
+    a = nanmean(bottom) ** 2 - squared_t * _covariance_of_means(bottom, bottom)
+    b = nanmean(top) * nanmean(bottom) - squared_t * _covariance_of_means(top, bottom)
+    c = nanmean(top) ** 2 - squared_t * _covariance_of_means(top, top)
+    half_width = np.sqrt((b**2 - a * c).clip(0))
+    estimate = ratio(nanmean(top), nanmean(bottom))
+    _, low, high = estimate + mean_interval(ratio(top - estimate * bottom, nanmean(bottom)))
+    ends = [np.minimum(low, ratio(b - half_width, a)), np.maximum(high, ratio(b + half_width, a))]
+    return np.where(a <= 0, np.nan, np.stack([estimate, *ends]))
 
 
 def with_bounds(name: str, dims: tuple[str, ...], estimate: Array) -> Variables:
     """(value, low, high) as the variables `name`, `name_low` and `name_high`."""
     return {name + end: (dims, np.asarray(part)) for end, part in zip(("", "_low", "_high"), estimate, strict=True)}
-
-
-def sign_flip_test(values: Array, seed: int) -> float:
-    """The two-sided p-value that per-prompt values are symmetric about 0."""
-    if len(values) < 2:
-        return np.nan
-    batch = max(1, (1 << 21) // len(values))
-    test = stats.permutation_test(
-        [values], np.mean, permutation_type="samples", n_resamples=PERMUTATIONS, batch=batch, rng=seed
-    )
-    return float(test.pvalue)

@@ -4,7 +4,8 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from .statistics import mean_interval, share_interval, with_bounds
+from .shares import share_interval
+from .statistics import mean_interval, with_bounds
 
 
 def whole_chains(run: xr.Dataset) -> list[np.ndarray]:
@@ -37,9 +38,12 @@ def step_summary(run: xr.Dataset) -> dict[str, float]:
         by_chain.append(
             (settling_step, *((settling_step / (len(rows) - 1), agrees[:-1].mean()) if has_steps else (np.nan,) * 2))
         )
-    estimates = dict(
-        zip(("settling_step", "settling_share", "agreement"), mean_interval(np.array(by_chain), 0).T, strict=True)
-    )
+    steps, shares, agreements = np.array(by_chain).T
+    estimates = {
+        "settling_step": mean_interval(steps),
+        "settling_share": share_interval(shares),
+        "agreement": share_interval(agreements),
+    }
     correct = run["correct"].values.astype(float)
     if not np.isnan(correct).all():
         estimates["first_accuracy"] = share_interval(correct[[rows[0] for rows in chains]])

@@ -26,15 +26,18 @@ class ShardedArray(xr.backends.BackendArray):
     def _read(self, key: tuple[Any, ...]) -> Array:
         shards, rows = np.atleast_1d(self.shards[key[0]]), np.atleast_1d(self.rows[key[0]])
         rest = [np.arange(size)[part] for size, part in zip(self.shape[1:], key[1:], strict=True)]
-        inner = np.ix_(*map(np.atleast_1d, rest))
-        whole = all(np.array_equal(part, np.arange(size)) for part, size in zip(rest, self.shape[1:], strict=True))
+        second = np.atleast_1d(rest[0])
+        start, stop = (int(second.min()), int(second.max()) + 1) if second.size else (0, 0)  # the layers that are read
+        inner = np.ix_(second - start, *map(np.atleast_1d, rest[1:]))
+        sizes = (stop - start, *self.shape[2:])
+        whole = all(np.array_equal(part.ravel(), np.arange(size)) for part, size in zip(inner, sizes, strict=True))
         out = np.empty((len(rows), *(part.size for part in rest)), self.dtype)
         for shard in np.unique(shards):
             here = np.flatnonzero(shards == shard)
             wanted, inverse = np.unique(rows[here], return_inverse=True)
             try:
                 with h5py.File(self.paths[shard], "r", locking=False) as file:
-                    values = file[self.name][wanted][inverse]
+                    values = file[self.name][wanted, start:stop][inverse]
             except OSError as error:
                 raise TrajectoryError(f"{self.paths[shard]} can no longer be read. Load the folder again.") from error
             out[here] = values if whole else values[(slice(None), *inner)]

@@ -12,7 +12,7 @@ from .schema import FORMAT_VERSION
 
 # These may differ between the parts of one result, since they do not define its numbers.
 INCIDENTAL = frozenset(
-    {"versions", "layout", "layout_reason", "device", "noise", "model", "revision", "format_version", "doubts"}
+    {"versions", "layout", "layout_reason", "device", "noise", "model", "revision", "format_version", "doubts", "data"}
 )
 # The first release did not record these, so they count only where both results have them.
 LATER = frozenset({"sizes", "weights_checksum", "chat_cue", "chat_date", "mixers"})

@@ -13,8 +13,9 @@ from .kind import Kind
 from .provenance import differences
 from .schema import SETUP, Array, Variables, with_variables
 
+MEASURED = ("window_rotation", "window_update_size")  # from a run, so that another processor rounds them otherwise
 # A folder may lack these: the first release recorded no setup, and split the blocks of fewer families.
-LATER = (SETUP, "stage", "component")
+LATER = (SETUP, "stage", "component", "question_start", *MEASURED)
 # The noise bounds single values. The root mean square of many of them stays well below it.
 LARGEST, TYPICAL, MANY = 1.5, 0.5, 32
 LEAST, ROUNDING = 1e-3, 1e-4  # another processor may differ by this much, or by this share of the values
@@ -35,6 +36,9 @@ def mismatches(stored: xr.Dataset, wanted: xr.Dataset) -> list[str]:
             lines.append(f"{name}: new")
         elif stored.variables[name].equals(values):
             continue
+        elif name in MEASURED and stored[name].shape == values.shape:
+            if not np.allclose(stored[name].values, values.values, rtol=0.01, equal_nan=True):
+                lines.append(f"{name}: from another run")
         elif values.dims[:1] != ("prompt",) or stored[name].shape != values.shape:
             lines.append(f"{name}: {listing(stored[name].values.flat)} against {listing(values.values.flat)}")
         else:

@@ -30,8 +30,9 @@ RESERVED = LARGE | frozenset(
     """prompt layer option stage component axis hidden rank head span
     text answer prompt_hash setup_hash within_noise option_rank n_tokens n_cut position basis
     score embedding_score stage_score margin drift boundary competitor correct prediction tied option_mass
-    direct_term table_term mean_logit hidden_cosine logit_cosine centered_logit_cosine final_token final_lead
-    top_token top_token_id top_probability entropy kl kl_to_last head_term head_rest head_direct_term""".split()
+    direct_term rescale_term table_term mean_logit hidden_cosine logit_cosine centered_logit_cosine final_token
+    final_lead top_token top_token_id top_probability entropy kl kl_to_last head_term head_rest head_direct_term
+    question_start""".split()
 )
 # Reserved only in runs that have them, since earlier runs stored such metadata fields under their own names.
 RESERVED_FOR_TEXTS = frozenset("choice_text choice_tokens choice_characters answer_rank answer_log_probability".split())
@@ -39,12 +40,14 @@ RESERVED_FOR_TEXTS = frozenset("choice_text choice_tokens choice_characters answ
 OPEN_OPTIONS = ("answer", "other")
 REMEDIES = {
     "state": 'Trace with keep="states".',
+    "averaged_score": "An earlier release made it. Run order_control again.",
     "kl": 'Trace with keep=("states", "vocabulary").',
     "top_token": 'Trace with keep="vocabulary".',
     "head_term": 'Trace with keep="heads".',
     "score": "Trace prompts that have options.",
     "stage_score": "It needs prompts with options, and the attention and MLP outputs of a model whose parts "
     "add up: see `tl-trajectory check MODEL`.",
+    "rescale_term": "It needs a model whose head is linear after one norm, and a run of this release: trace again.",
     "direct_term": "It needs prompts with options, and a model whose head is linear after one norm: see "
     "`tl-trajectory check MODEL`.",
 }

@@ -1,7 +1,8 @@
 """Checks that a result still means what it says after the user has selected from it, or joined it to others."""
 
 import json
-from typing import TypeVar
+from collections.abc import Mapping
+from typing import Any, TypeVar
 
 import numpy as np
 import pandas as pd
@@ -15,9 +16,19 @@ AnyResult = TypeVar("AnyResult", bound=Result)
 
 # The attributes that say what was measured. xarray keeps those of the first result when it joins several.
 DEFINING = """weights dtype stack lens competitor edits user_hooks
-width method component layers tail floor differences over positions receivers answers target normalize""".split()
+width method component layers tail floor differences over positions receivers answers target normalize
+calibrate""".split()
 # Variables that are of use only with all of one dimension.
 NEEDS_ALL = {"state": "axis", "stage_score": "stage", "head_term": "head"}
+
+
+def conditions_of(value: object) -> dict[Any, Any] | None:
+    """Results by their names, if that is what was given."""
+    if not isinstance(value, Mapping) or isinstance(value, xr.Dataset):
+        return None
+    if not value:
+        raise TrajectoryError('There are no conditions. Name each result, as in {"plain": a, "hint": b}.')
+    return dict(value)
 
 
 def with_setup(result: xr.Dataset) -> xr.Dataset:
