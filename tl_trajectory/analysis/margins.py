@@ -64,6 +64,10 @@ class Contest:
             return pick(score, self.target) - logsumexp(self._others(score), axis=-1)
         return pick(score, self.target) - pick(score, self.competitor if competitor is None else competitor)
 
+    def own_margin(self, score: Array) -> Array:
+        """The target's lead over the competitor that the rule picks from these very scores."""
+        return self.margin(score, None if self.rule == "final" else best(self._others(score), self.rank))
+
     def embedding_margin(self, embedding_score: Array) -> Array:
         """The margin before block 0, over (prompt, 1)."""
         score = embedding_score[:, None]
@@ -120,6 +124,28 @@ def margin_variables(contest: Contest, score: Array, embedding_score: Array, lab
     return path | {"competitor": (("prompt", "layer"), competitor)}
 
 
+def decision_variables(run: xr.Dataset, noise: Array | float) -> Variables:
+    """The final choices that follow from a run's scores."""
+    final = run["score"].values[:, -1:]
+    choices = Contest(final, run["option_rank"].values, np.full(len(final), -1))
+    lead = choices.margin(final)[:, 0]
+    prediction = run["option"].values[choices.choice]
+    is_correct = (prediction == run["answer"].values) & (lead > 0)
+    is_answered = run["answer"].values != ""
+    return {
+        "prediction": (("prompt",), prediction),
+        "correct": (("prompt",), is_correct if is_answered.all() else np.where(is_answered, is_correct, np.nan)),
+        "tied": (("prompt",), lead == 0),
+        "within_noise": (("prompt",), lead < noise),
+    }
+
+
+def require_traced_margin(run: xr.Dataset, what: str) -> None:
+    """Refuse what was measured along the margin as it was traced, once `margins` has changed that."""
+    if run.attrs.get("target") or run.attrs.get("calibrate"):
+        raise TrajectoryError(f"{what} follows the margin as it was traced, not target= or calibrate=. Use that run.")
+
+
 def with_options(run: xr.Dataset, *names: str) -> xr.Dataset:
     """A run in which every prompt has options."""
     run = require(run, "score", *names)
@@ -139,4 +165,4 @@ def with_margins(run: xr.Dataset) -> xr.Dataset:
     return run
 
 
-RUN = Kind("run", details=(("prompt",),), evidence=("score", "final_lead"), decided=("mean_logit", "entropy"))
+RUN = Kind("run", evidence=("score", "final_lead"), decided=("mean_logit", "entropy"))

@@ -1,5 +1,6 @@
 """The second paper's counterfactual bookkeeping, which runs no model."""
 
+import json
 from collections.abc import Iterable, Sized
 from typing import Literal, get_args
 
@@ -13,13 +14,16 @@ from ..results.kind import Kind
 from ..results.provenance import provenance
 from ..results.schema import Array, Layers, resolve_layers
 from ..results.selection import require, require_distinct, require_one_setup
-from .decomposition import decompose
+from .catalog import warned
+from .decomposition import BIASED, decompose
 from .parents import parents_of, require_independent
 from .regimes import regimes
-from .statistics import bootstrap, mean_interval, with_bounds
+from .shares import dependent_share, share_interval
+from .statistics import Spread, mean_interval, mean_parts, with_bounds
 
 Pairing = Literal["all", "first", "one_to_one"]
 PAIRINGS = get_args(Pairing)
+FEW_SOURCES = 8
 Ids = str | Iterable[str | Prompt] | xr.DataArray
 
 
@@ -36,6 +40,15 @@ def wrong_and_settled(run: xr.Dataset, tail: int | None, floor: float) -> tuple[
     """The ids of the paper's targets and sources."""
     regime = regimes(run, tail=tail, floor=floor).to_series()
     return list(regime.index[regime.str.endswith("_wrong")]), list(regime.index[regime == "stable_correct"])
+
+
+def doubts_of_sources(n_sources: int) -> list[str]:
+    """What an interval means when there are few sources."""
+    if n_sources == 1:
+        return ["There is one source, so the intervals are conditional on it. Another may give quite another result."]
+    if n_sources < FEW_SOURCES:
+        return [f"There are only {n_sources} sources, so read the intervals as conditional on them. Use more."]
+    return []
 
 
 def _rows(run: xr.Dataset, ids: Ids, role: str) -> Array:
@@ -66,11 +79,12 @@ def replay(
     sources: Ids | None = None,
     pairing: Pairing = "all",
     seed: int = 0,
+    method: Literal["step", "net"] = "step",
 ) -> xr.Dataset:
     """Replay margins with a component's recorded terms removed, or replaced by those of sources.
 
     Gives `n_pairs`, the `mean_shift` of the final margin and its `positive_share`, with intervals
-    that resample prompts; and over `layer` the mean `margin` and `replayed_margin`. Later layers
+    over prompts; and over `layer` the mean `margin` and `replayed_margin`. Later layers
     do not react, as they do in `substitution_sweep`.
 
     Args:
@@ -80,7 +94,8 @@ def replay(
         targets: Prompt ids; in the paper, the wrong prompts.
         sources: Prompt ids; in the paper, the stable-correct ones. Without them the terms are removed.
         pairing: ``"all"`` pairs, the ``"first"`` source for every target, or a seeded ``"one_to_one"``.
-        seed: For the pairing and the intervals.
+        seed: For the pairing.
+        method: Which terms; see `decompose`. The paper's, ``"step"``, are biased against the MLP.
 
     Example:
         >>> ids = run.prompt.values
@@ -88,10 +103,11 @@ def replay(
         15
     """
     check_choice("pairing", pairing, PAIRINGS)
+    check_choice("method", method, ("step", "net"))
     run = require(run)
     require_distinct(run)
     require_one_setup(run)
-    terms = decompose(run)
+    terms = decompose(run, method)
     check_choice("component", component, list(terms["component"].values))
     chosen = list(resolve_layers(layers, run.sizes["layer"]))
     term = np.where(np.isin(run["layer"].values, chosen), terms.sel(component=component).values, 0).cumsum(1)
@@ -103,39 +119,47 @@ def replay(
         for role, ids in (("target", targets), ("source", sources)):
             require_independent(parents[_rows(run, ids, role)], f"Each {role} of a replay")
     given = np.zeros((1, term.shape[1])) if sources is None else term[_rows(run, sources, "source")]
+    doubts = [] if sources is None else doubts_of_sources(1 if pairing == "first" else len(given))
     if sources is not None and pairing != "all":
         kept, partners = pair_up(len(rows), len(given), pairing, seed)
-        rows, given = rows[kept], given[partners]
+        rows = rows[kept]
+        given = given[partners]
     own = term[rows]
-    if sources is not None and pairing == "all":
-        n_pairs, (mean, positive) = len(own) * len(given), _all_pairs(own[:, -1], given[:, -1], seed)
+    if pairing == "all" and len(given) > 1:
+        n_pairs = len(own) * len(given)
+        mean, positive = _all_pairs(own[:, -1], given[:, -1])
     else:
         own_parents = None if parents is None else parents[rows]
         shift = given[:, -1] - own[:, -1]
-        n_pairs, (mean, positive) = (
-            len(own),
-            mean_interval(np.stack([shift, shift > 0], 1), seed, parents=own_parents).T,
-        )
+        n_pairs = len(own)
+        mean = mean_interval(shift, own_parents)
+        positive = share_interval(shift > 0, own_parents)
     margin = run["margin"].values[rows].mean(0)
     variables = with_bounds("mean_shift", (), mean) | with_bounds("positive_share", (), positive)
     variables |= {"margin": (("layer",), margin), "replayed_margin": (("layer",), margin + given.mean(0) - own.mean(0))}
-    recorded = "removal" if sources is None else pairing
-    attrs = provenance("replay", run, component=component, layers=str(chosen), pairing=recorded, seed=seed)
-    return xr.Dataset({"n_pairs": n_pairs, **variables}, {"layer": run["layer"].values}, attrs)
+    settings = {"component": component, "layers": str(chosen), "pairing": "removal" if sources is None else pairing}
+    attrs = provenance("replay", run, seed=seed, method=method, doubts=json.dumps(doubts), **settings)
+    return warned(xr.Dataset({"n_pairs": n_pairs, **variables}, {"layer": run["layer"].values}, attrs))
 
 
-def _all_pairs(targets: Array, sources: Array, seed: int) -> Array:
+def _all_pairs(targets: Array, sources: Array) -> tuple[Array, Array]:
     """The mean and the positive share of source − target, each with its interval, without an n × m table."""
-    sources = np.sort(sources)
-    n_not_above = np.searchsorted(sources, targets, "right")
 
-    def statistic(of_targets: Array, of_sources: Array) -> Array:
-        above = len(sources) - np.pad(of_sources.cumsum(1), ((0, 0), (1, 0)))[:, n_not_above]
-        mean = of_sources @ sources / len(sources) - of_targets @ targets / len(targets)
-        return np.stack([mean, (of_targets * above).sum(1) / (len(targets) * len(sources))], 1)
+    def parts(values: Array) -> Array:
+        return mean_parts(values, np.ones(len(values)))[1]
 
-    estimate = statistic(np.ones((1, len(targets))), np.ones((1, len(sources))))
-    return np.concatenate([estimate, bootstrap([len(targets), len(sources)], statistic, seed)]).T
+    sources_above = 1 - np.searchsorted(np.sort(sources), targets, "right") / len(sources)
+    targets_below = np.searchsorted(np.sort(targets), sources, "left") / len(targets)
+    mean = Spread.of(parts(-targets), parts(sources)).around(sources.mean() - targets.mean())
+    spread = Spread.of(parts(sources_above), parts(targets_below))
+    return mean, dependent_share(sources_above.mean(), spread, most=3 * min(len(targets), len(sources)))
 
 
-REPLAY = Kind("replay", details=(("layer",),), figures=("replay",))
+REPLAY = Kind(
+    "replay",
+    details=(("layer",),),
+    figures=("replay",),
+    caveat=lambda result: (
+        "" if result.attrs.get("method") == "net" else BIASED.replace('decompose(run, "net")', 'method="net"')
+    ),
+)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from ..errors import warn
+from ..errors import listing, warn
 from ..models.origins import origin_of
 from ..results.provenance import provenance
 from ..results.schema import RESERVED, RESERVED_FOR_TEXTS, Variables, by_label, labels_of, prompt_frame, with_variables
@@ -81,6 +81,8 @@ def _work_attrs(session: Session) -> dict[str, Any]:
         "device": str(session.net.device),
         "noise": session.noise,
     }
+    if sources := dict.fromkeys(prompt.data for prompt in session.prompts if prompt.data):
+        attrs["data"] = listing(sources) + ("" if all(prompt.data for prompt in session.prompts) else ", and others")
     if session.scorer.answers != "token":
         attrs["answers"] = session.scorer.answers
     if (chat := session.scene.encoder.chat) is not None:

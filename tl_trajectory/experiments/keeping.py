@@ -6,12 +6,14 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, get_args
 
+import numpy as np
 import xarray as xr
 
 from ..errors import TrajectoryError, check_count, listing, refuse_mapping, warn
 from ..models.basis import Basis, basis_of
 from ..models.option_tokens import single_token
 from ..models.sites import block_of, looks_like_a_hook_point
+from ..prompts.spans import question_start
 from ..readout.heads import OUTSIDE, HeadSplit
 from ..readout.measures import DirectTerms, HookPoint, Measure, Residual, States, TopToken
 from ..readout.runs import Readout, RunSheet
@@ -95,6 +97,7 @@ def prepare_run(
     if keeping.top_tokens != TOP:
         frame_settings["top_tokens"] = keeping.top_tokens
     frame = readout.describe(frame_of(session, "run", [*reserved, *keeping.hook_points], **recorded, **frame_settings))
+    frame["question_start"] = ("prompt", np.array([question_start(prompt) for prompt in session.prompts], np.int32))
     return readout, frame if basis is None else _with_basis(frame, basis)
 
 

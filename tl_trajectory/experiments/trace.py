@@ -49,8 +49,8 @@ def trace(
             ``"residual"``: the raw stream and each branch's output. ``"vocabulary"``: top tokens,
             entropy and KL. ``"heads"``: the attention term by head and by span. Or the name of any hook
             point, whose activation at the decision position becomes the variable of that name.
-        lens: ``"norm"`` (the model's own head), ``"raw"`` (without the final norm), or the folder
-            of a tuned lens.
+        lens: ``"norm"`` (the model's own head), ``"raw"`` (without the final norm), the result
+            of `fit_lens`, or the folder of a tuned lens.
         position: A token index, or a span whose last token is read. By default the last token;
             for BERT ``[MASK]`` or else ``[CLS]``; for T5 the first decoder step.
         out: A folder that is written as the work goes on. The same call resumes it.

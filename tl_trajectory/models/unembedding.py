@@ -61,8 +61,8 @@ class Norm:
         """What the norm divides by."""
         return (self._centered(x).square().mean(-1, keepdim=True) + self.eps).sqrt()
 
-    def __call__(self, x: Float[Tensor, "*batch d"]) -> Float[Tensor, "*batch d"]:
-        return self._centered(x) / self.scale(x) * self.gain + self.shift
+    def __call__(self, x: Float[Tensor, "*batch d"], scale_of: Tensor | None = None) -> Float[Tensor, "*batch d"]:
+        return self._centered(x) / self.scale(x if scale_of is None else scale_of) * self.gain + self.shift
 
     def pull_back(
         self, direction: Float[Tensor, "*batch d"], x: Float[Tensor, "*batch d"]
@@ -123,11 +123,13 @@ class Unembedding:
         """Move a tensor to the readout's device and precision."""
         return x.to(self.bias.device, self.bias.dtype)
 
-    def features(self, stream: Float[Tensor, "*batch d"]) -> Float[Tensor, "*batch features"]:
-        """What W multiplies."""
+    def features(
+        self, stream: Float[Tensor, "*batch d"], scale_of: Tensor | None = None
+    ) -> Float[Tensor, "*batch features"]:
+        """What W multiplies. With `scale_of`, the norm divides by the scale of that stream."""
         x = self.widen(stream)
         x = self.transform(x) if self.transform else x
-        x = self.norm(x) if self.norm else x
+        x = self.norm(x, scale_of) if self.norm else x
         return x if self.projection is None else x @ self.projection.T
 
     def pull_back(

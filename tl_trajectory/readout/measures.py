@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 
 import numpy as np
 import torch
@@ -180,7 +181,7 @@ def final_direction(decisions: Decisions, table: OptionTable, contest: Contest, 
 
 
 class DirectTerms(Measure):
-    """Direct logit attribution of each branch, and of what edits wrote to the stream."""
+    """Direct logit attribution of each branch and of what edits wrote to the stream, and how branches rescale it."""
 
     def __init__(self, scorer: TokenScorer, stages: Stages) -> None:
         self.scorer = scorer
@@ -193,7 +194,9 @@ class DirectTerms(Measure):
     def measure(self, decisions: Decisions) -> Tensors:
         widen = decisions.lens.unembedding.widen
         table = self.scorer.table([encoded.prompt for encoded in decisions.encoded])
-        direction = final_direction(decisions, table, contest_of(table, decisions), self.stages)
+        contest = contest_of(table, decisions)
+        direction = final_direction(decisions, table, contest, self.stages)
+        rescalings = self._rescalings(decisions, table, contest)
         written = [widen(branch_outputs(decisions.captured, name)) for name in self.stages.wiring.branches]
         terms = [(values * direction).sum(-1) for values in written]
         if self.stages.edited:
@@ -201,5 +204,26 @@ class DirectTerms(Measure):
             previous = torch.cat([widen(decisions.captured.stack("embedding")), outputs[:, :-1]], 1)
             change = outputs / self.stages.scale_column(outputs) - previous
             terms.append((change * direction).sum(-1) - sum(terms))
-        direct = torch.stack(terms, -1).masked_fill(~table.is_present[:, :1, None], torch.nan)
-        return {"direct_term": ((*LAYERS, "component"), direct.float())}
+            rescalings.append(torch.zeros_like(rescalings[0]))
+        is_absent = ~table.is_present[:, :1, None]
+        return {
+            name: ((*LAYERS, "component"), torch.stack(own, -1).masked_fill(is_absent, torch.nan).float())
+            for name, own in (("direct_term", terms), ("rescale_term", rescalings))
+        }
+
+    def _rescalings(self, decisions: Decisions, table: OptionTable, contest: Contest) -> list[Tensor]:
+        """How far each branch would move the margin if it changed nothing but the norm's scale."""
+        lens = decisions.lens
+        streams = self.stages.streams(decisions.captured)
+
+        def rescaling(before: str, after: str) -> Tensor:
+            as_it_is = table.scores(lens.features(streams[before]))
+            rescaled = table.scores(lens.features(streams[before], scale_of=streams[after]))
+            return table.lead(rescaled, contest.target) - table.lead(as_it_is, contest.target)
+
+        steps = pairwise(["input", *self.stages.wiring.branches])
+        rescalings = {after: rescaling(before, after) for before, after in steps}
+        if "mlp_alone" in streams:  # parallel branches have no order, so take the mean of both
+            rescalings["attention"] = (rescalings["attention"] + rescaling("mlp_alone", "mlp")) / 2
+            rescalings["mlp"] = (rescalings["mlp"] + rescaling("input", "mlp_alone")) / 2
+        return list(rescalings.values())

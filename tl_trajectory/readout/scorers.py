@@ -139,6 +139,13 @@ class OptionTable:
         scores = self.unembedding.capped(self._logits(features).amax(-1)).float()
         return scores.masked_fill(~self.is_present[:, None], torch.nan)
 
+    def lead(self, scores: Float[Tensor, "prompt layer option"], target: Array) -> Float[Tensor, "prompt layer"]:
+        """The target's margin over the strongest other option."""
+        places = torch.arange(scores.shape[-1], device=scores.device)
+        is_target = places == torch.as_tensor(target, device=scores.device)[:, None]
+        strongest = scores.masked_fill((is_target | ~self.is_present)[:, None], -torch.inf).amax(-1)
+        return scores.masked_fill(~is_target[:, None], -torch.inf).amax(-1) - strongest
+
     def direction(self, features: Tensor, target: Array, competitor: Array) -> Float[Tensor, "prompt layer features"]:
         """The margin's direction: the difference of the rows of the two options' leading tokens."""
         leading = self._logits(features).argmax(-1)
