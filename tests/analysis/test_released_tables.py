@@ -97,3 +97,10 @@ def test_span_tables(read):
         ["correct_option", "competitor", "other_option", "question_stem"], "mean"
     ]
     np.testing.assert_allclose(found, [4.130, -2.322, -0.197, 1.276], atol=0.0005)
+
+
+@pytest.mark.parametrize(("family", "label"), [("Qwen", "A"), ("Mistral", "C")])
+def test_the_regimes_are_tied_to_a_letter(runs, family, label):
+    (run,) = (run for name, run in runs.items() if family in name)
+    with pytest.warns(tlt.TrajectoryWarning, match=f"tied to the answer's label.*stable_correct.*'{label}'"):
+        tlt.summary(run)

@@ -12,12 +12,15 @@ from .margins import path_variables
 NUMBERS = ["margin", "attention", "mlp"]
 
 
-def from_table(frame: pd.DataFrame) -> xr.Dataset:
+def from_table(frame: pd.DataFrame, *, answer: str | None = None) -> xr.Dataset:
     """A run of one model from a table with a row for each prompt and layer.
 
     It needs the columns ``prompt``, ``layer`` (from 0), ``margin``, and the ``attention`` and ``mlp``
     terms of that row's block. Other columns become metadata. Prompts keep the table's order. Drift
     at layer 0 is unknown, and `switch` is whatever the two terms leave of the drift.
+
+    `answer` names the column of each prompt's correct label, against which `summary` checks the regimes. By default it
+    is ``answer``, or ``correct_key`` as in the paper's released tables.
 
     Example:
         >>> import pandas as pd
@@ -25,7 +28,7 @@ def from_table(frame: pd.DataFrame) -> xr.Dataset:
         >>> tlt.regimes(tlt.from_table(table)).item()
         'unstable_correct'
     """
-    if missing := [name for name in ("prompt", "layer", *NUMBERS) if name not in frame]:
+    if missing := [name for name in ("prompt", "layer", *NUMBERS, answer) if name and name not in frame]:
         raise TrajectoryError(f"The table lacks the column {listing(missing)}. It has: {listing(frame.columns, 20)}.")
     if frame.empty or frame["prompt"].isna().any():
         raise TrajectoryError("The table is empty, or has rows without a prompt.")
@@ -58,4 +61,7 @@ def from_table(frame: pd.DataFrame) -> xr.Dataset:
         "component": objects(["attention", "mlp", "switch"]),
     }
     attrs = provenance("run", model="from_table", n_layers=n_layers, competitor="strongest", metadata=stored)
+    answer = answer or next((name for name in ("answer", "correct_key") if name in fields), None)
+    if answer in fields:
+        attrs["answer_field"] = stored[fields.index(answer)]
     return with_variables(xr.Dataset(coords=coords, attrs=attrs), variables)

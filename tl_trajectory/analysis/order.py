@@ -1,13 +1,18 @@
-"""The statistics of `order_control`."""
+"""The statistics of `order_control`, and the run of its scores averaged over rotations."""
 
 import numpy as np
 import xarray as xr
 
 from ..errors import TrajectoryError
 from ..results.kind import Kind, with_intervals
+from ..results.provenance import provenance
 from ..results.schema import Variables, with_variables
-from .statistics import mean_interval, share_interval, with_bounds
+from ..results.selection import require, require_one_setup, with_prompt_dimension, with_setup
+from .margins import Contest, decision_variables
+from .shares import share_interval
+from .statistics import with_bounds
 
+AVERAGED = {f"averaged_{name}": name for name in ("score", "embedding_score", "stage_score")}
 SHARES = ("same_choice_always", "same_choice_share", "same_regime_always", "same_regime_share", "label_preference")
 
 
@@ -15,17 +20,31 @@ def order_statistics(result: xr.Dataset) -> xr.Dataset:
     """How often the choice and the regime survive every rotation, and each label's share of the lead by layer."""
     if result.sizes.get("rotation", 0) < 2 or result["rotation"].values[0] != 0:
         raise TrajectoryError("Each rotation is compared with rotation 0. Keep that one, and at least one more.")
-    exists, seed = result["choice"].fillna("").values != "", result.attrs["seed"]
+    exists = result["choice"].fillna("").values != ""
     variables: Variables = {}
     for name in ("choice", "regime"):
         same = np.where(exists, result[name].values == result[name].values[:, :1], np.nan)[:, 1:]
         always = np.nanmin(same, 1) == 1
         variables[f"{name}_survives"] = (("prompt",), always)
         variables |= with_bounds(f"same_{name}_always", (), share_interval(always))
-        variables |= with_bounds(f"same_{name}_share", (), mean_interval(np.nanmean(same, 1), seed))
+        variables |= with_bounds(f"same_{name}_share", (), share_interval(np.nanmean(same, 1)))
     lead_share = result["lead_share"].transpose("prompt", "layer", "option").values
-    variables |= with_bounds("label_preference", ("layer", "option"), mean_interval(lead_share, seed))
+    variables |= with_bounds("label_preference", ("layer", "option"), share_interval(lead_share))
     return with_variables(result, variables)
+
+
+def averaged_run(result: xr.Dataset) -> xr.Dataset:
+    """A run, still without margins, whose options are the texts under the labels that they have unrotated."""
+    result = with_prompt_dimension(require(result, "averaged_score", kind="order_control"))
+    require_one_setup(result)
+    own = [name for name in ORDER_CONTROL.variables if name not in AVERAGED]
+    run = result.drop_vars(own, errors="ignore").rename({old: new for old, new in AVERAGED.items() if old in result})
+    run.attrs = {name: value for name, value in provenance("run", result).items() if name not in ("tail", "floor")}
+    run.attrs["method"] = "averaged over rotations"
+    final = run["score"].values[:, -1:]
+    lead = Contest(final, run["option_rank"].values, np.full(len(final), -1)).margin(final)[:, 0]
+    variables = decision_variables(run, run.attrs["noise"]) | {"final_lead": (("prompt",), lead)}
+    return with_setup(with_variables(run, variables))
 
 
 ORDER_CONTROL = Kind(
@@ -35,6 +54,7 @@ ORDER_CONTROL = Kind(
     variables=(
         *"rotation choice regime rotated_margin lead_share choice_survives regime_survives".split(),
         *with_intervals(SHARES),
+        *AVERAGED,
     ),
     statistics=order_statistics,
     over={"layer": ("lead_share",), "option": ("lead_share",)},

@@ -1,6 +1,7 @@
 """Whether a trajectory has settled, and on what."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from itertools import product
 
 import numpy as np
 import pandas as pd
@@ -13,9 +14,11 @@ from ..results.schema import NOTICEABLE, Array, Result, Variables, objects, with
 from .groups import REGIMES, Groups
 from .margins import has_target, with_margins
 from .parents import parents_of, prompt_coords
-from .statistics import share_interval, with_bounds
+from .shares import share_interval
+from .statistics import with_bounds
 
 FLOOR = 0.3
+FLOORS = (0.1, 0.3, 0.5, 1.0)
 
 
 def default_tail(n_layers: int) -> int:
@@ -69,6 +72,8 @@ def stability(run: xr.Dataset, *, tail: int | None = None, floor: float = FLOOR)
     the smallest ``|margin|`` there. `commitment_layer` is the first layer from which the final sign
     holds with ``|margin| ≥ floor``; NaN if there is none.
 
+    These follow the margin, which knows the gold answer. To predict errors, use `early_exit`, which does not.
+
     Args:
         run: A run with margins.
         tail: How many last layers must be settled; by default ``min(8, max(2, round(8L/28)))``.
@@ -112,17 +117,27 @@ def regimes(run: xr.Dataset, *, tail: int | None = None, floor: float = FLOOR) -
 
 
 def regime_sensitivity(
-    run: xr.Dataset, *, tails: Iterable[int] | None = None, floors: Iterable[float] = (0.1, 0.3, 0.5, 1.0)
+    run: xr.Dataset, *, tails: Iterable[int] | None = None, floors: Iterable[float] = FLOORS
 ) -> pd.DataFrame:
     """How many prompts each regime has under other settings: one row for each tail and floor.
 
     Example:
         >>> table = tlt.regime_sensitivity(run, tails=[2, 3])
     """
-    n_layers, floors = with_margins(run).sizes["layer"], list(floors)
+    return counts_by_setting(with_margins(run), tails, list(floors))
+
+
+def counts_by_setting(
+    run: xr.Dataset, tails: Iterable[int] | None = None, floors: Sequence[float] = FLOORS
+) -> pd.DataFrame:
+    """The table of `regime_sensitivity`."""
+    n_layers = run.sizes["layer"]
     usual = default_tail(n_layers)
     tails = sorted({max(1, usual // 2), usual, min(n_layers, usual * 3 // 2)}) if tails is None else tails
-    counts = {(t, f): pd.Series(regimes(run, tail=t, floor=f).values).value_counts() for t in tails for f in floors}
+    counts = {}
+    for tail, floor in product(tails, floors):
+        regime = settle(run["margin"].values, has_target(run), checked_tail(n_layers, tail, floor), floor)["regime"]
+        counts[tail, floor] = pd.Series(regime).value_counts()
     table = pd.DataFrame(counts).T.rename_axis(["tail", "floor"])
     return table.reindex(columns=regime_names(table.columns)).fillna(0).astype(int)
 
@@ -163,5 +178,9 @@ def regime_shares(settled: Result) -> xr.Dataset:
     return xr.Dataset(shares, attrs=settled.attrs)
 
 
-STABILITY = Kind("stability", statistics=regime_shares)
+STABILITY = Kind(
+    "stability",
+    statistics=regime_shares,
+    caveat=lambda result: "Margins know the gold answer, so these are no fair predictors of errors. See early_exit.",
+)
 REGIME_LABELS = Kind("regimes", statistics=regime_shares)

@@ -1,18 +1,22 @@
-"""`margins`: the same run under another competitor, target or length normalisation."""
+"""`margins`: the same run under another competitor, target, length normalisation or calibration."""
 
 from typing import Literal
 
 import numpy as np
 import xarray as xr
 
-from ..errors import TrajectoryError, check_choice, is_integer, listing
-from ..results.schema import SETUP, Array, Variables, objects, with_variables
-from ..results.selection import is_described, with_setup
+from ..errors import TrajectoryError, check_choice, check_flags, is_integer, listing
+from ..results.schema import SETUP, Array, objects, with_variables
+from ..results.selection import is_described, require_one_setup, with_setup
 from .groups import field_values
-from .margins import Contest, margin_variables, with_options
+from .margins import Contest, decision_variables, margin_variables, with_options
+from .order import averaged_run
+from .statistics import nanmean
 
 Normalize = Literal["characters", "tokens"]
 PROMPTS = ("prompt",)
+SCORES = ("score", "embedding_score", "stage_score")
+FEWEST_TO_CALIBRATE = 4
 
 
 def margins(
@@ -21,19 +25,24 @@ def margins(
     *,
     target: Literal["answer", "prediction"] | str | xr.DataArray | None = None,
     normalize: Normalize | None = None,
+    calibrate: bool = False,
 ) -> xr.Dataset:
     """The same run with `margin`, `drift`, `boundary` and `competitor` under another rule.
 
-    Every analysis of the returned run follows that rule. `correct` and `prediction` change only with `normalize`.
+    Every analysis of the returned run follows that rule. `correct` and `prediction` change only with `normalize`
+    and `calibrate`.
 
     Args:
-        run: A run of prompts with options.
+        run: A run of prompts with options. Or the result of `order_control`, which gives the run of each option
+            text's score averaged over all rotations, in which no label is favoured.
         competitor: ``"strongest"`` is the best other option at each layer, ``"final"`` the one
             that is best at the last layer, and ``"soft"`` the log-sum-exp of all others.
         target: What the margin follows in place of the ``"answer"``: the ``"prediction"``, one option for all, or a
             metadata field that holds a label, a choice's text or an index from 0. It is stored as `followed`, and
             "correct" in a regime's name then means that this target leads.
         normalize: Divides the score of each whole choice by its length. ``"characters"`` gives lm-eval's `acc_norm`.
+        calibrate: Removes each label's mean score over the run's prompts at each layer, and divides by that layer's
+            standard deviation, which is then the margins' unit. The answers should be spread evenly over the labels.
 
     Example:
         >>> soft = tlt.margins(run, "soft")
@@ -43,9 +52,11 @@ def margins(
     """
     check_choice("competitor", competitor, ("strongest", "final", "soft"))
     check_choice("normalize", normalize, (None, "characters", "tokens"))
-    run = with_options(run)
+    check_flags(calibrate=calibrate)
+    is_order_control = isinstance(run, xr.Dataset) and run.attrs.get("kind") == "order_control"
+    run = with_options(averaged_run(run) if is_order_control else run)
     if run.attrs.get("answers") == "open":
-        if competitor != "strongest" or target is not None or normalize:
+        if competitor != "strongest" or target is not None or normalize or calibrate:
             raise TrajectoryError(
                 "An open answer keeps only its own logit and the best other, so it has no other margin."
             )
@@ -53,6 +64,8 @@ def margins(
     was_described = SETUP in run and is_described(run)
     if normalize:
         run = _normalized(run, normalize)
+    if calibrate:
+        run = _calibrated(run)
     if target is not None:
         run = _following(run, target)
     contest = Contest.of(run, competitor)
@@ -64,26 +77,36 @@ def margins(
 def _normalized(run: xr.Dataset, normalize: Normalize) -> xr.Dataset:
     if run.attrs.get("answers") != "whole":
         raise TrajectoryError("normalize= is for whole answers, as of Prompt.cloze. These options are one token each.")
+    if run.attrs.get("calibrate"):
+        raise TrajectoryError("These scores are calibrated already. Pass normalize= and calibrate= in one call.")
     earlier = run[f"choice_{run.attrs['normalize']}"] if "normalize" in run.attrs else 1
     factor = earlier / run[f"choice_{normalize}"].clip(min=1)
-    scores = {name: run[name] * factor for name in ("score", "embedding_score", "stage_score") if name in run}
-    run = run.assign(scores).assign_attrs(normalize=normalize)
-    final = run["score"].values[:, -1:]
-    choices = Contest(final, run["option_rank"].values, np.full(len(final), -1))
-    lead = choices.margin(final)[:, 0]
-    prediction = run["option"].values[choices.choice]
-    is_correct = (prediction == run["answer"].values) & (lead > 0)
-    is_answered = run["answer"].values != ""
-    decision: Variables = {
-        "prediction": (PROMPTS, prediction),
-        "correct": (PROMPTS, is_correct if is_answered.all() else np.where(is_answered, is_correct, np.nan)),
-        "tied": (PROMPTS, lead == 0),
-        "within_noise": (
-            PROMPTS,
-            lead < run.attrs["noise"] / run[f"choice_{normalize}"].where(run["option_rank"] >= 0).min("option").values,
-        ),
-    }
-    return with_variables(run, decision)
+    run = run.assign({name: run[name] * factor for name in SCORES if name in run}).assign_attrs(normalize=normalize)
+    shortest = run[f"choice_{normalize}"].where(run["option_rank"] >= 0).min("option").values
+    return with_variables(run, decision_variables(run, run.attrs["noise"] / shortest))
+
+
+def _calibrated(run: xr.Dataset) -> xr.Dataset:
+    """Every point within a block is calibrated on its own, so that the terms still add up to the drift."""
+    require_one_setup(run)
+    n_prompts = (run["option_rank"].values >= 0).sum(0)
+    if len(rare := run["option"].values[(n_prompts > 0) & (n_prompts < FEWEST_TO_CALIBRATE)]):
+        raise TrajectoryError(
+            f"Calibration estimates each label's prior, but fewer than {FEWEST_TO_CALIBRATE} prompts have the option "
+            f"{listing(rare)}. Trace more prompts, or select those without it."
+        )
+    deviations = {}
+    for name in (name for name in SCORES if name in run):
+        score = run[name].values.astype(float)
+        centered = score - nanmean(score, -1)[..., None]
+        centered -= nanmean(centered)
+        deviation = np.sqrt(nanmean(nanmean(centered**2), -1))[..., None]
+        # Where all prompts agree, as in the embedding of a shared last token, only rounding is left.
+        rounding = max(run.attrs["noise"], 1e-6 * np.nan_to_num(np.abs(score)).max())
+        deviations[name] = np.where(deviation > rounding, deviation, np.inf)
+        run = run.assign({name: run[name].copy(data=centered / deviations[name])})
+    noise = run.attrs["noise"] / deviations["score"][-1, 0]
+    return with_variables(run, decision_variables(run, noise)).assign_attrs(calibrate=1)
 
 
 def _following(run: xr.Dataset, target: str | xr.DataArray) -> xr.Dataset:

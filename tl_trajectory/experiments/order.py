@@ -6,14 +6,16 @@ import numpy as np
 import xarray as xr
 
 from ..analysis.margins import Contest, answer_places, best
-from ..analysis.order import ORDER_CONTROL
+from ..analysis.order import AVERAGED, ORDER_CONTROL
 from ..analysis.regimes import FLOOR, checked_tail, settle
 from ..edits.base import Edits, as_edits
 from ..models.loading import Model, ModelOrName
 from ..prompts.prompt import Prompt, Prompts, as_prompts
 from ..prompts.spans import rotate_options
-from ..readout.sheets import ScoreSheet, share_of
-from ..results.schema import Array, Variables, by_label
+from ..readout.runs import Readout, RunSheet
+from ..readout.sheets import share_of
+from ..readout.stages import Stages
+from ..results.schema import Array, Variables, by_label, objects
 from ..work.tasks import Outline, Task, Tick
 from .frames import frame_of
 from .running import run_task
@@ -39,12 +41,15 @@ def order_control(
     share of prompts for which all do; likewise for the regime. `label_preference`, over (layer,
     option), is how often each label leads; a model without a preference gives equal shares.
 
+    ``margins(result)`` gives a run of each option text's score averaged over all rotations. No label is favoured in it,
+    so its regimes and terms are about the answers.
+
     Args:
         model: See `trace`.
         prompts: Multiple-choice prompts.
         tail: See `stability`.
         floor: See `stability`.
-        seed: For the intervals.
+        seed: Recorded; nothing here is random.
         edits: Applied in every rotation.
         **options: See `trace`.
 
@@ -67,21 +72,42 @@ def order_control(
         used_tail = checked_tail(n_layers, tail, floor)
         frame = frame_of(session, "order_control", ORDER_CONTROL.variables, tail=used_tail, floor=floor, seed=seed)
         frame = frame.assign_coords(rotation=np.arange(counts.max()), layer=np.arange(n_layers))
+        wiring = session.scene.wiring
+        stages = None
+        if wiring.branches:
+            is_edited = session.plan.edits_stream or bool(session.user_hooks)
+            stages = Stages.of(session.net, wiring, session.scorer.lens, is_edited, session.plan.skipped)
+            frame = frame.assign_coords(stage=objects(stages.names))
+        readout = Readout(wiring.sites, session.scorer, stages, [], None, False)
 
         def compute(rows: Array, tick: Tick) -> Variables:
             is_rotation = np.arange(counts.max()) < counts[rows, None]
             rotated = [rotate_options(session.prompts[row], steps) for row in rows for steps in range(counts[row])]
             parts = session.parts([session.scene.encoder.encode(session.plan.rewrite(prompt)) for prompt in rotated])
-            outputs = session.scene.wiring.sites.of("output")
-            sheet = ScoreSheet(session.scorer, parts, outputs, share_of(tick, len(rows), len(parts)))
+            sheet = RunSheet(readout, parts, share_of(tick, len(rows), len(parts)))
             session.runner.run([part.job for part in parts], sheet.reading)
             rank = frame["option_rank"].values[rows]
-            return _by_rotation(rotated, sheet.scores, is_rotation, rank, used_tail, floor)
+            variables = _by_rotation(rotated, sheet.measured["score"][1], is_rotation, rank, used_tail, floor)
+            for stored, name in AVERAGED.items():
+                if name in sheet.measured:
+                    dims, scores = sheet.measured[name]
+                    variables[stored] = (dims, by_label(_averaged(scores, counts[rows]), rank))
+            return variables
 
-        size = int(counts.max()) * 100 + 8 * n_layers * frame.sizes["option"]
+        size = int(counts.max()) * 100 + 4 * n_layers * frame.sizes["option"] * (3 + frame.sizes.get("stage", 0))
         return Task(Outline(frame, session.order(), session.lengths() * counts, size), compute)
 
     return run_task(model, settings, build)
+
+
+def _averaged(scores: Array, counts: Array) -> Array:
+    """Each text's mean score over its prompt's rotations, which are consecutive rows."""
+    averaged = np.full((len(counts), *scores.shape[1:]), np.nan, np.float32)
+    for row, rotations in enumerate(np.split(scores, np.cumsum(counts)[:-1])):
+        n = len(rotations)
+        unrotated = [np.roll(own[..., :n], -steps, -1) for steps, own in enumerate(rotations)]
+        averaged[row, ..., :n] = np.mean(unrotated, 0, dtype=float)
+    return averaged
 
 
 def _by_rotation(
