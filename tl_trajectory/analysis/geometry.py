@@ -10,10 +10,11 @@ from ..errors import TrajectoryError, check_count, listing, warn
 from ..results.kind import Kind
 from ..results.provenance import provenance
 from ..results.schema import Array, Variables, with_variables
+from .corrected import corrected_geometry
 from .groups import By, Groups
 from .parents import parents_of
 from .states import Sums, from_layer_zero, squares, updates, with_states
-from .statistics import cosine, mean_interval, nanmean, ratio, with_bounds
+from .statistics import cosine, holding, jackknife_parts, mean_interval, nanmean, ratio, with_bounds
 
 BY_GROUP, BY_PROMPT, BY_SPAN = ("group", "layer"), ("prompt", "layer"), ("group", "start", "end")
 
@@ -30,12 +31,16 @@ def aggregate(
 ) -> xr.Dataset:
     """The geometry of the logit updates ``z(l) − z(l−1)`` in each group. What is undefined is NaN.
 
-    Over (group, layer): `coherence` (mean cosine with the centroid), `held_out_coherence` (with the
-    centroid of the other prompts) and `update_size`, each with an interval; `sign_flip_coherence`, the
-    control; `centroid_size`, `cumulative_size`, `rotation` in degrees, the `fragile` and `critical`
-    windows as masks, and the baselines' means. Over (group, start, end): `span_magnitude`,
+    **Compare groups on** `corrected_coherence`, `corrected_rotation` and `corrected_span_cosine`, which have intervals.
+    The paper's values depend on a group's size: its coherence is too high, and its angles are too near 90°.
+
+    Over (group, layer): `coherence` (mean cosine with the centroid) and `held_out_coherence` (with the
+    centroid of the others; too low), whose intervals are the corrected one, stretched to hold them; `update_size`;
+    `sign_flip_coherence`, the control; `centroid_size`, `cumulative_size`, `rotation` in degrees, the `fragile`
+    and `critical` windows as masks, and the baselines' means. Over (group, start, end): `span_magnitude`,
     `span_cosine` and `span_mean`. Over (prompt, layer): `agreement` and `held_out_agreement`. In
-    compact coordinates: `centroid`, `cumulative`, and `direction` (the mean unit update).
+    compact coordinates: `centroid`, `cumulative`, and `direction` (the mean unit update). Over `group`:
+    `fragile_certainty` and `critical_certainty`, the share of resamples that choose the same window.
 
     Args:
         run: A run with states; a folder's is streamed.
@@ -43,8 +48,8 @@ def aggregate(
         center: Remove each update's mean over the vocabulary, which changes no prediction.
             False is the paper to the letter.
         width: Of the fragile and critical windows.
-        resamples: For the intervals.
-        seed: For the intervals and the signs.
+        resamples: For the windows' certainty.
+        seed: For that, and the signs.
 
     Example:
         >>> geometry = tlt.aggregate(run, by="subject")
@@ -75,12 +80,16 @@ def aggregate(
     agreement, held_out, members = agreement.clip(-1, 1), held_out.clip(-1, 1), groups.members()
     variables: Variables = {"n_prompts": (("group",), groups.sizes)}
     each = from_layer_zero(np.stack([agreement, held_out, size], -1))
-    parents = [parents_of(run.isel(prompt=rows)) for rows in members]
-    estimates = np.stack(
-        [mean_interval(each[rows], seed, resamples, own) for rows, own in zip(members, parents, strict=True)], 1
-    )
-    for i, name in enumerate(("coherence", "held_out_coherence", "update_size")):
-        variables |= with_bounds(name, BY_GROUP, estimates[..., i])
+    corrected = corrected_geometry(run, groups, center, sums.total, directions.total)
+    for i, name in enumerate(("coherence", "held_out_coherence")):
+        estimate = np.stack([nanmean(each[rows, :, i]) for rows in members])
+        variables |= with_bounds(name, BY_GROUP, holding(estimate, corrected.coherence))
+    parents = parents_of(run)
+    sizes = [mean_interval(each[rows, :, 2], None if parents is None else parents[rows]) for rows in members]
+    variables |= with_bounds("update_size", BY_GROUP, np.stack(sizes, 1).clip(0))
+    variables |= with_bounds("corrected_coherence", BY_GROUP, corrected.coherence)
+    variables |= with_bounds("corrected_rotation", BY_GROUP, corrected.rotation)
+    variables |= with_bounds("corrected_span_cosine", BY_SPAN, corrected.span_cosine)
     signs = np.random.default_rng(seed).choice([-1, 1], each.shape[:2])
     curves = {name: run[stored].values for name, stored in baseline_names(run, center).items()}
     for name, values in {"sign_flip_coherence": each[..., 0] * signs, **curves}.items():
@@ -88,6 +97,7 @@ def aggregate(
     moving = np.stack([(size[rows] > 0).sum(0) for rows in members])
     variables["direction"] = ((*BY_GROUP, "axis"), from_layer_zero(ratio(directions.total, moving[..., None])))
     variables |= _of_centroids(sums.mean, width)
+    variables |= _certainties(variables["rotation"][1], corrected.rotations_without, width, resamples, seed)
     variables["span_mean"] = (BY_SPAN, _span_means(run, members))
     variables |= {"agreement": (BY_PROMPT, each[..., 0]), "held_out_agreement": (BY_PROMPT, each[..., 1])}
     variables["prompt_group"] = (("prompt",), groups.names[groups.index])
@@ -131,6 +141,20 @@ def _window(values: Array, width: int) -> Array:
     return mask
 
 
+def _certainties(rotation: Array, without: list[Array], width: int, resamples: int, seed: int) -> Variables:
+    """Resamples are normal, with the covariance that the jackknife gives the rotations."""
+    rng = np.random.default_rng(seed)
+    shares = np.full((2, len(rotation)), np.nan)
+    for group, (own, left_out) in enumerate(zip(rotation, without, strict=True)):
+        factor = np.linalg.qr(np.nan_to_num(jackknife_parts(left_out)), "r")
+        drawn = own + rng.normal(size=(resamples, len(factor))) @ factor
+        for kind, sign in enumerate((1, -1)):
+            window = _window(sign * own[None], width)
+            if window.any() and len(left_out) > 2:
+                shares[kind, group] = (_window(sign * drawn, width) == window).all(1).mean()
+    return {"fragile_certainty": (("group",), shares[0]), "critical_certainty": (("group",), shares[1])}
+
+
 def span_slopes(values: Array) -> Array:
     """``(v(end) − v(start)) / (end − start)`` over (..., start, end); NaN unless start < end."""
     layer = np.arange(values.shape[-1])
@@ -155,7 +179,11 @@ def _require_all_prompts(geometry: xr.Dataset) -> None:
 
 
 GEOMETRY = Kind(
-    "geometry", rows=BY_GROUP, details=(BY_SPAN,), figures=("baselines", "rotation"), check=_require_all_prompts
+    "geometry",
+    rows=BY_GROUP,
+    details=(BY_SPAN, ("group",)),
+    figures=("baselines", "rotation"),
+    check=_require_all_prompts,
 )
 TOKEN_SPAN_MAP = Kind("token_span_map", rows=BY_SPAN)
 CENTROID_TOKENS = Kind("centroid_tokens", rows=(*BY_GROUP, "side", "rank"), details=(BY_GROUP,))

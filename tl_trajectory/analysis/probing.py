@@ -1,77 +1,50 @@
 """How early a label can be read from the updates, and from the scalar baselines."""
 
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import xarray as xr
-from scipy.special import softmax
-from sklearn.linear_model import LogisticRegression
-from sklearn.metrics import precision_recall_fscore_support, roc_auc_score
+from sklearn.metrics import precision_recall_fscore_support
 from sklearn.model_selection import StratifiedGroupKFold, StratifiedKFold
 
 from ..errors import TrajectoryError, check_count, listing, warn
 from ..results.kind import Kind
 from ..results.provenance import provenance
-from ..results.schema import Array, Layers, as_integers, objects
+from ..results.schema import Array, Layers, Variables, as_integers, objects
+from .design import Design, require_room
 from .geometry import baseline_names
 from .groups import Groups
-from .states import squares, updates, with_states
+from .limits import memory_limit
+from .shares import auc_interval, auc_parts, placements
+from .states import updates, with_states
+from .statistics import Spread, with_bounds
 
 STRENGTH = 10.0
 METRICS = ("auc", "f1", "precision", "recall")
 Label = str | xr.DataArray
+Split = tuple[Array, ...]
 
 
-@dataclass(frozen=True)
-class Linear:
-    """A probe as one linear map from updates over (prompt, layer, axis) to class logits."""
+class Updates(Sequence[Array]):
+    """The first updates of some runs' prompts, each over (prompt, axis). They are read anew unless they are small."""
 
-    weight: Array
-    intercept: Array
+    def __init__(self, runs: list[xr.Dataset], center: bool, depth: int) -> None:
+        self.runs = runs
+        self.center = center
+        self.depth = depth
+        size = 4 * depth * runs[0].sizes["axis"] * sum(run.sizes["prompt"] for run in runs)
+        self.held = self._read(range(1, depth + 1)) if size < memory_limit() / 8 else None
 
-    def probabilities(self, values: Array) -> Array:
-        """Over (prompt, class)."""
-        found: Array = softmax(np.tensordot(values, self.weight, ((1, 2), (1, 2))) + self.intercept, axis=1)
-        return found
+    def _read(self, blocks: range) -> Array:
+        chunks = (update for run in self.runs for _, update in updates(run, self.center, blocks))
+        return np.concatenate([update.astype(np.float32) for update in chunks])
 
+    def __len__(self) -> int:
+        return self.depth
 
-class Design:
-    """The features of training prompts: each update and their sum, centred, each scaled by one number.
-
-    One number, not one a coordinate, keeps the probe the same under any rotation, and so the same
-    as on vocabulary-sized updates. For that reason too, features that outnumber the prompts can be
-    rotated into the prompts' span, which changes nothing but the time.
-    """
-
-    def __init__(self, values: Array) -> None:
-        blocks = np.concatenate([values, values.sum(1, keepdims=True)], 1, dtype=float)
-        self.mean = blocks.mean(0)
-        blocks -= self.mean
-        spread = np.sqrt(squares(blocks).mean(0))[:, None]
-        self.scale = np.where(spread > 0, spread, 1)
-        blocks /= self.scale
-        self.features = self.reduced = blocks.reshape(len(blocks), -1)
-        self.back: Array | None = None
-        if len(blocks) < min(self.features.shape[1] / 2, 3000):
-            energy, vectors = np.linalg.eigh(self.features @ self.features.T)
-            if (kept := energy > 1e-12 * energy.max()).any():
-                self.reduced, self.back = vectors[:, kept] * energy[kept] ** 0.5, vectors[:, kept] / energy[kept] ** 0.5
-
-    def fit(self, labels: Array, strength: float) -> Linear:
-        """L2-regularised logistic regression, folded into a map on the raw updates."""
-        model = LogisticRegression(C=strength, max_iter=5000, tol=1e-6).fit(self.reduced, labels)
-        weight = model.coef_ if self.back is None else model.coef_ @ self.back.T @ self.features
-        weight = weight.reshape(-1, *self.mean.shape) / self.scale
-        intercept = model.intercept_ - (weight * self.mean).sum((1, 2))
-        if len(weight) == 1:  # two classes have one logit, against 0
-            weight, intercept = np.concatenate([0 * weight, weight]), np.r_[0, intercept]
-        return Linear(weight[:, :-1] + weight[:, -1:], intercept)
-
-
-def update_features(run: xr.Dataset, center: bool, k: int) -> Array:
-    """The first `k` updates of every prompt."""
-    return np.concatenate([update.astype(np.float32) for _, update in updates(run, center, k)])
+    def __getitem__(self, index: Any) -> Any:
+        return self._read(range(index + 1, index + 2))[:, 0] if self.held is None else self.held[:, index]
 
 
 def _classes(run: xr.Dataset, label: Label) -> Groups:
@@ -101,13 +74,17 @@ def probe(
     seeds: Iterable[int] = (500, 1000, 1500),
     center: bool = True,
     strength: float = STRENGTH,
+    positive: Any = None,
 ) -> xr.Dataset:
     """Logistic regression on the first k updates and their sum, against baseline features, for each k.
 
     Gives `auc`, `f1`, `precision` and `recall` on held-out prompts over (features, k), each with its
     standard deviation over seeds (`auc_std` …). The features ``shuffled`` are the updates with
-    shuffled training labels. Of two classes the later in sorted order is the positive one; more
-    are averaged evenly. Nothing is fitted on test prompts.
+    shuffled training labels. Nothing is fitted on test prompts.
+
+    The seeds all see the same prompts, so their spread is no uncertainty: `auc` has an interval over prompts.
+    The fair baseline is the same probe on the plain state after block k. Over k it gives `state_auc`, and
+    `gain_over_state`, the updates' AUC minus that, with a paired interval.
 
     Args:
         run: A run with states. KL is included if ``"vocabulary"`` was kept.
@@ -119,6 +96,8 @@ def probe(
         seeds: Each gives other folds and another shuffle.
         center: See `aggregate`.
         strength: scikit-learn's `C`; larger is less regularised.
+        positive: The class that the scores are about, against all others. By default it is the later of two in
+            sorted order, and more are averaged evenly.
 
     Example:
         >>> sweep = tlt.probe(run, "subject", k=[1, 3], seeds=[0])
@@ -131,35 +110,93 @@ def probe(
     labels = classes.index
     if test is not None:
         labels = np.r_[labels, _test_labels(runs, label, classes, groups)]
-    features = {"update": np.concatenate([update_features(part, center, depths[-1]) for part in runs])}
+    if positive is not None and positive not in list(classes.names):
+        raise TrajectoryError(f"positive={positive!r} is none of the classes, {listing(map(repr, classes.names))}.")
+    scored = list(range(len(classes.names))) if positive is None else [list(classes.names).index(positive)]
+    scored = [1] if scored == [0, 1] else scored
+    n_trained = len(classes.index) if test is not None else len(labels) - len(labels) // max(folds, 1)
+    require_room(n_trained, depths[-1], runs[0].sizes["axis"] + 1)
+    features: dict[str, Sequence[Array]] = {"update": Updates(runs, center, depths[-1])}
     for name, stored in baseline_names(runs[0], center).items():
         if name != "kl_to_last" and stored in runs[-1]:  # the last layer is not known early
-            features[name] = np.concatenate([part[stored].values[:, 1:, None] for part in runs])
-    names = [*features, "shuffled"]
-    found = np.zeros((len(seeds), len(names), len(depths), len(METRICS)))
-    for s, seed in enumerate(seeds):
+            features[name] = list(np.concatenate([part[stored].values for part in runs]).T[1:, :, None])
+    names = [*features, "shuffled", "state"]
+    units = _units(runs[-1], groups).index
+    scores = _Scores(labels, scored, len(seeds), len(names), len(depths))
+    for number, seed in enumerate(seeds):
         if test is None:
             splits = list(_folds(runs[0], classes, groups, folds, seed))
         else:
             splits = [tuple(np.split(np.arange(len(labels)), [len(classes.index)]))]
         rng = np.random.default_rng(seed)
-        for train, held_out in splits:
-            shuffled = rng.permutation(labels[train])
-            for d, depth in enumerate(depths):
-                for name, values in features.items():
-                    design = Design(values[train, :depth])
-                    for tag, taught in {
-                        name: labels[train],
-                        **({"shuffled": shuffled} if name == "update" else {}),
-                    }.items():
-                        predicted = design.fit(taught, strength).probabilities(values[held_out, :depth])
-                        found[s, names.index(tag), d] += _metrics(labels[held_out], predicted) / len(splits)
-    spread = found.std(0, ddof=1) if len(seeds) > 1 else np.full(found.shape[1:], np.nan)
-    variables = {name: (("features", "k"), found.mean(0)[..., i]) for i, name in enumerate(METRICS)}
-    variables |= {f"{name}_std": (("features", "k"), spread[..., i]) for i, name in enumerate(METRICS)}
+        shuffles = [rng.permutation(labels[train]) for train, _ in splits]
+        for column, depth in enumerate(depths):
+            layers = {name: (values, depth) for name, values in features.items()}
+            layers["state"] = ([_states(runs, center, depth)], 1)
+            for (train, held_out), shuffled in zip(splits, shuffles, strict=True):
+                for name, (values, n_layers) in layers.items():
+                    taught = {name: labels[train]} | ({"shuffled": shuffled} if name == "update" else {})
+                    fitted = Design(values, n_layers, train).fit(list(taught.values()), strength)
+                    for tag, linear in zip(taught, fitted, strict=True):
+                        predicted = linear.probabilities(values[layer][held_out] for layer in range(n_layers))
+                        scores.add((number, names.index(tag), column), held_out, predicted, 1 / len(splits))
     settings = {"label": next(iter(classes.fields)), "classes": listing(classes.names, 100), "seeds": str(seeds)}
+    settings |= {} if positive is None else {"positive": str(positive)}
     attrs = provenance("probe_sweep", runs[0], center=int(center), strength=strength, folds=len(splits), **settings)
-    return xr.Dataset(variables, {"features": objects(names), "k": depths}, attrs)
+    variables = scores.variables(units, is_cross_validated=test is None)
+    return xr.Dataset(variables, {"features": objects(names[:-1]), "k": depths}, attrs)
+
+
+def _states(runs: list[xr.Dataset], center: bool, layer: int) -> Array:
+    """The compact logits after one block, with the same last axis as the updates."""
+    state = np.concatenate([run["state"].isel(layer=layer).values for run in runs])
+    mean = np.concatenate([run["mean_logit"].values[:, layer] for run in runs])
+    return np.c_[state, (0 if center else runs[0].attrs["vocabulary_size"] ** 0.5) * mean].astype(np.float32)
+
+
+class _Scores:
+    """The held-out scores over (seed, features, k), of which the last features are the plain state."""
+
+    def __init__(self, labels: Array, scored: list[int], *shape: int) -> None:
+        self.labels = labels
+        self.scored = scored
+        self.metrics = np.zeros((*shape, len(METRICS)))
+        self.placed = np.zeros((*shape[1:], len(scored), len(labels)))
+
+    def add(self, cell: tuple[int, int, int], rows: Array, probabilities: Array, weight: float) -> None:
+        truth = self.labels[rows]
+        placed = np.stack([placements(probabilities[:, label], truth == label) for label in self.scored])
+        auc = np.mean([own[truth == label].mean() for own, label in zip(placed, self.scored, strict=True)])
+        precision, recall, f1, _ = precision_recall_fscore_support(
+            truth, probabilities.argmax(1), labels=self.scored, average="macro", zero_division=0
+        )
+        self.metrics[cell] += weight * np.array([auc, f1, precision, recall])
+        self.placed[cell[1:]][:, rows] += placed / len(self.metrics)
+
+    def variables(self, units: Array, is_cross_validated: bool) -> Variables:
+        """`units` numbers the independent sets among the tested prompts, which are the last ones."""
+        mean = self.metrics.mean(0)
+        spread = self.metrics.std(0, ddof=1) if len(self.metrics) > 1 else np.full(mean.shape, np.nan)
+        dims = ("features", "k")
+        variables: Variables = {name: (dims, mean[:-1, :, i]) for i, name in enumerate(METRICS)}
+        variables |= {f"{name}_std": (dims, spread[:-1, :, i]) for i, name in enumerate(METRICS)}
+        truth = self.labels[-len(units) :]
+        parts = np.zeros((units.max() + 1, *mean.shape[:2]))
+        for (features, k, i), label in ((cell, self.scored[cell[2]]) for cell in np.ndindex(self.placed.shape[:3])):
+            own = auc_parts(self.placed[features, k, i, -len(units) :], truth == label, units)
+            parts[:, features, k] += own / len(self.scored)
+        rarest = min(len(np.unique(units[truth == label])) for label in np.unique(truth))
+        if is_cross_validated:  # each prompt also trains the other folds' probes, which can double the variance
+            parts *= 2**0.5
+        auc = auc_interval(mean[..., 0], parts, rarest)
+        gain = Spread.of(parts[:, 0] - parts[:, -1]).around(auc[0, 0] - auc[0, -1]).clip(-1, 1)
+        variables |= with_bounds("auc", dims, auc[:, :-1]) | with_bounds("state_auc", ("k",), auc[:, -1])
+        return variables | with_bounds("gain_over_state", ("k",), gain)
+
+
+def _units(run: xr.Dataset, groups: Label | None) -> Groups:
+    """A duplicate must not test its twin, nor a row the others of its parent."""
+    return Groups.of(run, groups if groups is not None else "parent" if "rows" in run.attrs else "prompt_hash")
 
 
 def _test_labels(runs: list[xr.Dataset], label: Label, classes: Groups, groups: Label | None) -> Array:
@@ -178,16 +215,13 @@ def _test_labels(runs: list[xr.Dataset], label: Label, classes: Groups, groups: 
     return tested.index
 
 
-def _folds(
-    run: xr.Dataset, classes: Groups, groups: Label | None, folds: int, seed: int
-) -> Iterator[tuple[Array, ...]]:
+def _folds(run: xr.Dataset, classes: Groups, groups: Label | None, folds: int, seed: int) -> Iterator[Split]:
     check_count("folds", folds, 2)
     if len(small := classes.names[classes.sizes < folds]):
         raise TrajectoryError(
             f"Each class needs at least {folds} prompts for {folds} folds: {listing(small)} has fewer."
         )
-    # A duplicate must not test its twin, nor a row the others of its parent.
-    together = Groups.of(run, groups if groups is not None else "parent" if "rows" in run.attrs else "prompt_hash")
+    together = _units(run, groups)
     if len(together.names) < folds:
         raise TrajectoryError(f"There are {len(together.names)} groups, which is too few for {folds} folds.")
     if len(together.names) == len(classes.index):
@@ -202,16 +236,6 @@ def _folds(
         yield split
 
 
-def _metrics(labels: Array, probabilities: Array) -> Array:
-    binary = probabilities.shape[1] == 2
-    auc = roc_auc_score(labels, probabilities[:, 1] if binary else probabilities, multi_class="ovr")
-    average = "binary" if binary else "macro"
-    precision, recall, f1, _ = precision_recall_fscore_support(
-        labels, probabilities.argmax(1), average=average, zero_division=0
-    )
-    return np.array([auc, f1, precision, recall])
-
-
 def fit_probe(run: xr.Dataset, label: Label, k: int, *, center: bool = True, strength: float = STRENGTH) -> xr.Dataset:
     """The probe on the first `k` updates, fitted on all prompts. `save` stores it, and `apply_probe` uses it.
 
@@ -222,7 +246,9 @@ def fit_probe(run: xr.Dataset, label: Label, k: int, *, center: bool = True, str
     classes, (depth,) = _classes(run, label), _depths([k], run.sizes["layer"] - 1)
     if run.attrs["edits"] != "[]" or run.attrs["user_hooks"]:
         warn("This run was edited. Pass the same edits to apply_probe.")
-    linear = Design(update_features(run, center, depth)).fit(classes.index, strength)
+    require_room(len(classes.index), depth, run.sizes["axis"] + 1)
+    design = Design(Updates([run], center, depth), depth, np.arange(len(classes.index)))
+    (linear,) = design.fit([classes.index], strength)
     settings = {"label": next(iter(classes.fields)), "k": depth, "center": int(center), "strength": strength}
     return xr.Dataset(
         {"weight": (("class", "layer", "axis"), linear.weight), "intercept": ("class", linear.intercept)},
@@ -237,7 +263,7 @@ def _weight_sizes(probe: xr.Dataset) -> xr.Dataset:
 
 
 PROBE = Kind("probe", rows=("class", "layer"), details=(("class",),), statistics=_weight_sizes)
-PROBE_SWEEP = Kind("probe_sweep", rows=("features", "k"), figures=("probe",))
+PROBE_SWEEP = Kind("probe_sweep", rows=("features", "k"), details=(("k",),), figures=("probe",))
 PROBE_SCORES = Kind(
     "probe_scores",
     rows=("prompt", "class"),

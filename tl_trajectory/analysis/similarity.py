@@ -1,10 +1,11 @@
 """Whether groups of prompts have different trajectories, under updates and under each baseline."""
 
+from collections.abc import Iterator
 from math import lgamma
+from typing import NamedTuple
 
 import numpy as np
 import xarray as xr
-from scipy import stats
 
 from ..errors import TrajectoryError, check_count, listing, warn
 from ..results.kind import Kind
@@ -12,11 +13,14 @@ from ..results.provenance import provenance
 from ..results.schema import Array, Variables, objects, with_variables
 from .geometry import baseline_names
 from .groups import By, Groups
+from .halves import Splits, contrasts, cosines, holm
+from .limits import memory_limit, require_memory
 from .parents import parents_of, require_independent
+from .separation import Reader, accuracy_interval, gap_interval, separation
 from .states import Sums, from_layer_zero, squares, updates, with_states
-from .statistics import PERMUTATIONS, nanmean, ratio, with_bounds
+from .statistics import ratio, with_bounds
 
-BLOCKS = 8  # into which each half is cut for the jackknife
+PERMUTATIONS = 5000
 
 
 def similarity(
@@ -33,8 +37,13 @@ def similarity(
 
     Over `metric` (``update``, ``end_to_end`` and the scalar baselines): `within`, `between` and `gap`
     from disjoint halves, with jackknife intervals; the permutation `p_value`; and the group × group
-    `matrix`. Over `layer`, for updates: `layer_gap` and `layer_p_value`, Holm-corrected. `smallest_p`
-    is the least that the test could give. For tokens that tell groups apart, see `centroid_tokens`.
+    `matrix`. Those describe samples of this size, and small ones give too small a gap. `corrected_gap` is that of
+    the true centroids. To compare metrics, whose scales differ, use `accuracy`: how often a prompt is nearest
+    its own group's centroid, which is made without it.
+
+    Over `layer`, for updates: `layer_gap`, `layer_corrected_gap` and `layer_p_value`, Holm-corrected. Over (metric,
+    layer): `within_by_layer` and `between_by_layer`; a scalar baseline's are of its curve up to that layer.
+    `smallest_p` is the least that the test could give. For tokens that tell groups apart, see `centroid_tokens`.
 
     Args:
         run: A run with states. KL is included if ``"vocabulary"`` was kept.
@@ -55,48 +64,34 @@ def similarity(
     groups = _groups(runs, by, samples)
     for own in runs:
         require_independent(parents_of(own), "similarity")
-    # A stream of its own, or groups that the user drew with the same seed would not be independent of the splits.
-    rng = np.random.default_rng(seed).spawn(1)[0]
-    n_groups, smallest = len(groups.names), int(groups.sizes.min())
-    # Labels are exchangeable only between samples of one size, so larger groups have prompts to spare.
-    n_blocks, per_sample = min(BLOCKS, smallest // 2), smallest // samples
-    block, sample = np.empty((2, len(groups.index)), int)
-    for g, members in enumerate(groups.members()):
-        turn = np.arange(len(members))
-        block[rng.permutation(members)] = (g * 2 + turn % 2) * n_blocks + turn // 2 % n_blocks
-        sample[rng.permutation(members)] = np.where(turn < per_sample * samples, g * samples + turn % samples, -1)
-    blocks, tested = (_cell_sums(runs, center, cell) for cell in (block, sample))
-    metrics, n_updates = ["update", *list(blocks)[1:]], runs[0].sizes["layer"] - 1
-
-    halves = {name: total.reshape(n_groups, 2, n_blocks, *total.shape[1:]) for name, total in blocks.items()}
-    whole = {name: total.sum(2) for name, total in halves.items()}
-    matrix = _half_matrix(whole)
-    leave_one_out = ({name: whole[name] - halves[name][:, :, b] for name in whole} for b in range(n_blocks))
-    estimate, replicates = _contrast(matrix), np.stack([_contrast(_half_matrix(part)) for part in leave_one_out])
-    margin = stats.t.ppf(0.975, n_blocks - 1) * np.sqrt((n_blocks - 1) * replicates.var(0))
-    bounded = np.stack([estimate, estimate - margin, estimate + margin], 1)
-    bounded[:2] = bounded[:2].clip(-1, 1)
-    p_value = _test(_cosines(tested, tested), samples, permutations, rng)
-    if undefined := [name for name, gap in zip(metrics, estimate[2], strict=False) if np.isnan(gap)]:
+    splits = Splits.of(groups, samples, permutations, seed)
+    n_layers = runs[0].sizes["layer"]
+    of_updates, layers, centroid = _of_updates(runs, center, groups, splits)
+    metrics = {"update": of_updates, "end_to_end": _measure(_reader(runs, center, whole_path=True), groups, splits)[0]}
+    by_layer = [layers.contrasts, np.full(layers.contrasts.shape, np.nan)]
+    for name, stored in baseline_names(runs[0], center).items():
+        if stored in runs[-1]:  # layer 0 has no change, and adds nothing
+            curves = np.nan_to_num(np.concatenate([own[stored].values for own in runs]))
+            metrics[name], own_by_layer = _of_curves(curves, groups, splits)
+            by_layer.append(own_by_layer)
+    variables = _by_metric(metrics, groups, splits)
+    if undefined := [name for name, gap in zip(metrics, variables["gap"][1], strict=True) if np.isnan(gap)]:
         warn(f"The similarity of {listing(undefined)} is undefined (NaN), since a group's mean is zero.")
-
-    m = len(metrics)
-    variables: Variables = {}
-    for name, values in zip(("within", "between", "gap"), bounded, strict=True):
-        variables |= with_bounds(name, ("metric",), values[:, :m])
-    variables |= with_bounds("layer_gap", ("layer",), from_layer_zero(bounded[2, :, m:]))
+    variables |= with_bounds("layer_gap", ("layer",), from_layer_zero(layers.contrasts[2]))
+    variables |= with_bounds("layer_corrected_gap", ("layer",), from_layer_zero(gap_interval(layers.gaps, groups)))
+    for i, name in enumerate(("within_by_layer", "between_by_layer")):
+        estimate = np.stack([from_layer_zero(own[i]) for own in by_layer], 1)
+        variables |= with_bounds(name, ("metric", "layer"), estimate)
+    n_groups = len(groups.names)
     n_splits = lgamma(n_groups * samples + 1) - n_groups * lgamma(samples + 1) - lgamma(n_groups + 1)
-    centroid = whole["update"].sum(1) / groups.sizes[:, None, None]
     variables |= {
-        "p_value": (("metric",), p_value[:m]),
-        "layer_p_value": (("layer",), np.r_[np.nan, _holm(p_value[m:])]),
+        "layer_p_value": (("layer",), np.r_[np.nan, holm(layers.p_values)]),
         "smallest_p": ((), np.array(max(1 / (permutations + 1), np.exp(-n_splits)))),
-        "matrix": (("metric", "group", "other_group"), matrix[:m]),
-        "centroid": (("group", "layer", "axis"), from_layer_zero(centroid)),
+        "centroid": (("group", "layer", "axis"), centroid),
         "n_prompts": (("group",), groups.sizes),
-        "n_tested": ((), np.array(per_sample * samples)),
+        "n_tested": ((), np.array((splits.sample >= 0).sum() // n_groups)),
     }
-    coords = {"metric": objects(metrics), "other_group": groups.names, "layer": np.arange(n_updates + 1)}
+    coords = {"metric": objects(metrics), "other_group": groups.names, "layer": np.arange(n_layers)}
     settings = {"center": int(center), "samples": samples, "permutations": permutations, "seed": seed}
     attrs = provenance("similarity", runs[0], basis=runs[0]["basis"].values[0], **settings)
     return with_variables(
@@ -122,80 +117,121 @@ def _groups(runs: list[xr.Dataset], by: By, samples: int) -> Groups:
     return groups
 
 
-def _cell_sums(runs: list[xr.Dataset], center: bool, cell: Array) -> dict[str, Array]:
-    """For each metric the sums over (cell, layer, axis); a curve is one vector, so its `layer` has size 1."""
+class _Measured(NamedTuple):
+    """Of some columns of vectors; see `Splits.half_matrices`, `cosines` and `Separation`."""
+
+    halves: Array
+    samples: Array
+    gaps: Array
+    distances: Array
+
+
+class _ByLayer(NamedTuple):
+    contrasts: Array
+    p_values: Array
+    gaps: Array
+
+
+def _reader(runs: list[xr.Dataset], center: bool, blocks: range | None = None, whole_path: bool = False) -> Reader:
+    def read() -> Iterator[tuple[slice, Array]]:
+        for run, first in zip(runs, (0, runs[0].sizes["prompt"]), strict=False):
+            for rows, update in updates(run, center, blocks):
+                yield (
+                    slice(first + rows.start, first + rows.stop),
+                    update.sum(1, keepdims=True) if whole_path else update,
+                )
+
+    return read
+
+
+def _measure(read: Reader, groups: Groups, splits: Splits) -> tuple[_Measured, Array]:
+    """Two passes over the vectors. The second result is each group's centroid."""
+    shape = next(read())[1].shape[1:]
+    blocks = Sums.empty(splits.block.max() + 1, *shape)
+    samples = Sums.empty(splits.sample.max() + 1, *shape)
+    energy = Sums.empty(splits.n_groups, shape[0])
+    for rows, vectors in read():
+        blocks.add(splits.block[rows], vectors)
+        samples.add(splits.sample[rows], vectors)
+        energy.add(groups.index[rows], squares(vectors))
+    total = blocks.total.reshape(splits.n_groups, -1, *shape).sum(1)
+    halves = splits.half_matrices(blocks.total)
+    measured = _Measured(halves, cosines(samples.total, samples.total), *separation(read, groups, total, energy.total))
+    return measured, total / groups.sizes[:, None, None]
+
+
+def _slabs(runs: list[xr.Dataset], splits: Splits) -> list[range]:
+    """The blocks whose updates are measured together, so that the sums fit in memory."""
     _, n_layers, n_axes = runs[0]["state"].shape
-    names = {name: stored for name, stored in baseline_names(runs[0], center).items() if stored in runs[-1]}
-    sums = {"update": Sums.empty(cell.max() + 1, n_layers - 1, n_axes + 1)}
-    sums |= {name: Sums.empty(cell.max() + 1, 1, n_layers) for name in names}
-    for run, cells in zip(runs, np.split(cell, [runs[0].sizes["prompt"]]), strict=False):
-        for rows, update in updates(run, center):
-            sums["update"].add(cells[rows], update)
-        for name, stored in names.items():
-            sums[name].add(cells, np.nan_to_num(run[stored].values)[:, None])  # layer 0 has no change, and adds nothing
-    totals = {name: item.total for name, item in sums.items()}
-    return {"update": totals["update"], "end_to_end": totals["update"].sum(1, keepdims=True)} | totals
+    n_groups = splits.n_groups
+    n_cells = n_groups * splits.n_samples
+    per_layer = 8 * (n_axes * (n_cells + 32 * n_groups) + 4 * n_cells**2 + 30 * n_groups**2)
+    fixed = 8 * (n_groups * n_layers * n_axes + 9 * n_cells**2 + 8 * len(splits.block) * n_groups)
+    require_memory(fixed + per_layer, f"The similarity of {n_groups:,} groups", "Use fewer, or coarser, groups.")
+    step = max(1, int((memory_limit() - fixed) / 4 / per_layer))
+    return [range(first, min(first + step, n_layers)) for first in range(1, n_layers, step)]
 
 
-def _cosines(first: dict[str, Array], second: dict[str, Array]) -> Array:
-    """Similarities of cells over (metric and then each layer of the updates, cell, cell)."""
-    by_layer = {}
-    for name in first:
-        a, b = (ratio(x, np.sqrt(squares(x))[..., None]).transpose(1, 0, 2) for x in (first[name], second[name]))
-        by_layer[name] = a @ b.transpose(0, 2, 1)
-    return np.concatenate([np.stack([nanmean(values) for values in by_layer.values()]), by_layer["update"]])
+def _of_updates(
+    runs: list[xr.Dataset], center: bool, groups: Groups, splits: Splits
+) -> tuple[_Measured, _ByLayer, Array]:
+    """The mean over the layers, each layer's own values, and the centroids."""
+    slabs = _slabs(runs, splits)
+    _, n_layers, n_axes = runs[0]["state"].shape
+    centroid = np.full((splits.n_groups, n_layers, n_axes + 1), np.nan)
+    halves = n_halves = samples = n_samples = distances = np.zeros(1)
+    by_slab = []
+    for blocks in slabs:
+        slab, centroid[:, blocks] = _measure(_reader(runs, center, blocks), groups, splits)
+        by_slab.append(_ByLayer(contrasts(slab.halves), splits.p_values(slab.samples), slab.gaps))
+        halves = halves + np.nansum(slab.halves, 1, keepdims=True)
+        n_halves = n_halves + (~np.isnan(slab.halves)).sum(1, keepdims=True)
+        samples = samples + np.nansum(slab.samples, 0, keepdims=True)
+        n_samples = n_samples + (~np.isnan(slab.samples)).sum(0, keepdims=True)
+        distances = distances + slab.distances
+    layers = _ByLayer(*(np.concatenate(parts, -1) for parts in zip(*by_slab, strict=True)))
+    defined = layers.gaps[:, ~np.isnan(layers.gaps[0])]
+    gaps = ratio(defined.sum(1, keepdims=True), np.array(defined.shape[1]))
+    return _Measured(ratio(halves, n_halves), ratio(samples, n_samples), gaps, distances), layers, centroid
 
 
-def _half_matrix(halves: dict[str, Array]) -> Array:
-    """Each group's one half against each group's other half."""
-    first, second = ({name: total[:, half] for name, total in halves.items()} for half in (0, 1))
-    matrix = _cosines(first, second)
-    return (matrix + matrix.transpose(0, 2, 1)) / 2
+def _of_curves(curves: Array, groups: Groups, splits: Splits) -> tuple[_Measured, Array]:
+    """A curve over (prompt, layer) is one vector. Also gives the contrasts of its beginnings, from layer 1."""
+
+    def reader(vectors: Array) -> Reader:
+        starts = range(0, len(vectors), 256)
+        return lambda: ((slice(start, start + 256), vectors[start : start + 256]) for start in starts)
+
+    measured, _ = _measure(reader(curves[:, None]), groups, splits)
+    # For distances each layer is a column, and so has the same weight, as it has for the updates.
+    total, energy, blocks = (Sums.empty(n, curves.shape[1]) for n in (splits.n_groups,) * 2 + (splits.block.max() + 1,))
+    total.add(groups.index, curves)
+    energy.add(groups.index, curves**2)
+    blocks.add(splits.block, curves)
+    distances = separation(reader(curves[..., None]), groups, total.total[..., None], energy.total).distances
+    beginnings = [blocks.total[:, None, : layer + 1] for layer in range(1, curves.shape[1])]
+    by_layer = np.concatenate([contrasts(splits.half_matrices(sums)) for sums in beginnings], -1)
+    return measured._replace(distances=distances), by_layer
 
 
-def _contrast(matrix: Array) -> Array:
-    same = np.eye(matrix.shape[1], dtype=bool)
-    within, between = matrix[:, same].mean(1), matrix[:, ~same].mean(1)
-    return np.stack([within, between, within - between])
-
-
-def _test(matrix: Array, samples: int, permutations: int, rng: np.random.Generator) -> Array:
-    """One-sided p-values. The total is fixed, so the gap rises and falls with the mean within groups."""
-    n = matrix.shape[1]
-    first, second = np.nonzero(np.triu(np.arange(n)[:, None] // samples == np.arange(n) // samples, 1))
-    defined = ~np.isnan(matrix).any((1, 2))
-    cells = np.nan_to_num(matrix - matrix.mean((1, 2), keepdims=True)).transpose(1, 2, 0).copy()
-
-    def within(order: Array, axis: int) -> Array:
-        order = order[..., 0, :]  # every metric gets the same permutation
-        mean: Array = cells[order[..., first], order[..., second]].mean(-2)
-        return mean
-
-    batch = max(1, (1 << 21) // (len(first) * len(matrix)))
-    test = stats.permutation_test(
-        [np.tile(np.arange(n), (len(matrix), 1))],
-        within,
-        permutation_type="pairings",
-        n_resamples=permutations,
-        batch=batch,
-        alternative="greater",
-        axis=-1,
-        rng=rng,
-    )
-    return np.where(defined, test.pvalue, np.nan)
-
-
-def _holm(p_values: Array) -> Array:
-    """Holm's correction among the defined values."""
-    order = np.argsort(p_values)[: (~np.isnan(p_values)).sum()]
-    corrected = np.full(len(p_values), np.nan)
-    corrected[order] = np.maximum.accumulate(p_values[order] * np.arange(len(order), 0, -1)).clip(max=1)
-    return corrected
+def _by_metric(metrics: dict[str, _Measured], groups: Groups, splits: Splits) -> Variables:
+    halves = np.concatenate([own.halves for own in metrics.values()], 1)
+    gaps = np.concatenate([own.gaps for own in metrics.values()], 1)
+    accuracy = np.stack([accuracy_interval(own.distances, groups) for own in metrics.values()], 1)
+    estimates = dict(zip(("within", "between", "gap"), contrasts(halves), strict=True))
+    estimates |= {"corrected_gap": gap_interval(gaps, groups), "accuracy": accuracy}
+    variables: Variables = {}
+    for name, estimate in estimates.items():
+        variables |= with_bounds(name, ("metric",), estimate)
+    return variables | {
+        "p_value": (("metric",), np.concatenate([splits.p_values(own.samples) for own in metrics.values()])),
+        "matrix": (("metric", "group", "other_group"), halves[0]),
+    }
 
 
 SIMILARITY = Kind(
     "similarity",
     rows=("metric",),
-    details=(("layer",), ("metric", "group", "other_group")),
+    details=(("layer",), ("metric", "layer"), ("metric", "group", "other_group")),
     figures=("similarity", "similarity_matrix", "layer_gap"),
 )

@@ -33,13 +33,13 @@ def with_states(runs: Sequence[xr.Dataset], center: bool) -> list[xr.Dataset]:
     return checked
 
 
-def updates(run: xr.Dataset, center: bool, depth: int | None = None) -> Iterator[tuple[slice, Array]]:
-    """Chunks of the updates of blocks 1 to `depth`, over (prompt, layer, axis), in float64.
+def updates(run: xr.Dataset, center: bool, blocks: range | None = None) -> Iterator[tuple[slice, Array]]:
+    """Chunks of the updates of these blocks, by default all from 1, over (prompt, layer, axis), in float64.
 
     They have the lengths and angles of the logit updates. The last axis is √V times the update's
     mean over the vocabulary, which centring sets to 0.
     """
-    layers = slice(None if depth is None else depth + 1)
+    layers = slice(None) if blocks is None else slice(blocks.start - 1, blocks.stop)
     mean, root_size = run["mean_logit"].values[:, layers], run.attrs["vocabulary_size"] ** 0.5
     for rows, state in prompt_chunks(run["state"].isel(layer=layers), 1 << 19):
         update = np.empty((len(state), state.shape[1] - 1, state.shape[2] + 1))

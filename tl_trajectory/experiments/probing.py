@@ -8,7 +8,8 @@ import numpy as np
 import torch
 import xarray as xr
 
-from ..analysis.probing import PROBE_SCORES, Linear
+from ..analysis.design import Linear
+from ..analysis.probing import PROBE_SCORES
 from ..edits.base import Edits, as_edits
 from ..engine.jobs import Job
 from ..engine.reading import Captured, Read, Reading
@@ -65,7 +66,8 @@ def apply_probe(
             def consume(captured: Captured) -> None:
                 change = session.scorer.lens.features(captured.stack("output")).diff(dim=1)
                 update = torch.cat([change @ basis.root, (change @ basis.mean_row)[..., None] * mean_weight], -1)
-                probability[captured.members] = linear.probabilities(update.cpu().numpy()[captured.first_places()])
+                by_layer = update.cpu().numpy()[captured.first_places()].swapaxes(0, 1)
+                probability[captured.members] = linear.probabilities(list(by_layer))
                 tick(len(captured.members))
 
             encoded = session.rows(rows)
