@@ -6,7 +6,7 @@ import xarray as xr
 
 from ..results.kind import Kind
 from ..results.schema import Array, objects, with_variables
-from .statistics import bootstrap, nanmean, ratio, sign_flip_test
+from .statistics import mean_spread, nanmean
 
 THRESHOLD = 0.05
 LABELS = ("evidence", "distractor", "neutral")
@@ -31,16 +31,26 @@ def effect_labels(effect: Array, threshold: float = THRESHOLD) -> Array:
     return objects(LABELS)[np.where(effect >= threshold, 0, np.where(effect <= -threshold, 1, 2))]
 
 
-def effect_table(effect: Array, label: Array, prompt: Array, seed: int = 0) -> pd.DataFrame:
+def effect_table(effect: Array, label: Array, prompt: Array) -> pd.DataFrame:
     """For each label the count, mean and median of effects, with an interval and a test over prompts."""
     rows = {}
     for name in dict.fromkeys(label):
-        values, (owner, owners) = effect[label == name], pd.factorize(prompt[label == name])
-        totals, counts = np.bincount(owner, values), np.bincount(owner)
-        low, high = bootstrap([len(owners)], lambda drawn: ratio(drawn @ totals, drawn @ counts), seed)  # noqa: B023
-        rows[name] = (len(values), values.mean(), low, high, np.median(values), sign_flip_test(totals, seed))
+        values = effect[label == name]
+        mean, spread = mean_spread(values, pd.factorize(prompt[label == name])[0])
+        rows[name] = (len(values), *spread.around(mean), np.median(values), float(spread.p_value(mean)))
     columns = ["n", "mean", "mean_low", "mean_high", "median", "p_value"]
     return pd.DataFrame.from_dict(rows, orient="index", columns=columns)
+
+
+def _deleted_options(drop: Array, role: Array) -> pd.DataFrame:
+    """How far a deleted option's own score falls: if it is correct, if it is wrong, and their paired difference."""
+    correct = nanmean(np.where(role == "correct_option", drop, np.nan), 1)
+    wrong = nanmean(np.where(np.isin(role, ["competitor", "other_option"]), drop, np.nan), 1)
+    wrong[np.isnan(correct)] = np.nan
+    drops = np.stack([correct, wrong, correct - wrong], 1)
+    mean, spread = mean_spread(drops)
+    table = pd.DataFrame(spread.around(mean).T, ["correct", "wrong", "difference"], ["drop", "drop_low", "drop_high"])
+    return table.assign(p_value=spread.p_value(mean))
 
 
 def label_controls(effect: Array, label: Array, seed: int = 0) -> pd.DataFrame:
@@ -61,36 +71,55 @@ def label_controls(effect: Array, label: Array, seed: int = 0) -> pd.DataFrame:
 
 def span_statistics(result: xr.Dataset) -> xr.Dataset:
     """Add the tables to a result with `effect` and `span_role` over (prompt, span)."""
-    result = result.drop_dims(["role", "effect_based", "control"], errors="ignore")
+    result = result.drop_dims(["role", "effect_based", "control", "deleted_option"], errors="ignore")
     defined, seed = ~np.isnan(result["effect"].values), result.attrs["seed"]
     effect, prompt = result["effect"].values[defined], np.nonzero(defined)[0]
     labels = np.full(defined.shape, "", object)
     labels[defined] = effect_labels(effect, result.attrs["threshold"])
     tables = {
-        "role": effect_table(effect, result["span_role"].values[defined], prompt, seed),
-        "effect_based": effect_table(effect, labels[defined], prompt, seed)[["n", "mean", "median"]],
+        "role": effect_table(effect, result["span_role"].values[defined], prompt),
+        "effect_based": effect_table(effect, labels[defined], prompt)[["n", "mean", "median"]],
         "control": label_controls(effect, labels[defined], seed),
     }
+    if "centered_effect" in result:  # the first release did not measure it
+        centered = effect_table(result["centered_effect"].values[defined], result["span_role"].values[defined], prompt)
+        tables["role"] = tables["role"].join(centered[["mean", "mean_low", "mean_high"]].add_prefix("centered_"))
+        tables["role"]["p_value"] = centered["p_value"]
+        deleted = _deleted_options(result["option_drop"].values, result["span_role"].values)
+        tables |= {"deleted_option": deleted} if deleted["drop"].notna().any() else {}
     result = with_variables(result, {"effect_based_label": (("prompt", "span"), labels)}).assign_attrs(caveat=CAVEAT)
     for dim, table in tables.items():
         result = result.assign_coords({dim: objects(table.index)})
-        note = {} if dim == "role" else {"caveat": CAVEAT}
+        note = {} if dim in ("role", "deleted_option") else {"caveat": CAVEAT}
         result = result.assign({f"{dim}_{name}": (dim, table[name].to_numpy(), note) for name in table})
     return result
+
+
+def _caveat(result: xr.Dataset) -> str:
+    if "centered_effect" not in result:
+        return "These effects are against a competitor that was picked from the scores before, so jitter alone shows."
+    if (result["answer"].values == "").any():
+        return (
+            "Without an answer, the option that is followed was picked from the scores before, so jitter alone shows."
+        )
+    return ""
 
 
 SPAN_EFFECTS = Kind(
     "span_effects",
     rows=("role",),
-    details=(("prompt", "span"), ("effect_based",), ("control",)),
+    details=(("prompt", "span"), ("deleted_option",), ("effect_based",), ("control",)),
     figures=("span_effects",),
     variables=tuple(
         """effect span_role span_start span_end final_margin effect_based_label role effect_based control role_n
         role_mean role_mean_low role_mean_high role_median role_p_value effect_based_n effect_based_mean
-        effect_based_median control_evidence control_gap""".split()
+        effect_based_median control_evidence control_gap centered_effect option_drop role_centered_mean
+        role_centered_mean_low role_centered_mean_high deleted_option deleted_option_drop deleted_option_drop_low
+        deleted_option_drop_high deleted_option_p_value""".split()
     ),
     statistics=span_statistics,
-    over={"span": ("effect", "span_role")},
+    caveat=_caveat,
+    over={"span": ("effect", "span_role", "centered_effect", "option_drop")},
     evidence=("final_margin",),
     decided=("effect",),
 )

@@ -1,43 +1,112 @@
 """The statistics of `skip_sweep`."""
 
+import json
+
 import numpy as np
 import xarray as xr
 
 from ..results.kind import Kind, with_intervals
-from ..results.schema import with_variables
+from ..results.schema import Array, Variables, objects, with_variables
 from .comparison import borderline, flip_statistics
-from .statistics import mean_interval, nanmean, share_interval, with_bounds
+from .ranking import rank_interval
+from .shares import share_interval, shift_of_share
+from .statistics import mean_interval, nanmean, ratio, with_bounds
 
 MASKS = ("fragile", "critical", "random")
+OF_THE_RUN = ("window_rotation", "window_update_size")
+FEWEST_WINDOWS = 6  # for a regression on three things
 
 
 def skip_statistics(result: xr.Dataset) -> xr.Dataset:
-    """Table 3's columns for each window."""
+    """Table 3's columns for each window and for each kind of window, and what predicts the flips."""
+    result = result.drop_dims(["window_kind", "adjusted_for"], errors="ignore")
+    # Selecting one prompt, or joining sweeps, repeats what describes the windows for each prompt.
+    repeated = [name for name in (*MASKS, *OF_THE_RUN) if name in result and "prompt" in result[name].dims]
+    result = result.assign({name: result[name].isel(prompt=0, drop=True) for name in repeated})
     is_borderline = borderline(result["choice_margin"].values)
     flipped, shift = result["flipped"].values, result["choice_shift"].values
-    shares = flip_statistics(flipped, shift, is_borderline, ("window",), result.attrs["seed"])
+    variables = flip_statistics(flipped, shift, is_borderline, ("window",))
+    variables |= with_bounds("flip_rank", ("window",), rank_interval(flipped))
     if "kl" in result:  # the first release measured neither
         unskipped = np.broadcast_to(result["correct"].values[:, None], flipped.shape)
-        shares |= with_bounds("accuracy", ("window",), share_interval(result["skipped_correct"].values))
-        shares["unskipped_accuracy"] = (("window",), nanmean(unskipped))
-        shares |= with_bounds("mean_kl", ("window",), mean_interval(result["kl"].values, result.attrs["seed"]))
-    # Selecting one prompt, or joining sweeps, repeats these masks for each prompt.
-    masks = {name: result[name].any("prompt") for name in MASKS if name in result and "prompt" in result[name].dims}
-    return with_variables(result.assign(masks), {"borderline": (("prompt",), is_borderline)} | shares)
+        variables |= with_bounds("accuracy", ("window",), share_interval(result["skipped_correct"].values))
+        variables["unskipped_accuracy"] = (("window",), nanmean(unskipped))
+        variables |= with_bounds("mean_kl", ("window",), mean_interval(result["kl"].values))
+    result = with_variables(result, {"borderline": (("prompt",), is_borderline)} | variables)
+    result = _with_slopes(_with_kinds(result, is_borderline))
+    return result.assign_attrs(doubts=json.dumps(_overlap(result)))
+
+
+def _with_kinds(result: xr.Dataset, is_borderline: Array) -> xr.Dataset:
+    """The rows of Table 3. That of the random windows is their mean, with the paper's deviation between them."""
+    masks = {name: result[name].values for name in MASKS if name in result and result[name].any()}
+    if not masks:
+        return result
+    flipped, shift = (
+        np.stack([result[name].values[:, mask].mean(1) for mask in masks.values()], 1)
+        for name in ("flipped", "choice_shift")
+    )
+    dims = ("window_kind",)
+    variables = flip_statistics(flipped, shift, is_borderline, dims)
+    for name in ("flip_share", "borderline_flip_share"):
+        deviations = [result[name].values[mask].std(ddof=1) if mask.sum() > 1 else np.nan for mask in masks.values()]
+        variables[f"{name}_std"] = (dims, np.array(deviations))
+    if "fragile" in masks:
+        variables |= with_bounds("minus_fragile", dims, shift_of_share(flipped - flipped[:, :1]))
+    named = {f"window_kind_{name}": item for name, item in variables.items()}
+    return with_variables(result.assign_coords(window_kind=objects(masks)), named)
+
+
+def _with_slopes(result: xr.Dataset) -> xr.Dataset:
+    """The change of the flip share with one deviation of the windows' rotation: alone, and with others held fixed."""
+    is_used = ~np.isnan(result[OF_THE_RUN[0]].values) if OF_THE_RUN[0] in result else np.zeros(0, bool)
+    if is_used.sum() < FEWEST_WINDOWS:
+        return result
+    rotation, size, depth = (result[name].values[is_used] for name in (*OF_THE_RUN, "window"))
+    rotation = ratio(rotation - rotation.mean(), rotation.std())
+    flipped = result["flipped"].values[:, is_used].astype(float)
+    constant = np.ones(len(depth))
+    adjustments = {"nothing": [constant], "depth and update size": [constant, depth, np.log(size.clip(1e-30))]}
+    slopes, correlations = [], []
+    for columns in adjustments.values():
+        held = np.stack(columns, 1)
+        leftover = np.eye(len(held)) - held @ np.linalg.pinv(held)
+        own_rotation = leftover @ rotation
+        own_flips = leftover @ flipped.mean(0)
+        slopes.append(mean_interval(flipped @ ratio(own_rotation, own_rotation @ own_rotation)))
+        correlations.append(ratio(own_rotation @ own_flips, np.linalg.norm(own_rotation) * np.linalg.norm(own_flips)))
+    variables: Variables = with_bounds("rotation_slope", ("adjusted_for",), np.stack(slopes, 1))
+    variables["rotation_correlation"] = (("adjusted_for",), np.array(correlations))
+    return with_variables(result.assign_coords(adjusted_for=objects(adjustments)), variables)
+
+
+def _overlap(result: xr.Dataset) -> list[str]:
+    if not all(name in result and result[name].any() for name in MASKS[:2]):
+        return []
+    fragile, critical = (int(result["window"].values[result[name].values][0]) for name in MASKS[:2])
+    n_shared = result.attrs["width"] - abs(fragile - critical)
+    if n_shared <= 0:
+        return []
+    return [
+        f"The fragile and the critical window share {n_shared} of their {result.attrs['width']} blocks, so their "
+        'contrast says little. Use a smaller width, or windows="all" with run=, which relates flips to rotation.'
+    ]
 
 
 SKIP_SWEEP = Kind(
     "skip_sweep",
     rows=("window",),
-    details=(("prompt", "window"),),
+    details=(("prompt", "window"), ("window_kind",), ("adjusted_for",)),
     figures=("skip_sweep",),
     variables=(
         *"window fragile critical random flipped choice_shift choice_margin borderline median_choice_shift".split(),
-        *with_intervals(["flip_share", "borderline_flip_share", "mean_choice_shift", "accuracy", "mean_kl"]),
-        *"skipped_correct unskipped_accuracy".split(),
+        *with_intervals(
+            ["flip_share", "borderline_flip_share", "mean_choice_shift", "accuracy", "mean_kl", "flip_rank"]
+        ),
+        *"skipped_correct unskipped_accuracy window_kind adjusted_for".split(),
     ),
     statistics=skip_statistics,
-    over={"window": ("flipped", "choice_shift", "skipped_correct", "kl", *MASKS)},
+    over={"window": ("flipped", "choice_shift", "skipped_correct", "kl", *MASKS, *OF_THE_RUN)},
     evidence=("choice_margin",),
     decided=("choice_shift",),
 )

@@ -29,7 +29,7 @@ from .running import run_task
 from .session import Session, open_session
 from .settings import Options, Settings
 
-PASSES_AT_ONCE = 64  # whose logits over the whole vocabulary are held
+PASSES_AT_ONCE = 128  # whose logits over the whole vocabulary are held
 
 
 def skip_sweep(
@@ -51,7 +51,10 @@ def skip_sweep(
     nearest a flip) and the mean and median shift of the unskipped choice's margin, with intervals.
     Also `accuracy`, beside `unskipped_accuracy`, and `mean_kl`: KL(unskipped ‖ skipped) of the next token, in nats.
     Over (prompt, window): `flipped`, `choice_shift`, `skipped_correct` and `kl`.
-    Without options the choice is the top token.
+    Without options the choice is the top token. `flip_rank` orders the windows, and says how surely.
+
+    With a run, Table 3's rows are over `window_kind`. Over `adjusted_for`, `rotation_slope` says how the flip share
+    goes with a window's rotation, alone and beyond its depth and update size; sweep all windows for that.
 
     Args:
         model: See `trace`.
@@ -63,7 +66,7 @@ def skip_sweep(
             ``"paper"`` the prompts are traced if there is none.
         n_random: How many random windows ``"paper"`` draws, from all windows.
         center: See `aggregate`.
-        seed: For the random windows and the intervals.
+        seed: For the random windows.
         edits: Applied in every pass, the unskipped one too.
         **options: See `trace`.
 
@@ -82,7 +85,8 @@ def skip_sweep(
     asked = windows if isinstance(windows, str) else sorted(set(as_integers("windows", windows)))
     if asked == "paper" and run is None:
         model, settings, run = traced_first(model, prompts, edits, options, "windows", keep="states")
-    marked = {} if run is None else _marked_windows(run, width, center)
+    geometry = None if run is None else aggregate(run, center=center, width=width, resamples=2).isel(group=0)
+    marked = {} if geometry is None else _marked_windows(geometry)
     traced_with = None if run is None else (run.attrs["weights"], run.attrs["stack"])
 
     def build(model: Model) -> Task:
@@ -106,6 +110,10 @@ def skip_sweep(
             window=starts
         )
         frame = with_variables(frame, {name: (("window",), np.isin(starts, own)) for name, own in kinds.items()})
+        if geometry is not None:
+            for name in ("rotation", "update_size"):
+                means = [geometry[name].values[start : start + width].mean() for start in starts]
+                frame[f"window_{name}"] = ("window", np.array(means))
         skips = [Effects(skipped=frozenset(range(start, start + width))) for start in starts]
         outline = Outline(frame, session.order(), session.lengths() * len(starts), 25 * len(starts) + 20)
         return Task(outline, lambda rows, tick: _skipping(session, skips, rows, tick))
@@ -113,13 +121,13 @@ def skip_sweep(
     return run_task(model, settings, build)
 
 
-def _marked_windows(run: xr.Dataset, width: int, center: bool) -> dict[str, list[int]]:
-    geometry = aggregate(run, center=center, width=width, resamples=2)
+def _marked_windows(geometry: xr.Dataset) -> dict[str, list[int]]:
     if not geometry["fragile"].any():
         raise TrajectoryError(
-            f"Rotation starts at layer 2, so {run.sizes['layer']} layers have no fragile window of {width}."
+            f"Rotation starts at layer 2, so {geometry.sizes['layer']} layers have no fragile window of "
+            f"{geometry.attrs['width']}."
         )
-    return {name: [int(geometry[name].values[0].argmax())] for name in ("fragile", "critical")}
+    return {name: [int(geometry[name].values.argmax())] for name in ("fragile", "critical")}
 
 
 class _NextTokens:
@@ -133,6 +141,7 @@ class _NextTokens:
         self.unembedding = lens.unembedding
         self.n_windows = n_windows
         self.unskipped: dict[int, Tensor] = {}
+        self.waiting: dict[tuple[int, int], Tensor] = {}  # a product with the vocabulary pays only for many passes
         self.kl, self.lead = np.zeros((2, n_prompts, 1 + n_windows))
         self.flipped = np.zeros(self.kl.shape, bool)
 
@@ -140,25 +149,31 @@ class _NextTokens:
         """Take one batch, and hand it on to its sheet."""
         sheet.consume(captured)
         streams = captured.stack("output")[:, 0]
-        parts = [sheet.parts[member] for member in captured.members]
-        reads = [
-            (part.row, int(places[0])) for part, places in zip(parts, captured.places, strict=True) if part.number == 0
-        ]
-        if not is_skipped:
-            self.unskipped |= {row: streams[place] for row, place in reads}
-        for start in range(0, len(reads), PASSES_AT_ONCE):
-            rows, places = map(np.array, zip(*reads[start : start + PASSES_AT_ONCE], strict=True))
-            cells = (rows // self.n_windows, 1 + rows % self.n_windows) if is_skipped else (rows, 0 * rows)
-            before = torch.stack([self.unskipped[row] for row in cells[0]])
-            self._compare(cells, torch.stack([before, streams[places.tolist()]], 1))
+        for member, place in zip(captured.members, captured.first_places().tolist(), strict=True):
+            part = sheet.parts[member]
+            if part.number == 0 and is_skipped:
+                self.waiting[part.row // self.n_windows, 1 + part.row % self.n_windows] = streams[place]
+            elif part.number == 0:
+                self.unskipped[part.row] = self.waiting[part.row, 0] = streams[place]
+        self.compare(at_least=PASSES_AT_ONCE)
 
-    def _compare(self, cells: tuple[Array, Array], streams: Tensor) -> None:
-        logits = self.unembedding.logits(self.unembedding.features(streams))
-        top = logits.argmax(-1)
-        log_p = self.unembedding.widen(logits).log_softmax(-1)
-        self.kl[cells] = (log_p[:, 0].exp() * (log_p[:, 0] - log_p[:, 1])).sum(-1).cpu().numpy()
-        self.lead[cells] = token_lead(logits[:, 1:], top[:, 0])[0][:, 0].cpu().numpy()
-        self.flipped[cells] = (top[:, 0] != top[:, 1]).cpu().numpy()
+    def compare(self, at_least: int) -> None:
+        """Work off the waiting passes, for as long as there are so many."""
+        while len(self.waiting) >= at_least:
+            cells = list(self.waiting)[:PASSES_AT_ONCE]
+            prompts, passes = np.array(cells).T
+            distinct, own = np.unique(prompts, return_inverse=True)
+            streams = [*(self.waiting[cell] for cell in cells), *(self.unskipped[prompt] for prompt in distinct)]
+            logits = self.unembedding.logits(self.unembedding.features(torch.stack(streams)))
+            before = torch.as_tensor(len(cells) + own, device=logits.device)
+            top = logits.argmax(-1)
+            log_p = self.unembedding.widen(logits).log_softmax(-1)
+            kl = (log_p[before].exp() * (log_p[before] - log_p[: len(cells)])).sum(-1)
+            self.kl[prompts, passes] = kl.cpu().numpy()
+            self.lead[prompts, passes] = token_lead(logits[: len(cells), None], top[before])[0][:, 0].cpu().numpy()
+            self.flipped[prompts, passes] = (top[before] != top[: len(cells)]).cpu().numpy()
+            for cell in cells:
+                del self.waiting[cell]
 
 
 def _skipping(session: Session, skips: Sequence[Effects], rows: Array, tick: Tick) -> Variables:
@@ -171,6 +186,7 @@ def _skipping(session: Session, skips: Sequence[Effects], rows: Array, tick: Tic
     reading = replace(before.reading, consume=lambda captured: tokens.enter(before, captured, False))
     variant_reading = replace(after.reading, consume=lambda captured: tokens.enter(after, captured, True))
     session.runner.run([part.job for part in parts], reading, variants, variant_reading)
+    tokens.compare(at_least=1)
     scores = np.concatenate([before.scores, after.scores.reshape(len(rows), len(skips), -1)], 1)
     answers = answer_places(session.prompts[row] for row in rows)
     return _choice_changes(scores, answers, tokens)

@@ -43,8 +43,14 @@ def span_effects(
     """Delete or mask each span in turn. Its effect is the margin before − after, against the original competitor.
 
     Over (prompt, span): `effect`, NaN where a prompt lacks the span, and `span_role`. The headline
-    table, which `summary` gives, groups them by `role`, known before the deletion, with intervals and
-    a sign-flip test over prompts. The paper's labels (`effect_based_*`) and controls (`control_*`)
+    table, which `summary` gives, groups them by `role`, known before the deletion, with intervals.
+
+    The competitor is picked from the scores before, so jitter alone moves `effect`. `centered_effect` is against the
+    mean of the other options, which picks nothing, and each role's p-value tests that. Deleting an option deletes its
+    label too, so only the contrast is evidence: `deleted_option_drop` is how far its own score falls, against the
+    others' mean, if it is correct, if it is wrong, and their difference.
+
+    The paper's labels (`effect_based_*`) and controls (`control_*`)
     are there too, but they come from the effect itself and so separate even pure noise.
 
     Args:
@@ -54,7 +60,7 @@ def span_effects(
             no such span. By default every span but the one that holds the decision position.
         method: ``"delete"`` the text and tokenise again, or ``"mask"`` it from attention.
         threshold: For the effect-based labels.
-        seed: For the intervals, tests and controls.
+        seed: For the paper's controls.
         edits: Applied in every pass, before and after.
         **options: See `trace`.
 
@@ -102,7 +108,7 @@ def span_effects(
             return _effects([session.prompts[row] for row in rows], names, cells, before, after)
 
         cost = session.lengths() * np.array([1 + len(own) for own in chosen])
-        return Task(Outline(frame, session.order(), cost, 70 * len(names) + 20), compute)
+        return Task(Outline(frame, session.order(), cost, 86 * len(names) + 20), compute)
 
     return run_task(model, settings, build)
 
@@ -144,7 +150,7 @@ def _effects(prompts: list[Prompt], names: list[str], cells: list[Cell], before:
     """`before` holds each prompt's scores, and `after` each cell's."""
     contest = Contest.in_own_order(before[:, None], answer_places(prompts))
     margin = contest.margin(before[:, None])[:, 0]
-    effect = np.full((len(prompts), len(names)), np.nan)
+    effect, centered, drop = np.full((3, len(prompts), len(names)), np.nan)
     role = np.full(effect.shape, "", object)
     for (row, name), scores in zip(cells, after, strict=True):
         target = contest.target[row]
@@ -152,6 +158,17 @@ def _effects(prompts: list[Prompt], names: list[str], cells: list[Cell], before:
         labels = labels_of(prompts[row])
         column = names.index(name)
         effect[row, column] = margin[row] - (scores[target] - scores[competitor])
+        fall = (before[row] - scores)[: len(labels)]
+        against_others = (fall - fall.mean()) * len(labels) / (len(labels) - 1)
+        centered[row, column] = against_others[target]
+        if name.startswith("option_") and name.removeprefix("option_") in labels:
+            drop[row, column] = against_others[labels.index(name.removeprefix("option_"))]
         role[row, column] = span_role(name, labels[target], labels[competitor], prompts[row].answer is not None)
     dims = ("prompt", "span")
-    return {"effect": (dims, effect), "span_role": (dims, role), "final_margin": (("prompt",), margin)}
+    return {
+        "effect": (dims, effect),
+        "centered_effect": (dims, centered),
+        "option_drop": (dims, drop),
+        "span_role": (dims, role),
+        "final_margin": (("prompt",), margin),
+    }

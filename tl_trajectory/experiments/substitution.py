@@ -12,6 +12,7 @@ import xarray as xr
 from torch import Tensor
 
 from ..analysis.decomposition import decompose
+from ..analysis.limits import require_memory
 from ..analysis.margins import Contest, final_margin
 from ..analysis.regimes import FLOOR
 from ..analysis.replay import PAIRINGS, Pairing, pair_up, require_some, wrong_and_settled
@@ -24,7 +25,7 @@ from ..models.loading import Model, ModelOrName
 from ..prompts.prompt import Prompt, Prompts, as_prompts, digest, prompt_hash
 from ..readout.measures import Decisions, Measure, Tensors
 from ..readout.runs import Readout, RunSheet
-from ..readout.scorers import answers_of
+from ..readout.scorers import TokenScorer, answers_of
 from ..readout.sheets import Change, ScoreSheet, ignore, share_of, variants_of
 from ..results.schema import Array, Layers, Variables, as_integers, objects, with_variables
 from ..work.tasks import Outline, Task, Tick
@@ -34,6 +35,9 @@ from .keeping import Keeping, prepare_run
 from .running import run_task
 from .session import Session, open_session, require_options
 from .settings import Options, Settings
+
+BYTES_PER_CELL = 100
+PAIRS_AT_ONCE = 1024
 
 
 def substitution_sweep(
@@ -62,6 +66,11 @@ def substitution_sweep(
     with intervals. A live patch carries the source's letter, while the replay carries a push toward
     whatever is correct, so the headline is the group ``same_answer``.
 
+    Over `contrast`, `contrast_difference` sets those pairs against controls on the same targets, with intervals:
+    wrong sources that chose that letter; of those, the one nearest the source in its final lead; the sources' mean,
+    with each letter weighted equally; and the `frozen_shift`, for which later blocks do not react. That needs options
+    of one token, and a head that is linear after one norm.
+
     Args:
         model: See `trace`.
         component: ``"attention"``, ``"cross_attention"`` or ``"mlp"``; patched at the decision position.
@@ -76,7 +85,7 @@ def substitution_sweep(
         tail: See `stability`.
         floor: See `stability`.
         pairing: Of targets and sources; see `replay`.
-        seed: For the draws, the pairing and the intervals.
+        seed: For the draws and the pairing.
         edits: Applied in every pass of a target. Sources run without them.
         **options: See `trace`.
 
@@ -109,6 +118,11 @@ def substitution_sweep(
     require_options([*target_prompts, *source_prompts, *control_prompts], "substitution_sweep")
     answers_of([*target_prompts, *source_prompts, *control_prompts])
     givers = as_prompts([*source_prompts, *control_prompts])
+    require_memory(
+        BYTES_PER_CELL * len(target_prompts) * len(givers),
+        f"The table of {len(target_prompts):,} targets and {len(givers):,} sources",
+        "Use fewer. With one source for each target, patch_sweep(over=None, positions=-1) and replay keep no table.",
+    )
     control_ids = {prompt.id for prompt in control_prompts}
 
     def build(model: Model) -> Task:
@@ -128,36 +142,51 @@ def substitution_sweep(
             pairing=pairing,
             seed=seed,
         ).assign_coords(source=objects(prompt.id for prompt in source_session.prompts))
-        tracer = _Tracer.of(session)
+        can_freeze = isinstance(session.scorer, TokenScorer) and session.scene.wiring.supports("direct attribution")
+        tracer = _Tracer.of(session, _Outputs(place))
         recorded = cache(lambda: record_sources(source_session, place))
 
         def compute(rows: Array, tick: Tick) -> Variables:
             source_run, outputs = recorded()
             kind = _kinds(frame["answer"].values[rows], source_run, is_paired[rows], is_control)
             target_of, source_of = cells = np.nonzero(kind != "")
+            patches = [*zip(target_of.tolist(), (outputs[source] for source in source_of), strict=True)]
+            letter_free = _letter_free_mean(source_run, outputs, is_control)
+            patches += [(target, letter_free) for target in range(len(rows))]
             changes = [
-                (target, Effects((Patch(place.sites, [session.encoded[rows[target]].position], outputs[source]),)))
-                for target, source in zip(target_of.tolist(), source_of.tolist(), strict=True)
+                (target, Effects((Patch(place.sites, [session.encoded[rows[target]].position], values),)))
+                for target, values in patches
             ]
             target_run, scores = tracer.run(rows, changes, tick)
             margin = target_run["margin"].values[:, -1]
             followed = target_run["option_rank"].values[np.arange(len(rows)), Contest.of(target_run).target]
-            live, replayed = np.full((2, *kind.shape), np.nan)
-            live[cells] = final_margin(scores, followed[target_of]) - margin[target_of]
-            replayed[cells] = _total(source_run, place)[source_of] - _total(target_run, place)[target_of]
-            if not edits:  # a prompt in its own place changes nothing, whatever the sign of the rounding
-                is_itself = frame["prompt_hash"].values[rows, None] == source_run["prompt_hash"].values
-                live[is_itself & (kind != "")] = replayed[is_itself & (kind != "")] = 0
-            dims = ("prompt", "source")
-            return {
-                "live_shift": (dims, live),
-                "replay_shift": (dims, replayed),
-                "pair": (dims, kind),
-                "final_margin": (("prompt",), margin),
+            patched = [target for target, _ in patches]
+            shifts, letter_free_shift = np.split(
+                final_margin(scores, followed[patched]) - margin[patched], [len(target_of)]
+            )
+            by_pair = {
+                "live_shift": shifts,
+                "replay_shift": _total(source_run, place)[source_of] - _total(target_run, place)[target_of],
             }
+            if can_freeze:
+                frozen = _frozen_scores(tracer, place, rows, target_run, source_run, cells)
+                by_pair["frozen_shift"] = final_margin(frozen, followed[target_of]) - margin[target_of]
+            if not edits:  # a prompt in its own place changes nothing, whatever the sign of the rounding
+                is_itself = frame["prompt_hash"].values[rows][target_of] == source_run["prompt_hash"].values[source_of]
+                by_pair = {name: np.where(is_itself, 0, values) for name, values in by_pair.items()}
+            by_pair["source_lead"] = _leads(source_run)[source_of]
+            variables: Variables = {
+                "pair": (("prompt", "source"), kind),
+                "final_margin": (("prompt",), margin),
+                "letter_free_shift": (("prompt",), letter_free_shift),
+            }
+            for name, values in by_pair.items():
+                variables[name] = (("prompt", "source"), np.full(kind.shape, np.nan))
+                variables[name][1][cells] = values
+            return variables
 
         cost = session.lengths() + is_paired.sum(1)
-        return Task(Outline(frame, session.order(), cost, 70 * len(givers) + 20), compute)
+        return Task(Outline(frame, session.order(), cost, BYTES_PER_CELL * len(givers) + 20), compute)
 
     return run_task(model, settings, build)
 
@@ -210,8 +239,40 @@ def _total(run: xr.Dataset, place: Place) -> Array:
     return total
 
 
+def _leads(run: xr.Dataset) -> Array:
+    """How far each prompt's final choice is ahead."""
+    final = run["score"].values[:, -1:]
+    return Contest(final, run["option_rank"].values, np.full(len(final), -1)).margin(final)[:, 0]
+
+
+def _letter_free_mean(sources: xr.Dataset, outputs: list[Tensor], is_control: Array) -> Tensor:
+    """The mean over the answers of each one's mean output."""
+    answers = sources["answer"].values
+    members = [np.flatnonzero(~is_control & (answers == answer)) for answer in dict.fromkeys(answers[~is_control])]
+    return torch.stack([torch.stack([outputs[row] for row in rows]).mean(0) for rows in members]).mean(0)
+
+
+def _frozen_scores(
+    tracer: "_Tracer", place: Place, rows: Array, targets: xr.Dataset, sources: xr.Dataset, cells: tuple[Array, ...]
+) -> Array:
+    """Each pair's scores, if the source's outputs took the place of the target's in the last stream alone."""
+    session, stages = tracer.session, tracer.readout.stages
+    assert stages is not None and isinstance(session.scorer, TokenScorer)
+    later_scales = np.cumprod(stages.scales[::-1])[::-1][[site.layer for site in place.sites]]
+    own, given = (np.einsum("psd,s->pd", run["outputs"].values, later_scales) for run in (targets, sources))
+    without_own = targets["last_stream"].values - own
+    scores = [np.empty((0, session.scorer.width))]
+    for first in range(0, len(cells[0]), PAIRS_AT_ONCE):
+        target_of, source_of = (index[first : first + PAIRS_AT_ONCE] for index in cells)
+        streams = torch.from_numpy(without_own[target_of] + given[source_of])[:, None]
+        table = session.scorer.table([session.encoded[row].prompt for row in rows[target_of]])
+        features = session.scorer.lens.features(streams, session.net.n_layers - 1)
+        scores.append(table.scores(features)[:, 0].cpu().numpy())
+    return np.concatenate(scores)
+
+
 class _Outputs(Measure):
-    """What the place's branch wrote, in a precision that loses nothing."""
+    """What the place's branch wrote, and the last block's output, in a precision that loses nothing."""
 
     def __init__(self, place: Place) -> None:
         self.place = place
@@ -219,8 +280,10 @@ class _Outputs(Measure):
     def measure(self, decisions: Decisions) -> Tensors:
         written = decisions.captured.values[self.place.sites[0].component]
         stacked = torch.stack([written[site.layer] for site in self.place.sites], 1)
+        dtype = torch.promote_types(stacked.dtype, torch.float32)
         return {
-            "outputs": (("prompt", "site", "hidden"), stacked.to(torch.promote_types(stacked.dtype, torch.float32)))
+            "outputs": (("prompt", "site", "hidden"), stacked.to(dtype)),
+            "last_stream": (("prompt", "hidden"), decisions.outputs[:, -1].to(dtype)),
         }
 
 

@@ -74,7 +74,7 @@ def patch_sweep(
         receivers: Patches paths: the change passes through the stream and MLPs, but no other head, to the ``"logits"``
             or to inputs of some heads, such as ``{"query": {9: [6, 9], 10: [0]}}``.
         audit: How many cells of each prompt ``"gradient"`` also patches exactly.
-        seed: For the audit and the ranks' intervals.
+        seed: For the audit.
         edits: Applied in every pass of a prompt. Sources run without them, so with `Noise` and the prompts as their own
             sources this is causal tracing.
         **options: See `trace`.
@@ -144,10 +144,7 @@ def patch_sweep(
         size = 16 * len(grid.windows) * len(grid.columns) + 100
         return Task(Outline(_with_axes(frame, grid), session.order(), cost, size, note), mapper.compute)
 
-    result = run_task(model, settings, build)
-    for doubt in json.loads(result.attrs["doubts"]):
-        warn(doubt)
-    return result
+    return run_task(model, settings, build)
 
 
 def _check_choices(component: str, over: str | None, method: str, align: str | None, width: int, audit: int) -> None:
