@@ -1,7 +1,8 @@
 from . import plot as plot
 from .analysis.comparison import compare as compare
 from .analysis.decomposition import decompose as decompose
-from .analysis.decomposition import drift_regression as drift_regression
+from .analysis.drift import drift_regression as drift_regression
+from .analysis.exits import early_exit as early_exit
 from .analysis.external import from_table as from_table
 from .analysis.geometry import aggregate as aggregate
 from .analysis.merging import merge as merge
@@ -28,6 +29,7 @@ from .errors import TrajectoryError as TrajectoryError
 from .errors import TrajectoryWarning as TrajectoryWarning
 from .experiments.cache import from_cache as from_cache
 from .experiments.checking import check as check
+from .experiments.lenses import fit_lens as fit_lens
 from .experiments.order import order_control as order_control
 from .experiments.patching.sweep import patch_sweep as patch_sweep
 from .experiments.positions import trace_tokens as trace_tokens

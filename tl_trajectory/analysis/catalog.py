@@ -1,5 +1,6 @@
 """Finding a result's kind, and bringing its statistics in line with its prompts."""
 
+import json
 import pkgutil
 from functools import cache
 from importlib import import_module
@@ -7,7 +8,7 @@ from pathlib import Path
 
 import xarray as xr
 
-from ..errors import TrajectoryError
+from ..errors import TrajectoryError, warn
 from ..results.kind import Kind
 from ..results.schema import Result
 from ..results.selection import require, require_distinct, require_one_setup, with_prompt_dimension
@@ -36,7 +37,14 @@ def kind_of(result: Result) -> Kind:
 def with_statistics(result: xr.Dataset) -> xr.Dataset:
     """An experiment's values for each prompt, with their statistics; any other result as it is."""
     statistics = kind_of(result).statistics
-    return result if statistics is None else statistics(result)
+    return result if statistics is None else warned(statistics(result))
+
+
+def warned(result: xr.Dataset) -> xr.Dataset:
+    """The result, once a warning has been given of each of its doubts."""
+    for doubt in json.loads(result.attrs.get("doubts", "[]")):
+        warn(doubt)
+    return result
 
 
 def restated(result: Result) -> xr.Dataset:

@@ -1,21 +1,21 @@
 """Lenses: ways to read the stream of an inner layer through the model's unembedding."""
 
 import hashlib
-import json
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
-import torch
 from einops import einsum
 from jaxtyping import Float
 from torch import Tensor
+from torch.nn.functional import pad
 
 from ..errors import TrajectoryError, warn
 from .network import Network, tensor_bytes
+from .tuned import CONFIG, TunedLens
 from .unembedding import Unembedding
 
-LensChoice = Literal["norm", "raw"] | str | Path
+LensChoice = Literal["norm", "raw"] | str | Path | TunedLens
 Streams = Float[Tensor, "batch layer d"]
 
 
@@ -36,24 +36,23 @@ class Lens:
 
     @classmethod
     def of(cls, net: Network, choice: LensChoice = "norm") -> "Lens":
-        """The lens ``"norm"`` or ``"raw"``, or the tuned lens in a folder."""
+        """The lens ``"norm"`` or ``"raw"``, or a tuned one, which may be in a folder."""
         unembedding = Unembedding.of(net)
         if choice == "norm":
             return cls(unembedding)
-        if net.weight_processing != "none":
-            raise TrajectoryError(
-                f"lens={choice!r} needs the published weights, but this model's are folded or centred. "
-                "Load it with tlt.load_model."
-            )
+        require_published_weights(net, f"lens={choice!r}")
         if choice == "raw":  # a masked language model has no final norm: the one in its head stays
             return cls(unembedding if unembedding.transform else replace(unembedding, norm=None), "raw")
-        weights, biases = map(unembedding.widen, _read_tuned_lens(Path(choice), net))
+        weights, biases = map(unembedding.widen, _translators(choice, net))
         digest = hashlib.sha256(tensor_bytes(weights.float()) + tensor_bytes(biases.float())).hexdigest()
         return cls(unembedding, f"tuned {digest[:16]}", (weights, biases))
 
-    def features(self, streams: Streams, first: int = 0) -> Float[Tensor, "batch layer features"]:
-        """What the unembedding's matrix multiplies."""
-        return self.unembedding.features(self._translated(streams, first))
+    def features(
+        self, streams: Streams, first: int = 0, scale_of: Streams | None = None
+    ) -> Float[Tensor, "batch layer features"]:
+        """What the unembedding's matrix multiplies. With `scale_of`, the norm divides by the scale of those streams."""
+        scale_of = None if scale_of is None else self._translated(scale_of, first)
+        return self.unembedding.features(self._translated(streams, first), scale_of)
 
     def pull_back(self, direction: Float[Tensor, "batch layer features"], streams: Streams, first: int = 0) -> Streams:
         """Carry a direction in feature space back to the stream, holding the norm's scale at `streams`."""
@@ -71,31 +70,35 @@ class Lens:
         return streams + einsum(streams, weights, "b l i, l o i -> b l o") + biases
 
 
-def check_lens(lens: object) -> None:
-    """Refuse anything but the name of a lens, or the folder of a tuned one."""
-    is_folder = isinstance(lens, str | Path) and (Path(lens) / "config.json").is_file()
-    if lens not in ("norm", "raw") and not is_folder:
-        raise TrajectoryError(f"lens={lens!r} is not known. Use 'norm', 'raw' or the folder of a tuned lens.")
-
-
-def _read_tuned_lens(folder: Path, net: Network) -> tuple[Tensor, Tensor]:
-    """Translators for the input of each block, and a zero one for the last block's output."""
-    try:
-        config = json.loads((folder / "config.json").read_bytes())
-        params = torch.load(folder / "params.pt", map_location="cpu", weights_only=True)
-        shape = (config["num_hidden_layers"], config["d_model"])
-        weights, biases = ([params[f"{i}.{part}"] for i in range(shape[0])] for part in ("weight", "bias"))
-    except Exception as error:  # torch reports a damaged or unsafe file in many ways
+def require_published_weights(net: Network, what: str) -> None:
+    """Refuse a model whose stream is not that of the checkpoint."""
+    if net.weight_processing != "none":
         raise TrajectoryError(
-            f"{folder} is no tuned lens: it needs config.json, and params.pt with plain tensors "
-            f"({type(error).__name__})."
-        ) from error
-    if shape != (net.n_layers, net.model.cfg.d_model) or weights[0].shape != (shape[1],) * 2:
-        raise TrajectoryError(
-            f"The lens in {folder} has {shape[0]} layers of width {shape[1]}, but {net.name} has "
-            f"{net.n_layers} of width {net.model.cfg.d_model}."
+            f"{what} needs the published weights, but this model's are folded or centred. Load it with tlt.load_model."
         )
-    base = Path(str(config.get("base_model_name_or_path"))).name
-    if base.lower() != Path(net.name).name.lower():
-        warn(f"The lens in {folder} was trained for {base}, and is applied to {net.name}.")
-    return torch.stack([*weights, torch.zeros_like(weights[0])]), torch.stack([*biases, torch.zeros_like(biases[0])])
+
+
+def check_lens(lens: object) -> None:
+    """Refuse anything but the name of a lens, a fitted one, or the folder of a tuned one."""
+    is_folder = isinstance(lens, str | Path) and (Path(lens).expanduser() / CONFIG).is_file()
+    if not (is_folder or isinstance(lens, TunedLens) or (isinstance(lens, str) and lens in ("norm", "raw"))):
+        raise TrajectoryError(
+            f"lens={lens!r} is not known. Use 'norm', 'raw', the result of fit_lens or the folder of a tuned lens."
+        )
+
+
+def _translators(choice: str | Path | TunedLens, net: Network) -> tuple[Tensor, Tensor]:
+    """Those for the input of each block, and a zero one for the last block's output."""
+    lens = choice if isinstance(choice, TunedLens) else TunedLens.read(Path(choice).expanduser())
+    name = "The lens" if isinstance(choice, TunedLens) else f"The lens in {choice}"
+    width = net.model.cfg.d_model
+    if (lens.weights.shape, lens.biases.shape) != ((net.n_layers, width, width), (net.n_layers, width)):
+        raise TrajectoryError(
+            f"{name} has {len(lens.weights)} layers of width {lens.weights.shape[-1]}, but {net.name} has "
+            f"{net.n_layers} of width {width}."
+        )
+    if Path(lens.model).name.lower() != Path(net.name).name.lower():
+        warn(f"{name} was trained for {Path(lens.model).name}, and is applied to {net.name}.")
+    elif lens.fit.attrs.get("stack", net.stack) != net.stack:
+        raise TrajectoryError(f"{name} was fitted on the {lens.fit.attrs['stack']}, not on the {net.stack}.")
+    return pad(lens.weights, (0, 0, 0, 0, 0, 1)), pad(lens.biases, (0, 0, 0, 1))
