@@ -1,7 +1,7 @@
 """The headline table of any result."""
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,26 +10,46 @@ import xarray as xr
 
 from ..errors import TrajectoryError, listing, warn
 from ..results.schema import NOTICEABLE, Result
-from ..results.selection import is_described, require, with_prompt_dimension
+from ..results.selection import conditions_of, is_described, require, with_prompt_dimension
 from .catalog import kind_of, restated
-from .decomposition import drift_regression, has_terms
+from .decomposition import decompose, has_terms, least_biased_terms
 from .doubts import ENOUGH, task_warnings
+from .drift import drift_regression
 from .groups import By, Groups
+from .letters import label_tie, regime_by_label, tie_warning
 from .parents import parents_of
-from .regimes import FLOOR, regime_sensitivity, regime_shares, stability
-from .statistics import nanmean, share_interval
+from .regimes import FLOOR, counts_by_setting, regime_sensitivity, regime_shares, stability
+from .shares import share_interval
+from .statistics import mean_interval, nanmean
 from .steps import step_summary
+from .tables import Table
+
+# A run's variables in its table of prompt × layer.
+TIDY = "margin drift boundary competitor answer_rank answer_log_probability entropy kl kl_to_last hidden_cosine".split()
 
 
 def summary(
-    result: Result | Iterable[Result], *, by: By = None, tail: int | None = None, floor: float = FLOOR
-) -> pd.DataFrame:
-    """The headline table of any result, or of several of one kind. Intervals are 95%.
+    result: Result | Iterable[Result] | Mapping[Any, Result],
+    *,
+    by: By = None,
+    tail: int | None = None,
+    floor: float = FLOOR,
+) -> Table:
+    """The headline table of any result, of several of one kind, or of named ones: ``{"plain": a, "hint": b}``.
+
+    It is a DataFrame that prints each estimate with its 95% interval, and has `.latex()` and `.markdown()`.
 
     For runs it is like the second paper's Table 1, with a row for each model, and group if `by` is
     given: accuracy, the count and share of each regime, the median commitment layer, the held-out
-    drift R², option mass and ties. It warns, and keeps the warnings in ``attrs["warnings"]``, where
-    a model is not doing the task. See `stability` for `tail` and `floor`.
+    drift R², option mass and ties. See `stability` for `tail` and `floor`. It adds:
+
+    - `net_attention`, `net_mlp` and so on: the mean total of each net term from layer 1;
+    - each regime's `_fewest` and `_most` prompts under the settings of `regime_sensitivity`;
+    - `label_tie`, from 0 to 1, which says how far the regime goes with the answer's label, and its p-value. The counts
+      are in ``attrs["regime_by_label"]``.
+
+    It warns, and keeps the warnings in ``attrs["warnings"]``, where a model is not doing the task, or its regimes are
+    tied to the labels.
 
     The table is always that of the prompts that the result holds now, so it follows a selection.
 
@@ -38,23 +58,35 @@ def summary(
         >>> int(table.n.sum()) == run.sizes["prompt"]
         True
     """
+    conditions = conditions_of(result)
     is_one = isinstance(result, xr.Dataset | xr.DataArray) or not isinstance(result, Iterable)
-    results: list[Any] = [result] if is_one else list(result)
+    results: list[Any] = [result] if is_one else list(conditions.values() if conditions else result)
     kinds = {kind_of(item).name for item in results}
     if len(kinds) != 1:
         raise TrajectoryError(f"summary takes one result or several of one kind, but got: {listing(sorted(kinds))}.")
+    names = list(conditions or _model_names(results))
+    level = "condition" if conditions else "model"
     if kinds == {"run"}:
-        return _run_table([require(run) for run in results], by, tail, floor)
-    if (tail, floor) != (None, FLOOR):
-        warn(f"tail= and floor= apply to runs. This {kinds.pop()} keeps the settings with which it was made.")
-    parts = [_table(item, by) for item in results]
-    if is_one:
-        return parts[0]
-    parts = [
-        part.droplevel("model") if part.index.nlevels > 1 and "model" in part.index.names else part for part in parts
-    ]
-    stacked = pd.concat(parts, keys=_model_names(results), names=["model"])
-    return stacked.droplevel(1) if stacked.index.names == ["model", "model"] else stacked
+        table = _run_table(dict(zip(names, map(require, results), strict=True)), level, by, tail, floor)
+    else:
+        if (tail, floor) != (None, FLOOR):
+            warn(f"tail= and floor= apply to runs. This {kinds.pop()} keeps the settings with which it was made.")
+        parts = [_table(item, by) for item in results]
+        table = parts[0] if is_one else _stacked(parts, names, level)
+    printable = Table(table)
+    printable.attrs = table.attrs
+    return printable
+
+
+def _stacked(parts: list[pd.DataFrame], names: Iterable[Any], level: str) -> pd.DataFrame:
+    """Tables under their names, with all of their notes. A model's name is no longer needed beside those."""
+    table = pd.concat(parts, keys=names, names=[level])
+    if "model" in table.index.names[1:] and level != "group":
+        table = table.droplevel(table.index.names.index("model", 1))
+    table.attrs = {
+        key: list(dict.fromkeys(note for part in parts for note in part.attrs[key])) for key in parts[0].attrs
+    }
+    return table
 
 
 def _model_names(results: Sequence[Result]) -> list[str]:
@@ -63,19 +95,23 @@ def _model_names(results: Sequence[Result]) -> list[str]:
     return [model + (f" [{number}]" if models.count(model) > 1 else "") for number, model in enumerate(models)]
 
 
-def _run_table(runs: list[xr.Dataset], by: By, tail: int | None, floor: float) -> pd.DataFrame:
-    rows, notes = {}, []
-    for model, run in zip(_model_names(runs), runs, strict=True):
+def _run_table(runs: dict[Any, xr.Dataset], level: str, by: By, tail: int | None, floor: float) -> pd.DataFrame:
+    rows, notes, by_label = {}, [], {}
+    for model, run in runs.items():
         small = run.drop_dims(["axis", "hidden", "head"], errors="ignore")
         groups = Groups.to_pool(run, by)
         for group, members in zip(groups.names, groups.members(), strict=True):
             rows[model, group] = _row(small.isel(prompt=members), tail, floor)
         notes += [f"{model}: {note}" for note in task_warnings(run)]
+        counts = regime_by_label(small, tail, floor)
+        if counts is not None:
+            by_label[model] = counts.to_dict("index")
+            notes += [f"{model}: {note}" for note in tie_warning(counts)]
         if not is_described(run):
             notes.append(f"{model}: some prompts were joined from a run whose model or edits these attributes miss.")
-    table = pd.DataFrame.from_dict(rows, orient="index").rename_axis(["model", "group"])
+    table = pd.DataFrame.from_dict(rows, orient="index").rename_axis([level, "group"])
     table = table.droplevel("group") if by is None else table
-    table.attrs["warnings"] = notes
+    table.attrs |= {"warnings": notes, "regime_by_label": by_label}
     for note in notes:
         warn(note)
     return table
@@ -87,8 +123,8 @@ def _table(result: Result, by: By) -> pd.DataFrame:
     if by is None:
         current = restated(result)
         table = table_over(current, *(dim for dim in kind.rows if dim in current.coords or dim in current.dims))
-        if "doubts" in current.attrs:
-            table.attrs["caveats"] = table.attrs["warnings"] = json.loads(current.attrs["doubts"])
+        doubts = json.loads(current.attrs.get("doubts", "[]"))
+        table.attrs |= {"warnings": doubts, "caveats": [note for note in (*doubts, kind.caveat(result)) if note]}
         return table.sort_values(kind.ranked_by, kind="stable") if kind.ranked_by else table
     if "prompt" not in result.coords or "group" in kind.rows:
         raise TrajectoryError(
@@ -98,7 +134,7 @@ def _table(result: Result, by: By) -> pd.DataFrame:
     result = with_prompt_dimension(result)
     groups = Groups.to_pool(result, by)
     parts = [_table(result.isel(prompt=members), None) for members in groups.members()]
-    table = pd.concat(parts, keys=groups.names, names=["group"])
+    table = _stacked(parts, groups.names, "group")
     return table if kind.rows else table.swaplevel()
 
 
@@ -119,33 +155,33 @@ def table_over(result: xr.Dataset, *dims: str) -> pd.DataFrame:
 
 def tables(result: xr.Dataset, by: By = None) -> dict[str, pd.DataFrame]:
     """The summary and the further tables of a result, by name."""
-    found = {"summary": summary(result, by=by)}
-    if result.attrs["kind"] == "run" and not np.isnan(result["margin"].values).any():
-        settled = stability(result)
-        result = result.assign({name: values for name, values in settled.items() if name not in result})
-        found["regime_sensitivity"] = regime_sensitivity(result)
-    if "head_term" in result:
-        found["heads"] = result["head_term"].mean("prompt").to_dataframe("mean_term")
+    named: dict[str, pd.DataFrame] = {"summary": summary(result, by=by)}
+    if result.attrs["kind"] == "run":
+        return named | _tables_of_run(result)
     for dims in kind_of(result).details:
         if any(values.dims == dims for values in result.values()):
-            found["_".join(dims)] = table_over(result, *dims)
-    return found
+            named["_".join(dims)] = table_over(result, *dims)
+    return named
 
 
-def readable(table: pd.DataFrame) -> pd.DataFrame:
-    """A table as text, with each interval beside its estimate."""
-
-    def text(value: Any) -> str:
-        if not isinstance(value, float):
-            return str(value)
-        return "–" if np.isnan(value) else f"{value:.1e}" if 0 < abs(value) < 5e-4 else f"{value:.3f}"
-
-    cells = table.map(text)
-    for name in table.columns:
-        if f"{name}_low" in table:
-            interval = " [" + cells.pop(f"{name}_low") + ", " + cells.pop(f"{name}_high") + "]"
-            cells[name] += interval.where(table[f"{name}_low"].notna(), "")
-    return cells
+def _tables_of_run(run: xr.Dataset) -> dict[str, pd.DataFrame]:
+    named = {"prompt_layer": run[[name for name in TIDY if name in run]].to_dataframe(["prompt", "layer"])}
+    if has_terms(run):
+        terms = least_biased_terms(run)
+        for component in terms["component"].values:
+            named["prompt_layer"][f"{terms.attrs['method']}_{component}"] = terms.sel(
+                component=component
+            ).values.ravel()
+    if not np.isnan(run["margin"].values).any():
+        named["regime_sensitivity"] = regime_sensitivity(run)
+        if (counts := regime_by_label(run, None, FLOOR)) is not None:
+            named["regime_by_label"] = counts
+        run = run.assign({name: values for name, values in stability(run).items() if name not in run})
+    if "head_direct_term" in run and not (run.attrs.get("target") or run.attrs.get("calibrate")):
+        named["head_ranking"] = summary(decompose(run, "heads"))
+    if "head_term" in run:
+        named["heads"] = run["head_term"].mean("prompt").to_dataframe("mean_term")
+    return named | {"prompt": table_over(run, "prompt").assign(margin=run["margin"].values[:, -1])}
 
 
 def _bounded(name: str, estimate: Iterable[float]) -> dict[str, float]:
@@ -165,11 +201,21 @@ def _row(run: xr.Dataset, tail: int | None, floor: float) -> dict[str, Any]:
     if not np.isnan(run["margin"].values).any():
         shares = regime_shares(stability(run, tail=tail, floor=floor))
         row |= {str(name): values.item() for name, values in shares.items()}
+        for regime, sizes in counts_by_setting(run).items():
+            row |= {f"{regime}_fewest": sizes.min(), f"{regime}_most": sizes.max()}
+        if (counts := regime_by_label(run, tail, floor)) is not None:
+            row["label_tie"], row["label_tie_p_value"] = label_tie(counts)
+    if has_terms(run) and "stage_score" in run:
+        terms = decompose(run, "net")
+        totals = mean_interval(terms.values[:, 1:].sum(1), parents)
+        for component, estimate in zip(terms["component"].values, totals.T, strict=True):
+            row |= _bounded(f"net_{component}", estimate)
     if has_terms(run) and n_independent >= ENOUGH and run.sizes["layer"] > 1:
         fit = drift_regression(run)
         row |= _bounded("drift_r2", (float(fit[name]) for name in ("r2", "r2_low", "r2_high")))
     if "score" in run:
-        row |= {"option_mass": float(nanmean(run["option_mass"].values)), "ties": int(run["tied"].sum())}
+        mass = float(nanmean(run["option_mass"].values)) if "option_mass" in run else np.nan
+        row |= {"option_mass": mass, "ties": int(run["tied"].sum())}
     if "within_noise" in run and run.attrs["noise"] > NOTICEABLE:
         row["within_noise"] = int(run["within_noise"].sum())
     return row
