@@ -5,6 +5,8 @@ import warnings
 import matplotlib.pyplot as plt
 import numpy as np
 import pytest
+from matplotlib.colors import to_rgb
+from matplotlib.text import Text
 from oracle import close
 
 import tl_trajectory as tlt
@@ -38,8 +40,10 @@ def arguments(model):
         **dict.fromkeys(["trajectory", "scores", "top_tokens"], ((run, one), {})),
         **dict.fromkeys(["margins", "state_motion", "regimes"], ((run,), by)),
         **dict.fromkeys(["span_map", "coherence", "baselines", "rotation"], ((geometry,), {})),
-        **dict.fromkeys(["similarity", "similarity_matrix", "layer_gap"], ((similar,), {})),
+        **dict.fromkeys(["similarity", "similarity_matrix", "layer_gap", "similarity_by_layer"], ((similar,), {})),
         "contributions": ((tlt.decompose(run),), {"by": run.g}),
+        **dict.fromkeys(["early_exit", "risk_coverage"], ((tlt.early_exit(run),), {})),
+        "lens_fit": ((tlt.fit_lens(model, prompts),), {}),
         "heads": ((run,), {}),
         "probe": ((tlt.probe(run, "g", k=[1], seeds=[0]),), {}),
         "replay": ((tlt.replay(run, "mlp", [1], targets=run.prompt),), {}),
@@ -77,3 +81,44 @@ def test_plots_draw_the_results_numbers(run, load, prompts):
     assert len({ax.images[0].get_clim() for ax in panels}) == 1
     ax = tlt.plot.coherence([tlt.aggregate(run), tlt.aggregate(tlt.trace(load("t5"), prompts, stack="encoder"))])
     assert ax.get_xlabel() == "Relative depth" and [line.get_xdata()[-1] for line in ax.lines] == [1, 1]
+
+
+@pytest.mark.parametrize("name", [name for name in tlt.plot.__all__ if inspect.isfunction(getattr(tlt.plot, name))])
+def test_every_plot_takes_named_conditions(arguments, name):
+    (first, *rest), kwargs = arguments[name]
+    figure = np.ravel(getattr(tlt.plot, name)({"plain": first, "$hint$": first}, *rest, **kwargs))[0].figure
+    texts = " ".join(text.get_text() for text in figure.findobj(Text))
+    assert "plain" in texts and r"\$hint\$" in texts
+
+
+def test_conditions_have_their_own_names_and_ordered_colours(run):
+    ax = tlt.plot.margins({10: run, 0.5: run, 2: run})
+    assert [text.get_text() for text in ax.get_legend().get_texts()] == ["10", "0.5", "2"]
+    brightness = [sum(to_rgb(line.get_color())) for line in ax.lines[::2]]
+    assert brightness[1] < brightness[2] < brightness[0]
+    ax = tlt.plot.margins(run, ax=tlt.plot.margins(run))
+    assert ax.lines[0].get_color() != ax.lines[2].get_color()
+    line = tlt.plot.margins(run, label="mine", color="red").lines[0]
+    assert (line.get_label(), line.get_color()) == ("mine", "red")
+
+
+def test_panels_of_conditions_share_their_colour_scale(arguments):
+    (grid,), _ = arguments["patch_map"]
+    panels = tlt.plot.patch_map({"a": grid, "b": grid.assign(shift=3 * grid["shift"])})
+    assert panels[0].images[0].get_clim() == panels[1].images[0].get_clim()
+
+
+def test_the_users_settings_are_followed(run):
+    settings = {"font.size": 7, "font.family": "serif", "figure.figsize": (3.3, 2.4), "lines.linewidth": 0.7}
+    with plt.rc_context(settings | {"axes.prop_cycle": plt.cycler(color=["purple"])}):
+        ax = tlt.plot.margins(run)
+    assert (ax.xaxis.label.get_fontsize(), ax.xaxis.label.get_fontfamily()[0]) == (7, "serif")
+    assert (ax.lines[0].get_linewidth(), ax.lines[0].get_color()) == (0.7, "purple")
+    ax.figure.draw_without_rendering()
+    legend = ax.get_legend().get_window_extent()
+    assert ax.figure.get_figwidth() == 3.3 and ax.get_position().width > 0.7 and ax.figure.bbox.contains(*legend.min)
+
+
+def test_signed_values_diverge_about_zero(run):
+    low, high = tlt.plot.span_map(tlt.aggregate(run), "cosine").images[0].get_clim()
+    assert low == -high

@@ -4,12 +4,16 @@ from .decisions import regimes as regimes
 from .decisions import scores as scores
 from .decisions import state_motion as state_motion
 from .decisions import trajectory as trajectory
+from .depth import early_exit as early_exit
+from .depth import lens_fit as lens_fit
+from .depth import risk_coverage as risk_coverage
 from .geometry import baselines as baselines
 from .geometry import coherence as coherence
 from .geometry import layer_gap as layer_gap
 from .geometry import probe as probe
 from .geometry import rotation as rotation
 from .geometry import similarity as similarity
+from .geometry import similarity_by_layer as similarity_by_layer
 from .geometry import similarity_matrix as similarity_matrix
 from .geometry import span_map as span_map
 from .interventions import heads as heads

@@ -1,7 +1,7 @@
 """Figures of margins, regimes and contributions."""
 
-from collections.abc import Iterable
-from typing import Any, Literal
+from collections.abc import Iterable, Mapping
+from typing import Any, Literal, Unpack
 
 import numpy as np
 import xarray as xr
@@ -13,13 +13,21 @@ from ..analysis.parents import parents_of
 from ..analysis.regimes import FLOOR, regime_names, stability
 from ..analysis.statistics import mean_interval
 from ..errors import TrajectoryError, check_choice
+from ..results.selection import conditions_of
 from . import style
+from .series import Look, Pen, overlaid, side_by_side
 from .style import MARGIN, band, finish, label, line, literal, styled
 
 
-@styled
+@overlaid
 def trajectory(
-    run: xr.Dataset, prompt: str | None = None, *, tail: int | None = None, floor: float = FLOOR, ax: Axes | None = None
+    run: xr.Dataset,
+    prompt: str | None = None,
+    *,
+    tail: int | None = None,
+    floor: float = FLOOR,
+    ax: Axes | None = None,
+    **look: Unpack[Look],
 ) -> Axes:
     """One prompt's margin by layer, with the tail, the floor and the commitment layer.
 
@@ -27,20 +35,25 @@ def trajectory(
         >>> ax = tlt.plot.trajectory(run, prompts[0].id)
     """
     run = style.one_prompt(run, prompt)
-    settled, layer, ax = stability(run, tail=tail, floor=floor), run["layer"].values, style.axes(ax)
-    regime, commitment = settled["regime"].item(), settled["commitment_layer"].item()
-    ax.plot(layer, run["margin"].values[0], "o-", color=style.NAMED[regime], markersize=3.5, label="margin")
-    ax.axhspan(-floor, floor, color=style.GREY, alpha=0.25, linewidth=0, label=f"within {floor:g} of a flip")
-    ax.axvspan(
-        layer[-settled.attrs["tail"]] - 0.4, layer[-1] + 0.4, color=style.GREEN, alpha=0.1, linewidth=0, label="tail"
-    )
-    if not np.isnan(commitment):
-        ax.axvline(commitment, color=style.BLACK, linestyle=":", linewidth=1, label="commitment")
-    ax.set_title(f"{literal(run['prompt'].item())}: {label(regime)}")
+    settled = stability(run, tail=tail, floor=floor)
+    layer = run["layer"].values
+    ax = style.axes(ax)
+    is_first = not ax.has_data()
+    regime = settled["regime"].item()
+    series = Pen.on(ax, **look)("margin", name=regime)
+    ax.plot(layer, run["margin"].values[0], marker="o", markersize=3.5, **series)
+    if is_first:
+        ax.axhspan(-floor, floor, color=style.GREY, alpha=0.25, linewidth=0, label=f"within {floor:g} of a flip")
+        first = layer[-settled.attrs["tail"]]
+        ax.axvspan(first - 0.4, layer[-1] + 0.4, color=style.GREEN, alpha=0.1, linewidth=0, label="tail")
+    if not np.isnan(commitment := settled["commitment_layer"].item()):
+        name = None if "commitment" in ax.get_legend_handles_labels()[1] else "commitment"
+        ax.axvline(commitment, color=series["color"], linestyle=":", linewidth=1, label=name)
+    ax.set_title(literal(run["prompt"].item()) + (f": {label(regime)}" if is_first else ""))
     return finish(ax, MARGIN, zero=True)
 
 
-@styled
+@side_by_side
 def scores(run: xr.Dataset, prompt: str | None = None, *, ax: Axes | None = None) -> Axes:
     """One prompt's option scores by layer, relative to their mean.
 
@@ -57,16 +70,17 @@ def scores(run: xr.Dataset, prompt: str | None = None, *, ax: Axes | None = None
             run["layer"], score[:, i] - score.mean("option"), label=name, linewidth=1.2 + is_answer, **line(None, i)
         )
     ax.set_title(literal(run["prompt"].item()))
-    return finish(ax, "Score − mean of the options (logits)", zero=True)
+    return finish(ax, f"Score − mean ({'nats' if run.attrs.get('answers') == 'whole' else 'logits'})", zero=True)
 
 
-@styled
+@overlaid
 def margins(
     run: xr.Dataset,
     *,
     by: By = None,
     variable: Literal["margin", "drift", "boundary"] = "margin",
     ax: Axes | None = None,
+    **look: Unpack[Look],
 ) -> Axes:
     """Each group's median ``"margin"``, ``"drift"`` or ``"boundary"`` by layer, with the middle half as a band.
 
@@ -76,15 +90,17 @@ def margins(
     names = {"margin": MARGIN, "drift": "Drift (logits)", "boundary": "Boundary distance (logits)"}
     check_choice("variable", variable, names)
     run = with_margins(run)
-    groups, ax = Groups.to_pool(run, by), style.axes(ax)
+    groups = Groups.to_pool(run, by)
+    ax = style.axes(ax)
+    pen = Pen.on(ax, len(groups.names), **look)
     for i, (name, rows) in enumerate(zip(groups.names, groups.members(), strict=True)):
         quartiles = np.quantile(run[variable].values[rows], [0.5, 0.25, 0.75], axis=0)
-        band(ax, run["layer"], quartiles, f"{label(name)} ({len(rows)})", **line(name, i))
+        band(ax, run["layer"], quartiles, **pen(f"{label(name)} ({len(rows)})", i, name))
     ax.set_title("Median and interquartile range")
     return finish(ax, names[variable], zero=True)
 
 
-@styled
+@side_by_side
 def state_motion(run: xr.Dataset, *, by: By = None, ax: Any = None) -> Any:
     """The margin entering each block against what the block does to it, with a panel for each group.
 
@@ -96,9 +112,7 @@ def state_motion(run: xr.Dataset, *, by: By = None, ax: Any = None) -> Any:
     drawn, axs, _ = style.panels(ax, len(groups.names), (2.9, 2.4))
     for panel, name, rows in zip(axs, groups.names, groups.members(), strict=True):
         layer = np.tile(run["layer"].values[1:], len(rows))
-        points = panel.scatter(
-            state[rows], motion[rows], c=layer, s=6, alpha=0.7, linewidths=0, cmap="viridis", rasterized=True
-        )
+        points = panel.scatter(state[rows], motion[rows], c=layer, s=6, alpha=0.7, linewidths=0, rasterized=True)
         panel.axvline(0, color=style.BLACK, linewidth=0.6)
         if panel is not axs[0]:
             panel.sharex(axs[0])
@@ -111,49 +125,63 @@ def state_motion(run: xr.Dataset, *, by: By = None, ax: Any = None) -> Any:
     return drawn
 
 
-@styled
+@side_by_side
 def contributions(terms: xr.DataArray, *, by: By = None, ax: Any = None) -> Any:
     """The mean of each term from `decompose` by layer, with 95% intervals and a panel for each group.
 
+    Layer 0 mostly cancels the embeddings' arbitrary readout. Net terms are drawn without it, and step terms with it
+    shaded. Step terms are biased, and the figure says so.
+
     Example:
-        >>> ax = tlt.plot.contributions(tlt.decompose(run), by=tlt.regimes(run))
+        >>> ax = tlt.plot.contributions(tlt.decompose(run, "net"), by=tlt.regimes(run))
     """
     if not (isinstance(terms, xr.DataArray) and {"layer", "component"} <= set(terms.dims)):
         raise TrajectoryError("contributions draws the result of tlt.decompose(run).")
     terms = (terms if "prompt" in terms.dims else terms.expand_dims("prompt")).transpose("prompt", "layer", "component")
+    method = terms.attrs.get("method")
+    if method in ("net", "written") and terms.sizes["layer"] > 1:
+        terms = terms.drop_sel(layer=0, errors="ignore")
     groups = Groups.to_pool(terms, by)
     drawn, axs, columns = style.panels(ax, len(groups.names), (3.1, 2.3))
     for p, (panel, name, rows) in enumerate(zip(axs, groups.names, groups.members(), strict=True)):
-        estimate = mean_interval(terms.values[rows], 0, parents=parents_of(terms.isel(prompt=rows)))
+        estimate = mean_interval(terms.values[rows], parents_of(terms.isel(prompt=rows)))
         for i, component in enumerate(terms["component"].values):
-            band(panel, terms["layer"], estimate[..., i], label(component), **line(component, i))
+            band(panel, terms["layer"], estimate[..., i], label=label(component), **line(component, i))
+        if method == "step" and 0 in terms["layer"].values:
+            panel.axvspan(-0.4, 0.4, color=style.GREY, alpha=0.2, linewidth=0, label="cancels embeddings")
         if p:
             panel.sharey(axs[0])
-        finish(panel, "" if p % columns else "Change of margin (logits)", zero=True, legend=p == columns - 1)
+        finish(panel, "" if p % columns else "Term (logits)", zero=True, legend=p == columns - 1)
         panel.set_title(f"{label(name)} ({len(rows)})")
+    if method == "step" and (legend := axs[columns - 1].get_legend()):
+        legend.set_title("Step terms: biased\nagainst the MLP")
     axs[0].autoscale()
     return drawn
 
 
 @styled
 def regimes(
-    run: xr.Dataset | Iterable[xr.Dataset],
+    run: xr.Dataset | Iterable[xr.Dataset] | Mapping[Any, xr.Dataset],
     *,
     by: By = None,
     tail: int | None = None,
     floor: float = FLOOR,
     ax: Axes | None = None,
 ) -> Axes:
-    """The share of each regime, with a bar for each run or group.
+    """The share of each regime, with a bar for each run, condition or group.
 
     Example:
         >>> ax = tlt.plot.regimes(run, by="subject")
     """
-    runs, bars = [run] if isinstance(run, xr.Dataset) else list(run), []
-    for part in map(with_margins, runs):
-        groups, regime = Groups.to_pool(part, by), stability(part, tail=tail, floor=floor)["regime"].values
+    conditions = conditions_of(run)
+    runs = [run] if isinstance(run, xr.Dataset) else list(conditions.values() if conditions else run)
+    titles = map(literal, conditions) if conditions else map(style.model_name, runs)
+    bars = []
+    for part, title in zip(map(with_margins, runs), titles, strict=True):
+        groups = Groups.to_pool(part, by)
+        regime = stability(part, tail=tail, floor=floor)["regime"].values
         for name, rows in zip(groups.names, groups.members(), strict=True):
-            words = [style.model_name(part)] * (by is None or len(runs) > 1) + [label(name)] * (by is not None)
+            words = [title] * (by is None or len(runs) > 1) + [label(name)] * (by is not None)
             bars.append((f"{', '.join(words)} ({len(rows)})", regime[rows]))
     ax, left = style.axes(ax, (6.4, 1.1 + 0.3 * len(bars))), np.zeros(len(bars))
     for name in regime_names(np.concatenate([regime for _, regime in bars])):

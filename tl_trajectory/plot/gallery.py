@@ -12,25 +12,30 @@ import xarray as xr
 from matplotlib.figure import Figure
 
 from ..analysis.catalog import kind_of
-from ..analysis.decomposition import decompose, has_terms
+from ..analysis.decomposition import has_terms, least_biased_terms
 from ..analysis.geometry import aggregate
+from ..analysis.groups import By, Groups
 from ..analysis.regimes import regimes
 from ..analysis.steps import whole_chains
 from . import decisions, geometry, interventions, patching, rows, text
 
+MOST_PANELS = 16
 Plots = dict[str, Callable[[], Any]]
 
 
-def _of_run(run: xr.Dataset) -> Plots:
+def _of_run(run: xr.Dataset, by: By) -> Plots:
     plots: Plots = {}
     first = run.isel(prompt=[0])
     if not np.isnan(run["margin"].values).any():
-        regime = regimes(run)
-        plots["regimes"] = partial(decisions.regimes, run)
-        plots["margins"] = partial(decisions.margins, run, by=regime)
-        plots["state_motion"] = partial(decisions.state_motion, run, by=regime)
+        groups = Groups.of(run, regimes(run) if by is None else by)
+        split = xr.DataArray(groups.names[groups.index], {"prompt": run["prompt"].values}, "prompt")
+        plots["regimes"] = partial(decisions.regimes, run, by=by)
+        plots["margins"] = partial(decisions.margins, run, by=split)
+        if len(groups.names) <= MOST_PANELS:
+            plots["state_motion"] = partial(decisions.state_motion, run, by=split)
         if has_terms(run):
-            plots["contributions"] = partial(decisions.contributions, decompose(run), by=regime)
+            panels = split if len(groups.names) <= MOST_PANELS else None
+            plots["contributions"] = partial(decisions.contributions, least_biased_terms(run), by=panels)
         plots["first_trajectory"] = partial(decisions.trajectory, first)
     if run.attrs.get("rows") == "steps" and whole_chains(run):
         plots["steps"] = partial(rows.steps, run)
@@ -42,18 +47,40 @@ def _of_run(run: xr.Dataset) -> Plots:
     if "top_token" in run:
         plots["first_top_tokens"] = partial(text.top_tokens, first)
     if "state" in run and run.sizes["prompt"] > 1 and run.sizes["layer"] > 2:
-        plots |= plots_of(aggregate(run), maps=("cosine",))
+        plots |= plots_of(aggregate(run, by=by), maps=("cosine",))
     return plots
 
 
-def plots_of(result: xr.Dataset, maps: tuple[str, ...] = tuple(geometry.MAPS)) -> Plots:
-    """By name, a function that draws each figure."""
+def plots_of_conditions(conditions: dict[Any, xr.Dataset], by: By) -> Plots:
+    """The figures that set runs side by side."""
+    runs = conditions.values()
+    plots: Plots = {}
+    if not any(np.isnan(run["margin"].values).any() for run in runs):
+        plots["regimes"] = partial(decisions.regimes, conditions, by=by)
+        plots["margins"] = partial(decisions.margins, conditions, by=by)
+    if all(map(has_terms, runs)):
+        terms = {name: least_biased_terms(run) for name, run in conditions.items()}
+        plots["contributions"] = partial(decisions.contributions, terms)
+    if all(run.attrs.get("rows") == "steps" and whole_chains(run) for run in runs):
+        plots["steps"] = partial(rows.steps, conditions)
+    if all("state" in run and run.sizes["prompt"] > 1 and run.sizes["layer"] > 2 for run in runs):
+        plots["baselines"] = partial(
+            geometry.baselines,
+            {name: aggregate(run.drop_vars("kl", errors="ignore"), by=by) for name, run in conditions.items()},
+        )
+    return plots
+
+
+def plots_of(result: xr.Dataset, maps: tuple[geometry.MapKind, ...] = tuple(geometry.MAPS), by: By = None) -> Plots:
+    """By name, a function that draws each figure. `by` splits those of a run."""
     kind = result.attrs["kind"]
     if kind == "run":
-        return _of_run(result)
+        return _of_run(result, by)
     plots: Plots = {
         name: partial(getattr(import_module(__package__), name), result) for name in kind_of(result).figures
     }
+    if "within_by_layer" in result:
+        plots["similarity_by_layer"] = partial(geometry.similarity_by_layer, result)
     plots |= {f"span_{name}": partial(geometry.span_map, result, name) for name in maps if f"span_{name}" in result}
     if kind == "span_effects":
         row = int(np.nan_to_num(abs(result["effect"].values)).max(1).argmax())
@@ -67,16 +94,17 @@ def plots_of(result: xr.Dataset, maps: tuple[str, ...] = tuple(geometry.MAPS)) -
     return plots
 
 
-def gallery(result: xr.Dataset) -> Iterator[tuple[str, Figure]]:
+def figures(plots: Plots) -> Iterator[tuple[str, Figure]]:
     """Each figure by name. They are closed, so a notebook does not show them."""
-    for name, plot in plots_of(result).items():
+    for name, plot in plots.items():
         figure = np.ravel(plot())[0].figure
         plt.close(figure)
         yield name, figure
 
 
-def png(figure: Figure, dpi: int = 160) -> bytes:
-    """A figure as a picture."""
+def picture(figure: Figure, suffix: str = "png", dpi: int = 160) -> bytes:
+    """A figure as a file's content. A PDF embeds TrueType fonts, since publishers refuse Type 3."""
     buffer = io.BytesIO()
-    figure.savefig(buffer, format="png", dpi=dpi)
+    with plt.rc_context({"pdf.fonttype": 42}):
+        figure.savefig(buffer, format=suffix, dpi=dpi)
     return buffer.getvalue()

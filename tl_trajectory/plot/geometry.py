@@ -1,7 +1,7 @@
 """Figures of the Logit-Trajectory paper."""
 
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, Literal, Unpack
 
 import numpy as np
 import xarray as xr
@@ -9,14 +9,16 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
 from ..analysis.catalog import current
-from ..errors import check_choice
+from ..errors import TrajectoryError, check_choice
 from ..results.schema import Array
 from ..results.selection import require
 from . import style
-from .style import band, bounds, finish, label, line, styled
+from .series import Look, Pen, overlaid, side_by_side
+from .style import band, bounds, finish, label, line
 
 Geometries = xr.Dataset | Iterable[xr.Dataset]
-MAPS = {
+MapKind = Literal["magnitude", "cosine", "mean", "token_mean", "token_variance"]
+MAPS: dict[MapKind, str] = {
     "magnitude": "Size of the mean update (logits)",
     "cosine": "Cosine with the whole path",
     "mean": "Mean logit change, scaled to 0–1",
@@ -31,22 +33,24 @@ def _groups(geometry: xr.Dataset) -> list[xr.Dataset]:
     return [geometry.isel(group=i) for i in range(geometry.sizes["group"])] if "group" in geometry.dims else [geometry]
 
 
-def _curves(geometries: Geometries) -> tuple[Iterator[tuple[Array, xr.Dataset, str, dict[str, Any]]], str]:
-    """Each group's x, data, name and style; and the x label. Models of unequal depth share relative depth."""
-    given = [current(g, kind="geometry") for g in ([geometries] if isinstance(geometries, xr.Dataset) else geometries)]
-    relative, several = (len({g.attrs[name] for g in given}) > 1 for name in ("n_layers", "model"))
+def _curves(geometries: Geometries, ax: Axes, look: Look) -> tuple[list[tuple[Array, xr.Dataset, dict[str, Any]]], str]:
+    """Each group's x, data and style; and the x label. Models of unequal depth share relative depth."""
+    listed = [geometries] if isinstance(geometries, xr.Dataset) else geometries
+    parts = [part for geometry in listed for part in _groups(current(geometry, kind="geometry"))]
+    is_relative = len({part.attrs["n_layers"] for part in parts}) > 1
+    has_models = len({part.attrs["model"] for part in parts}) > 1
+    pen = Pen.on(ax, len(parts), **look)
+    curves = []
+    for index, part in enumerate(parts):
+        name = part["group"].item()
+        words = [style.model_name(part)] * has_models + [label(name)] * (not has_models or name != "all")
+        x = part["layer"].values / (part.attrs["n_layers"] - 1) if is_relative else part["layer"].values
+        curves.append((x, part, pen(", ".join(words), index, name)))
+    return curves, "Relative depth" if is_relative else "Layer"
 
-    def curves() -> Iterator[tuple[Array, xr.Dataset, str, dict[str, Any]]]:
-        for i, part in enumerate(part for geometry in given for part in _groups(geometry)):
-            name, layer = part["group"].item(), part["layer"].values
-            words = [style.model_name(part)] * several + [label(name)] * (not several or name != "all")
-            yield layer / (part.attrs["n_layers"] - 1) if relative else layer, part, ", ".join(words), line(name, i)
 
-    return curves(), "Relative depth" if relative else "Layer"
-
-
-@styled
-def span_map(geometry: xr.Dataset, kind: str = "cosine", *, ax: Any = None) -> Any:
+@side_by_side
+def span_map(geometry: xr.Dataset, kind: MapKind = "cosine", *, ax: Any = None) -> Any:
     """A layer × layer map for each group, on one scale. Two fields give rows and columns.
 
     `kind` is ``"cosine"``, ``"magnitude"`` or ``"mean"``; for the result of `token_span_map` it is
@@ -66,16 +70,11 @@ def span_map(geometry: xr.Dataset, kind: str = "cosine", *, ax: Any = None) -> A
         columns = int(column.max()) + 1
         places = (row * columns + column).tolist()
     drawn, axs, columns = style.panels(ax, max(places) + 1, (2.0, 2.2) if len(parts) > 4 else (2.6, 2.6), columns)
-    defined = values[~np.isnan(values)]
-    scale: dict[str, Any] = {
-        "cmap": "viridis",
-        "vmin": defined.min(initial=np.inf),
-        "vmax": defined.max(initial=-np.inf),
-    }
-    if kind == "mean" or not defined.size:
+    scale = style.scale_of(values)
+    if kind == "mean":
         low, high = (reduce.reduce(values, axis=(1, 2), keepdims=True) for reduce in (np.fmin, np.fmax))
-        values, scale = (values - low) / np.where(high > low, high - low, 1), scale | {"vmin": 0, "vmax": 1}
-    elif kind == "token_mean":
+        values, scale = (values - low) / np.where(high > low, high - low, 1), {"vmin": 0, "vmax": 1}
+    elif kind in ("cosine", "token_mean"):
         scale = style.about_zero(values)
     for place in set(range(len(axs))) - set(places):
         axs[place].set_axis_off()
@@ -90,74 +89,91 @@ def span_map(geometry: xr.Dataset, kind: str = "cosine", *, ax: Any = None) -> A
     return drawn
 
 
-@styled
-def coherence(geometry: Geometries, *, held_out: bool = False, ax: Axes | None = None) -> Axes:
+@overlaid
+def coherence(
+    geometry: Geometries,
+    *,
+    held_out: bool = False,
+    corrected: bool = False,
+    ax: Axes | None = None,
+    **look: Unpack[Look],
+) -> Axes:
     """Coherence by layer with its interval, for each group of one or several results of `aggregate`.
+
+    To compare groups, pass ``corrected=True``. The paper's value and the held-out one depend on a group's size.
 
     Example:
         >>> biology = tlt.aggregate(run, by="subject").sel(group="biology")
-        >>> ax = tlt.plot.coherence([biology, tlt.aggregate(run)], held_out=True)
+        >>> ax = tlt.plot.coherence([biology, tlt.aggregate(run)], corrected=True)
     """
-    (curves, x_label), ax = _curves(geometry), style.axes(ax)
-    for x, part, name, look in curves:
-        band(ax, x, bounds(part, "held_out_coherence" if held_out else "coherence"), name, **look)
-    return finish(ax, "Held-out coherence" if held_out else "Coherence", x_label)
+    if held_out and corrected:
+        raise TrajectoryError("Choose either held_out=True or corrected=True.")
+    variable = "corrected_coherence" if corrected else "held_out_coherence" if held_out else "coherence"
+    ax = style.axes(ax)
+    curves, x_label = _curves(geometry, ax, look)
+    for x, part, series in curves:
+        band(ax, x, bounds(require(part, variable, kind="geometry"), variable), **series)
+    return finish(ax, label(variable).capitalize(), x_label)
 
 
-@styled
-def baselines(geometry: xr.Dataset, *, ax: Any = None) -> Any:
+@overlaid
+def baselines(geometry: xr.Dataset, *, ax: Any = None, **look: Unpack[Look]) -> Any:
     """Coherence beside the scalar baselines, a panel for each.
 
     Example:
         >>> axes = tlt.plot.baselines(tlt.aggregate(run))
     """
     names = [name for name in BASELINES if name in current(geometry, kind="geometry")]
+    first = "corrected_coherence" if "corrected_coherence" in geometry else "coherence"
     drawn, axs, columns = style.panels(ax, 1 + len(names), (3.1, 2.3))
-    for x, part, name, look in _curves(geometry)[0]:
-        band(axs[0], x, bounds(part, "coherence"), name, **look)
+    for x, part, series in _curves(geometry, axs[0], look)[0]:
+        band(axs[0], x, bounds(part, first), **series)
         for panel, baseline in zip(axs[1:], names, strict=True):
-            panel.plot(x, part[baseline], label=name, **look)
-    for i, (panel, name) in enumerate(zip(axs, ["Coherence", *map(BASELINES.__getitem__, names)], strict=True)):
+            panel.plot(x, part[baseline], **series)
+    for i, (panel, name) in enumerate(
+        zip(axs, [label(first).capitalize(), *map(BASELINES.__getitem__, names)], strict=True)
+    ):
         finish(panel, name, legend=i == columns - 1)
     return drawn
 
 
-@styled
-def rotation(geometry: Geometries, *, ax: Axes | None = None) -> Axes:
+@overlaid
+def rotation(geometry: Geometries, *, ax: Axes | None = None, **look: Unpack[Look]) -> Axes:
     """The angle between successive centroids, with the fragile and the critical window marked.
+
+    The line is the paper's angle, from which the windows come. The band is the interval of the corrected one.
 
     Example:
         >>> ax = tlt.plot.rotation(tlt.aggregate(run, width=1))
     """
-    (curves, x_label), ax = _curves(geometry), style.axes(ax)
-    markers = {"fragile": "^", "critical": "s"}
-    for x, part, name, look in curves:
-        ax.plot(x, part["rotation"], label=name, linewidth=1.4, **look)
+    ax = style.axes(ax)
+    curves, x_label = _curves(geometry, ax, look)
+    # The squares are hollow and the larger, so that a layer of both windows shows both.
+    markers: dict[str, dict[str, Any]] = {
+        "fragile": {"marker": "^", "markersize": 5, "linestyle": ""},
+        "critical": {"marker": "s", "markersize": 9, "linestyle": "", "markerfacecolor": "none"},
+    }
+    for x, part, series in curves:
+        ax.plot(x, part["rotation"], **series)
+        if "corrected_rotation" in part:
+            ax.fill_between(x, *bounds(part, "corrected_rotation")[1:], color=series["color"], alpha=0.18, linewidth=0)
         for window, marker in markers.items():
-            inside = part[window].values
-            fill = look["color"] if window == "fragile" else "white"
-            ax.plot(
-                x[inside],
-                part["rotation"].values[inside],
-                marker,
-                color=look["color"],
-                markerfacecolor=fill,
-                markersize=6,
-            )
+            is_inside = part[window].values
+            ax.plot(x[is_inside], part["rotation"].values[is_inside], color=series["color"], **marker)
     for window, marker in markers.items():
-        fill = style.GREY if window == "fragile" else "white"
-        ax.plot([], [], marker, color=style.GREY, markerfacecolor=fill, label=f"{window} window")
+        if f"{window} window" not in ax.get_legend_handles_labels()[1]:
+            ax.plot([], [], color=style.GREY, label=f"{window} window", **marker)
     return finish(ax, "Rotation (degrees)", x_label)
 
 
-@styled
+@side_by_side
 def similarity(result: xr.Dataset, *, ax: Axes | None = None) -> Axes:
     """Similarity within and between groups for each metric, with intervals.
 
     Example:
         >>> ax = tlt.plot.similarity(tlt.similarity(run, by="subject"))
     """
-    result, ax = require(result, kind="similarity"), style.axes(ax, (6.4, 3.0))
+    result, ax = require(result, kind="similarity"), style.axes(ax, (6.0, 3.3))
     y = np.arange(result.sizes["metric"])
     for name, shift, color, marker in (("within", -0.12, style.BLUE, "o"), ("between", 0.12, style.ORANGE, "s")):
         x = bounds(result, name)
@@ -165,12 +181,12 @@ def similarity(result: xr.Dataset, *, ax: Axes | None = None) -> Axes:
             x[0], y + shift, xerr=style.whiskers(x), fmt=marker, color=color, label=f"{name} groups", markersize=4.5
         )
     rows = zip(result["metric"].values, result["gap"].values, strict=True)
-    ax.set_yticks(y, [f"{label(metric)} (gap {gap:z.3f})" for metric, gap in rows])
+    ax.set_yticks(y, [f"{label(metric)}\n(gap {gap:z.3f})" for metric, gap in rows])
     ax.invert_yaxis()
     return finish(ax, "", "Similarity (cosine)")
 
 
-@styled
+@side_by_side
 def similarity_matrix(result: xr.Dataset, metric: str = "update", *, ax: Axes | None = None) -> Axes:
     """The group × group similarities of one metric.
 
@@ -180,30 +196,58 @@ def similarity_matrix(result: xr.Dataset, metric: str = "update", *, ax: Axes | 
     check_choice("metric", metric, list(require(result, kind="similarity")["metric"].values))
     names = [label(name) for name in result["group"].values]
     ax = style.axes(ax, (4.2 + 0.2 * len(names), 3.2 + 0.2 * len(names)))
-    image = ax.imshow(result["matrix"].sel(metric=metric), cmap="viridis", interpolation="nearest")
+    matrix = result["matrix"].sel(metric=metric).values
+    image = ax.imshow(matrix, interpolation="nearest", **style.scale_of(matrix))
     ax.set_xticks(range(len(names)), names, rotation=50, ha="right", rotation_mode="anchor")
     ax.set_yticks(range(len(names)), names)
     style.colorbar(image, ax, [ax], f"Similarity: {label(metric)}")
     return ax
 
 
-@styled
-def layer_gap(result: xr.Dataset, *, ax: Axes | None = None) -> Axes:
+@overlaid
+def layer_gap(result: xr.Dataset, *, ax: Axes | None = None, **look: Unpack[Look]) -> Axes:
     """Where groups part: the gap of the updates at each layer, marked where the corrected p is below 0.05.
 
     Example:
         >>> ax = tlt.plot.layer_gap(tlt.similarity(run, by="subject"))
     """
-    result, ax = require(result, kind="similarity"), style.axes(ax)
-    band(ax, result["layer"], bounds(result, "layer_gap"), "gap", color=style.BLUE)
-    found = result["layer_gap"].where(result["layer_p_value"] < 0.05)
-    ax.plot(result["layer"], found, "o", color=style.BLUE, markersize=4, label="corrected p < 0.05")
+    result = require(result, kind="similarity")
+    ax = style.axes(ax)
+    names = [name for name in ("layer_gap", "layer_corrected_gap") if name in result]
+    pen = Pen.on(ax, len(names), **look)
+    for index, name in enumerate(names):
+        band(ax, result["layer"], bounds(result, name), **pen(label(name.removeprefix("layer_")), index))
+    significant = result["layer_gap"].where(result["layer_p_value"] < 0.05)
+    text = None if "Holm p < 0.05" in ax.get_legend_handles_labels()[1] else "Holm p < 0.05"
+    ax.plot(result["layer"], significant, "o", color=pen(None)["color"], markersize=4, label=text)
     return finish(ax, "Within − between (cosine)", zero=True)
 
 
-@styled
-def probe(sweep: xr.Dataset, metric: str = "auc", *, ax: Axes | None = None) -> Axes:
-    """A probe's score against k for each kind of features, ± one standard deviation over seeds.
+@side_by_side
+def similarity_by_layer(result: xr.Dataset, *, ax: Any = None) -> Any:
+    """Similarity within and between groups by layer, with a panel for each metric that has layers.
+
+    Example:
+        >>> axes = tlt.plot.similarity_by_layer(tlt.similarity(run, by="subject"))
+    """
+    result = require(result, "within_by_layer", kind="similarity")
+    metrics = [metric for metric in result["metric"].values if metric != "end_to_end"]
+    drawn, axs, columns = style.panels(ax, len(metrics), (2.8, 2.2))
+    for place, (panel, metric) in enumerate(zip(axs, metrics, strict=True)):
+        for name, color in (("within", style.BLUE), ("between", style.ORANGE)):
+            band(panel, result["layer"], bounds(result.sel(metric=metric), f"{name}_by_layer"), label=name, color=color)
+        panel.ticklabel_format(axis="y", useOffset=False)
+        finish(panel, "" if place % columns else "Similarity", legend=place == columns - 1).set_title(label(metric))
+    return drawn
+
+
+@side_by_side
+def probe(
+    sweep: xr.Dataset, metric: Literal["auc", "f1", "precision", "recall"] = "auc", *, ax: Axes | None = None
+) -> Axes:
+    """A probe's score against k for each kind of features.
+
+    The AUC has its interval, and the plain state beside it. The others have ± one standard deviation over seeds.
 
     Example:
         >>> ax = tlt.plot.probe(tlt.probe(run, "subject", seeds=[0]))
@@ -212,14 +256,10 @@ def probe(sweep: xr.Dataset, metric: str = "auc", *, ax: Axes | None = None) -> 
     sweep, ax = require(sweep, kind="probe_sweep"), style.axes(ax)
     for i, name in enumerate(sweep["features"].values):
         mean, spread = sweep[metric].values[i], sweep[f"{metric}_std"].values[i]
-        band(
-            ax,
-            sweep["k"],
-            [mean, mean - spread, mean + spread],
-            label(name),
-            marker="osD^v"[i % 5],
-            markersize=3.5,
-            **line(name, i),
-        )
+        has_interval = f"{metric}_low" in sweep
+        estimate = bounds(sweep, metric)[:, i] if has_interval else np.stack([mean, mean - spread, mean + spread])
+        band(ax, sweep["k"], estimate, label=label(name), marker="osD^v"[i % 5], markersize=3.5, **line(name, i))
+    if metric == "auc" and "state_auc" in sweep:
+        ax.plot(sweep["k"], sweep["state_auc"], "x--", color=style.BLACK, linewidth=1, label="plain state")
     ax.xaxis.set_major_locator(MaxNLocator(integer=True))
     return finish(ax, f"Held-out {metric.upper() if len(metric) < 4 else metric}", "Updates read, k")

@@ -1,49 +1,53 @@
 """Figures of interventions and of the split by heads."""
 
+from typing import Unpack
+
 import numpy as np
 import xarray as xr
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
 from ..analysis.catalog import current
+from ..analysis.parents import parents_of
+from ..analysis.statistics import mean_interval
 from ..errors import check_choice
 from ..results.selection import require
 from . import style
-from .style import MARGIN, band, bounds, finish, label, line, literal, styled
+from .series import Look, Pen, overlaid, side_by_side
+from .style import MARGIN, band, bounds, finish, label, line, literal
 
 
-@styled
-def skip_sweep(sweep: xr.Dataset, *, ax: Axes | None = None) -> Axes:
+@overlaid
+def skip_sweep(sweep: xr.Dataset, *, ax: Axes | None = None, **look: Unpack[Look]) -> Axes:
     """The share of choices that flip when each window is skipped, with intervals.
 
     Example:
         >>> ax = tlt.plot.skip_sweep(tlt.skip_sweep(model, prompts, width=2))
     """
-    sweep, ax = current(sweep, kind="skip_sweep"), style.axes(ax, (6.6, 3.5))
-    x, width = np.arange(sweep.sizes["window"]), sweep.attrs["width"]
-    series = (("flip_share", "all prompts", "o", -0.13), ("borderline_flip_share", "borderline fifth", "s", 0.13))
-    for i, (name, text, marker, shift) in enumerate(series):
+    sweep = current(sweep, kind="skip_sweep")
+    ax = style.axes(ax, (6.6, 3.5))
+    starts = sweep["window"].values
+    width = sweep.attrs["width"]
+    pen = Pen.on(ax, 2, **look)
+    is_first = not ax.has_data()
+    shares = {"flip_share": ("all prompts", "o"), "borderline_flip_share": ("borderline fifth", "s")}
+    for index, (name, (text, marker)) in enumerate(shares.items()):
         estimate = 100 * bounds(sweep, name)
-        ax.errorbar(
-            x + shift,
-            estimate[0],
-            style.whiskers(estimate),
-            fmt=marker,
-            color=style.CYCLE[i],
-            label=text,
-            markersize=4,
-            linewidth=1,
-        )
-    for name, color in (("fragile", style.RED), ("critical", style.GREEN)):
-        for place in x[sweep[name].values] if name in sweep else ():
-            ax.axvspan(place - 0.45, place + 0.45, color=color, alpha=0.15, linewidth=0, label=name)
-    names = [f"{start}–{start + width - 1}" if width > 1 else str(start) for start in sweep["window"].values]
-    ax.set_xticks(x, names, rotation=90 * (len(x) > 9))
+        x = starts - 0.13 + 0.26 * index + 0.06 * (len(ax.containers) // 2)
+        series = pen(text, index, linestyle="", marker=marker, markerfacecolor="white" if index else None)
+        ax.errorbar(x, estimate[0], style.whiskers(estimate), markersize=4, linewidth=1, **series)
+    # Each kind has half of the height, so that a window of both kinds shows both.
+    for name, color, bottom in (("fragile", style.RED, 0.5), ("critical", style.GREEN, 0)):
+        for start in starts[sweep[name].values] if name in sweep and is_first else ():
+            ax.axvspan(
+                start - 0.45, start + 0.45, bottom, bottom + 0.5, color=color, alpha=0.18, linewidth=0, label=name
+            )
+    ax.xaxis.set_major_locator(MaxNLocator("auto", integer=True))
     ax.set_ylim(-2, 102)
-    return finish(ax, "Choices that flip (%)", "Skipped blocks")
+    return finish(ax, "Choices that flip (%)", f"First of {width} skipped blocks" if width > 1 else "Skipped block")
 
 
-@styled
+@side_by_side
 def substitution(result: xr.Dataset, *, ax: Axes | None = None) -> Axes:
     """Each pair's live shift against its replayed one. On the diagonal the replay is right.
 
@@ -60,7 +64,7 @@ def substitution(result: xr.Dataset, *, ax: Axes | None = None) -> Axes:
                 x,
                 y,
                 12,
-                style.CYCLE[i],
+                color=line(None, i)["color"],
                 marker=marker,
                 alpha=0.6,
                 linewidths=0.7,
@@ -74,35 +78,37 @@ def substitution(result: xr.Dataset, *, ax: Axes | None = None) -> Axes:
     return finish(ax, "Live shift (logits)", "Replayed shift (logits)", zero=True)
 
 
-@styled
-def replay(result: xr.Dataset, *, ax: Axes | None = None) -> Axes:
+@overlaid
+def replay(result: xr.Dataset, *, ax: Axes | None = None, **look: Unpack[Look]) -> Axes:
     """The targets' mean margin as recorded and as replayed.
 
     Example:
         >>> ax = tlt.plot.replay(tlt.replay(run, "mlp", [2, 3], targets=run.prompt))
     """
     result, ax = require(result, kind="replay"), style.axes(ax)
-    ax.plot(result["layer"], result["margin"], color=style.BLACK, label="recorded")
-    ax.plot(result["layer"], result["replayed_margin"], "--", color=style.ORANGE, label="replayed")
+    pen = Pen.on(ax, 2, **look)
+    ax.plot(result["layer"], result["margin"], **pen("recorded"))
+    ax.plot(result["layer"], result["replayed_margin"], **pen("replayed", 1, linestyle="--"))
     ax.set_title(
         f"{'Removing' if result.attrs['pairing'] == 'removal' else 'Substituting'} {label(result.attrs['component'])}"
+        f" ({result.attrs.get('method', 'step')} terms)"
     )
     return finish(ax, f"Mean {MARGIN.lower()}", zero=True)
 
 
-@styled
-def margin_shift(comparison: xr.Dataset, *, ax: Axes | None = None) -> Axes:
+@overlaid
+def margin_shift(comparison: xr.Dataset, *, ax: Axes | None = None, **look: Unpack[Look]) -> Axes:
     """The mean shift of the margin by layer from `compare`, with its paired interval.
 
     Example:
         >>> ax = tlt.plot.margin_shift(tlt.compare(run, tlt.trace(model, prompts, edits=tlt.SkipBlocks([1]))))
     """
     comparison, ax = current(comparison, "mean_margin_shift", kind="comparison"), style.axes(ax)
-    band(ax, comparison["layer"], bounds(comparison, "mean_margin_shift"), None, color=style.BLUE)
-    return finish(ax, "Margin after − before (logits)", zero=True)
+    band(ax, comparison["layer"], bounds(comparison, "mean_margin_shift"), **Pen.on(ax, **look)(None))
+    return finish(ax, "Shift of the margin (logits)", zero=True)
 
 
-@styled
+@side_by_side
 def span_effects(result: xr.Dataset, *, ax: Axes | None = None) -> Axes:
     """The effects of spans by role: every span, and the mean with its interval.
 
@@ -130,29 +136,36 @@ def span_effects(result: xr.Dataset, *, ax: Axes | None = None) -> Axes:
     )
     ax.axvline(0, color=style.BLACK, linewidth=0.6)
     ax.set_yticks(range(len(roles)), [label(role) for role in roles])
-    return finish(ax, "", "Effect: margin before − after removal (logits)")
+    return finish(ax, "", "Margin lost by removal (logits)")
 
 
-@styled
+@side_by_side
 def heads(run: xr.Dataset, *, span: str | None = None, ax: Axes | None = None) -> Axes:
-    """Each head's mean term, or the part of it that comes from one span.
+    """Each head's mean term, or the part of it that comes from one span. A dot marks one whose interval holds 0.
 
     Example:
         >>> ax = tlt.plot.heads(tlt.trace(model, prompts[:4], keep="heads"), span="question")
     """
     run = require(run, "head_term")
     check_choice("span", span, [None, *run["span"].values])
-    values = (run["head_term"] if span is None else run["head_span_term"].sel(span=span)).mean("prompt")
+    terms = run["head_term"] if span is None else run["head_span_term"].sel(span=span)
+    values, low, high = mean_interval(terms.values, parents_of(run))
     ax = style.axes(ax, (5.0, 3.9))
     image = ax.imshow(values, aspect="auto", interpolation="nearest", **style.about_zero(values))
-    ax.set(xlabel="Head", ylabel="Layer", title="" if span is None else f"From the span {literal(span)}")
+    layers, unsure = np.nonzero((low <= 0) & (high >= 0) & (np.abs(values) > 0.02 * image.get_clim()[1]))
+    ax.scatter(unsure, layers, 5, style.BLACK, linewidths=0)
+    ax.set(
+        xlabel="Head" + "  (· interval holds 0)" * bool(len(unsure)),
+        ylabel="Layer",
+        title="" if span is None else f"From the span {literal(span)}",
+    )
     for axis in (ax.xaxis, ax.yaxis):
         axis.set_major_locator(MaxNLocator(12, integer=True))
-    style.colorbar(image, ax, [ax], "Mean change of margin (logits)")
+    style.colorbar(image, ax, [ax], "Mean term (logits)")
     return ax
 
 
-@styled
+@side_by_side
 def label_preference(result: xr.Dataset, *, ax: Axes | None = None) -> Axes:
     """How often each label leads by layer, over all rotations of `order_control`.
 
@@ -162,5 +175,5 @@ def label_preference(result: xr.Dataset, *, ax: Axes | None = None) -> Axes:
     result, ax = current(result, kind="order_control"), style.axes(ax)
     estimate = 100 * bounds(result, "label_preference")
     for i, option in enumerate(result["option"].values):
-        band(ax, result["layer"], estimate[..., i], literal(option), **line(None, i))
-    return finish(ax, "Rotations in which the label leads (%)")
+        band(ax, result["layer"], estimate[..., i], label=literal(option), **line(None, i))
+    return finish(ax, "Label leads (% of rotations)")

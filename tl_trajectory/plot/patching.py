@@ -11,11 +11,11 @@ from ..analysis.catalog import current
 from ..analysis.patching import map_dims
 from ..errors import TrajectoryError, check_choice, check_count
 from . import style
-from .style import bounds, finish, label, literal, styled
+from .series import side_by_side
+from .style import bounds, finish, label, literal
 
 Value = Literal["recovery", "mean_shift"]
-NAMES = {"recovery": "Recovery (1 = the source)", "mean_shift": "Mean shift of the margin (logits)"}
-MOST_LABELS = 48
+NAMES = {"recovery": "Recovery (1 = the source)", "mean_shift": "Mean shift (logits)"}
 
 
 def _value(sweep: xr.Dataset, value: Value | None) -> str:
@@ -50,7 +50,7 @@ def _layer_labels(sweep: xr.Dataset) -> list[str]:
     return [f"{first}–{first + width - 1}" if width > 1 else str(first) for first in sweep["layer"].values]
 
 
-@styled
+@side_by_side
 def patch_map(sweep: xr.Dataset, value: Value | None = None, *, ax: Axes | None = None) -> Axes:
     """The map, blue where a patch raises the value. A dot marks a visible cell whose interval holds 0.
 
@@ -70,23 +70,24 @@ def patch_map(sweep: xr.Dataset, value: Value | None = None, *, ax: Axes | None 
     image = ax.imshow(estimate, aspect="auto", interpolation="nearest", **scale)
     rows, columns = np.nonzero((low <= 0) & (high >= 0) & (np.abs(estimate) > 0.02 * scale["vmax"]))
     ax.scatter(columns, rows, 5, style.BLACK, linewidths=0)
-    step = -(-n_rows // 16)
+    width, height = style.inches(ax)
+    step = -(-n_rows // min(16, max(2, int(4 * height))))
     ax.set_yticks(range(0, n_rows, step), _layer_labels(sweep)[::step])
     ax.set(ylabel="Layer", title=_title(sweep), xticks=[])
     if len(dims) > 1:
-        step = -(-n_columns // (16 if dims[1] == "head" else MOST_LABELS))
+        step = -(-n_columns // max(2, int((width - 1.2) / (0.2 if dims[1] == "head" else 0.12))))
         labels = _column_labels(sweep, dims[1])
         ax.set_xticks(range(0, n_columns, step), labels[::step], rotation=0 if dims[1] == "head" else 90)
-        notes = ["* differs between prompts"] if dims[1] == "position" and any("* " in own for own in labels) else []
+        notes = ["* varies"] if dims[1] == "position" and any("* " in own for own in labels) else []
         notes += ["· interval holds 0"] if len(rows) else []
-        ax.set_xlabel(dims[1].capitalize() + (f"  ({';  '.join(notes)})" if notes else ""))
+        ax.set_xlabel(dims[1].capitalize() + (f"\n{';  '.join(notes)}" if notes else ""))
     style.colorbar(image, ax, [ax], NAMES[name])
     return ax
 
 
-@styled
+@side_by_side
 def top_cells(sweep: xr.Dataset, n: int = 10, value: Value | None = None, *, ax: Axes | None = None) -> Axes:
-    """The cells with the largest effects, with intervals, and the ranks that resampling the prompts gives them.
+    """The cells with the largest effects, with intervals, and the ranks that they may have.
 
     Example:
         >>> ax = tlt.plot.top_cells(tlt.patch_sweep(model, prompts[:4], "attention", sources="zeros", over="head"))
@@ -115,7 +116,7 @@ def top_cells(sweep: xr.Dataset, n: int = 10, value: Value | None = None, *, ax:
     return finish(ax, joint.join(dims).capitalize(), NAMES[name], legend=False)
 
 
-@styled
+@side_by_side
 def gradient_audit(sweep: xr.Dataset, *, ax: Axes | None = None) -> Axes:
     """The gradient's estimate of each audited cell against its exact shift. On the diagonal it is right.
 

@@ -9,7 +9,8 @@ from ..analysis.steps import whole_chains
 from ..errors import TrajectoryError, check_choice
 from ..results.selection import require, require_one_setup
 from . import style
-from .style import MARGIN, literal, styled
+from .series import side_by_side
+from .style import MARGIN, literal
 from .text import ink
 
 MOST_TOKENS = 40
@@ -32,10 +33,10 @@ def _one_parent(run: xr.Dataset, parent: str | None) -> xr.Dataset:
 
 
 def _visible(token: str) -> str:
-    return literal(token.replace(" ", "·"), 10)
+    return literal(style.visible(token), 10)
 
 
-@styled
+@side_by_side
 def token_grid(run: xr.Dataset, parent: str | None = None, *, ax: Axes | None = None) -> Axes:
     """The logit lens over a text: each layer's top token at each position, shaded by the next token's probability.
 
@@ -56,21 +57,25 @@ def token_grid(run: xr.Dataset, parent: str | None = None, *, ax: Axes | None = 
     probability = np.exp(run["answer_log_probability"].values.T)
     n_layers, n_tokens = top.shape
     ax = style.axes(ax, (2.0 + 0.68 * n_tokens, 1.5 + 0.2 * n_layers))
+    width, height = style.inches(ax)
+    size = style.fitting(
+        (width - 1.3) / n_tokens, (height - 1.0) / n_layers, max(len(_visible(own)) for own in top.flat)
+    )
     image = ax.imshow(probability, aspect="auto", origin="lower", interpolation="nearest", cmap="Blues", vmin=0, vmax=1)
     for (layer, column), token in np.ndenumerate(top):
         color = ink(image.to_rgba(probability[layer, column]))
         weight = "bold" if leads[layer, column] and run["answer"].values[column] else "normal"
-        ax.text(column, layer, _visible(token), ha="center", va="center", fontsize=6.5, color=color, weight=weight)
-    ax.set_xticks(range(n_tokens), map(_visible, run["token"].values), fontsize=7.5)
+        ax.text(column, layer, _visible(token), ha="center", va="center", fontsize=size, color=color, weight=weight)
+    ax.set_xticks(range(n_tokens), map(_visible, run["token"].values), fontsize=size)
     above = ax.secondary_xaxis("top", xlabel="Next token")
-    above.set_xticks(range(n_tokens), [_visible(token) or "?" for token in run["answer"].values], fontsize=7.5)
-    ax.yaxis.set_major_locator(MaxNLocator(16, integer=True))
+    above.set_xticks(range(n_tokens), [_visible(token or "?") for token in run["answer"].values], fontsize=size)
+    ax.yaxis.set_major_locator(MaxNLocator("auto", integer=True))
     ax.set(xlabel="Token", ylabel="Layer")
-    style.colorbar(image, ax, [ax], "Probability of the next token")
+    style.colorbar(image, ax, [ax], "Next token's probability")
     return ax
 
 
-@styled
+@side_by_side
 def steps(run: xr.Dataset, parent: str | None = None, *, ax: Axes | None = None) -> Axes:
     """The margin by reasoning step and layer: of one prompt, or its mean over all chains by the share that is read.
 
@@ -81,8 +86,10 @@ def steps(run: xr.Dataset, parent: str | None = None, *, ax: Axes | None = None)
     if parent is not None or len(set(run["parent"].values)) == 1:
         run = _one_parent(run, parent).sortby("step")
         margin = run["margin"].values
+        ax = style.axes(ax, (7.0, 1.6 + 0.19 * min(len(margin), 40)))
+        most = 36 if style.inches(ax)[0] > style.NARROW else 12
         pairs = zip(run["step"].values, run["sentence"].values, strict=True)
-        labels = [f"{literal(sentence, 36) or '(no reasoning)'}  {step}" for step, sentence in pairs]
+        labels = [f"{literal(sentence, most) or '(no reasoning)'}  {step}" for step, sentence in pairs]
         names = ("Sentences read", MARGIN, literal(run["parent"].values[0]))
     else:
         chains = whole_chains(run)
@@ -95,8 +102,8 @@ def steps(run: xr.Dataset, parent: str | None = None, *, ax: Axes | None = None)
     ax = style.axes(ax, (4.8 + 0.06 * max(map(len, labels)), 1.6 + 0.19 * min(len(labels), 40)))
     image = ax.imshow(margin, aspect="auto", interpolation="nearest", **style.about_zero(margin))
     stride = -(-len(labels) // 40)
-    ax.set_yticks(range(0, len(labels), stride), labels[::stride], fontsize=8)
-    ax.xaxis.set_major_locator(MaxNLocator(10, integer=True))
+    ax.set_yticks(range(0, len(labels), stride), labels[::stride], fontsize="small")
+    ax.xaxis.set_major_locator(MaxNLocator("auto", integer=True))
     ax.set(xlabel="Layer", ylabel=names[0], title=names[2])
     style.colorbar(image, ax, [ax], names[1])
     return ax

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar, cast
 
 import matplotlib as mpl
 import matplotlib.pyplot as plt
@@ -12,6 +12,7 @@ import xarray as xr
 from matplotlib import font_manager
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
+from matplotlib.transforms import offset_copy
 
 from ..errors import TrajectoryError
 from ..results.schema import Array
@@ -27,11 +28,15 @@ NAMED = {
     **{"stable": GREEN, "unstable": PINK, "shuffled": GREY},
     **{"attention": BLUE, "cross_attention": GREEN, "mlp": ORANGE, "switch": GREY, "edit": PINK, "lens": SKY},
 }
-WORDS = {"mlp": "MLP", "kl": "KL", "kl_to_last": "KL to last"}
+WORDS = {"mlp": "MLP", "mlp_rescale": "MLP rescale", "kl": "KL", "kl_to_last": "KL to last"}
 FALLBACK_FONTS = (
     "Noto Sans CJK JP,Noto Sans Devanagari,Noto Sans Arabic,Noto Sans Thai,Arial Unicode MS,Hiragino Sans,"
     "Apple SD Gothic Neo,Yu Gothic,Malgun Gothic,Microsoft YaHei,Nirmala UI"
 ).split(",")
+DASHES = ("-", "--", ":", "-.")
+DEFAULTS = {"font.size": 9, "axes.titlesize": "medium", "legend.frameon": False, "legend.fontsize": "small"}
+DEFAULTS |= {"axes.spines.top": False, "axes.spines.right": False}
+NARROW = 4.5  # inches, below which a legend no longer fits beside its axes
 MARGIN = "Margin (logits)"
 
 P = ParamSpec("P")
@@ -47,18 +52,18 @@ def _fonts() -> tuple[list[str], frozenset[int]]:
     return names, frozenset(code for path in paths for code in font_manager.get_font(path).get_charmap())
 
 
+def _is_users(setting: Any) -> bool:
+    return bool(mpl.rcParams[setting] != mpl.rcParamsDefault[setting])
+
+
 def styled(plot: Callable[P, R]) -> Callable[P, R]:
-    """Draw under the package's style, and leave the user's settings as they were."""
+    """Draw under the package's style wherever the user has not chosen one, and leave their settings as they were."""
 
     @functools.wraps(plot)
     def draw(*args: P.args, **kwargs: P.kwargs) -> R:
-        settings: Any = {"font.family": _fonts()[0], "font.size": 9, "axes.titlesize": 9.5, "legend.frameon": False}
-        settings |= {
-            "axes.spines.top": False,
-            "axes.spines.right": False,
-            "text.usetex": False,
-            "text.parse_math": True,
-        }
+        settings: Any = {name: value for name, value in DEFAULTS.items() if not _is_users(name)}
+        settings["font.family"] = list(dict.fromkeys([*mpl.rcParams["font.family"], *_fonts()[0]]))
+        settings |= {"text.usetex": False, "text.parse_math": True}  # a prompt's text must never be run as TeX
         # Not `rc_context`: it would also undo a notebook's switch to showing figures, which the first one makes.
         before: Any = {name: mpl.rcParams[name] for name in settings}
         mpl.rcParams.update(settings)
@@ -88,17 +93,44 @@ def label(name: object) -> str:
     return literal(WORDS.get(str(name), str(name).replace("_", " ")))
 
 
+def visible(token: str) -> str:
+    """A token in which blanks can be seen."""
+    shown = token.replace(" ", "·").replace("\n", "↵")
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in shown) or "∅"
+
+
 def line(name: object, index: int) -> dict[str, Any]:
     """A series' colour; past the palette's end the dashes change."""
-    dashes = ("-", "--", ":", "-.")[index // len(CYCLE) % 4]
-    return {"color": NAMED.get(str(name), CYCLE[index % len(CYCLE)]), "linestyle": dashes}
+    users_colors = mpl.rcParams["axes.prop_cycle"].by_key().get("color") if _is_users("axes.prop_cycle") else None
+    colors = users_colors or CYCLE
+    branch = str(name).removesuffix("_rescale")
+    if branch != str(name) and branch in NAMED:
+        return {"color": NAMED[branch], "linestyle": "--"}
+    dashes = DASHES[index // len(colors) % len(DASHES)]
+    return {"color": NAMED.get(str(name), colors[index % len(colors)]), "linestyle": dashes}
 
 
 def axes(ax: Axes | None, size: tuple[float, float] = (5.8, 3.3)) -> Axes:
-    """The user's axes, or new ones."""
-    ax = ax if ax is not None else plt.subplots(figsize=size, layout="constrained")[1]
-    ax.tick_params(labelfontfamily=_fonts()[0])  # ticks can be made later, outside the style
+    """The user's axes, or new ones: of this size, unless the user has set one."""
+    if ax is None:
+        ax = plt.subplots(figsize=None if _is_users("figure.figsize") else size, layout="constrained")[1]
+    ax.tick_params(labelfontfamily=mpl.rcParams["font.family"])  # ticks can be made later, outside the style
     return ax
+
+
+def inches(ax: Any) -> tuple[float, float]:
+    """About how large the axes are, with their labels."""
+    width, height = ax.figure.bbox.size / ax.figure.dpi
+    place = ax.get_subplotspec()
+    if place is None:
+        return width * ax.get_position().width, height * ax.get_position().height
+    n_rows, n_columns = place.get_topmost_subplotspec().get_gridspec().get_geometry()
+    return width / n_columns, height / n_rows
+
+
+def fitting(width: float, height: float, n_characters: int) -> float:
+    """The font size, at most a small one, at which so many characters fit a cell of so many inches."""
+    return float(min(0.8 * mpl.rcParams["font.size"], 72 * width / (0.62 * n_characters), 72 * height / 1.15))
 
 
 def panels(ax: Any, n: int, size: tuple[float, float], columns: int | None = None) -> tuple[Any, list[Axes], int]:
@@ -107,17 +139,23 @@ def panels(ax: Any, n: int, size: tuple[float, float], columns: int | None = Non
     One given axes is divided, and several given ones are used as they are.
     """
     columns = columns or (n if n <= 3 else math.ceil(n**0.5))
+    width = size[0] * columns + 1
+    if ax is None and _is_users("figure.figsize"):
+        width = mpl.rcParams["figure.figsize"][0]
+        columns = max(1, min(columns, int(width / size[0] + 0.4)))
     rows = math.ceil(n / columns)
     if n == 1 and not isinstance(ax, Sequence | np.ndarray):
         ax = axes(ax, (size[0] + 1.6, size[1] + 0.6))
         return ax, [ax], 1
     if isinstance(ax, Axes):
+        if len(ax.child_axes) == n:  # it was divided for an earlier condition
+            return ax, cast("list[Axes]", ax.child_axes), columns
         ax.set_axis_off()
         cells = (divmod(i, columns) for i in range(n))
         boxes = (((c + 0.15) / columns, (rows - r - 0.85) / rows, 0.8 / columns, 0.7 / rows) for r, c in cells)
         return ax, [ax.inset_axes(box) for box in boxes], columns
     if ax is None:
-        ax = plt.subplots(rows, columns, figsize=(size[0] * columns + 1, size[1] * rows + 0.3), layout="constrained")[1]
+        ax = plt.subplots(rows, columns, figsize=(width, size[1] * rows + 0.3), layout="constrained")[1]
         for spare in np.ravel(ax)[n:]:
             spare.set_axis_off()
     if np.size(ax) < n:
@@ -126,20 +164,35 @@ def panels(ax: Any, n: int, size: tuple[float, float], columns: int | None = Non
 
 
 def finish(ax: Axes, y: str, x: str = "Layer", *, zero: bool = False, legend: bool = True) -> Axes:
-    """Label the axes, and put any legend beside them."""
+    """Label the axes, and add any legend."""
     ax.set(xlabel=x, ylabel=y)
     if x == "Layer":
         ax.xaxis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))
     if zero:
         ax.axhline(0, color=BLACK, linewidth=0.6, zorder=1)
-    if legend and (n := len(ax.get_legend_handles_labels()[0])):
-        ax.legend(loc="upper left", bbox_to_anchor=(1.01, 1), borderaxespad=0, ncols=math.ceil(n / 16), fontsize=8)
+    if legend and ax.get_legend_handles_labels()[0]:
+        _add_legend(ax)
     return ax
 
 
-def band(ax: Axes, x: Any, estimate: Sequence[Array] | Array, name: str | None, **style: Any) -> None:
+def _add_legend(ax: Any) -> None:
+    """Outside the axes where the figure's layout makes room for it, and else inside."""
+    labels = ax.get_legend_handles_labels()[1]
+    is_wide = ax.figure.bbox.width / ax.figure.dpi >= NARROW
+    compact = {"handlelength": 1.4, "columnspacing": 1, "labelspacing": 0.3}
+    if ax.figure.figure.get_layout_engine() is None:
+        ax.legend(loc="best", ncols=1 + (len(labels) > 4), **compact)
+    elif is_wide:
+        ax.legend(loc="upper left", bbox_to_anchor=(1.01, 1), borderaxespad=0, ncols=math.ceil(len(labels) / 16))
+    else:
+        below = offset_copy(ax.transAxes, ax.figure, y=-3.3 * mpl.rcParams["font.size"], units="points")
+        columns = max(1, 50 // (6 + max(map(len, labels))))
+        ax.legend(loc="upper center", bbox_to_anchor=(0.45, 0), bbox_transform=below, ncols=columns, **compact)
+
+
+def band(ax: Axes, x: Any, estimate: Sequence[Array] | Array, **style: Any) -> None:
     """A line and its interval, from (value, low, high)."""
-    ax.plot(x, estimate[0], label=name, **{"linewidth": 1.6, **style})
+    ax.plot(x, estimate[0], **style)
     ax.fill_between(x, estimate[1], estimate[2], color=style["color"], alpha=0.18, linewidth=0)
 
 
@@ -182,3 +235,11 @@ def about_zero(values: Any) -> dict[str, Any]:
     """A colour scale that is white at 0, blue above it and red below."""
     extent = float(np.abs(np.nan_to_num(values)).max()) or 1.0
     return {"cmap": "RdBu", "vmin": -extent, "vmax": extent}
+
+
+def scale_of(values: Any) -> dict[str, Any]:
+    """The user's colour map over the values' range, or a diverging one if any is negative."""
+    defined = np.asarray(values)[~np.isnan(values)]
+    if not defined.size or defined.min() < 0:
+        return about_zero(values)
+    return {"vmin": defined.min(), "vmax": defined.max()}

@@ -12,7 +12,8 @@ from matplotlib.axes import Axes
 
 from ..errors import check_choice
 from . import style
-from .style import drawable, label, literal, styled
+from .series import side_by_side
+from .style import drawable, literal
 
 COLUMNS = 72
 
@@ -22,7 +23,7 @@ def ink(color: Any) -> str:
     return "white" if np.dot(color[:3], [0.299, 0.587, 0.114]) < 0.5 else "black"
 
 
-@styled
+@side_by_side
 def top_tokens(
     result: xr.Dataset, item: Any = None, *, side: Literal["top", "bottom"] = "top", ax: Axes | None = None
 ) -> Axes:
@@ -38,42 +39,47 @@ def top_tokens(
         item = groups[0] if item is None and len(groups) == 1 else item
         check_choice("item", item, groups)
         check_choice("side", side, ("top", "bottom"))
-        part, title, name = result.sel(group=item, side=side), label(item), "Change in the centroid (logits)"
+        part, title, name = result.sel(group=item, side=side), str(item), "Change in the centroid (logits)"
         tokens, values, scale = part["token"].values, part["change"].values, style.about_zero(part["change"])
     else:
         part = style.one_prompt(result, item, "top_token").isel(prompt=0)
-        title, name = literal(part["text"].item(), 60), "Probability"
+        title, name = part["text"].item(), "Probability"
         tokens, values, scale = (
             part["top_token"].values,
             part["top_probability"].values,
             {"cmap": "Blues", "vmin": 0, "vmax": 1},
         )
     ax = style.axes(ax, (1.8 + 1.1 * tokens.shape[1], 1.1 + 0.21 * len(tokens)))
+    width, height = style.inches(ax)
+    cell = (width - 1.2) / tokens.shape[1]
+    most = int(np.clip(20 * cell, 7, 16))
+    size = style.fitting(cell, (height - 0.7) / len(tokens), most)
     image = ax.imshow(values, aspect="auto", origin="lower", interpolation="nearest", **scale)
     for (row, column), token in np.ndenumerate(tokens):
-        text = literal(token.replace(" ", "·"), 16)
+        text = literal(style.visible(token), most)
         ax.text(
             column,
             row,
             text,
             ha="center",
             va="center",
-            fontsize=7.5,
+            fontsize=size,
             color=ink(image.to_rgba(np.nan_to_num(values[row, column]))),
         )
     ax.set_xticks(range(tokens.shape[1]), [str(rank + 1) for rank in range(tokens.shape[1])])
-    ax.set_yticks(range(len(tokens)), [str(layer) for layer in part["layer"].values])
-    ax.set(xlabel="Rank", ylabel="Layer", title=title)
+    stride = -(-len(tokens) // max(2, int(5 * height)))
+    ax.set_yticks(range(0, len(tokens), stride), [str(layer) for layer in part["layer"].values[::stride]])
+    ax.set(xlabel="Rank", ylabel="Layer", title=literal(title, int(11 * width)))
     style.colorbar(image, ax, [ax], name)
     return ax
 
 
-def _wrapped(text: str) -> list[list[tuple[int, str]]]:
+def _wrapped(text: str, columns: int) -> list[list[tuple[int, str]]]:
     """Lines of (index in the text, what is drawn), broken between words."""
     lines: list[list[tuple[int, str]]] = [[]]
     for word in re.finditer(r"\n|\S{1,24}[^\S\n]?|\s", text):
         cells = [(index, drawable(text[index])) for index in range(*word.span()) if text[index] != "\n"]
-        if word[0] == "\n" or _width(lines[-1] + cells) > COLUMNS:
+        if word[0] == "\n" or _width(lines[-1] + cells) > columns:
             lines.append([])
         lines[-1] += cells
     return lines
@@ -83,7 +89,7 @@ def _width(cells: list[tuple[int, str]]) -> int:
     return sum(2 if unicodedata.east_asian_width(c) in "WF" else 1 for _, shown in cells for c in shown)
 
 
-@styled
+@side_by_side
 def span_text(result: xr.Dataset, prompt: str | None = None, *, ax: Axes | None = None) -> Axes:
     """A prompt's text with each span shaded by its effect: blue helped the answer, red hurt it.
 
@@ -91,25 +97,29 @@ def span_text(result: xr.Dataset, prompt: str | None = None, *, ax: Axes | None 
         >>> ax = tlt.plot.span_text(tlt.span_effects(model, prompts[0]))
     """
     part = style.one_prompt(result, prompt, kind="span_effects").isel(prompt=0)
-    text, effects = part["text"].item(), part["effect"].values
-    owner, lines, scale = np.full(len(text), -1), _wrapped(text), style.about_zero(effects)
+    text = part["text"].item()
+    effects = part["effect"].values
+    owner = np.full(len(text), -1)
     for span in np.flatnonzero(~np.isnan(effects)):
         owner[part["span_start"].values[span] : part["span_end"].values[span]] = span
+    scale = style.about_zero(effects)
     colors = mpl.cm.ScalarMappable(mpl.colors.Normalize(scale["vmin"], scale["vmax"]), scale["cmap"])
-    ax, fonts = (
-        style.axes(ax, (6.6, max(2.0, 0.6 + 0.21 * len(lines)))),
-        ["DejaVu Sans Mono", *mpl.rcParams["font.family"]],
-    )
+    ax = style.axes(ax, (6.6, max(2.0, 0.6 + 0.21 * len(_wrapped(text, COLUMNS)))))
+    width, height = style.inches(ax)
+    columns = int(np.clip(16 * (width - 0.9), 24, COLUMNS))
+    lines = _wrapped(text, columns)
+    size = style.fitting((width - 0.9) / columns, (height - 0.4) / len(lines), 1)
+    fonts = ["DejaVu Sans Mono", *mpl.rcParams["font.family"]]
     for y, cells in enumerate(lines):
         x = 0
         for index, group in groupby(cells, lambda cell: owner[cell[0]]):
             run, color = list(group), colors.to_rgba(effects[index]) if index >= 0 else (1, 1, 1)
             ax.barh(y, _width(run), 0.92, x, color=color)
             for cell in run:  # one character at a time, so that the text fits its shading in any font
-                ax.text(x, y, cell[1], va="center", family=fonts, fontsize=8.5, color=ink(color), parse_math=False)
+                ax.text(x, y, cell[1], va="center", family=fonts, fontsize=size, color=ink(color), parse_math=False)
                 x += _width([cell])
     ax.set(
-        xlim=(0, COLUMNS),
+        xlim=(0, columns),
         ylim=(max(len(lines), 6) - 0.5, -0.5),
         title=f"Answer: {literal(part['answer'].item() or 'unknown')}",
     )

@@ -1,0 +1,74 @@
+"""The title of each figure in the report, and the definition of its terms."""
+
+INTERVALS = "Bands are 95% intervals."
+CAPTIONS = {
+    "regimes": ("Regimes", "The share of the prompts in each regime, as defined above."),
+    "margins": ("Margins", "The median margin after each layer. The band holds the middle half of the prompts."),
+    "state_motion": (
+        "State against motion",
+        "A point is one prompt in one block: its margin before the block, and the drift, which is the block's change "
+        "of the margin.",
+    ),
+    "contributions": (
+        "What moves the margin",
+        f"A term is the mean change of the margin across one part of a block. {INTERVALS} Layer 0 mostly cancels the "
+        "arbitrary readout of the embeddings, and is no finding.",
+    ),
+    "early_exit": (
+        "Stopping early",
+        f"How often the option that leads at a layer is correct, and how often it is the final choice. {INTERVALS}",
+    ),
+    "risk_coverage": (
+        "Foreseeing errors",
+        "The errors among the prompts that a predictor trusts most. The lead is the top option's over the next, layers "
+        "held is how long it has led, and steadiness is its least lead over the tail.",
+    ),
+    "steps": ("Chains of thought", "The margin by layer, when the chain is cut short and the answer is asked for."),
+    "first_token_grid": (
+        "Top tokens along the first text",
+        "Each layer's top token at each position, shaded by the probability of the token that does come next.",
+    ),
+    "heads": ("Heads", "Each head's mean part of its block's attention term."),
+    "baselines": (
+        "Coherence",
+        "An update is a block's change of all logits. Coherence is the mean cosine of the prompts' updates with their "
+        f"mean, corrected for the number of prompts. {INTERVALS} The other panels compare adjacent layers.",
+    ),
+    "rotation": (
+        "Rotation",
+        "The angle between the mean updates of successive blocks. The fragile window of blocks turns most, and the "
+        "critical one least. The band is the interval of that angle, corrected for the number of prompts.",
+    ),
+    "span_cosine": ("Span map", "The cosine of the mean change of the logits between two layers with that over all."),
+    "span_magnitude": ("Span sizes", "The length of the mean change of the logits between two layers, per layer."),
+    "span_effects": (
+        "Span effects",
+        "A span is a named part of a prompt. Its effect is the final margin with it, minus that without it.",
+    ),
+    "patch_map": (
+        "Patching map",
+        "A cell writes one activation of a source prompt into the prompt. The shift is the change of the final margin. "
+        "Recovery is that as a share of the gap to the source's margin: 0 is the prompt, and 1 the source.",
+    ),
+    "top_cells": ("Largest cells", "The cells with the largest mean shift, with 95% intervals of value and of rank."),
+    "gradient_audit": ("Audit", "The gradient's estimate of some cells, against their exact patches."),
+    "skip_sweep": (
+        "Skipping blocks",
+        "The share of final choices that change when a window of blocks is skipped. The borderline fifth are the "
+        "prompts nearest a change.",
+    ),
+    "substitution": (
+        "Substitution",
+        "A point is a target with a source's outputs. Its live shift is from running the model, and its replayed one "
+        "from adding up recorded terms.",
+    ),
+    "label_preference": ("Labels", f"How often each label leads, over all rotations of the options. {INTERVALS}"),
+    "margin_shift": ("Shift of the margin", f"The second run's margin minus the first's. {INTERVALS}"),
+    "replay": ("Replay", "The mean margin as recorded, and with a component's terms exchanged. No model is run."),
+    "similarity": ("Similarity", "The cosine of the means of two samples: of one group, and of different groups."),
+    "similarity_matrix": ("Groups", "The cosine of the mean updates of each two groups, averaged over the layers."),
+    "similarity_by_layer": ("Similarity by layer", f"Of samples of one group, and of different groups. {INTERVALS}"),
+    "layer_gap": ("Where groups part", f"Similarity within groups minus that between them. {INTERVALS}"),
+    "probe": ("Probe", "How well a linear classifier reads the label from the first k blocks' changes of the logits."),
+    "lens_fit": ("Fitted lens", f"How far each layer's readout is from the final one, on held-out text. {INTERVALS}"),
+}
