@@ -4,12 +4,16 @@ const $ = (id) => document.getElementById(id);
 const data = JSON.parse($("data").textContent);
 const PAGE = 100;
 const all = data.prompt.map((_, i) => i);
-const textOf = (i) => (data.text ? data.text[i] : data.prompt[i]);
-const haystack = all.map((i) => `${data.prompt[i]}\n${textOf(i)}`.toLowerCase());
+const joined = (pieces) => pieces.map(([text]) => text).join("");
+const questions = data.pieces.map(([, question]) => joined(question));
+const haystack = all.map((i) => `${data.prompt[i]}\n${questions[i]}`.toLowerCase());
+const spansOf = (i) => data.pieces[i].flat().filter((piece) => piece.length > 1);
 const words = (name) => name.replaceAll("_", " ").replace(/^mlp$/, "MLP");
 const plain = (text) => text.replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
+const shortened = (text, most) => (text.length > most ? text.slice(0, most - 1) + "…" : text);
 const signed = (x) => (x > 0 ? "+" : "") + x.toFixed(2);
 let matches = all;
+let selected;
 
 function element(tag, text, parent) {
   const made = document.createElement(tag);
@@ -27,38 +31,59 @@ if (data.regime) {
 }
 for (const name of Object.keys(orders)) element("option", name, $("sort"));
 
-// A field with few values gets a menu, and one with many a box to type in.
-const filters = [...(data.regime ? [["regime", data.regime]] : []), ...data.fields].map(([name, values]) => {
-  const distinct = [...new Set(values)].sort();
+const hasEffects = all.map((i) => (spansOf(i).length ? "measured" : "not measured"));
+const fields = [
+  ...(data.regime ? [["regime", data.regime]] : []),
+  ...(hasEffects.includes("measured") ? [["span effects", hasEffects]] : []),
+].map(([name, values]) => [name, name, values]);
+fields.push(...data.fields.map(([name, values]) => [`field.${name}`, name, values]));
+
+// A field with few values gets a menu, and one with many a box to type in. Its value is null where it keeps all.
+const filters = fields.map(([key, name, values]) => {
+  const distinct = [...new Set(values)].sort((a, b) => a.localeCompare(b, "en", { numeric: true }));
   const isMenu = distinct.length <= 100;
   const input = element(isMenu ? "select" : "input", "", element("label", `${name} `, $("filters")));
   input.dataset.field = name;
-  if (!isMenu) return (i) => values[i].toLowerCase().includes(input.value.toLowerCase());
+  if (!isMenu) {
+    const keeps = (i) => values[i].toLowerCase().includes(input.value.trim().toLowerCase());
+    return { key, keeps, get: () => input.value || null, set: (value) => (input.value = value ?? "") };
+  }
   for (const value of ["all", ...distinct]) element("option", value || "(empty)", input);
-  return (i) => input.selectedIndex === 0 || values[i] === distinct[input.selectedIndex - 1];
+  const get = () => distinct[input.selectedIndex - 1] ?? null;
+  const set = (value) => (input.selectedIndex = distinct.indexOf(value) + 1);
+  return { key, keeps: (i) => input.selectedIndex === 0 || values[i] === get(), get, set };
 });
 
-// Prompts often share a long opening, so the list shows each from the last paragraph that it begins like another.
-const preview = (() => {
-  const texts = [...new Set(all.map(textOf))].sort();
-  const start = new Map(texts.map((text) => [text, 0]));
-  texts.slice(1).forEach((second, place) => {
-    const first = texts[place];
-    let n = 0;
-    while (first[n] === second[n]) n++;
-    const paragraph = first.slice(0, n).lastIndexOf("\n\n") + 1;
-    for (const text of [first, second]) start.set(text, Math.max(start.get(text), paragraph));
-  });
-  return (i) => textOf(i).substr(start.get(textOf(i)), 160).trim();
-})();
+function writeAddress() {
+  const state = [
+    ["prompt", data.prompt[selected]],
+    ["search", $("search").value || null],
+    ["sort", $("sort").selectedIndex ? $("sort").value : null],
+    ...filters.map(({ key, get }) => [key, get()]),
+  ];
+  // A page inside a notebook has no address of its own.
+  if (location.protocol === "about:") return;
+  history.replaceState(null, "", "#" + new URLSearchParams(state.filter(([, value]) => value != null)));
+}
+
+function readAddress() {
+  const state = new URLSearchParams(location.hash.slice(1));
+  $("search").value = state.get("search") ?? "";
+  $("sort").selectedIndex = Math.max(0, Object.keys(orders).indexOf(state.get("sort")));
+  for (const { key, set } of filters) set(state.get(key));
+  update(data.prompt.indexOf(state.get("prompt")));
+  if (state.has("prompt")) $("controls").scrollIntoView();
+}
 
 function addRows() {
   const shown = $("rows").children.length;
   for (const i of matches.slice(shown, shown + PAGE)) {
     const row = element("button", "", $("rows"));
-    element("span", preview(i), row);
-    const state = data.regime ? `${words(data.regime[i])} · margin ${signed(data.margin[i].at(-1))} · ` : "";
-    element("small", state + data.prompt[i], row).className = "note";
+    element("span", questions[i].trim().slice(0, 160) || data.scores?.[i][0]?.[0], row);
+    const notes = data.regime ? [words(data.regime[i]), `margin ${signed(data.margin[i].at(-1))}`] : [];
+    if (data.step) notes.unshift(`after ${data.step[i]} sentence(s)`);
+    if (hasEffects[i] === "measured") notes.push("span effects");
+    element("small", [...notes, data.prompt[i]].join(" · "), row).className = "note";
     if (data.regime) row.style.borderLeftColor = data.colors[data.regime[i]];
     row.dataset.index = i;
     row.onclick = () => select(i);
@@ -66,63 +91,134 @@ function addRows() {
   $("more").hidden = shown + PAGE >= matches.length;
 }
 
-function update() {
-  const query = $("search").value.toLowerCase();
-  matches = all.filter((i) => haystack[i].includes(query) && filters.every((keeps) => keeps(i)));
+function update(wanted) {
+  const query = $("search").value.toLowerCase().split(/\s+/);
+  matches = all.filter((i) => query.every((word) => haystack[i].includes(word)) && filters.every(({ keeps }) => keeps(i)));
   matches.sort(orders[$("sort").value]);
   $("count").textContent = `${matches.length} of ${all.length} prompts`;
   $("rows").replaceChildren();
+  $("list").scrollTop = 0;
   addRows();
   $("detail").hidden = !matches.length;
-  if (matches.length) select(matches[0]);
+  select(matches.includes(wanted) ? wanted : matches[0]);
 }
 
-function draw(id, traces, title) {
+// All charts have the same margins and range, so that a layer is at one place in each. They leave swipes to the page.
+function draw(id, traces, yaxis) {
   $(id).hidden = !traces.length;
+  if (!traces.length) return;
+  const nLayers = Math.max(data.layers, ...(data.conditions ?? []).map(([, , margins]) => margins[0].length));
+  const perLine = $(id).clientWidth < 500 ? 2 : 3;
+  const top = 14 + 20 * Math.min(4, Math.ceil(traces.length / perLine));
   const layout = {
-    height: 235, margin: { l: 58, r: 10, t: 12, b: 38 }, barmode: "relative", hovermode: "x unified", showlegend: true,
-    xaxis: { title: { text: "Layer" }, zeroline: false }, yaxis: { title: { text: title } }, font: { size: 11 },
+    height: 205 + top, margin: { l: 52, r: 8, t: top, b: 36, autoexpand: false }, font: { size: 11 },
+    barmode: "relative", hovermode: "x unified", dragmode: false, showlegend: true,
+    legend: { orientation: "h", x: 0, y: 1, yanchor: "bottom" },
+    xaxis: { title: { text: "Layer" }, zeroline: false, range: [-0.5, nLayers - 0.5], fixedrange: true },
+    yaxis: { ...yaxis, title: { text: yaxis.title }, fixedrange: true },
   };
-  if (traces.length) Plotly.react($(id), traces, layout, { displayModeBar: false, responsive: true });
+  Plotly.react($(id), traces, layout, { displayModeBar: false, responsive: true });
 }
 
 function showText(i) {
-  const pieces = data.effects?.[i] ?? [[textOf(i)]];
-  const spans = pieces.filter((piece) => piece.length > 1);
+  const spans = spansOf(i);
   const largest = Math.max(...spans.map((piece) => Math.abs(piece[2])), 1e-9);
-  $("text").replaceChildren();
-  for (const [text, name, effect] of pieces) {
-    const span = element("span", text, $("text"));
-    if (name === undefined) continue;
-    span.style.background = `rgba(${effect > 0 ? "0,114,178" : "213,94,0"},${(0.5 * Math.abs(effect)) / largest})`;
-    span.title = `${name}: ${signed(effect)}`;
+  ["before", "text"].forEach((id, part) => {
+    $(id).replaceChildren();
+    for (const [text, name, effect] of data.pieces[i][part]) {
+      const span = element("span", text, $(id));
+      if (name === undefined) continue;
+      span.style.background = `rgba(${effect > 0 ? "0,114,178" : "213,94,0"},${(0.5 * Math.abs(effect)) / largest})`;
+      span.title = `${name}: ${signed(effect)}`;
+    }
+  });
+  $("opening").hidden = !data.pieces[i][0].length;
+  const listed = [...new Set(spans.map(([, name, effect]) => `${name} ${signed(effect)}`))].join(", ");
+  $("effects").textContent = listed && `What removing each span costs the margin (blue helped, red hurt): ${listed}`;
+}
+
+function showScores(i) {
+  if (data.rank) {
+    const line = { y: data.rank[i], mode: "lines+markers", name: "the answer's rank in the vocabulary" };
+    return draw("scores", [line], { title: "Rank", type: "log", autorange: "reversed", dtick: 1 });
   }
-  const listed = spans.map(([, name, effect]) => `${name} ${signed(effect)}`).join(", ");
-  $("effects").textContent = listed && `Span effects (blue helped the answer, red hurt it): ${listed}`;
+  const lines = (data.scores?.[i] ?? []).map(([name, isAnswer, y], place) => {
+    const line = { color: data.cycle[place % data.cycle.length], width: isAnswer ? 3.5 : 1.5 };
+    return { y, line, mode: "lines", name: plain(shortened(name, isAnswer ? 14 : 22)) + (isAnswer ? " (answer)" : "") };
+  });
+  draw("scores", lines, { title: `Score − mean (${data.unit})` });
+}
+
+function showTerms(i) {
+  const traces = (data.components ?? []).map((name, c) => (
+    { y: data.terms[i][c], x0: 1, type: "bar", name: words(name), marker: { color: data.colors[name] } }
+  ));
+  const margins = data.conditions?.length ? data.conditions : data.margin ? [["margin", "#222", data.margin]] : [];
+  for (const [name, color, margin] of margins) {
+    traces.push({ y: margin[i], mode: "lines+markers", name: plain(shortened(name, 22)), line: { color } });
+  }
+  draw("terms", traces, { title: "Margin, and its changes" });
+}
+
+function showChain(i) {
+  const cuts = data.step ? all.filter((other) => data.parent[other] === data.parent[i]) : [];
+  const map = {
+    type: "heatmap", z: cuts.map((cut) => data.margin[cut]), y: cuts.map((cut) => Number(data.step[cut])), zmid: 0,
+    colorscale: [[0, "#b2182b"], [0.5, "#ffffff"], [1, "#2166ac"]], showscale: false, showlegend: true,
+    name: "margin after each cut: blue above 0, red below",
+    text: cuts.map((cut) => data.margin[cut].map(() => plain(shortened(data.sentence[cut], 60)))),
+    hovertemplate: "%{z}<br>%{text}<extra></extra>",
+  };
+  draw("chain", cuts.length ? [map] : [], { title: "Sentences read", autorange: "reversed", tickformat: "d", nticks: cuts.length });
+}
+
+function showTopTokens(i) {
+  $("top").hidden = !data.top;
+  const table = $("top").querySelector("table");
+  table.replaceChildren();
+  for (const [layer, tokens] of [...(data.top?.[i] ?? []).entries()].reverse()) {
+    const row = element("tr", "", table);
+    element("th", layer, row);
+    tokens.forEach((token, rank) => {
+      const percent = data.percent[i][layer][rank];
+      element("td", `${data.tokens[token]} ${percent}%`, row).style.background = `rgba(0,114,178,${percent / 200})`;
+    });
+  }
 }
 
 function select(i) {
+  selected = i;
+  writeAddress();
+  if (i === undefined) return;
+  const place = matches.indexOf(i);
+  while ($("rows").children.length <= place) addRows();
   for (const row of $("rows").children) row.setAttribute("aria-pressed", Number(row.dataset.index) === i);
+  const { offsetTop, offsetHeight } = $("rows").children[place];
+  const list = $("list");
+  list.scrollTop = Math.min(offsetTop, Math.max(list.scrollTop, offsetTop + offsetHeight - list.clientHeight));
   const facts = [["id", data.prompt[i]], ["answer", data.answer?.[i]], ["prediction", data.prediction?.[i]]];
   if (data.regime) facts.push(["regime", words(data.regime[i])], ["commits at layer", data.commitment_layer[i] ?? "none"]);
   facts.push(...data.fields.map(([name, values]) => [name, values[i]]));
   $("facts").textContent = facts.filter(([, value]) => (value ?? "") !== "").map((fact) => fact.join(": ")).join(" · ");
-  showText(i);
-  const scores = (data.scores?.[i] ?? []).map(([option, y], place) => {
-    const isAnswer = option === data.answer[i];
-    const line = { color: data.cycle[place % data.cycle.length], width: isAnswer ? 3.5 : 1.5 };
-    return { y, line, mode: "lines", name: plain(option) + (isAnswer ? " (answer)" : "") };
-  });
-  draw("scores", scores, "Score − mean (logits)");
-  const terms = (data.components ?? []).map((name, c) => (
-    { y: data.terms[i][c], type: "bar", name: words(name), marker: { color: data.colors[name] } }
-  ));
-  if (data.margin) terms.push({ y: data.margin[i], mode: "lines+markers", name: "margin", line: { color: "#222" } });
-  draw("terms", terms, "Logits");
+  for (const show of [showText, showScores, showTerms, showChain, showTopTokens]) show(i);
 }
 
-$("controls").oninput = update;
+function onKey(event) {
+  const step = { ArrowDown: 1, ArrowUp: -1 }[event.key];
+  const isInTheExplorer = event.target.closest("#explorer, #search");
+  if (!step || !isInTheExplorer) return;
+  event.preventDefault();
+  const place = matches.indexOf(selected) + step;
+  if (!(place in matches)) return;
+  select(matches[place]);
+  $("rows").children[place].focus({ preventScroll: true });
+}
+
+$("controls").oninput = () => update();
 $("controls").onsubmit = (event) => event.preventDefault();
 $("more").onclick = addRows;
-update();
+$("explorer").tabIndex = -1;
+document.onkeydown = onKey;
+window.onhashchange = readAddress;
+readAddress();
 document.body.dataset.ready = "true";

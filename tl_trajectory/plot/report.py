@@ -1,8 +1,9 @@
-"""One self-contained HTML page for a run."""
+"""One self-contained HTML page for a run, for several conditions, or for any other result."""
 
 import base64
 import html
 import json
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from importlib import resources
 from pathlib import Path
@@ -10,33 +11,32 @@ from typing import Any
 
 import jinja2
 import numpy as np
+import pandas as pd
 import xarray as xr
+from matplotlib.figure import Figure
 from plotly.offline import get_plotlyjs
 
-from ..analysis.decomposition import decompose, has_terms
-from ..analysis.regimes import stability
-from ..analysis.summary import readable, summary
-from ..errors import TrajectoryError, listing
+from ..analysis.catalog import kind_of
+from ..analysis.findings import cautions, contrasts, findings
+from ..analysis.groups import By
+from ..analysis.regimes import FLOOR, default_tail
+from ..analysis.summary import summary
+from ..analysis.tables import readable
+from ..errors import check_count
 from ..results.atomic import refuse_existing, write_bytes
-from ..results.provenance import differences
-from ..results.schema import FORMAT_VERSION, Array
-from ..results.selection import require, with_prompt_dimension
-from . import style
-from .gallery import gallery, png
+from ..results.schema import FORMAT_VERSION
+from ..results.selection import conditions_of, require, with_prompt_dimension
+from .captions import CAPTIONS
+from .explorer import explorer_data, require_own_effects, sampled
+from .gallery import figures, picture, plots_of, plots_of_conditions
 
-SAME_AS_THE_RUN = ("weights", "dtype", "stack", "lens", "tokenization", "edits", "user_hooks")
-CAPTIONS = {
-    "regimes": "Share of prompts in each regime",
-    "margins": "Margins by regime",
-    "state_motion": "State against motion",
-    "contributions": "What moves the margin, with 95% intervals",
-    "steps": "The margin by reasoning step and layer",
-    "first_token_grid": "Top tokens by layer, for the last tokens of the first text",
-    "heads": "Attention terms by head",
-    "baselines": "Coherence of logit updates, beside the scalar baselines",
-    "rotation": "Rotation of the mean update",
-    "span_cosine": "How each span of layers aligns with the whole path",
-    "span_effects": "Span effects by role",
+MOST_PROMPTS = 3000
+MOST_ROWS = 15  # of another result's table
+ANSWERS = {
+    "token": "the answer's logit minus that of the strongest other option",
+    "whole": "the log-probability of the answer's whole text minus that of the strongest other choice",
+    "open": "the answer's logit minus that of the strongest other token of the vocabulary; for an answer of several "
+    "tokens, the least such lead",
 }
 
 
@@ -53,103 +53,111 @@ class Report:
 
 
 def report(
-    run: xr.Dataset, path: str | Path | None = None, *, effects: xr.Dataset | None = None, overwrite: bool = False
+    run: xr.Dataset | Mapping[Any, xr.Dataset],
+    path: str | Path | None = None,
+    *,
+    effects: xr.Dataset | None = None,
+    results: xr.Dataset | Iterable[xr.Dataset] = (),
+    by: By = None,
+    max_prompts: int = MOST_PROMPTS,
+    seed: int = 0,
+    overwrite: bool = False,
 ) -> Report:
-    """A page with a run's summary, warnings and figures, and an explorer of its prompts. It needs no network.
+    """A page that tells a run's findings, shows its figures, and has an explorer of its prompts. It needs no network.
 
     Args:
-        run: Any run.
+        run: A run, or named conditions such as ``{"plain": a, "hint": b}``. Or any other result, such as a map.
         path: Where to write the page; it is also returned, and shows inline in a notebook.
         effects: From `span_effects` on some or all of the run's prompts.
+        results: Further results to show, such as those of `patch_sweep`.
+        by: A metadata field by which the summary and the figures are split, in place of the regime.
+        max_prompts: Beyond so many, the explorer shows a sample, and says so. All else is of every prompt.
+        seed: For that sample.
         overwrite: Replace a file that is there.
 
     Example:
-        >>> page = tlt.report(run, "report.html")
+        >>> page = tlt.report(run, "report.html", by="subject")
     """
-    run, path = require(run), None if path is None else Path(path).expanduser()
+    check_count("max_prompts", max_prompts)
+    path = None if path is None else Path(path).expanduser()
     if path:
         refuse_existing(path, overwrite)
-    table, data, drawn = summary(run), _explorer(run), [*gallery(run)]
-    if effects is not None:
-        data["effects"] = _effects(run, with_prompt_dimension(require(effects, kind="span_effects")))
-        drawn += gallery(with_prompt_dimension(effects))
-    figures = [
-        (CAPTIONS[name], base64.b64encode(png(f, 130)).decode(), f.get_figwidth())
-        for name, f in drawn
-        if name in CAPTIONS
-    ]
-    assets = {
-        name: resources.files(__package__).joinpath(f"report.{name}").read_text("utf-8")
-        for name in ("html", "css", "js")
-    }
-    # Users' text is only ever a value: escaped in the page, and JSON that cannot close its element.
-    page = jinja2.Template(assets["html"], autoescape=True).render(
-        version=FORMAT_VERSION,
-        attrs=run.attrs,
-        summary={name.replace("_", " "): text for name, text in readable(table).iloc[0].items()},
-        warnings=table.attrs["warnings"],
-        figures=figures,
-        data=json.dumps(data, separators=(",", ":"), allow_nan=False).replace("<", "\\u003c"),
-        css=assets["css"],
-        js=assets["js"],
-        plotly=get_plotlyjs(),
-    )
+    conditions = {name: require(own) for name, own in (conditions_of(run) or {}).items()}
+    first: Any = next(iter(conditions.values()), run)
+    further = [results] if isinstance(results, xr.Dataset) else list(results)
+    values: dict[str, Any] = {"attrs": first.attrs, "version": FORMAT_VERSION}
+    if kind_of(first).name == "run" or effects is not None:
+        first = require(first)
+        if effects is not None:
+            effects = with_prompt_dimension(require(effects, kind="span_effects"))
+            require_own_effects(first, effects)
+            further.insert(0, effects)
+        values |= _of_runs(first, conditions, by)
+        shown = sampled(first, max_prompts, seed, np.array([]) if effects is None else effects["prompt"].values)
+        data = json.dumps(explorer_data(shown, conditions, effects), separators=(",", ":"), allow_nan=False)
+        # Users' text is only ever a value: escaped in the page, and JSON that cannot close its element.
+        values |= {"data": data.replace("<", "\\u003c"), "n_shown": shown.sizes["prompt"], "seed": seed}
+        values |= {"plotly": get_plotlyjs(), "js": _asset("js")}
+        values["sections"] = [_section(result, None) for result in further]
+    else:
+        values["sections"] = [_section(first, by), *(_section(result, None) for result in further)]
+    page = jinja2.Template(_asset("html"), autoescape=True).render(css=_asset("css"), **values)
     if path:
         write_bytes(path, page.encode("utf-8", "backslashreplace"))
     return Report(page, path)
 
 
-def _numbers(values: Array) -> Any:
-    """Rounded for the page, with null for NaN."""
-    values = np.asarray(values, float)
-    return np.where(np.isfinite(values), values.round(3), None).tolist()  # type: ignore[call-overload]
+def _asset(suffix: str) -> str:
+    return resources.files(__package__).joinpath(f"report.{suffix}").read_text("utf-8")
 
 
-def _explorer(run: xr.Dataset) -> dict[str, Any]:
-    def texts(name: str) -> list[str]:
-        return ["" if value is None else str(value) for value in run[name].values.tolist()]
-
-    fields = [name for name in run.attrs["metadata"] if name in run and run[name].dims == ("prompt",)]
-    data: dict[str, Any] = {name: texts(name) for name in ("prompt", "text", "answer", "prediction") if name in run}
-    data |= {"fields": [[name, texts(name)] for name in fields], "colors": style.NAMED, "cycle": style.CYCLE}
-    if not np.isnan(run["margin"].values).any():
-        settled = stability(run)
-        data |= {"regime": settled["regime"].values.tolist(), "margin": _numbers(run["margin"].values)}
-        data |= {name: _numbers(settled[name].values) for name in ("tail_boundary", "tail_flips", "commitment_layer")}
-    if "score" in run:
-        all_labels = np.broadcast_to(run["option"].values, run["option_rank"].shape)
-        if "choice_text" in run:
-            all_labels = all_labels + ". " + run["choice_text"].fillna("").values
-        rows = zip(all_labels, run["score"].values, run["option_rank"].values, strict=True)
-        data["scores"] = [
-            [[labels[i], _numbers(score[:, i] - score[:, rank >= 0].mean(1))] for i in np.argsort(rank) if rank[i] >= 0]
-            for labels, score, rank in rows
-        ]
-    if has_terms(run):
-        terms = decompose(run)
-        data |= {"components": terms["component"].values.tolist(), "terms": _numbers(terms.values.transpose(0, 2, 1))}
-    return data
+def _pictures(drawn: Iterator[tuple[str, Figure]]) -> list[tuple[str, str, str, float]]:
+    return [
+        (*CAPTIONS[name], base64.b64encode(picture(figure, "png", 130)).decode(), figure.get_figwidth())
+        for name, figure in drawn
+    ]
 
 
-def _effects(run: xr.Dataset, effects: xr.Dataset) -> list[Any]:
-    """For each prompt its text in pieces, each with its span's name and effect; None where there are none."""
-    if lines := differences(run.attrs, effects.attrs, SAME_AS_THE_RUN):
-        raise TrajectoryError(f"effects= was not measured as this run was. What differs: {'; '.join(lines)}.")
-    ids, rows = effects["prompt"].values, run.indexes["prompt"].get_indexer(effects["prompt"].values)
-    odd = rows < 0
-    for name in ("text", "answer"):
-        odd |= run[name].values[rows] != effects[name].values
-    if odd.any():
-        raise TrajectoryError(
-            f"effects= has prompts that the run lacks, or with other text or answers: {listing(ids[odd])}."
-        )
-    found: list[Any] = [None] * run.sizes["prompt"]
-    columns = (effects[name].values for name in ("text", "span_start", "span_end", "effect"))
-    for row, text, starts, ends, values in zip(rows, *columns, strict=True):
-        pieces, done = [], 0
-        for start, end, name, value in sorted(zip(starts, ends, effects["span"].values, values, strict=True)):
-            if start >= 0:
-                pieces += [[text[done:start]], [text[start:end], name, _numbers(value)]]
-                done = end
-        found[row] = [*pieces, [text[done:]]]
-    return found
+def _cells(table: pd.DataFrame) -> list[list[str]]:
+    """The header, and then the rows."""
+    text = readable(table)
+    labels = [", ".join(map(str, key if isinstance(key, tuple) else [key])) for key in text.index]
+    header = [", ".join(str(name or "") for name in text.index.names), *map(str, text.columns)]
+    return [header, *([label, *row] for label, row in zip(labels, text.to_numpy().tolist(), strict=True))]
+
+
+def _of_runs(first: xr.Dataset, conditions: dict[Any, xr.Dataset], by: By) -> dict[str, Any]:
+    table = summary(conditions or first)
+    runs = conditions or {"": first}
+    told, doubted = [], []
+    for (name, run), (_, row) in zip(runs.items(), table.iterrows(), strict=True):
+        own = row.drop([column for column in row.index[row.isna()] if not column.endswith(("_low", "_high", "_layer"))])
+        told.append((str(name), findings(run, own)))
+        doubted += cautions(run, own, str(name))
+    plots = plots_of_conditions(conditions, by) if conditions else plots_of(first, by=by)
+    shown = table if by is None else summary(conditions or first, by=by)
+    return {
+        "n": first.sizes["prompt"],
+        "runs": [(str(name), run.attrs, run.sizes["prompt"]) for name, run in runs.items()],
+        "findings": told,
+        "contrasts": contrasts(runs),
+        "warnings": table.attrs["warnings"],
+        "cautions": list(dict.fromkeys(doubted)),
+        "margin": ANSWERS[first.attrs.get("answers", "token")],
+        "tails": " or ".join(dict.fromkeys(str(default_tail(run.sizes["layer"])) for run in runs.values())),
+        "floor": FLOOR,
+        "summary": list(zip(*_cells(shown), strict=True)),
+        "figures": _pictures(figures({name: plot for name, plot in plots.items() if name in CAPTIONS})),
+    }
+
+
+def _section(result: xr.Dataset, by: By) -> dict[str, Any]:
+    table = summary(result, by=by)
+    return {
+        "title": kind_of(result).name.replace("_", " ").capitalize(),
+        "attrs": result.attrs,
+        "caveats": table.attrs.get("caveats", ()),
+        "table": _cells(table.head(MOST_ROWS)),
+        "n_rows": len(table),
+        "figures": _pictures(figures({name: plot for name, plot in plots_of(result).items() if name in CAPTIONS})),
+    }

@@ -81,6 +81,8 @@ class Prompt:
     is_chat: bool = field(default=False, repr=False, kw_only=True)
     # Set by `multiple_choice`: the wording, and a hash of the question that does not depend on it.
     template: Template | None = field(default=None, repr=False, compare=False, kw_only=True)
+    # Set by `read_prompts`: the name of the file or dataset.
+    data: str = field(default="", repr=False, compare=False, kw_only=True)
     _content: str | None = field(default=None, repr=False, compare=False, init=False)
 
     def __post_init__(self) -> None:

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from ..errors import check_choice
 from .prompt import Prompt
-from .readers.reading import read_prompts
+from .readers.reading import name_data, read_prompts
 
 FILES = {"questions": "questions.tsv", "multilingual": "multilingual.tsv", "indirect_object": "indirect_object.jsonl"}
 
@@ -27,7 +27,10 @@ def sample_prompts(
     """
     check_choice("name", name, FILES)
     with resources.as_file(resources.files(__package__) / "data" / FILES[name]) as path:
-        if name != "indirect_object":
-            return read_prompts(path, **options)
-        prompts = read_prompts(path, options="options", **options)
-    return [Prompt(p.text, p.options, p.answer, p.id, spans=p.meta["spans"]) for p in prompts]
+        if name == "indirect_object":
+            read = read_prompts(path, options="options", **options)
+            prompts = [Prompt(own.text, own.options, own.answer, own.id, spans=own.meta["spans"]) for own in read]
+        else:
+            prompts = read_prompts(path, **options)
+    name_data(prompts, f"the built-in, model-written sample {name!r}")
+    return prompts

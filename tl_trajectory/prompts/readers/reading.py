@@ -161,7 +161,20 @@ def read_prompts(
         raise TrajectoryError("No prompts are left. Check the source and any where= filter.")
     prompts = [prompt for _, prompt in kept]
     warn_of_doubtful_rows([item for item, _ in kept], prompts)
+    if isinstance(source, str | Path):
+        name = (
+            Path(source).resolve().name
+            if Path(source).exists()
+            else "/".join(filter(None, (str(source), config, split)))
+        )
+        name_data(prompts, name)
     return prompts
+
+
+def name_data(prompts: Sequence[Prompt], name: str) -> None:
+    """Mark prompts that were just made with their source's name, without checking each again."""
+    for prompt in prompts:
+        object.__setattr__(prompt, "data", name)
 
 
 def _items(
