@@ -87,12 +87,18 @@ def token_map(
 @click.option("--k", callback=flags.integers, help="Numbers of updates, such as 1,2,4-6.")
 @click.option("--test", type=Path, help="A held-out run; by default, cross-validation.")
 @click.option("--folds", default=5, show_default=True)
+@click.option("--positive", help="The class that the scores are about.")
 @click.option("--groups", help="A field whose prompts stay in one fold.")
 @flags.center
 @flags.saving
-def probe(run: Path, test: Path | None, out: Path | None, overwrite: bool, **arguments: Any) -> None:
+def probe(run: Path, test: Path | None, positive: Any, out: Path | None, overwrite: bool, **arguments: Any) -> None:
     """How early a label can be read from the updates."""
-    save_and_publish(tlt.probe(tlt.load(run), test=tlt.load(test) if test else None, **arguments), out, overwrite)
+    from ..analysis.groups import Groups
+
+    loaded = tlt.load(run)
+    classes = {str(name): name for name in Groups.of(loaded, arguments["label"]).names}
+    arguments |= {"test": tlt.load(test) if test else None, "positive": classes.get(positive, positive)}
+    save_and_publish(tlt.probe(loaded, **arguments), out, overwrite)
 
 
 @click.command("fit-probe")
@@ -124,6 +130,9 @@ def compare(before: Path, after: Path, out: Path | None, overwrite: bool, **argu
 @flags.source
 @component
 @pairing
+@click.option(
+    "--method", default="step", type=click.Choice(["step", "net"]), help="The paper's terms, or unbiased ones."
+)
 @click.option("--remove", is_flag=True, help="Remove the terms from all prompts, instead of substituting.")
 @flags.settling
 @seed
@@ -144,10 +153,20 @@ def replay(
 @click.option("--competitor", default="strongest", type=click.Choice(["strongest", "final", "soft"]), show_default=True)
 @click.option("--target", help="prediction, an option, or a metadata field to follow in place of the answer.")
 @click.option("--normalize", type=click.Choice(["characters", "tokens"]), help="Divide whole answers by their length.")
+@click.option("--calibrate", is_flag=True, help="Remove each label's prior, and each layer's scale.")
 @flags.saving
 def margins(run: Path, out: Path | None, overwrite: bool, **arguments: Any) -> None:
-    """The same run under another competitor, target or length normalisation."""
+    """The same run under another rule; of an order control, the run averaged over rotations."""
     save_and_publish(tlt.margins(tlt.load(run), **arguments), out, overwrite)
 
 
-COMMANDS = (margins, aggregate, similarity, tokens, token_map, probe, fit_probe, compare, replay)
+@click.command("early-exit")
+@flags.source
+@click.option("--tail", type=int, help="Layers over which steadiness is judged.")
+@flags.saving
+def early_exit(run: Path, tail: int | None, out: Path | None, overwrite: bool) -> None:
+    """What stopping at each layer would give and cost."""
+    save_and_publish(tlt.early_exit(tlt.load(run), tail=tail), out, overwrite)
+
+
+COMMANDS = (margins, early_exit, aggregate, similarity, tokens, token_map, probe, fit_probe, compare, replay)

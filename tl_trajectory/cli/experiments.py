@@ -10,7 +10,7 @@ import tl_trajectory as tlt
 
 from . import flags
 from .analyses import component, pairing
-from .output import publish
+from .output import guard_folder, publish
 
 baseline = click.option("--run", type=Path, help="A run of the same prompts; by default they are traced first.")
 
@@ -163,7 +163,33 @@ def trace_steps(reasoning_column: str | None, by: tuple[str, ...], **given: Any)
     publish(tlt.trace_steps(model, prompts, reasoning, seed=seed, **options), options["out"], by)
 
 
+@click.command("fit-lens")
+@click.option("--model", required=True, help="A Hugging Face name or a folder.")
+@click.option("--out", required=True, type=Path, help="The folder of the lens, for --lens.")
+@click.option("--overwrite", is_flag=True, help="Replace a lens that is there.")
+@click.option("--positions", default="all", type=click.Choice(["all", "decision"]), show_default=True)
+@click.option("--steps", default=0, show_default=True, help="Of descent on the KL divergence, after the regression.")
+@click.option("--row-tokens", default=128, show_default=True, help="Long texts are split into rows of this length.")
+@flags.reading
+@flags.loading
+@flags.stack
+@flags.tokenizing
+@flags.formats
+def fit_lens(model: str, out: Path, overwrite: bool, **given: Any) -> None:
+    """Fit a tuned lens, and compare it with the plain one on held-out text."""
+    from ..models.tuned import refuse_a_lens_in
+
+    guard_folder(out, overwrite)
+    refuse_a_lens_in(out, overwrite)
+    seed = given["seed"]
+    texts = flags.prompts_of(given)
+    load = flags.take(given, flags.LOADING)
+    lens = tlt.fit_lens(model, texts, seed=seed, load=load, **flags.take(given, list(given)))
+    publish(lens.fit, lens.save(out, overwrite=overwrite))
+
+
 COMMANDS = (
+    fit_lens,
     patch_sweep,
     trace_tokens,
     trace_steps,

@@ -10,7 +10,7 @@ import click
 
 import tl_trajectory as tlt
 
-from .output import guard_folder
+from .output import FORMATS, guard_folder
 
 Decorator = Callable[[Any], Any]
 Flags = dict[str, Any]
@@ -64,6 +64,14 @@ def _choice(*values: str) -> click.Choice[str]:
 
 
 option = click.option
+formats = option(
+    "--format",
+    multiple=True,
+    type=_choice("png", "pdf", "svg"),
+    expose_value=False,
+    callback=lambda context, _, suffixes: context.meta.update({FORMATS: suffixes}),
+    help="Of the figures; repeat. By default png.",
+)
 loading = together(
     option("--device", help="By default the accelerator, if there is one."),
     option("--dtype", type=_choice("float32", "bfloat16", "float16", "float64"), help="By default float32."),
@@ -107,14 +115,7 @@ reading = together(
     option("--split", help="Of a hub dataset."),
     option("--stream", is_flag=True, help="Read a hub dataset without downloading it."),
 )
-running = together(
-    option("--model", required=True, help="A Hugging Face name or a folder."),
-    option("--out", required=True, type=Path, help="The folder to write; the same command resumes it."),
-    reading,
-    loading,
-    stack,
-    option("--lens", help="norm (the default), raw, or the folder of a tuned lens."),
-    option("--position", help="A token index, or a span whose last token is read."),
+tokenizing = together(
     option("--bos/--no-bos", default=None, help="Force the BOS token on or off."),
     option("--eos", is_flag=True, default=None, help="Append the EOS token."),
     option("--chat", is_flag=True, default=None, help="Apply the chat template."),
@@ -123,6 +124,16 @@ running = together(
     option("--chat-date", help="For a chat template that holds the date, such as 2026-01-31."),
     option("--max-tokens", type=int, help="A limit below the model's own."),
     option("--too-long", type=_choice("error", "cut", "cut_end", "skip"), help="By default an error."),
+)
+running = together(
+    option("--model", required=True, help="A Hugging Face name or a folder."),
+    option("--out", required=True, type=Path, help="The folder to write; the same command resumes it."),
+    reading,
+    loading,
+    stack,
+    option("--lens", help="norm (the default), raw, or the folder of a tuned lens."),
+    option("--position", help="A token index, or a span whose last token is read."),
+    tokenizing,
     option("--layout", type=_choice("auto", "plain"), help="plain turns every shortcut off."),
     option("--batch-size", type=int, help="The most prompts in a batch."),
     option("--batch-tokens", type=int, help="The most tokens in a batch."),
@@ -130,12 +141,14 @@ running = together(
     option("--shard", callback=_shard, help="Run only part i/n, counting from 0; see merge."),
     option("--overwrite", is_flag=True, help="Start the folder again."),
     option("--progress/--no-progress", default=True, help="Show a progress bar."),
+    formats,
 )
 top_tokens = option("--top-tokens", type=int, help="Keep this many top tokens for each layer.")
 keeping = together(
     option("--keep", multiple=True, help="states, residual, vocabulary or a hook point; repeat."), top_tokens
 )
 by = option("--by", multiple=True, help="Group by this metadata field; repeat.")
+names = option("--name", "names", multiple=True, help="What each result is called, in their order; repeat.")
 center = option("--center/--no-center", default=True, help="Remove each update's mean over the vocabulary.")
 settling = together(
     option("--tail", type=int, help="Last layers that must be settled."),
@@ -144,6 +157,7 @@ settling = together(
 saving = together(
     option("--out", type=Path, help="A folder for the result, its tables and its figures."),
     option("--overwrite", is_flag=True, help="Replace a result that is there."),
+    formats,
 )
 source = click.argument("run", type=Path)
 

@@ -15,12 +15,14 @@ if TYPE_CHECKING:
     import xarray as xr
 
 TOP_CELLS = 15  # of a map, which are printed; its summary.csv has all
+PRINTED = "summary regime_by_label contrast window_kind adjusted_for k deleted_option effect_based control".split()
+FORMATS = "tl_trajectory.formats"  # where --format is kept for `publish`
 OUTPUTS = ("summary.csv", "prompt.csv", "layer.csv", "figures", "report.html")
 
 
 def show(table: "pd.DataFrame") -> None:
     """Print a table with each interval beside its estimate."""
-    from ..analysis.summary import readable
+    from ..analysis.tables import readable
 
     text = readable(table.head(TOP_CELLS) if "rank" in table else table)
     click.echo((text.T if len(text) < 7 < text.shape[1] + 2 else text).to_string() + "\n")
@@ -30,11 +32,37 @@ def show(table: "pd.DataFrame") -> None:
 
 def files_of(result: "xr.Dataset", tables: "dict[str, pd.DataFrame]") -> dict[str, bytes]:
     """A result's tables and figures, by their paths within its folder."""
-    from ..plot.gallery import gallery, png
+    from ..analysis.tables import Table
+    from ..plot.gallery import figures, picture, plots_of
     from ..results.export import as_csv
 
     files = {f"{name}.csv": as_csv(table) for name, table in tables.items()}
-    return files | {f"figures/{name}.png": png(figure) for name, figure in gallery(result)}
+    headline = Table(tables["summary"])
+    files |= {
+        "summary.tex": headline.latex().encode(errors="backslashreplace"),
+        "summary.md": headline.markdown().encode(errors="backslashreplace"),
+    }
+    context = click.get_current_context(silent=True)
+    suffixes = (context and context.meta.get(FORMATS)) or ["png"]
+    for name, figure in figures(plots_of(result)):
+        files |= {f"figures/{name}.{suffix}": picture(figure, suffix) for suffix in suffixes}
+    return files
+
+
+def _without_the_users(folder: Path, files: dict[str, bytes]) -> dict[str, bytes]:
+    """Notes and redrawn figures may have the names that we would use. Only those that we wrote are replaced."""
+    from ..results.outputs import is_as_written
+
+    theirs = [
+        name
+        for name in files
+        if name.endswith((".md", ".tex", ".pdf", ".svg"))
+        and (folder / name).exists()
+        and not is_as_written(folder, name)
+    ]
+    if theirs:
+        click.echo(f"Kept your own {', '.join(theirs)}.", err=True)
+    return {name: content for name, content in files.items() if name not in theirs}
 
 
 def publish(result: "xr.Dataset", folder: Path | None, by: tuple[str, ...] = ()) -> None:
@@ -46,11 +74,11 @@ def publish(result: "xr.Dataset", folder: Path | None, by: tuple[str, ...] = ())
         click.echo(f"Shard {result.attrs['shard']} is done. When all are, run: tl-trajectory merge {folder}")
         return
     all_tables = tables(result, by or None)
-    for name in ("summary", "effect_based", "control"):
+    for name in PRINTED:
         if name in all_tables:
             show(all_tables[name])
     if folder:
-        write_outputs(folder, files_of(result, all_tables))
+        write_outputs(folder, _without_the_users(folder, files_of(result, all_tables)))
         click.echo(f"Wrote {folder}")
 
 

@@ -58,6 +58,7 @@ def trace(
 @click.option("--limit", type=int, help="Use only this many of the questions.")
 @click.option("--overwrite", is_flag=True, help="Start the folder again.")
 @flags.loading
+@flags.formats
 def demo(model: str, out: Path | None, limit: int | None, overwrite: bool, **load: Any) -> None:
     """Trace the built-in, model-written questions; write the run, figures and a report."""
     from ..results.outputs import write_outputs
@@ -74,6 +75,7 @@ def demo(model: str, out: Path | None, limit: int | None, overwrite: bool, **loa
 @click.command()
 @click.argument("folders", nargs=-1, required=True, type=Path)
 @click.option("--out", type=Path, help="Where the shards of several folders are joined.")
+@flags.formats
 def merge(folders: tuple[Path, ...], out: Path | None) -> None:
     """Join the work of jobs that ran with --shard."""
     guard_folder(out or folders[0], overwrite=False)
@@ -82,22 +84,56 @@ def merge(folders: tuple[Path, ...], out: Path | None) -> None:
 
 @click.command()
 @click.argument("results", nargs=-1, required=True, type=Path)
+@flags.names
+@click.option("--table", type=click.Choice(["latex", "markdown"]), help="Print it in this form.")
 @flags.by
 @flags.settling
-def summary(results: tuple[Path, ...], by: tuple[str, ...], tail: int | None, floor: float) -> None:
-    """Print the headline table of one result, or of several runs."""
+def summary(
+    results: tuple[Path, ...], names: tuple[str, ...], table: str | None, by: tuple[str, ...], **settling: Any
+) -> None:
+    """Print the headline table of one result, or of several of one kind."""
     loaded = [tlt.load(path) for path in results]
-    show(tlt.summary(loaded if len(loaded) > 1 else loaded[0], by=by or None, tail=tail, floor=floor))
+    headline = tlt.summary(
+        _named(loaded, names) or (loaded if len(loaded) > 1 else loaded[0]), by=by or None, **settling
+    )
+    if table:
+        click.echo(getattr(headline, table)(), nl=False)
+    else:
+        show(headline)
+
+
+def _named(results: list[Any], names: tuple[str, ...]) -> dict[str, Any]:
+    if names and not len(set(names)) == len(names) == len(results):
+        raise click.UsageError(f"There are {len(results)} results, so give as many different --name flags.")
+    return dict(zip(names, results, strict=False))
 
 
 @click.command()
 @flags.source
+@click.argument("others", nargs=-1, type=Path)
+@flags.names
 @click.option("--out", required=True, type=Path, help="The HTML file.")
 @click.option("--effects", type=Path, help="The result of span-effects on the same prompts.")
+@click.option("--result", "results", multiple=True, type=Path, help="A further result to show, such as a map; repeat.")
+@flags.by
+@click.option("--max-prompts", default=3000, show_default=True, help="Beyond this, the explorer shows a sample.")
 @click.option("--overwrite", is_flag=True, help="Replace the file.")
-def report(run: Path, out: Path, effects: Path | None, overwrite: bool) -> None:
-    """Write one self-contained HTML page for a run."""
-    tlt.report(tlt.load(run), out, effects=tlt.load(effects) if effects else None, overwrite=overwrite)
+def report(
+    run: Path,
+    others: tuple[Path, ...],
+    names: tuple[str, ...],
+    out: Path,
+    effects: Path | None,
+    results: tuple[Path, ...],
+    by: tuple[str, ...],
+    **arguments: Any,
+) -> None:
+    """Write one self-contained HTML page for a result, or for several runs side by side."""
+    paths = [run, *others]
+    loaded = [tlt.load(path) for path in paths]
+    conditions = _named(loaded, names or (tuple(map(str, paths)) if others else ()))
+    arguments |= {"effects": tlt.load(effects) if effects else None, "results": map(tlt.load, results)}
+    tlt.report(conditions or loaded[0], out, by=by or None, **arguments)
     click.echo(f"Wrote {out}")
 
 

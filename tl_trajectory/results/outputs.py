@@ -29,11 +29,16 @@ def write_outputs(folder: Path, contents: Mapping[str, bytes]) -> None:
         write_bytes(folder / name, content)
 
 
+def is_as_written(folder: Path, name: str) -> bool:
+    """Whether a file is one that was recorded, and has not been changed since."""
+    written = recorded(folder).get(name)
+    path = folder / name
+    return bool(written) and path.is_file() and hashlib.sha256(path.read_bytes()).hexdigest() == written
+
+
 def remove_outputs(folder: Path) -> None:
     """Remove the recorded files that are still as they were written."""
-    hashes = recorded(folder)
     for path in [*folder.glob("*"), *folder.glob("figures/*")]:
-        written = hashes.get(path.relative_to(folder).as_posix())
-        if written and path.is_file() and hashlib.sha256(path.read_bytes()).hexdigest() == written:
+        if is_as_written(folder, path.relative_to(folder).as_posix()):
             path.unlink()
     (folder / RECORD).unlink(missing_ok=True)
