@@ -2,12 +2,12 @@
 
 import runpy
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import intervals
 import pytest
 from click.testing import CliRunner
-
-import tl_trajectory as tlt
 
 ROOT = Path(__file__).parents[1] / "benchmarks"
 
@@ -41,11 +41,15 @@ def test_contestants_that_disagree_stop_the_benchmark(call):
         timing.require_agreement("x", [1.0], [1.01], 1, torch.float32)
 
 
-def test_scale_and_intervals(call, folder, run):
+def test_scale(call, folder):
     assert "| 20 |" in call("scale.py", "growth --model tiny --sizes 10,20")
     assert "vocabulary space" in call("scale.py", f"geometry --model {folder('llama')} --prompts 40")
-    tlt.save(run, "run.nc")
-    assert "| 8 |" in call("intervals.py", "run.nc --draws 5 --sizes 8")
+
+
+def test_lens(call, folder):
+    for name, text in (("train.txt", "What is the sum of 1 and 2? "), ("test.txt", "Who is the cat, and why? ")):
+        Path(name).write_text(text * 20)
+    assert "tuned-lens recipe" in call("lens.py", f"train.txt test.txt --model {folder('llama')} --steps 1 --longer 1")
 
 
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium on the PATH")
@@ -53,9 +57,12 @@ def test_report(call):
     assert "A report of 20 prompts" in call("scale.py", "report --model tiny --prompts 20")
 
 
-def test_replication(call, folder):
+def test_replication(call, folder, monkeypatch):
     common = f"--model {folder('llama')} --data sample:questions --out study"
     assert "Order control" in call("replicate.py", f"wisdom {common} --spans 2 --targets 2 --sources 2 --orders 2")
+    monkeypatch.setattr(intervals, "ProcessPoolExecutor", ThreadPoolExecutor)
+    arguments = "study --shape real --only summary --only compare --draws 2 --sizes 16 --processes 1"
+    assert "`accuracy_shift`" in CliRunner().invoke(intervals.main, arguments, catch_exceptions=False).output
     assert "Similarity" in call("replicate.py", f"trajectory {common}2 --by subject --per-group 8 --skips 0")
 
 
