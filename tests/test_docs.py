@@ -6,6 +6,7 @@ import re
 from functools import partial
 from pathlib import Path
 
+import frozen
 import pytest
 
 import tl_trajectory as tlt
@@ -20,7 +21,9 @@ PUBLIC |= {
     for name in "replace_text insert_text cloze chat compact with_examples".split()
 }
 PAGES = [
-    page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if "```python" in page.read_text("utf-8")
+    page
+    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+    if "```python" in page.read_text("utf-8") and page.stem != "recipes"
 ]
 
 
@@ -55,3 +58,31 @@ def test_the_manual_names_everything_public():
         flag for command in main.commands.values() for param in command.params for flag in param.opts if flag[0] == "-"
     }
     assert [name for name in [*main.commands, *flags] if f"`{name}" not in commands] == []
+
+
+RECIPES = dict(
+    re.findall(r"## (.*?)\n.*?```python\n(.*?)```", (ROOT / "docs/recipes.md").read_text("utf-8"), re.DOTALL)
+)
+
+
+@pytest.mark.parametrize("name", RECIPES)
+def test_a_recipe_is_short_and_stands_alone(name, names, model, monkeypatch):
+    monkeypatch.setattr(tlt, "load_model", lambda *args, **kwargs: model)
+    loops = re.findall(r"\bfor (\w+) in\b", RECIPES[name])
+    assert len(RECIPES[name].splitlines()) <= 10 and set(loops) <= {"dose", "step"}
+    exec(compile(RECIPES[name], name, "exec"), {"tlt": tlt})
+
+
+def test_the_schema_names_every_kind_and_variable(model, prompts, run):
+    some = prompts[:4]
+    results = [
+        *frozen.analyses(model).values(),
+        *(make() for make in frozen.resumable(model).values() if make.__name__ != "apply_probe"),
+        tlt.early_exit(run),
+        tlt.fit_lens(model, prompts).fit,
+        tlt.skip_sweep(model, some, 1, windows="paper"),
+        tlt.patch_sweep(model, some, "mlp", sources="zeros", method="gradient", positions=-1, align="end"),
+    ]
+    variables = {str(name) for result in results for name in getattr(result, "data_vars", ())} - {"subject", "topic"}
+    wanted = {re.sub("_(low|high|std)$", "", name) for name in variables} | catalog.kinds().keys()
+    assert wanted - set(re.findall(r"`(\w+)`", (ROOT / "docs/results.md").read_text("utf-8"))) == set()
