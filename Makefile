@@ -8,7 +8,7 @@ demo: .venv/.base
 	$(BIN)/tl-trajectory demo $(ARGS)
 
 test: .venv/.dev
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q -rs -n 2 --dist loadfile $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -rs -n 2 --dist worksteal $(ARGS)
 
 # HookedTransformer exists only up to TransformerLens 3.9, so it has an environment of its own.
 test-hooked: .venv-hooked/.ready
