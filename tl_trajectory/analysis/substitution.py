@@ -55,8 +55,10 @@ class _Pairs(NamedTuple):
         moments = np.stack([np.ones_like(first), first, second, first**2, second**2, first * second], 1)
         r = _correlation(moments.sum(0))
         rests = [_correlation(moments.sum(0) - sums) for sums in self.sums(moments)]
-        spread = Spread.of(*(jackknife_parts(np.arctanh(rest * (1 - 1e-12))) for rest in rests))
-        return np.r_[r, np.tanh(spread.around(np.arctanh(r * (1 - 1e-12)))[1:])]
+        shrink = 0.99  # near ±1, z itself would magnify the rounding of the shifts
+        spread = Spread.of(*(jackknife_parts(np.arctanh(shrink * rest)) for rest in rests))
+        ends = np.tanh(spread.around(np.arctanh(shrink * r))[1:]) / shrink
+        return np.r_[r, ends.clip(-1, 1)]
 
 
 def _correlation(sums: Array) -> Array:
