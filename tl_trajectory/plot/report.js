@@ -114,7 +114,13 @@ function draw(id, traces, yaxis) {
     height: 205 + top, margin: { l: 52, r: 8, t: top, b: 36, autoexpand: false }, font: { size: 11 },
     barmode: "relative", hovermode: "x unified", dragmode: false, showlegend: true,
     legend: { orientation: "h", x: 0, y: 1, yanchor: "bottom" },
-    xaxis: { title: { text: "Layer" }, zeroline: false, range: [-0.5, nLayers - 0.5], fixedrange: true },
+    xaxis: {
+      title: { text: "Layer" },
+      zeroline: false,
+      range: [-0.5, nLayers - 0.5],
+      dtick: Math.ceil(nLayers / 12),
+      fixedrange: true,
+    },
     yaxis: { ...yaxis, title: { text: yaxis.title }, fixedrange: true },
   };
   Plotly.react($(id), traces, layout, { displayModeBar: false, responsive: true });
