@@ -131,7 +131,8 @@ def test_sweeps_share_what_they_can(model, load, questions, work):
     assert [len(calls) for calls in seen] == [1, 2, 3]
     tokens = seen[0].pop()
     tlt.substitution_sweep(model, "mlp", [1], targets=questions, sources=questions)
-    assert sum(seen[0]) == 2 * tokens and sum(seen[1]) == 2 * tokens + 2 * tokens + 36
+    n_variants = 6 * 6 + 6  # each pair, and each target with the letter-free mean
+    assert sum(seen[0]) == 2 * tokens and sum(seen[1]) == 2 * tokens + 2 * tokens + n_variants
     tlt.check(load("t5"))
     encoder = work(load("t5").encoder_blocks[0].mlp.out.original_component)
     tlt.skip_sweep(load("t5"), questions[0], 1)

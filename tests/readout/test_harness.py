@@ -11,7 +11,8 @@ from lm_eval.models.huggingface import HFLM
 
 import tl_trajectory as tlt
 
-DECODER, T5 = "distilbert/distilgpt2", "google/flan-t5-small"
+DECODER = "distilbert/distilgpt2"
+T5 = "google-t5/t5-small"  # not flan-T5, whose own unembedding the harness overwrites with its embeddings
 N = 50
 harness_of = cache(lambda name: HFLM(name, device="cpu", dtype="float32", batch_size=8))
 
