@@ -1,6 +1,7 @@
 """The statistics of `substitution_sweep`."""
 
 import json
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -51,12 +52,18 @@ class _Pairs(NamedTuple):
         return dependent_share(*self.mean(values), most=3 * min(unit.max() + 1 for unit in units))
 
     def correlation(self, first: Array, second: Array) -> Array:
-        """(r, low, high), by a jackknife of Fisher's z."""
+        """(r, low, high), by a jackknife of Fisher's z.
+
+        The jackknife cannot see outlying sources that were not drawn. So the variance is at least twice Fisher's own
+        for as many pairs as there are sources, or targets if those are fewer.
+        """
         moments = np.stack([np.ones_like(first), first, second, first**2, second**2, first * second], 1)
         r = _correlation(moments.sum(0))
         rests = [_correlation(moments.sum(0) - sums) for sums in self.sums(moments)]
         shrink = 0.99  # near ±1, z itself would magnify the rounding of the shifts
         spread = Spread.of(*(jackknife_parts(np.arctanh(shrink * rest)) for rest in rests))
+        fewest = min(unit.max() + 1 for unit in self.units())
+        spread = replace(spread, error=np.maximum(spread.error, (2 / max(1, fewest - 3)) ** 0.5))
         ends = np.tanh(spread.around(np.arctanh(shrink * r))[1:]) / shrink
         return np.r_[r, ends.clip(-1, 1)]
 
