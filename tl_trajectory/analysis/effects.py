@@ -83,8 +83,8 @@ def span_statistics(result: xr.Dataset) -> xr.Dataset:
     }
     if "centered_effect" in result:  # the first release did not measure it
         centered = effect_table(result["centered_effect"].values[defined], result["span_role"].values[defined], prompt)
-        tables["role"] = tables["role"].join(centered[["mean", "mean_low", "mean_high"]].add_prefix("centered_"))
-        tables["role"]["p_value"] = centered["p_value"]
+        centered_mean = centered[["mean", "mean_low", "mean_high"]].add_prefix("centered_")
+        tables["role"] = tables["role"].drop(columns="p_value").join([centered_mean, centered["p_value"]])
         deleted = _deleted_options(result["option_drop"].values, result["span_role"].values)
         tables |= {"deleted_option": deleted} if deleted["drop"].notna().any() else {}
     result = with_variables(result, {"effect_based_label": (("prompt", "span"), labels)}).assign_attrs(caveat=CAVEAT)
