@@ -16,6 +16,7 @@ from ..errors import TrajectoryError, listing
 
 INSTALLER = "transformer_lens.model_bridge.sources.transformers.helpers._ensure_torchvision"
 NOT_FOR_TEXT = re.compile(r"vision|visual|audio|multi_modal")
+IRRELEVANT = re.compile(r"deprecated|add `is_decoder=True", re.IGNORECASE)  # BERT is meant to look both ways
 
 _loading = threading.RLock()  # what is changed here belongs to the whole process
 
@@ -27,7 +28,7 @@ def quietly() -> Iterator[None]:
     transformers.logging.disable_progress_bar()
 
     def keep(record: logging.LogRecord) -> bool:
-        return "deprecated" not in record.getMessage().lower()
+        return not IRRELEVANT.search(record.getMessage())
 
     handlers = [logging.getLogger(), *logging.getLogger("transformers").handlers]
     for handler in handlers:
