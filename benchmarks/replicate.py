@@ -113,7 +113,13 @@ def wisdom(
     if n_patches:
         targets, sources = ([by_id[id] for id in drawn(ids, n_patches, seed)] for ids in (wrong, settled))
         n_pairs = min(len(targets), len(sources))
-        arguments = {"sources": sources[:n_pairs], "over": None, "positions": -1, "align": "end", "out": out / "map"}
+        arguments = {
+            "sources": sources[:n_pairs],
+            "over": None,
+            "positions": "decision",
+            "align": "end",
+            "out": out / "map",
+        }
         step("MLPs by layer", tlt.patch_sweep(model, targets[:n_pairs], "mlp", **arguments, **options), out / "map")
 
 
