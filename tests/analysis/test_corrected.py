@@ -90,7 +90,11 @@ def test_the_corrected_gap_and_the_nearest_centroid():
     ends = [jackknife(lambda x: gap(x, second), first), jackknife(lambda x: gap(first, x), second)]
     variances = np.array([((own[2] - own[0]) / stats.t.ppf(0.975, 11)) ** 2 for own in ends])
     half_width = stats.t.ppf(0.975, 11 * variances.sum() ** 2 / (variances**2).sum()) * variances.sum() ** 0.5
-    close(bounds(result, "layer_corrected_gap")[:, 3], (ends[0][0] + np.array([0, -1, 1]) * half_width).clip(0, 2))
+    estimate = gap(first, second)
+    left_out = [(gap(np.delete(first, i, 0), second), gap(first, np.delete(second, i, 0))) for i in range(12)]
+    unbiased = estimate - 11 * (np.mean(left_out, 0) - estimate).sum()
+    wanted = [estimate, min(estimate, unbiased) - half_width, max(estimate, unbiased) + half_width]
+    close(bounds(result, "layer_corrected_gap")[:, 3], np.clip(wanted, 0, 2))
     for metric, values in (("update", update), ("kl", run.kl.values[..., None])):
         scaled = (values / values.var(0).sum(-1, keepdims=True) ** 0.5).reshape(24, -1)
         others = ~np.eye(24, dtype=bool)
@@ -100,6 +104,17 @@ def test_the_corrected_gap_and_the_nearest_centroid():
         assert result.accuracy.sel(metric=metric) == np.mean(np.argmin(distances, 1) == group)
     close((result.within_by_layer - result.between_by_layer).sel(metric="update"), result.layer_gap)
     close(result.within_by_layer.sel(metric="kl")[-1], result.within.sel(metric="kl"))
+
+
+def test_a_small_gap_is_covered_where_updates_differ_only_in_length():
+    run = simulated(64)
+    angle = 0.05 * run["group"].values
+    direction = np.zeros((64, 1, run.sizes["axis"]))
+    direction[:, 0, :2] = np.c_[np.cos(angle), np.sin(angle)]
+    updates = np.random.default_rng(0).uniform(0.5, 1.5, (64, run.sizes["layer"], 1)) * direction
+    result = tlt.similarity(run.assign(state=run.state.copy(data=updates.cumsum(1))), by="group", permutations=9)
+    _, low, high = bounds(result, "layer_corrected_gap")[:, 1:]
+    assert (low < 1 - np.cos(0.05)).all() and (1 - np.cos(0.05) < high).all()
 
 
 def test_a_tight_memory_limit_changes_nothing_or_refuses_at_once(monkeypatch):

@@ -61,14 +61,21 @@ def separation(read: Reader, groups: Groups, total: Array, energy: Array) -> Sep
 
 
 def gap_interval(gaps: Array, groups: Groups) -> Array:
-    """(value, low, high) over column, by a jackknife within each group; unbounded where a centroid is mostly noise."""
-    estimate, without = gaps[0], gaps[1:]
+    """(value, low, high) over column, by a jackknife within each group; unbounded where a centroid is mostly noise.
+
+    Vectors that differ mainly in length make the gap too small, so the interval also reaches over the jackknife's bias.
+    """
+    estimate = gaps[0]
+    without = gaps[1:]
+    bias = np.nan_to_num(sum((len(rows) - 1) * (without[rows].mean(0) - estimate) for rows in groups.members()))
     degrees = groups.sizes[:, None] - 1
     variances = np.stack([(jackknife_parts(without[rows]) ** 2).sum(0) for rows in groups.members()])
     variances *= (degrees + 1) / degrees
     welch = np.nan_to_num(ratio(variances.sum(0) ** 2, (variances**2 / degrees).sum(0)), nan=1)
     half_width = np.nan_to_num(t_quantile(welch) * np.sqrt(variances.sum(0)), nan=2)
-    return np.stack([estimate, estimate - half_width, estimate + half_width]).clip(0, 2)
+    low = estimate - np.maximum(bias, 0) - half_width
+    high = estimate - np.minimum(bias, 0) + half_width
+    return np.stack([estimate, low, high]).clip(0, 2)
 
 
 def accuracy_interval(distances: Array, groups: Groups) -> Array:
