@@ -38,7 +38,8 @@ class Baseline:
         order = sorted(range(len(rows)), key=lambda i: len(rows[i]))
         for start in range(0, len(rows), self.batch_size):
             chosen = order[start : start + self.batch_size]
-            width, inputs = len(rows[chosen[-1]]), dict[str, Any](use_cache=False)
+            width = len(rows[chosen[-1]])
+            inputs = dict[str, Any](use_cache=False)
             ids = torch.tensor([[0] * (width - len(rows[i])) + rows[i] for i in chosen], device=self.groups.device)
             if len(rows[chosen[0]]) < width:
                 mask = torch.tensor([[j >= width - len(rows[i]) for j in range(width)] for i in chosen]).to(ids)

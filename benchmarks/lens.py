@@ -78,9 +78,11 @@ def recipe(plain: Plain, rows: torch.Tensor, shape: torch.Size, seconds: float) 
 def main(train: Path, test: Path, name: str, tokens: int, test_tokens: int, steps: int, longer: float) -> None:
     """TRAIN and TEST are text files. Every lens is scored by the same code, on the Hugging Face model."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-    trained, tested = rows_of(tokenizer, train, tokens), rows_of(tokenizer, test, test_tokens)
+    trained = rows_of(tokenizer, train, tokens)
+    tested = rows_of(tokenizer, test, test_tokens)
     texts = {"texts": tokenizer.decode(trained.flatten()), "test": tokenizer.decode(tested.flatten())}
-    model, plain = tlt.load_model(name), Plain(name)
+    model = tlt.load_model(name)
+    plain = Plain(name)
     tlt.check(model)
     print(f"{name}; {hardware()}\n\n| Lens | Seconds | Mean KL | After each block |\n|---|---|---|---|")
 

@@ -136,7 +136,9 @@ def trajectory(
 ) -> None:
     """Logit-Trajectory, on prompts cut to 256 tokens unless --max-tokens is given."""
     name, prompts, options = flags.work_of(given)
-    seed, out, model = given["seed"], options.pop("out"), tlt.load_model(name, **options.pop("load"))
+    seed = given["seed"]
+    out = options.pop("out")
+    model = tlt.load_model(name, **options.pop("load"))
     options = {"max_tokens": 256, "too_long": "cut" if prompts[0].options else "cut_end", **options}
     groups: dict[Any, list[tlt.Prompt]] = {}
     for prompt in prompts:

@@ -52,7 +52,8 @@ def numbered(n: int) -> list[tlt.Prompt]:
 def growth(name: str, data: str | None, sizes: list[int], max_characters: int | None) -> None:
     """Trace to a folder and aggregate it, at several sizes."""
     with tempfile.TemporaryDirectory() as folder:
-        model, pool = loaded(name, folder), tlt.read_prompts(data) if data else numbered(max(sizes))
+        model = loaded(name, folder)
+        pool = tlt.read_prompts(data) if data else numbered(max(sizes))
         pool = [
             pool[i]
             for i in np.random.default_rng(0).permutation(len(pool))
@@ -65,7 +66,9 @@ def growth(name: str, data: str | None, sizes: list[int], max_characters: int | 
             + "|"
         )
         for n in sizes:
-            out, traced, reduced = Path(folder) / str(n), Measured(), Measured()
+            out = Path(folder) / str(n)
+            traced = Measured()
+            reduced = Measured()
             with measuring(traced):
                 run = tlt.trace(model, pool[:n], out=out, progress=False)
             with measuring(reduced):
@@ -125,8 +128,10 @@ def in_vocabulary_space(head: Unembedding, streams: np.ndarray) -> np.ndarray:
 def geometry(name: str, n: int, repeats: int) -> None:
     """aggregate, with the factorisation from nothing, against a streamed calculation in vocabulary space."""
     model = tlt.load_model(name)
-    run, head = tlt.trace(model, numbered(n), keep=("states", "residual")), Unembedding.of(Network(model))
-    compact, streams = run.drop_dims("hidden"), run["residual"].values
+    run = tlt.trace(model, numbered(n), keep=("states", "residual"))
+    head = Unembedding.of(Network(model))
+    compact = run.drop_dims("hidden")
+    streams = run["residual"].values
 
     def ours() -> np.ndarray:
         basis._recent.clear()

@@ -21,7 +21,10 @@ import tl_trajectory as tlt
 from tl_trajectory.cli import flags
 from tl_trajectory.experiments import substitution
 
-OURS, BARE, TL, TL_LAST = "tl_trajectory", "bare", "TL", "TL, last logits only"
+OURS = "tl_trajectory"
+BARE = "bare"
+TL = "TL"
+TL_LAST = "TL, last logits only"
 Work = Callable[[Baseline], Any]
 WORKS = (
     "unshared",
@@ -43,7 +46,8 @@ def texts(prompts: Sequence[tlt.Prompt]) -> list[str]:
 def typical(prompts: Sequence[tlt.Prompt], n: int) -> list[tlt.Prompt]:
     """n prompts at evenly spaced quantiles of length. The ratios depend on length, and a few random draws would not
     stand for the data."""
-    ranked, n = sorted(prompts, key=lambda prompt: len(prompt.text)), min(n, len(prompts))
+    ranked = sorted(prompts, key=lambda prompt: len(prompt.text))
+    n = min(n, len(prompts))
     return [ranked[(2 * i + 1) * len(ranked) // (2 * n)] for i in range(n)]
 
 
@@ -87,7 +91,8 @@ class Bench:
         self, ours: Callable[[], Any], rivals: Sequence[str], work: Work, pilot: Work | None = None
     ) -> dict[str, Measured]:
         """Race and compare. Where the work is many passes of one shape, `pilot` is one of them, for the batch size."""
-        contestants, begun = {OURS: ours}, {}
+        contestants = {OURS: ours}
+        begun = {}
         for name in rivals:
             baseline, first = self.fastest(name, pilot, 3) if pilot else self.fastest(name, work)
             label = f"{name} (batch {baseline.batch_size})"
@@ -123,7 +128,9 @@ class Bench:
         )
 
     def deletion(self, prompts: Sequence[tlt.Prompt]) -> None:
-        spans, rows, target = list(prompts[0].spans)[:-1], np.arange(len(prompts)), answers(prompts)
+        spans = list(prompts[0].spans)[:-1]
+        rows = np.arange(len(prompts))
+        target = answers(prompts)
 
         def theirs(baseline: Baseline) -> np.ndarray:
             scores = baseline.deletions(prompts, spans)
@@ -206,12 +213,12 @@ class Bench:
         print_race(title, found, int(lengths.sum()), OURS)
 
     def ladder(self, prompts: Sequence[tlt.Prompt]) -> None:
-        given, middle = texts(prompts), self.model.cfg.n_layers // 2
-        bare, lens = self.fastest(BARE, lambda b: b.bare(given))[0], self.fastest(TL_LAST, lambda b: b.hooked(given))[0]
-        idle, name = (
-            [(name, lambda x, hook: None) for name in trace_names(self.model)],
-            f"blocks.{middle}.hook_resid_post",
-        )
+        given = texts(prompts)
+        middle = self.model.cfg.n_layers // 2
+        bare = self.fastest(BARE, lambda b: b.bare(given))[0]
+        lens = self.fastest(TL_LAST, lambda b: b.hooked(given))[0]
+        idle = [(name, lambda x, hook: None) for name in trace_names(self.model)]
+        name = f"blocks.{middle}.hook_resid_post"
         same = {
             BARE: partial(bare.bare, given),
             "TransformerLens, no hooks": partial(lens.hooked, given),

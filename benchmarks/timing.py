@@ -39,7 +39,9 @@ def measuring(into: Measured) -> Iterator[None]:
     gc.collect()
     if platform.libc_ver()[0] == "glibc":  # or memory that an earlier contestant freed would hide this one's
         ctypes.CDLL("libc.so.6").malloc_trim(0)
-    process, done, on_gpu = psutil.Process(), threading.Event(), torch.cuda.is_available()
+    process = psutil.Process()
+    done = threading.Event()
+    on_gpu = torch.cuda.is_available()
     if on_gpu:
         torch.cuda.reset_peak_memory_stats()
     used = [torch.cuda.memory_allocated() if on_gpu else process.memory_info().rss]

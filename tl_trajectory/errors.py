@@ -18,9 +18,12 @@ class TrajectoryWarning(UserWarning):
 
 def warn(message: str) -> None:
     """Issue a `TrajectoryWarning` that points at the first caller outside the package."""
-    package, frame, level = str(Path(__file__).parent), inspect.currentframe(), 1
+    package = str(Path(__file__).parent)
+    frame = inspect.currentframe()
+    level = 1
     while frame is not None and frame.f_code.co_filename.startswith(package):
-        frame, level = frame.f_back, level + 1
+        frame = frame.f_back
+        level = level + 1
     warnings.warn(message, TrajectoryWarning, stacklevel=level)
 
 

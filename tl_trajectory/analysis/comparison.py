@@ -71,7 +71,8 @@ def _paired(before: xr.Dataset, after: xr.Dataset) -> xr.Dataset:
 
 def _choice_margins(before: xr.Dataset, after: xr.Dataset) -> tuple[Array, Array]:
     """The lead of the first run's final choice, in each run. Without options only the first is stored."""
-    first, second = before["final_lead"].values.astype(float), np.full(before.sizes["prompt"], np.nan)
+    first = before["final_lead"].values.astype(float)
+    second = np.full(before.sizes["prompt"], np.nan)
     if "score" not in before or "score" not in after:
         return first, second
     leads = []
@@ -134,7 +135,8 @@ def _trajectory_shifts(before: xr.Dataset, after: xr.Dataset, tail: int | None, 
     first, second = (stability(run, tail=tail, floor=floor) for run in (before, after))
     _warn_of_skipped_tail(before, first.attrs["tail"])
     _warn_of_skipped_tail(after, second.attrs["tail"])
-    margin, later = before["margin"].values, _margin_of_same_target(before, after)
+    margin = before["margin"].values
+    later = _margin_of_same_target(before, after)
     shifts = {
         "final_shift": later[:, -1] - margin[:, -1],
         "regime_before": first["regime"].values,
@@ -160,7 +162,8 @@ def comparison_statistics(result: xr.Dataset) -> xr.Dataset:
             dims = tuple(map(str, result[name].dims[1:]))
             variables |= with_bounds(f"mean_{name}", dims, mean_interval(result[name].values, parents))
     if "regime_before" in result:
-        earlier, later = result["regime_before"].values, result["regime_after"].values
+        earlier = result["regime_before"].values
+        later = result["regime_after"].values
         names = objects(regime_names([*earlier, *later]))
         moves = (earlier == names[:, None]).astype(int) @ (later[:, None] == names)
         variables["regime_moves"] = (("from_regime", "to_regime"), moves)

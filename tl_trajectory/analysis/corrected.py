@@ -131,7 +131,8 @@ def corrected_geometry(run: xr.Dataset, groups: Groups, center: bool, total: Arr
     coherence = _Jackknife(_coherence(across, own_products.total))
     neighbours = _Jackknife(_neighbours(gram))
     spans = _Jackknife(_spans(gram))
-    rotations, owners = [], []
+    rotations = []
+    owners = []
     for units in _units(run, groups, center):
         group = units.group
         own = units.own_products()

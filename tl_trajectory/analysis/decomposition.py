@@ -41,7 +41,8 @@ def step_terms(
     previous = margin_in(np.concatenate([embedding_score[:, None], score[:, :-1]], 1))
     translated = reached("translated", previous)
     start = reached("input", translated)
-    terms, end = {}, start
+    terms = {}
+    end = start
     for step in (step for step in STEPS if step in at or step == "mlp"):
         after = reached(step, margin)
         terms[step] = after - end

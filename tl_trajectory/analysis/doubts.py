@@ -10,7 +10,9 @@ from scipy import stats
 
 from .statistics import nanmean
 
-LOW_MASS, ONE_LABEL, ENOUGH = 0.1, 0.8, 10
+LOW_MASS = 0.1
+ONE_LABEL = 0.8
+ENOUGH = 10
 TEMPLATED = re.compile(r"<\|\w+\|>|\[INST\]|<start_of_turn>")
 
 
@@ -102,7 +104,8 @@ def _within_noise(run: xr.Dataset) -> str:
 def _one_label(run: xr.Dataset, n_options: np.ndarray) -> str:
     answers = run["answer"].values[run["answer"].values != ""]
     label, count = Counter(run["prediction"].values[n_options > 0]).most_common(1)[0]
-    share, expected = count / (n_options > 0).sum(), nanmean((answers == label).astype(float))
+    share = count / (n_options > 0).sum()
+    expected = nanmean((answers == label).astype(float))
     if count < ENOUGH or share < ONE_LABEL or share <= expected + 0.1:
         return ""
     return f"{share:.0%} of predictions are {str(label)!r}, so the model may not be doing the task."
@@ -112,7 +115,8 @@ def _near_chance(run: xr.Dataset, n_options: np.ndarray) -> str:
     answered = (run["answer"].values != "") & (n_options > 0)
     if answered.sum() < 2 * ENOUGH:
         return ""
-    chance, right = float((1 / n_options[answered]).mean()), int(run["correct"].values[answered].sum())
+    chance = float((1 / n_options[answered]).mean())
+    right = int(run["correct"].values[answered].sum())
     if stats.binomtest(right, int(answered.sum()), chance, "greater").pvalue <= 0.05:
         return ""
     return f"accuracy is not clearly above chance ({chance:.0%}), so the model may not be doing the task."

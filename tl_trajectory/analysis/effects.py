@@ -72,8 +72,10 @@ def label_controls(effect: Array, label: Array, seed: int = 0) -> pd.DataFrame:
 def span_statistics(result: xr.Dataset) -> xr.Dataset:
     """Add the tables to a result with `effect` and `span_role` over (prompt, span)."""
     result = result.drop_dims(["role", "effect_based", "control", "deleted_option"], errors="ignore")
-    defined, seed = ~np.isnan(result["effect"].values), result.attrs["seed"]
-    effect, prompt = result["effect"].values[defined], np.nonzero(defined)[0]
+    defined = ~np.isnan(result["effect"].values)
+    seed = result.attrs["seed"]
+    effect = result["effect"].values[defined]
+    prompt = np.nonzero(defined)[0]
     labels = np.full(defined.shape, "", object)
     labels[defined] = effect_labels(effect, result.attrs["threshold"])
     tables = {

@@ -38,7 +38,8 @@ def from_table(frame: pd.DataFrame, *, answer: str | None = None) -> xr.Dataset:
         raise TrajectoryError(
             f"The table has a missing or non-numeric value for prompt {listing(ids[np.unique(row[bad])])}."
         )
-    order, n_layers = np.lexsort((numbers[:, 0], row)), int(numbers[:, 0].max()) + 1
+    order = np.lexsort((numbers[:, 0], row))
+    n_layers = int(numbers[:, 0].max()) + 1
     uneven = np.bincount(row) != n_layers
     if uneven.any() or (uneven := (numbers[order, 0].reshape(-1, n_layers) != np.arange(n_layers)).any(1)).any():
         raise TrajectoryError(
@@ -49,7 +50,8 @@ def from_table(frame: pd.DataFrame, *, answer: str | None = None) -> xr.Dataset:
     variables: Variables = path_variables(margin, np.full((len(ids), 1), np.nan))
     terms = np.stack([attention, mlp, variables["drift"][1] - attention - mlp], -1)
     variables |= {"table_term": (("prompt", "layer", "component"), terms), "correct": (("prompt",), margin[:, -1] > 0)}
-    fields, stored = [name for name in frame if name not in ("prompt", "layer", *NUMBERS)], []
+    fields = [name for name in frame if name not in ("prompt", "layer", *NUMBERS)]
+    stored = []
     for field in fields:
         values = column(frame[field].iloc[order].tolist()).reshape(-1, n_layers)
         constant = ((values == values[:, :1]) | (pd.isna(values) & pd.isna(values[:, :1]))).all()

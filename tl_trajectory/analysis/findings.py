@@ -54,7 +54,8 @@ def findings(run: xr.Dataset, row: pd.Series) -> list[str]:
 def _what_moves(run: xr.Dataset) -> list[str]:
     terms = least_biased_terms(run).isel(layer=slice(1, None))
     totals = mean_interval(terms.values.sum(1), parents_of(run)).T
-    clear, unclear = [], []
+    clear = []
+    unclear = []
     for index in np.argsort(-np.abs(totals[:, 0])):
         component = str(terms["component"].values[index])
         name = NAMES.get(component, component.replace("_", " "))

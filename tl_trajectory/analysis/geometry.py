@@ -16,7 +16,9 @@ from .parents import parents_of
 from .states import Sums, from_layer_zero, squares, updates, with_states
 from .statistics import cosine, holding, jackknife_parts, mean_interval, nanmean, ratio, with_bounds
 
-BY_GROUP, BY_PROMPT, BY_SPAN = ("group", "layer"), ("prompt", "layer"), ("group", "start", "end")
+BY_GROUP = ("group", "layer")
+BY_PROMPT = ("prompt", "layer")
+BY_SPAN = ("group", "start", "end")
 
 
 def baseline_names(run: xr.Dataset, center: bool) -> dict[str, str]:
@@ -73,11 +75,14 @@ def aggregate(
     total = squares(sums.total)[groups.index]
     others = total - 2 * dot + size**2  # the squared length of the sum of the other prompts' updates
     others[others <= 1e-12 * total] = 0
-    agreement, held_out = ratio(dot, size * np.sqrt(total)), ratio(dot - size**2, size * np.sqrt(others))
+    agreement = ratio(dot, size * np.sqrt(total))
+    held_out = ratio(dot - size**2, size * np.sqrt(others))
     if len(alone := groups.names[groups.sizes == 1]):
         warn(f"A group of one prompt has no coherence, so it is NaN for: {listing(alone)}.")
         agreement[groups.sizes[groups.index] == 1] = np.nan
-    agreement, held_out, members = agreement.clip(-1, 1), held_out.clip(-1, 1), groups.members()
+    agreement = agreement.clip(-1, 1)
+    held_out = held_out.clip(-1, 1)
+    members = groups.members()
     variables: Variables = {"n_prompts": (("group",), groups.sizes)}
     each = from_layer_zero(np.stack([agreement, held_out, size], -1))
     corrected = corrected_geometry(run, groups, center, sums.total, directions.total)

@@ -26,7 +26,8 @@ def field_values(result: Any, field: str | xr.DataArray) -> Array:
         rows = field.indexes["prompt"].get_indexer(ids)
         if (rows < 0).any():
             raise TrajectoryError(f"The labelling lacks the prompts {listing(ids[rows < 0])}.")
-        values, field = field.values[rows], str(field.name)
+        values = field.values[rows]
+        field = str(field.name)
     else:
         variables = result.variables if isinstance(result, xr.Dataset) else result.coords
         fields = [name for name in variables if variables[name].dims == ("prompt",)]

@@ -9,7 +9,8 @@ from .margins import has_target
 from .regimes import checked_tail, regime_names, settle
 
 MOST_LABELS = 26  # beyond that the labels are words, and no fixed set
-CLEAR, STRONG = 0.01, 0.2
+CLEAR = 0.01
+STRONG = 0.2
 
 
 def regime_by_label(run: xr.Dataset, tail: int | None, floor: float) -> pd.DataFrame | None:

@@ -35,7 +35,8 @@ class Contest:
     """
 
     def __init__(self, score: Array, rank: Array, answer: Array, rule: str = "strongest") -> None:
-        self.rank, self.rule = rank, rule
+        self.rank = rank
+        self.rule = rule
         self.choice = best(score[:, -1], rank)
         self.target = np.where(answer >= 0, answer, self.choice)
         self.competitor = best(self._others(score), rank)

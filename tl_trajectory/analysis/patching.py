@@ -11,7 +11,8 @@ from .ranking import rank_interval
 from .statistics import mean_interval, ratio, ratio_interval, with_bounds
 
 COLUMNS = ("position", "span", "head")
-LEAST_CORRELATION, LARGEST_ERROR = 0.9, 0.5
+LEAST_CORRELATION = 0.9
+LARGEST_ERROR = 0.5
 
 
 def map_dims(result: xr.Dataset) -> tuple[str, ...]:

@@ -104,8 +104,10 @@ def probe(
         >>> sweep.auc.dims
         ('features', 'k')
     """
-    runs, seeds = with_states([run] if test is None else [run, test], center), list(seeds)
-    classes, depths = _classes(runs[0], label), _depths(k, runs[0].sizes["layer"] - 1)
+    runs = with_states([run] if test is None else [run, test], center)
+    seeds = list(seeds)
+    classes = _classes(runs[0], label)
+    depths = _depths(k, runs[0].sizes["layer"] - 1)
     check_count("the number of seeds", len(seeds))
     labels = classes.index
     if test is not None:
@@ -243,7 +245,8 @@ def fit_probe(run: xr.Dataset, label: Label, k: int, *, center: bool = True, str
         >>> fitted = tlt.fit_probe(run, "subject", k=2)
     """
     (run,) = with_states([run], center)
-    classes, (depth,) = _classes(run, label), _depths([k], run.sizes["layer"] - 1)
+    classes = _classes(run, label)
+    (depth,) = _depths([k], run.sizes["layer"] - 1)
     if run.attrs["edits"] != "[]" or run.attrs["user_hooks"]:
         warn("This run was edited. Pass the same edits to apply_probe.")
     require_room(len(classes.index), depth, run.sizes["axis"] + 1)

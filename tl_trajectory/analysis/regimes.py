@@ -53,7 +53,8 @@ def checked_tail(n_layers: int, tail: int | None, floor: float) -> int:
 
 def settle(margin: Array, answered: Array, tail: int, floor: float) -> dict[str, Array]:
     """The variables of `stability`, from margins over (prompt, layer)."""
-    tail_flips, tail_boundary = count_flips(margin[:, -tail:]), np.abs(margin[:, -tail:]).min(1)
+    tail_flips = count_flips(margin[:, -tail:])
+    tail_boundary = np.abs(margin[:, -tail:]).min(1)
     holds = (margin * np.sign(margin[:, -1:]) >= floor) & (margin[:, -1:] != 0)
     n_held = np.logical_and.accumulate(holds[:, ::-1], axis=1).sum(1)
     return {
@@ -144,8 +145,8 @@ def counts_by_setting(
 
 def regime_names(present: Iterable[str]) -> list[str]:
     """The regimes to tabulate: the four with an answer, the two without, or all."""
-    found = set(present)
-    return [name for family in (REGIMES[:4], REGIMES[4:]) if found.intersection(family) for name in family]
+    occurring = set(present)
+    return [name for family in (REGIMES[:4], REGIMES[4:]) if occurring.intersection(family) for name in family]
 
 
 def balanced_subset(run: xr.Dataset, n: int, *, by: str | xr.DataArray | None = None, seed: int = 0) -> xr.Dataset:
@@ -155,7 +156,8 @@ def balanced_subset(run: xr.Dataset, n: int, *, by: str | xr.DataArray | None = 
         >>> subset = tlt.balanced_subset(run, 2, by="subject")
     """
     check_count("n", n)
-    groups, rng = Groups.of(run, regimes(run) if by is None else by), np.random.default_rng(seed)
+    groups = Groups.of(run, regimes(run) if by is None else by)
+    rng = np.random.default_rng(seed)
     sizes = dict.fromkeys(regime_names(groups.names), 0) | dict(zip(groups.names, groups.sizes, strict=True))
     if short := [f"{name} has {size}" for name, size in sizes.items() if size < n]:
         warn(f"The subset is not balanced: {n} prompts were asked of each, but {', '.join(short)}.")

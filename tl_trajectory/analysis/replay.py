@@ -53,8 +53,8 @@ def doubts_of_sources(n_sources: int) -> list[str]:
 
 def _rows(run: xr.Dataset, ids: Ids, role: str) -> Array:
     refuse_mapping(f"{role}s", ids, "a list of ids")
-    given = [ids] if isinstance(ids, str) else np.atleast_1d(ids.values) if isinstance(ids, xr.DataArray) else ids
-    names = pd.Index([str(id.id if isinstance(id, Prompt) else id) for id in given])
+    listed = [ids] if isinstance(ids, str) else np.atleast_1d(ids.values) if isinstance(ids, xr.DataArray) else ids
+    names = pd.Index([str(id.id if isinstance(id, Prompt) else id) for id in listed])
     require_some(names, role)
     rows: Array = run.indexes["prompt"].get_indexer(names)
     if (bad := (rows < 0) | names.duplicated()).any():
@@ -66,7 +66,8 @@ def pair_up(n_targets: int, n_sources: int, pairing: str, seed: int) -> tuple[Ar
     """Target and source indices of the pairs under ``"first"`` or ``"one_to_one"``."""
     if pairing == "first":
         return np.arange(n_targets), np.zeros(n_targets, int)
-    rng, n = np.random.default_rng(seed), min(n_targets, n_sources)
+    rng = np.random.default_rng(seed)
+    n = min(n_targets, n_sources)
     return np.sort(rng.permutation(n_targets)[:n]), rng.permutation(n_sources)[:n]
 
 
@@ -118,25 +119,28 @@ def replay(
     if parents is not None and sources is not None:
         for role, ids in (("target", targets), ("source", sources)):
             require_independent(parents[_rows(run, ids, role)], f"Each {role} of a replay")
-    given = np.zeros((1, term.shape[1])) if sources is None else term[_rows(run, sources, "source")]
-    doubts = [] if sources is None else doubts_of_sources(1 if pairing == "first" else len(given))
+    source_terms = np.zeros((1, term.shape[1])) if sources is None else term[_rows(run, sources, "source")]
+    doubts = [] if sources is None else doubts_of_sources(1 if pairing == "first" else len(source_terms))
     if sources is not None and pairing != "all":
-        kept, partners = pair_up(len(rows), len(given), pairing, seed)
+        kept, partners = pair_up(len(rows), len(source_terms), pairing, seed)
         rows = rows[kept]
-        given = given[partners]
+        source_terms = source_terms[partners]
     own = term[rows]
-    if pairing == "all" and len(given) > 1:
-        n_pairs = len(own) * len(given)
-        mean, positive = _all_pairs(own[:, -1], given[:, -1])
+    if pairing == "all" and len(source_terms) > 1:
+        n_pairs = len(own) * len(source_terms)
+        mean, positive = _all_pairs(own[:, -1], source_terms[:, -1])
     else:
         own_parents = None if parents is None else parents[rows]
-        shift = given[:, -1] - own[:, -1]
+        shift = source_terms[:, -1] - own[:, -1]
         n_pairs = len(own)
         mean = mean_interval(shift, own_parents)
         positive = share_interval(shift > 0, own_parents)
     margin = run["margin"].values[rows].mean(0)
     variables = with_bounds("mean_shift", (), mean) | with_bounds("positive_share", (), positive)
-    variables |= {"margin": (("layer",), margin), "replayed_margin": (("layer",), margin + given.mean(0) - own.mean(0))}
+    variables |= {
+        "margin": (("layer",), margin),
+        "replayed_margin": (("layer",), margin + source_terms.mean(0) - own.mean(0)),
+    }
     settings = {"component": component, "layers": str(chosen), "pairing": "removal" if sources is None else pairing}
     attrs = provenance("replay", run, seed=seed, method=method, doubts=json.dumps(doubts), **settings)
     return warned(xr.Dataset({"n_pairs": n_pairs, **variables}, {"layer": run["layer"].values}, attrs))

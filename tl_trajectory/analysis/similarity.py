@@ -55,8 +55,8 @@ def similarity(
         seed: For the splits and the test.
 
     Example:
-        >>> found = tlt.similarity(run, by="subject")
-        >>> gap = float(found.gap.sel(metric="update"))
+        >>> similar = tlt.similarity(run, by="subject")
+        >>> gap = float(similar.gap.sel(metric="update"))
     """
     check_count("samples", samples, 8)
     check_count("permutations", permutations)

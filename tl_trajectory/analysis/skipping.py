@@ -24,7 +24,8 @@ def skip_statistics(result: xr.Dataset) -> xr.Dataset:
     repeated = [name for name in (*MASKS, *OF_THE_RUN) if name in result and "prompt" in result[name].dims]
     result = result.assign({name: result[name].isel(prompt=0, drop=True) for name in repeated})
     is_borderline = borderline(result["choice_margin"].values)
-    flipped, shift = result["flipped"].values, result["choice_shift"].values
+    flipped = result["flipped"].values
+    shift = result["choice_shift"].values
     variables = flip_statistics(flipped, shift, is_borderline, ("window",))
     variables |= with_bounds("flip_rank", ("window",), rank_interval(flipped))
     if "kl" in result:  # the first release measured neither
@@ -67,7 +68,8 @@ def _with_slopes(result: xr.Dataset) -> xr.Dataset:
     flipped = result["flipped"].values[:, is_used].astype(float)
     constant = np.ones(len(depth))
     adjustments = {"nothing": [constant], "depth and update size": [constant, depth, np.log(size.clip(1e-30))]}
-    slopes, correlations = [], []
+    slopes = []
+    correlations = []
     for columns in adjustments.values():
         held = np.stack(columns, 1)
         leftover = np.eye(len(held)) - held @ np.linalg.pinv(held)

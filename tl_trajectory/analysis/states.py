@@ -40,7 +40,8 @@ def updates(run: xr.Dataset, center: bool, blocks: range | None = None) -> Itera
     mean over the vocabulary, which centring sets to 0.
     """
     layers = slice(None) if blocks is None else slice(blocks.start - 1, blocks.stop)
-    mean, root_size = run["mean_logit"].values[:, layers], run.attrs["vocabulary_size"] ** 0.5
+    mean = run["mean_logit"].values[:, layers]
+    root_size = run.attrs["vocabulary_size"] ** 0.5
     for rows, state in prompt_chunks(run["state"].isel(layer=layers), 1 << 19):
         update = np.empty((len(state), state.shape[1] - 1, state.shape[2] + 1))
         np.subtract(state[:, 1:], state[:, :-1], out=update[..., :-1], dtype=float)

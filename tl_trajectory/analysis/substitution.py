@@ -136,7 +136,8 @@ def _with_contrasts(result: xr.Dataset, same: _Pairs) -> tuple[xr.Dataset, list[
             np.add.at(matched[target], controls[distance.argmin(1)], 1)
         estimates["wrong_source"] = _against_sources(pairs, live, np.nan_to_num(even))
         estimates["matched_wrong_source"] = _against_sources(pairs, live, matched)
-        wanted, reached = lead[pairs].mean(), np.nansum(matched * lead) / matched.sum()
+        wanted = lead[pairs].mean()
+        reached = np.nansum(matched * lead) / matched.sum()
         if abs(wanted - reached) > LARGEST_MISMATCH * abs(wanted):
             doubts.append(
                 f"The matched controls lead by {reached:.2f} on average, and the sources by {wanted:.2f}. So part of "

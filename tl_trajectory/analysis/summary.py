@@ -96,7 +96,9 @@ def _model_names(results: Sequence[Result]) -> list[str]:
 
 
 def _run_table(runs: dict[Any, xr.Dataset], level: str, by: By, tail: int | None, floor: float) -> pd.DataFrame:
-    rows, notes, by_label = {}, [], {}
+    rows = {}
+    notes = []
+    by_label = {}
     for model, run in runs.items():
         small = run.drop_dims(["axis", "hidden", "head"], errors="ignore")
         groups = Groups.to_pool(run, by)

@@ -14,7 +14,8 @@ class Commands(click.Group):
     """Prints the package's errors and warnings as plain lines."""
 
     def invoke(self, ctx: click.Context) -> Any:
-        usual, shown = warnings.showwarning, set()
+        usual = warnings.showwarning
+        shown = set()
 
         def show(message: Any, category: type[Warning], *args: Any, **kwargs: Any) -> None:
             if not issubclass(category, TrajectoryWarning):

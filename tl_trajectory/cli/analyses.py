@@ -59,10 +59,10 @@ def tokens(result: Path, model: str, top: int, contrast: Any, out: Path | None, 
     names = {str(name): name for name in geometry.coords["group"].values} if "group" in geometry.coords else {}
     contrast = contrast and tuple(names.get(name, name) for name in contrast)
     loaded = tlt.load_model(model, **flags.take(load, flags.LOADING))
-    found = tlt.centroid_tokens(loaded, geometry, top, contrast=contrast)
+    top_tokens = tlt.centroid_tokens(loaded, geometry, top, contrast=contrast)
     if contrast is None and "direction" in geometry:
-        found["permuted_coherence"] = tlt.permutation_control(loaded, geometry).reset_coords(drop=True)
-    save_and_publish(found, out, overwrite)
+        top_tokens["permuted_coherence"] = tlt.permutation_control(loaded, geometry).reset_coords(drop=True)
+    save_and_publish(top_tokens, out, overwrite)
 
 
 @click.command("token-map")

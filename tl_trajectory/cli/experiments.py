@@ -21,12 +21,12 @@ baseline = click.option("--run", type=Path, help="A run of the same prompts; by 
 @click.option("--windows", default="all", show_default=True, help="all, paper, or first blocks such as 0,4,8.")
 @baseline
 @flags.center
-def skip_sweep(windows: str, run: Path | None, **given: Any) -> None:
+def skip_sweep(windows: str, run: Path | None, **flag_values: Any) -> None:
     """Skip windows of blocks, and count flipped choices."""
-    model, prompts, options = flags.work_of(given)
+    model, prompts, options = flags.work_of(flag_values)
     chosen: Any = windows if windows in ("all", "paper") else flags.integers(None, None, windows) or ()
     result = tlt.skip_sweep(
-        model, prompts, windows=chosen, run=tlt.load(run) if run else None, seed=given["seed"], **options
+        model, prompts, windows=chosen, run=tlt.load(run) if run else None, seed=flag_values["seed"], **options
     )
     publish(result, options["out"])
 
@@ -41,12 +41,12 @@ def skip_sweep(windows: str, run: Path | None, **given: Any) -> None:
 )
 @baseline
 @flags.settling
-def substitution_sweep(component: Any, layers: list[int], run: Path | None, **given: Any) -> None:
+def substitution_sweep(component: Any, layers: list[int], run: Path | None, **flag_values: Any) -> None:
     """Patch stable-correct prompts into wrong ones, live and as a replay."""
-    model, prompts, options = flags.work_of(given)
+    model, prompts, options = flags.work_of(flag_values)
     traced = tlt.load(run) if run else None
     result = tlt.substitution_sweep(
-        model, component, layers, prompts=prompts, run=traced, seed=given["seed"], **options
+        model, component, layers, prompts=prompts, run=traced, seed=flag_values["seed"], **options
     )
     publish(result, options["out"])
 
@@ -55,28 +55,28 @@ def substitution_sweep(component: Any, layers: list[int], run: Path | None, **gi
 @flags.running
 @click.option("--span", "spans", multiple=True, help="A span's name; repeat. Or: sentences. By default all spans.")
 @click.option("--method", default="delete", type=click.Choice(["delete", "mask"]), show_default=True)
-def span_effects(spans: tuple[str, ...], **given: Any) -> None:
+def span_effects(spans: tuple[str, ...], **flag_values: Any) -> None:
     """Delete or mask each span, and group the effects by role."""
-    model, prompts, options = flags.work_of(given)
+    model, prompts, options = flags.work_of(flag_values)
     chosen = spans[0] if len(spans) == 1 else spans or None
-    publish(tlt.span_effects(model, prompts, chosen, seed=given["seed"], **options), options["out"])
+    publish(tlt.span_effects(model, prompts, chosen, seed=flag_values["seed"], **options), options["out"])
 
 
 @click.command("order-control")
 @flags.running
 @flags.settling
-def order_control(**given: Any) -> None:
+def order_control(**flag_values: Any) -> None:
     """Rotate the options, and see whether choices and regimes survive."""
-    model, prompts, options = flags.work_of(given)
-    publish(tlt.order_control(model, prompts, seed=given["seed"], **options), options["out"])
+    model, prompts, options = flags.work_of(flag_values)
+    publish(tlt.order_control(model, prompts, seed=flag_values["seed"], **options), options["out"])
 
 
 @click.command("apply-probe")
 @flags.running
 @click.option("--probe", required=True, type=Path, help="From fit-probe.")
-def apply_probe(probe: Path, **given: Any) -> None:
+def apply_probe(probe: Path, **flag_values: Any) -> None:
     """Score prompts with a fitted probe."""
-    model, prompts, options = flags.work_of(given)
+    model, prompts, options = flags.work_of(flag_values)
     publish(tlt.apply_probe(model, tlt.load(probe), prompts, **options), options["out"])
 
 
@@ -119,20 +119,20 @@ def _receivers(ctx: Any, param: Any, texts: tuple[str, ...]) -> Any:
 @click.option("--audit", default=20, show_default=True, help="Exact cells for each prompt, with --method gradient.")
 @click.option("--noise", help="Add noise to this span. Without sources, this is causal tracing.")
 @flags.by
-def patch_sweep(sources: Any, over: Any, noise: str | None, by: tuple[str, ...], **given: Any) -> None:
+def patch_sweep(sources: Any, over: Any, noise: str | None, by: tuple[str, ...], **flag_values: Any) -> None:
     """Patch each cell of a map from a source, and see what restores the answer."""
-    if not (sources or given["paired_with"] or noise):
+    if not (sources or flag_values["paired_with"] or noise):
         raise click.UsageError("Pass --paired-column or --sources.")
-    model, prompts, options = flags.work_of(given)
+    model, prompts, options = flags.work_of(flag_values)
     if sources is None:
-        sources = "paired" if given["paired_with"] else prompts
+        sources = "paired" if flag_values["paired_with"] else prompts
     elif sources not in ("zeros", "mean", "paired"):
-        sources = flags.work_of(given | {"data": sources, "paired_with": None})[1]
+        sources = flags.work_of(flag_values | {"data": sources, "paired_with": None})[1]
     options |= {
         "over": None if over == "layer" else over,
-        "edits": [tlt.Noise(noise, seed=given["seed"])] if noise else [],
+        "edits": [tlt.Noise(noise, seed=flag_values["seed"])] if noise else [],
     }
-    publish(tlt.patch_sweep(model, prompts, sources=sources, seed=given["seed"], **options), options["out"], by)
+    publish(tlt.patch_sweep(model, prompts, sources=sources, seed=flag_values["seed"], **options), options["out"], by)
 
 
 @click.command("trace-tokens")
@@ -140,9 +140,9 @@ def patch_sweep(sources: Any, over: Any, noise: str | None, by: tuple[str, ...],
 @flags.keeping
 @click.option("--span", help="Only the positions of this span.")
 @flags.by
-def trace_tokens(by: tuple[str, ...], **given: Any) -> None:
+def trace_tokens(by: tuple[str, ...], **flag_values: Any) -> None:
     """Trace every position, with the next token as its answer."""
-    model, prompts, options = flags.work_of(given)
+    model, prompts, options = flags.work_of(flag_values)
     publish(tlt.trace_tokens(model, prompts, **options), options["out"], by)
 
 
@@ -155,11 +155,11 @@ def trace_tokens(by: tuple[str, ...], **given: Any) -> None:
 @click.option("--max-new-tokens", type=int, help="The longest chain that the model writes; by default 256.")
 @click.option("--temperature", type=float, help="Sample the chains, with --seed; by default they are greedy.")
 @flags.by
-def trace_steps(reasoning_column: str | None, by: tuple[str, ...], **given: Any) -> None:
+def trace_steps(reasoning_column: str | None, by: tuple[str, ...], **flag_values: Any) -> None:
     """Trace each cut of a chain of thought."""
-    model, prompts, options = flags.work_of(given)
+    model, prompts, options = flags.work_of(flag_values)
     reasoning = _field(prompts, reasoning_column) if reasoning_column else None
-    seed = given["seed"] if "temperature" in options else None
+    seed = flag_values["seed"] if "temperature" in options else None
     publish(tlt.trace_steps(model, prompts, reasoning, seed=seed, **options), options["out"], by)
 
 
@@ -175,16 +175,16 @@ def trace_steps(reasoning_column: str | None, by: tuple[str, ...], **given: Any)
 @flags.stack
 @flags.tokenizing
 @flags.formats
-def fit_lens(model: str, out: Path, overwrite: bool, **given: Any) -> None:
+def fit_lens(model: str, out: Path, overwrite: bool, **flag_values: Any) -> None:
     """Fit a tuned lens, and compare it with the plain one on held-out text."""
     from ..models.tuned import refuse_a_lens_in
 
     guard_folder(out, overwrite)
     refuse_a_lens_in(out, overwrite)
-    seed = given["seed"]
-    texts = flags.prompts_of(given)
-    load = flags.take(given, flags.LOADING)
-    lens = tlt.fit_lens(model, texts, seed=seed, load=load, **flags.take(given, list(given)))
+    seed = flag_values["seed"]
+    texts = flags.prompts_of(flag_values)
+    load = flags.take(flag_values, flags.LOADING)
+    lens = tlt.fit_lens(model, texts, seed=seed, load=load, **flags.take(flag_values, list(flag_values)))
     publish(lens.fit, lens.save(out, overwrite=overwrite))
 
 

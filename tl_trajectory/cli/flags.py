@@ -31,10 +31,10 @@ def integers(ctx: Any, param: Any, text: str | None) -> list[int] | None:
     """``16-19,23`` as integers; as in the papers, a range includes its end."""
     if text is None:
         return None
-    found = [re.fullmatch(r"(-?\d+)|(\d+)-(\d+)", part.strip()) for part in text.split(",")]
-    if not all(part and (part[1] or int(part[2]) <= int(part[3])) for part in found):
+    matches = [re.fullmatch(r"(-?\d+)|(\d+)-(\d+)", part.strip()) for part in text.split(",")]
+    if not all(part and (part[1] or int(part[2]) <= int(part[3])) for part in matches):
         raise click.BadParameter(f"{text!r} is not a list such as 16-19,23.")
-    return [i for p in found if p for i in ([int(p[1])] if p[1] else range(int(p[2]), int(p[3]) + 1))]
+    return [i for p in matches if p for i in ([int(p[1])] if p[1] else range(int(p[2]), int(p[3]) + 1))]
 
 
 def _shard(ctx: Any, param: Any, text: str | None) -> tuple[int, int] | None:
@@ -181,14 +181,14 @@ def prompts_of(flags: Flags) -> "list[tlt.Prompt]":
     """Read the prompts, and remove their flags."""
     data = flags.pop("data")
     instruction = flags.pop("instruction")
-    given = take(flags, READING)
-    given |= {name: given[name][0] for name in ("choices", "options") if len(given.get(name, ())) == 1}
-    given["seed"] = flags.pop("seed")
+    reading = take(flags, READING)
+    reading |= {name: reading[name][0] for name in ("choices", "options") if len(reading.get(name, ())) == 1}
+    reading["seed"] = flags.pop("seed")
     if instruction is not None:
-        given["template"] = tlt.Template(instruction)
+        reading["template"] = tlt.Template(instruction)
     is_sample = data.startswith("sample:")
     prompts = (
-        tlt.sample_prompts(data.removeprefix("sample:"), **given) if is_sample else tlt.read_prompts(data, **given)
+        tlt.sample_prompts(data.removeprefix("sample:"), **reading) if is_sample else tlt.read_prompts(data, **reading)
     )
     return [prompt.compact() for prompt in prompts] if flags.pop("compact") else prompts
 
@@ -197,6 +197,8 @@ def work_of(flags: Flags) -> "tuple[str, list[tlt.Prompt], Flags]":
     """The model's name, the prompts, and the remaining flags as arguments."""
     flags = dict(flags)
     guard_folder(flags["out"], flags["overwrite"])
-    model, prompts, load = flags.pop("model"), prompts_of(flags), take(flags, LOADING)
+    model = flags.pop("model")
+    prompts = prompts_of(flags)
+    load = take(flags, LOADING)
     flags["position"] = flags["position"] and index_or_name(flags["position"])
     return model, prompts, take(flags, list(flags)) | {"load": load}

@@ -40,10 +40,10 @@ def trace(
     delete_span: tuple[str, ...],
     mask_span: tuple[str, ...],
     by: tuple[str, ...],
-    **given: Any,
+    **flag_values: Any,
 ) -> None:
     """Trace prompts through a model; write the run, its summary and its figures."""
-    model, prompts, options = flags.work_of(given)
+    model, prompts, options = flags.work_of(flag_values)
     edits = [*map(tlt.DeleteSpan, delete_span), *map(tlt.MaskSpan, mask_span)]
     edits += [tlt.SkipBlocks(skip_blocks)] if skip_blocks else []
     run = tlt.trace(
@@ -140,9 +140,9 @@ def report(
 @click.command()
 @flags.reading
 @click.option("--show", "n", default=1, show_default=True, help="How many prompts to print.")
-def read(n: int, **given: Any) -> None:
+def read(n: int, **flag_values: Any) -> None:
     """Show how data is read, without running a model."""
-    prompts = flags.prompts_of(given)
+    prompts = flags.prompts_of(flag_values)
     click.echo(f"{len(prompts)} prompts")
     for prompt in prompts[:n]:
         click.echo(f"\nid: {prompt.id}\nanswer: {prompt.answer}\nmetadata: {dict(prompt.meta)}\n{prompt.text}")

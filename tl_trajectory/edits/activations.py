@@ -195,12 +195,14 @@ def as_sources(sources: Sources) -> Prompt | tuple[Prompt, ...] | dict[str, Prom
 
 def source_finder(sources: Sources, ids: Sequence[str], user: str) -> Callable[[Any], Prompt]:
     """From a target's id to its source, once every target is known to have one."""
-    given = as_sources(sources)
-    if isinstance(given, Prompt):
-        return lambda id: given
-    if not isinstance(given, Mapping) and len(given) != len(ids):
-        raise TrajectoryError(f"{user} has {len(given)} sources for {len(ids)} prompts. Give one, or one each.")
-    by_id = given if isinstance(given, Mapping) else dict(zip(ids, given, strict=True))
+    checked_sources = as_sources(sources)
+    if isinstance(checked_sources, Prompt):
+        return lambda id: checked_sources
+    if not isinstance(checked_sources, Mapping) and len(checked_sources) != len(ids):
+        raise TrajectoryError(
+            f"{user} has {len(checked_sources)} sources for {len(ids)} prompts. Give one, or one each."
+        )
+    by_id = checked_sources if isinstance(checked_sources, Mapping) else dict(zip(ids, checked_sources, strict=True))
     if missing := [id for id in ids if id not in by_id] if ids else ["a batch without prompts"]:
         raise TrajectoryError(f"{user} has no source for {listing(missing)}. Map every target's id to one.")
     return by_id.__getitem__
@@ -208,10 +210,10 @@ def source_finder(sources: Sources, ids: Sequence[str], user: str) -> Callable[[
 
 def described_sources(sources: Sources) -> str:
     """Sources, in a few characters that change when they do."""
-    given = as_sources(sources)
-    if isinstance(given, Mapping):
-        return described(given.values(), list(given))
-    return described([given] if isinstance(given, Prompt) else given)
+    checked_sources = as_sources(sources)
+    if isinstance(checked_sources, Mapping):
+        return described(checked_sources.values(), list(checked_sources))
+    return described([checked_sources] if isinstance(checked_sources, Prompt) else checked_sources)
 
 
 @dataclass(frozen=True, repr=False)

@@ -55,10 +55,10 @@ class Edit:
             >>> logits = model.run_with_hooks(tlt.tokenize(model, prompts[0]).ids, fwd_hooks=hooks)
         """
         net = Network(model, stack)
-        given = [] if prompts is None else as_prompts(prompts)
-        encoder = Encoder(net, plain_tokenizer(model), Tokenization(**with_chat(tokenization, given)))
-        scene = Scene(net, wiring_of(net), encoder, [str(prompt.id) for prompt in given])
-        return plain_hooks(repr(self), self.resolve(scene), self._reach(), scene, given, tokens, attention_mask)
+        prompt_list = [] if prompts is None else as_prompts(prompts)
+        encoder = Encoder(net, plain_tokenizer(model), Tokenization(**with_chat(tokenization, prompt_list)))
+        scene = Scene(net, wiring_of(net), encoder, [str(prompt.id) for prompt in prompt_list])
+        return plain_hooks(repr(self), self.resolve(scene), self._reach(), scene, prompt_list, tokens, attention_mask)
 
 
 Edits = Edit | Iterable[Edit]
@@ -66,10 +66,10 @@ Edits = Edit | Iterable[Edit]
 
 def as_edits(edits: Edits) -> tuple[Edit, ...]:
     """One edit or several, as a tuple."""
-    given = tuple(edits) if isinstance(edits, Iterable) else (edits,)
-    if wrong := [edit for edit in given if not isinstance(edit, Edit)]:
+    listed = tuple(edits) if isinstance(edits, Iterable) else (edits,)
+    if wrong := [edit for edit in listed if not isinstance(edit, Edit)]:
         raise TrajectoryError(f"{wrong[0]!r} is no edit. Wrap a hook function of your own as tlt.Hook(name, function).")
-    return given
+    return listed
 
 
 def plan_of(edits: Iterable[Edit], scene: Scene) -> Plan:

@@ -15,7 +15,8 @@ from .jobs import Job
 from .recording import outputs
 from .runner import Runner
 
-N_PROMPTS, N_TOKENS = 8, 256
+N_PROMPTS = 8
+N_TOKENS = 256
 DEVIATIONS = 3.0
 HEADROOM = 1.25  # for the prompts that are not in the sample
 

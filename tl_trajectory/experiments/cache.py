@@ -69,7 +69,7 @@ def from_cache(
         >>> _, cache = model.run_with_cache(ids)
         >>> one = tlt.from_cache(model, cache, prompts[0], tokens=ids)
     """
-    given = as_prompts(prompts)
+    prompt_list = as_prompts(prompts)
     keeping = Keeping.of(keep, vocabulary)
     if "heads" in keeping.entries or keeping.hook_points or options.keys() & {"out", "workers", "shard"}:
         raise TrajectoryError(
@@ -78,12 +78,12 @@ def from_cache(
     offsets: list[int] = []
 
     def align(encoder: Encoder) -> list[Encoded]:
-        rows = encoder.align(given, tokens, attention_mask)
+        rows = encoder.align(prompt_list, tokens, attention_mask)
         offsets.extend(0 if encoder.net.single_step else offset for _, offset in rows)
         return [encoded for encoded, _ in rows]
 
     session = open_session(
-        model, given, Settings.of({**options, "lens": lens, "layout": "plain"}, given), tokenise=align
+        model, prompt_list, Settings.of({**options, "lens": lens, "layout": "plain"}, prompt_list), tokenise=align
     )
     wiring = session.scene.wiring
     width = tokens.shape[-1]
@@ -92,7 +92,7 @@ def from_cache(
     captured = _captured(session, _CacheReader(session.net, cache, columns, width), inner)
     if not (is_finite := captured.stack("output").isfinite()).all():
         row, layer, _ = (~is_finite).nonzero()[0].tolist()
-        raise TrajectoryError(f"{given[row].name} has NaN or infinite activations at layer {layer} of the cache.")
+        raise TrajectoryError(f"{prompt_list[row].name} has NaN or infinite activations at layer {layer} of the cache.")
     if attention_mask is None:
         padding = offsets if session.net.causal else [width - len(encoded.ids) for encoded in session.encoded]
         _require_unseen_padding(session, captured, padding)

@@ -77,20 +77,20 @@ def fit_lens(
     check_count("row_tokens", row_tokens, 2)
     if unused := options.keys() & {"lens", "out", "overwrite", "workers", "shard", "option_tokens"}:
         raise TrajectoryError(f"fit_lens takes no {listing(sorted(unused))}. To store the lens, use its .save(folder).")
-    given = [as_prompts(texts), [] if test is None else as_prompts(test)]
-    settings = Settings.of(options, given[0])
+    prompts_by_use = [as_prompts(texts), [] if test is None else as_prompts(test)]
+    settings = Settings.of(options, prompts_by_use[0])
     model = loaded(model, settings)
     rng = np.random.default_rng(seed)
     rows: list[list[Encoded]] = []
 
     def tokenise(encoder: Encoder) -> list[Encoded]:
-        rows.extend(_rows(encoder, prompts, row_tokens if positions == "all" else None) for prompts in given)
+        rows.extend(_rows(encoder, prompts, row_tokens if positions == "all" else None) for prompts in prompts_by_use)
         return rows[0] + rows[1]
 
     with turn_on(model):
         net = Network(model, settings.stack)
         require_published_weights(net, "fit_lens")
-        session = open_session(net, given[0], settings, tokenise=tokenise)
+        session = open_session(net, prompts_by_use[0], settings, tokenise=tokenise)
         trained, tested = _jobs(net, _split(rows[0], rng) if test is None else rows, positions)
         plain = session.scorer.lens
         moments = Moments(net.n_layers, model.cfg.d_model, plain.unembedding.bias)
@@ -165,7 +165,8 @@ def _chunks(jobs: Sequence[Job], n_tokens: int) -> Iterator[Sequence[Job]]:
         n_read += len(job.reads)
         if n_read >= n_tokens or end == len(jobs):
             yield jobs[start:end]
-            start, n_read = end, 0
+            start = end
+            n_read = 0
 
 
 def _drawn(jobs: Sequence[Job], rng: np.random.Generator) -> list[Job]:

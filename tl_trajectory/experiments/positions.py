@@ -97,12 +97,12 @@ def trace_tokens(
     return run_task(model, settings, build)
 
 
-def _as_ids_or_prompts(given: Any) -> tuple[list[Array], list[Prompt]]:
-    if isinstance(given, Tensor | np.ndarray):
-        given = given.tolist()
-    if isinstance(given, Prompt | str | dict) or hasattr(given, "columns") or not isinstance(given, Iterable):
-        return [], as_prompts(given)
-    items = list(given)
+def _as_ids_or_prompts(inputs: Any) -> tuple[list[Array], list[Prompt]]:
+    if isinstance(inputs, Tensor | np.ndarray):
+        inputs = inputs.tolist()
+    if isinstance(inputs, Prompt | str | dict) or hasattr(inputs, "columns") or not isinstance(inputs, Iterable):
+        return [], as_prompts(inputs)
+    items = list(inputs)
     if not items or isinstance(items[0], Prompt | str):
         return [], as_prompts(items)
     rows = [items] if is_integer(items[0]) else [row.tolist() if hasattr(row, "tolist") else row for row in items]

@@ -115,7 +115,8 @@ def open_session(
     if tokenise is None:
         encoded, left_out = encoder.encode_all([plan.rewrite(prompt) for prompt in prompts])
     else:
-        encoded, left_out = tokenise(encoder), []
+        encoded = tokenise(encoder)
+        left_out = []
     too_long = set(left_out)
     kept = [prompt for prompt in prompts if prompt.id not in too_long]
     for own in encoded:

@@ -219,8 +219,8 @@ def _pairs(n_targets: int, is_control: Array, pairing: str, seed: int) -> Array:
 def _listed(prompts: Prompts) -> list[Prompt]:
     if isinstance(prompts, Mapping) or hasattr(prompts, "columns"):  # listing these would give their keys
         return as_prompts(prompts)
-    given = [prompts] if isinstance(prompts, Prompt | str) else list(prompts)
-    return as_prompts(given) if given else []
+    listed = [prompts] if isinstance(prompts, Prompt | str) else list(prompts)
+    return as_prompts(listed) if listed else []
 
 
 def _kinds(answers: Array, sources: xr.Dataset, is_paired: Array, is_control: Array) -> Array:
@@ -256,15 +256,16 @@ def _frozen_scores(
     tracer: "_Tracer", place: Place, rows: Array, targets: xr.Dataset, sources: xr.Dataset, cells: tuple[Array, ...]
 ) -> Array:
     """Each pair's scores, if the source's outputs took the place of the target's in the last stream alone."""
-    session, stages = tracer.session, tracer.readout.stages
+    session = tracer.session
+    stages = tracer.readout.stages
     assert stages is not None and isinstance(session.scorer, TokenScorer)
     later_scales = np.cumprod(stages.scales[::-1])[::-1][[site.layer for site in place.sites]]
-    own, given = (np.einsum("psd,s->pd", run["outputs"].values, later_scales) for run in (targets, sources))
+    own, of_sources = (np.einsum("psd,s->pd", run["outputs"].values, later_scales) for run in (targets, sources))
     without_own = targets["last_stream"].values - own
     scores = [np.empty((0, session.scorer.width))]
     for first in range(0, len(cells[0]), PAIRS_AT_ONCE):
         target_of, source_of = (index[first : first + PAIRS_AT_ONCE] for index in cells)
-        streams = torch.from_numpy(without_own[target_of] + given[source_of])[:, None]
+        streams = torch.from_numpy(without_own[target_of] + of_sources[source_of])[:, None]
         table = session.scorer.table([session.encoded[row].prompt for row in rows[target_of]])
         features = session.scorer.lens.features(streams, session.net.n_layers - 1)
         scores.append(table.scores(features)[:, 0].cpu().numpy())

@@ -70,22 +70,19 @@ def centroid_tokens(
     result = require(result, "centroid", kind="similarity" if result.attrs.get("kind") == "similarity" else "geometry")
     centroid = result["centroid"] if "group" in result.dims else result["centroid"].expand_dims("group")
     centroid = centroid.drop_sel(layer=0, errors="ignore")
-    vocabulary, names, vectors = (
-        _Vocabulary(model, result, result.attrs["basis"]),
-        list(centroid["group"].values),
-        centroid.values,
-    )
+    vocabulary = _Vocabulary(model, result, result.attrs["basis"])
+    names = list(centroid["group"].values)
+    vectors = centroid.values
     if contrast is not None:
         if isinstance(contrast, str) or len(contrast) != 2:
             raise TrajectoryError(f"contrast={contrast!r} must be two groups.")
         for name in contrast:
             check_choice("contrast", name, names)
-        vectors, names = (
-            vectors[[names.index(contrast[0])]] - vectors[names.index(contrast[1])],
-            ["{} − {}".format(*contrast)],
-        )
+        vectors = vectors[[names.index(contrast[0])]] - vectors[names.index(contrast[1])]
+        names = ["{} − {}".format(*contrast)]
     n = min(n, len(vocabulary.ids))
-    ids, change = np.empty((*vectors.shape[:2], 2, n), int), np.empty((*vectors.shape[:2], 2, n))
+    ids = np.empty((*vectors.shape[:2], 2, n), int)
+    change = np.empty((*vectors.shape[:2], 2, n))
     for group, vector in enumerate(vectors):
         logits = torch.from_numpy(vocabulary.logits(vector))
         for side, largest in enumerate((True, False)):
@@ -93,11 +90,13 @@ def centroid_tokens(
             ids[group, :, side] = vocabulary.ids[places]
     text = objects(vocabulary.tokenizer.decode([id]) for id in ids.ravel().tolist()).reshape(ids.shape)
     still = ~vectors.any(-1)  # a zero update favours no token
-    text[still], ids[still], change[still] = "", -1, np.nan
+    text[still] = ""
+    ids[still] = -1
+    change[still] = np.nan
     dims = ("group", "layer", "side", "rank")
     coords = {"group": objects(names), "layer": centroid["layer"].values, "side": objects(["top", "bottom"])}
-    found = xr.Dataset(coords=coords, attrs=provenance("centroid_tokens", result))
-    return with_variables(found, {"token": (dims, text), "token_id": (dims, ids), "change": (dims, change)})
+    token_table = xr.Dataset(coords=coords, attrs=provenance("centroid_tokens", result))
+    return with_variables(token_table, {"token": (dims, text), "token_id": (dims, ids), "change": (dims, change)})
 
 
 @taking_turns
@@ -109,7 +108,8 @@ def permutation_control(model: ModelOrName, geometry: xr.Dataset, *, seed: int =
     """
     geometry = require(geometry, "direction", kind="geometry")
     vocabulary = _Vocabulary(model, geometry, geometry.attrs["basis"])
-    order, values = np.random.default_rng(seed).permutation(len(vocabulary.ids)), []
+    order = np.random.default_rng(seed).permutation(len(vocabulary.ids))
+    values = []
     for pair in zip(geometry["direction"].values, geometry["centroid"].values, strict=True):
         direction, centroid = vocabulary.logits(np.stack(pair))
         values.append(ratio((direction[:, order] * centroid).sum(-1), np.linalg.norm(centroid, axis=-1)))
@@ -136,17 +136,18 @@ def token_span_map(
         >>> maps = tlt.token_span_map(model, run, " A")
     """
     (run,) = with_states([run], center)
-    vocabulary, groups, n = (
-        _Vocabulary(model, run, run["basis"].values[0]),
-        Groups.to_pool(run, by),
-        run.sizes["prompt"],
-    )
+    vocabulary = _Vocabulary(model, run, run["basis"].values[0])
+    groups = Groups.to_pool(run, by)
+    n = run.sizes["prompt"]
     refuse_mapping("token", token, "one token, or a list in the prompts' order")
-    given = [token] * n if isinstance(token, str | int | np.integer) else list(token)
-    if len(given) != n:
-        raise TrajectoryError(f"There are {len(given)} tokens for {n} prompts. Give one, or one each.")
-    ids = {item: single_token(vocabulary.tokenizer, item, len(vocabulary.unembedding.weight)) for item in set(given)}
-    distinct, which = np.unique([ids[item] for item in given], return_inverse=True)
+    token_by_prompt = [token] * n if isinstance(token, str | int | np.integer) else list(token)
+    if len(token_by_prompt) != n:
+        raise TrajectoryError(f"There are {len(token_by_prompt)} tokens for {n} prompts. Give one, or one each.")
+    ids = {
+        item: single_token(vocabulary.tokenizer, item, len(vocabulary.unembedding.weight))
+        for item in set(token_by_prompt)
+    }
+    distinct, which = np.unique([ids[item] for item in token_by_prompt], return_inverse=True)
     if not np.isin(distinct, vocabulary.ids).all():
         raise TrajectoryError("The token is outside this run's restricted vocabulary.")
     reading = vocabulary.basis.reading(vocabulary.unembedding.rows(torch.from_numpy(distinct))).cpu().numpy()
@@ -156,7 +157,8 @@ def token_span_map(
     for group, rows in enumerate(groups.members()):
         mean[group] = span_slopes(path[rows].mean(0))
         if len(rows) > 1:
-            covariance, layer = np.cov(path[rows].T), np.arange(path.shape[1])
+            covariance = np.cov(path[rows].T)
+            layer = np.arange(path.shape[1])
             spread = covariance.diagonal() + covariance.diagonal()[:, None] - 2 * covariance
             variance[group] = ratio(spread.clip(0), (layer - layer[:, None]).clip(0) ** 2)
     variables = {"span_token_mean": (BY_SPAN, mean), "span_token_variance": (BY_SPAN, variance)}

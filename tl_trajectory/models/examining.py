@@ -87,22 +87,22 @@ class _Examiner:
         outputs: list[Any] = []
         with net.blocks[0].register_forward_hook(lambda module, inputs, output: outputs.append(output)):
             self.seen = _first_pass(net, self.ids, points)
-        self.found: dict[str, dict[int, Site]] = {}
+        self.by_component: dict[str, dict[int, Site]] = {}
         for layer, own in enumerate(by_layer):
             for component, choices in own.items():
                 point = next((point for point in choices if point in self.seen), None)
                 if point is not None:
                     site = _site(net, component, layer, point, self.seen[point])
-                    self.found.setdefault(component, {})[layer] = site
+                    self.by_component.setdefault(component, {})[layer] = site
         self._drop_false_neurons()
-        self.sites = Sites(net.name, net.n_layers, self.found)
+        self.sites = Sites(net.name, net.n_layers, self.by_component)
         self.wiring = Wiring(self.sites, returns_tuple=isinstance(outputs[0], tuple | list))
 
     def _drop_false_neurons(self) -> None:
         """In a mixture of experts, the neurons' hook name stands for the whole output."""
-        for layer, site in list(self.found.get("neurons", {}).items()):
-            if site.shape == self.found["output"][layer].shape:
-                del self.found["neurons"][layer]
+        for layer, site in list(self.by_component.get("neurons", {}).items()):
+            if site.shape == self.by_component["output"][layer].shape:
+                del self.by_component["neurons"][layer]
 
     def values(self, component: str, seen: Seen | None = None) -> Tensor:
         """A component's activations over (layer, position, ...)."""
@@ -120,7 +120,7 @@ class _Examiner:
         wiring.attempt("decomposition", self.parts)
         if wiring.block != "post_norm":
             for component in POST_NORM:
-                self.found.pop(component, None)
+                self.by_component.pop(component, None)
         wiring.attempt("direct attribution", self.linearity, needs=["readout", "decomposition"])
         wiring.attempt("heads", self.head_split, needs=["direct attribution"])
         wiring.attempt("stream edits", lambda: self.take_effect("output"))
@@ -189,7 +189,9 @@ class _Examiner:
         self.wiring.block = "post_norm"
 
     def rename(self, old: str, new: str) -> None:
-        self.found[new] = {layer: site._replace(component=new) for layer, site in self.found.pop(old).items()}
+        self.by_component[new] = {
+            layer: site._replace(component=new) for layer, site in self.by_component.pop(old).items()
+        }
 
     def zeroed(self, site: Site) -> Seen:
         """A pass in which the activation at one site is zero."""
@@ -229,10 +231,10 @@ class _Examiner:
             expect_equal(self.net, projected, self.seen[written.point] * written.scale, otherwise)
         for site in self.sites.of(f"{side}pattern"):
             pattern = self.seen[site.point].float()
-            value = self.seen[self.found[f"{side}value"][site.layer].point].float()
-            z = self.seen[self.found[f"{side}heads"][site.layer].point]
+            value = self.seen[self.by_component[f"{side}value"][site.layer].point].float()
+            z = self.seen[self.by_component[f"{side}heads"][site.layer].point]
             mixed = einsum(pattern, value.repeat_interleave(len(pattern) // value.shape[1], 1), "h q k, k h d -> q h d")
-            if gate := self.found.get("gate", {}).get(site.layer):
+            if gate := self.by_component.get("gate", {}).get(site.layer):
                 mixed = mixed * self.seen[gate.point].reshape(z.shape).sigmoid()
             expect_equal(self.net, mixed.flatten(1), z.flatten(1), "pattern × value is not its heads' output")
 

@@ -89,7 +89,8 @@ def load_model(
     Example:
         >>> gpt2 = tlt.load_model("openai-community/gpt2")
     """
-    name, dtype_name = str(name_or_folder), str(dtype).removeprefix("torch.")
+    name = str(name_or_folder)
+    dtype_name = str(dtype).removeprefix("torch.")
     check_choice("dtype", dtype_name, DTYPES)
     check_flags(trust_remote_code=trust_remote_code)
     require_working_version()
@@ -172,7 +173,8 @@ def _load_hooked(name: str, kwargs: dict[str, Any]) -> Any:
         name = name.removeprefix("openai-community/").removeprefix("distilbert/")
         return lens.HookedTransformer.from_pretrained_no_processing(name, **kwargs)
     # `from_pretrained` refuses folders, though the steps that it takes accept them.
-    tokenizer, hf_model = kwargs.pop("tokenizer", None), kwargs.pop("hf_model", None)
+    tokenizer = kwargs.pop("tokenizer", None)
+    hf_model = kwargs.pop("hf_model", None)
     config = lens.loading.get_pretrained_model_config(name, fold_ln=False, **kwargs)
     model = lens.HookedTransformer(config, tokenizer, move_to_device=False)
     weights = lens.loading.get_pretrained_state_dict(name, config, hf_model, dtype=kwargs["dtype"])

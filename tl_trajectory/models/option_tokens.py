@@ -41,12 +41,15 @@ def token_group(tokenizer: Any, label: str) -> list[int]:
 
 
 def token_groups(
-    tokenizer: Any, prompts: Iterable[Prompt], given: Mapping[str, int | Iterable[int]] | None, vocabulary_size: int
+    tokenizer: Any,
+    prompts: Iterable[Prompt],
+    users_tokens: Mapping[str, int | Iterable[int]] | None,
+    vocabulary_size: int,
 ) -> dict[str, list[int]]:
     """The token group of every option of these prompts, checked to be disjoint within a prompt."""
     examples = {option_words(prompt): prompt for prompt in prompts}
     labels = dict.fromkeys(label for options in examples for label in options)
-    groups = {label: sorted(set(as_integers("option_tokens", ids))) for label, ids in (given or {}).items()}
+    groups = {label: sorted(set(as_integers("option_tokens", ids))) for label, ids in (users_tokens or {}).items()}
     if unused := groups.keys() - labels:
         raise TrajectoryError(f"option_tokens names {listing(sorted(unused))}, but the options are {listing(labels)}.")
     groups = {label: groups[label] if label in groups else token_group(tokenizer, label) for label in labels}

@@ -71,7 +71,8 @@ def plain_tokenizer(model: Any) -> Any:
     if is_tekken(own):  # TransformerLens cannot change what this one adds, and it knows no folder to load again
         return own
     if own not in _tokenizers:
-        origin, plain = origin_of(model), None
+        origin = origin_of(model)
+        plain = None
         if own.name_or_path:
             revision = origin.revision if own.name_or_path == origin.name else None
             try:

@@ -8,7 +8,9 @@ from typing import Any, NamedTuple
 from ..errors import TrajectoryError
 from .hooks import Point, Spliced
 
-INPUT, OUTPUT, EMBEDDING = "hook_resid_pre", "hook_resid_post", "hook_embed"
+INPUT = "hook_resid_pre"
+OUTPUT = "hook_resid_post"
+EMBEDDING = "hook_embed"
 # What writes to the stream, in order, each with the points that it may pass. The first that fires in a block counts.
 BRANCHES = {
     "attention": ("hook_attn_out", "linear_attn.hook_out", "conv.hook_out", "mixer.hook_out"),
@@ -77,23 +79,23 @@ class Sites:
 
     model_name: str
     n_layers: int
-    found: Mapping[str, Mapping[int, Site]]
+    by_component: Mapping[str, Mapping[int, Site]]
 
     def has(self, component: str) -> bool:
         """Whether every block has this component."""
-        return len(self.found.get(component, ())) == self.n_layers
+        return len(self.by_component.get(component, ())) == self.n_layers
 
     def of(self, component: str) -> tuple[Site, ...]:
         """The component's sites, in the blocks that have it."""
-        return tuple(self.found.get(component, {}).values())
+        return tuple(self.by_component.get(component, {}).values())
 
     def at(self, component: str, layer: int) -> Site:
         """One site, which must be there."""
-        if layer not in self.found.get(component, ()):
-            having = list(self.found.get(component, ()))
+        if layer not in self.by_component.get(component, ()):
+            having = list(self.by_component.get(component, ()))
             remedy = f"Only the blocks {having} have." if having else "No block has."
             raise TrajectoryError(f"Block {layer} of {self.model_name} has no site for {component!r}. {remedy}")
-        return self.found[component][layer]
+        return self.by_component[component][layer]
 
     def over(self, component: str, layers: Iterable[int]) -> tuple[Site, ...]:
         """The sites in these blocks, which must be there."""
@@ -107,7 +109,7 @@ class Sites:
                 "model.hook_dict lists them."
             )
         layer = block_of(name, prefix) or 0
-        for sites in self.found.values():
+        for sites in self.by_component.values():
             site = sites.get(layer)
             if site is not None and isinstance(site.point, str) and points[site.point] is points[name]:
                 return site._replace(point=name, scale=1.0)

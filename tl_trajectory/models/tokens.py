@@ -194,21 +194,23 @@ class Encoder:
         anchored = self._split(text[start - 1 :], special=False)
         is_clean = [id for id, _ in anchored[: len(anchor)]] == [id for id, _ in anchor]
         after, shift = (anchored[len(anchor) :], start - 1) if is_clean else (self._split(text[start:], False), start)
-        given: list[Token] = list(zip(fixed.ids, pairwise(fixed.edges), strict=True))
-        return [*before, *given, *((id, span and (span[0] + shift, span[1] + shift)) for id, span in after)]
+        fixed_tokens: list[Token] = list(zip(fixed.ids, pairwise(fixed.edges), strict=True))
+        return [*before, *fixed_tokens, *((id, span and (span[0] + shift, span[1] + shift)) for id, span in after)]
 
     def _split(self, text: str, special: bool) -> list[Token]:
         fast = getattr(self.tokenizer, "is_fast", False)
-        found = self.tokenizer(
+        encoding = self.tokenizer(
             text,
             add_special_tokens=special,
             return_offsets_mapping=fast,
             return_special_tokens_mask=True,
             verbose=False,
         )
-        offsets = found["offset_mapping"] if fast else [(0, 0)] * len(found["input_ids"])
+        offsets = encoding["offset_mapping"] if fast else [(0, 0)] * len(encoding["input_ids"])
         tokens: list[Token] = []
-        for id, added, (start, end) in zip(found["input_ids"], found["special_tokens_mask"], offsets, strict=True):
+        for id, added, (start, end) in zip(
+            encoding["input_ids"], encoding["special_tokens_mask"], offsets, strict=True
+        ):
             # Space before a word belongs to no span in particular, so a token starts at its content.
             if content := text[start:end].lstrip():
                 start = end - len(content)
@@ -332,7 +334,8 @@ class Encoder:
         own = [i for i, (_, span) in enumerate(ours) if span is not None]
         core = ours[own[0] : own[-1] + 1]
         after = ours[own[-1] + 1 :]
-        ids, wanted = row.tolist(), [id for id, _ in core]
+        ids = row.tolist()
+        wanted = [id for id, _ in core]
         at = next((i for i in range(len(ids) - len(core) + 1) if ids[i : i + len(core)] == wanted), None)
         if at is None:
             raise TrajectoryError(
@@ -367,6 +370,7 @@ def _token_spans(prompt: Prompt, tokens: list[Token]) -> dict[str, range]:
     index, starts, ends = zip(*((i, *span) for i, (_, span) in enumerate(tokens) if span), strict=True)
     spans = {}
     for name, (start, end) in prompt.spans.items():
-        first, last = bisect_right(ends, start), bisect_left(starts, end) - 1
+        first = bisect_right(ends, start)
+        last = bisect_left(starts, end) - 1
         spans[name] = range(index[first], index[last] + 1) if first <= last else range(0)
     return spans

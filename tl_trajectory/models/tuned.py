@@ -14,7 +14,9 @@ from ..errors import TrajectoryError
 from ..results.atomic import refuse_existing, write_bytes
 from ..results.files import load, save
 
-CONFIG, PARAMETERS, FIT = "config.json", "params.pt", "fit.nc"
+CONFIG = "config.json"
+PARAMETERS = "params.pt"
+FIT = "fit.nc"
 
 
 @dataclass(frozen=True, eq=False)

@@ -26,8 +26,8 @@ def wide_dtype(device: torch.device) -> torch.dtype:
 def tensors(module: Any, *names: str) -> list[Any]:
     """A module's tensors by name, fetched if they are offloaded; None for those that it lacks."""
     with align_module_device(module):
-        found = [getattr(module, name, None) for name in names]
-        return [tensor.detach() if isinstance(tensor, Tensor) else None for tensor in found]
+        attributes = [getattr(module, name, None) for name in names]
+        return [tensor.detach() if isinstance(tensor, Tensor) else None for tensor in attributes]
 
 
 @dataclass(frozen=True)
@@ -96,7 +96,8 @@ class Unembedding:
         if net.is_bridge:
             weight, bias = tensors(unembed, "weight", "bias")
         else:
-            weight, bias = unembed.W_U.detach().T, unembed.b_U.detach()
+            weight = unembed.W_U.detach().T
+            bias = unembed.b_U.detach()
         device = weight.device
         wide = wide_dtype(device)
         scale = model.adapter.output_logits_scale() if net.is_bridge else 1.0

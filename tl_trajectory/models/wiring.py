@@ -74,16 +74,16 @@ class Wiring:
             self.problems[feature] = f"its check raised {type(error).__name__}: {str(error)[:120]}"
 
 
-def distance(found: Tensor, wanted: Tensor) -> float:
+def distance(actual: Tensor, wanted: Tensor) -> float:
     """The largest error of a vector, relative to its length."""
-    found = found.cpu().double()
+    actual = actual.cpu().double()
     wanted = wanted.cpu().double()
-    return float(((found - wanted).norm(dim=-1) / wanted.norm(dim=-1).clamp(min=1e-12)).max())
+    return float(((actual - wanted).norm(dim=-1) / wanted.norm(dim=-1).clamp(min=1e-12)).max())
 
 
-def expect_equal(net: Network, found: Tensor, wanted: Tensor, otherwise: str) -> None:
+def expect_equal(net: Network, actual: Tensor, wanted: Tensor, otherwise: str) -> None:
     """Fail a check unless two tensors agree to the precision of the model's dtype."""
-    error = distance(found, wanted)
+    error = distance(actual, wanted)
     if not error <= net.tolerance:
         raise CheckFailed(f"{otherwise} (relative error {error:.1e})")
 

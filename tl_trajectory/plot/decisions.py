@@ -61,7 +61,8 @@ def scores(run: xr.Dataset, prompt: str | None = None, *, ax: Axes | None = None
         >>> ax = tlt.plot.scores(run, prompts[0].id)
     """
     run = style.one_prompt(run, prompt, "score")
-    score, ax = run["score"][0].dropna("option"), style.axes(ax)
+    score = run["score"][0].dropna("option")
+    ax = style.axes(ax)
     for i, option in enumerate(score["option"].values):
         is_answer = option == run["answer"].item()
         text = run["choice_text"].sel(option=option).item() if "choice_text" in run else option
@@ -108,7 +109,9 @@ def state_motion(run: xr.Dataset, *, by: By = None, ax: Any = None) -> Any:
         >>> ax = tlt.plot.state_motion(run, by=tlt.regimes(run))
     """
     run = with_margins(run)
-    groups, state, motion = Groups.to_pool(run, by), run["margin"].values[:, :-1], run["drift"].values[:, 1:]
+    groups = Groups.to_pool(run, by)
+    state = run["margin"].values[:, :-1]
+    motion = run["drift"].values[:, 1:]
     drawn, axs, _ = style.panels(ax, len(groups.names), (2.9, 2.4))
     for panel, name, rows in zip(axs, groups.names, groups.members(), strict=True):
         layer = np.tile(run["layer"].values[1:], len(rows))
@@ -183,7 +186,8 @@ def regimes(
         for name, rows in zip(groups.names, groups.members(), strict=True):
             words = [title] * (by is None or len(runs) > 1) + [label(name)] * (by is not None)
             bars.append((f"{', '.join(words)} ({len(rows)})", regime[rows]))
-    ax, left = style.axes(ax, (6.4, 1.1 + 0.3 * len(bars))), np.zeros(len(bars))
+    ax = style.axes(ax, (6.4, 1.1 + 0.3 * len(bars)))
+    left = np.zeros(len(bars))
     for name in regime_names(np.concatenate([regime for _, regime in bars])):
         share = np.array([100 * np.mean(regime == name) for _, regime in bars])
         drawn = ax.barh(range(len(bars)), share, 0.7, left, color=style.NAMED[name], label=label(name))

@@ -61,9 +61,12 @@ def span_map(geometry: xr.Dataset, kind: MapKind = "cosine", *, ax: Any = None) 
     """
     check_choice("kind", kind, MAPS)
     geometry = current(geometry, f"span_{kind}", kind="token_span_map" if kind.startswith("token") else "geometry")
-    parts, values = _groups(geometry), geometry[f"span_{kind}"].values
+    parts = _groups(geometry)
+    values = geometry[f"span_{kind}"].values
     values = values.reshape(len(parts), *values.shape[-2:])
-    places, columns, fields = list(range(len(parts))), None, geometry.attrs["by"]
+    places = list(range(len(parts)))
+    columns = None
+    fields = geometry.attrs["by"]
     if len(fields) == 2 and len(parts) > 1 and all(field in geometry.coords for field in fields):
         row, column = (np.unique(geometry[field].values.astype(str), return_inverse=True)[1] for field in fields)
         row, column = (row, column) if row.max() <= column.max() else (column, row)
@@ -73,7 +76,8 @@ def span_map(geometry: xr.Dataset, kind: MapKind = "cosine", *, ax: Any = None) 
     scale = style.scale_of(values)
     if kind == "mean":
         low, high = (reduce.reduce(values, axis=(1, 2), keepdims=True) for reduce in (np.fmin, np.fmax))
-        values, scale = (values - low) / np.where(high > low, high - low, 1), {"vmin": 0, "vmax": 1}
+        values = (values - low) / np.where(high > low, high - low, 1)
+        scale = {"vmin": 0, "vmax": 1}
     elif kind in ("cosine", "token_mean"):
         scale = style.about_zero(values)
     for place in set(range(len(axs))) - set(places):
@@ -173,7 +177,8 @@ def similarity(result: xr.Dataset, *, ax: Axes | None = None) -> Axes:
     Example:
         >>> ax = tlt.plot.similarity(tlt.similarity(run, by="subject"))
     """
-    result, ax = require(result, kind="similarity"), style.axes(ax, (6.0, 3.3))
+    result = require(result, kind="similarity")
+    ax = style.axes(ax, (6.0, 3.3))
     y = np.arange(result.sizes["metric"])
     for name, shift, color, marker in (("within", -0.12, style.BLUE, "o"), ("between", 0.12, style.ORANGE, "s")):
         x = bounds(result, name)
@@ -253,9 +258,11 @@ def probe(
         >>> ax = tlt.plot.probe(tlt.probe(run, "subject", seeds=[0]))
     """
     check_choice("metric", metric, ("auc", "f1", "precision", "recall"))
-    sweep, ax = require(sweep, kind="probe_sweep"), style.axes(ax)
+    sweep = require(sweep, kind="probe_sweep")
+    ax = style.axes(ax)
     for i, name in enumerate(sweep["features"].values):
-        mean, spread = sweep[metric].values[i], sweep[f"{metric}_std"].values[i]
+        mean = sweep[metric].values[i]
+        spread = sweep[f"{metric}_std"].values[i]
         has_interval = f"{metric}_low" in sweep
         estimate = bounds(sweep, metric)[:, i] if has_interval else np.stack([mean, mean - spread, mean + spread])
         band(ax, sweep["k"], estimate, label=label(name), marker="osD^v"[i % 5], markersize=3.5, **line(name, i))

@@ -55,7 +55,8 @@ def substitution(result: xr.Dataset, *, ax: Axes | None = None) -> Axes:
         >>> live = tlt.substitution_sweep(model, "mlp", [3], targets=prompts[:4], sources=prompts[4:8])
         >>> ax = tlt.plot.substitution(live)
     """
-    result, ax = current(result, kind="substitution_sweep"), style.axes(ax, (6.2, 3.7))
+    result = current(result, kind="substitution_sweep")
+    ax = style.axes(ax, (6.2, 3.7))
     for i, (name, marker) in enumerate((("same_answer", "o"), ("other_answer", "x"), ("control", "^"))):
         if (inside := result["pair"].values == name).any():
             text = f"{label(name)} (r = {result['correlation'].sel(pairs=name).item():.2f})"
@@ -85,7 +86,8 @@ def replay(result: xr.Dataset, *, ax: Axes | None = None, **look: Unpack[Look]) 
     Example:
         >>> ax = tlt.plot.replay(tlt.replay(run, "mlp", [2, 3], targets=run.prompt))
     """
-    result, ax = require(result, kind="replay"), style.axes(ax)
+    result = require(result, kind="replay")
+    ax = style.axes(ax)
     pen = Pen.on(ax, 2, **look)
     ax.plot(result["layer"], result["margin"], **pen("recorded"))
     ax.plot(result["layer"], result["replayed_margin"], **pen("replayed", 1, linestyle="--"))
@@ -103,7 +105,8 @@ def margin_shift(comparison: xr.Dataset, *, ax: Axes | None = None, **look: Unpa
     Example:
         >>> ax = tlt.plot.margin_shift(tlt.compare(run, tlt.trace(model, prompts, edits=tlt.SkipBlocks([1]))))
     """
-    comparison, ax = current(comparison, "mean_margin_shift", kind="comparison"), style.axes(ax)
+    comparison = current(comparison, "mean_margin_shift", kind="comparison")
+    ax = style.axes(ax)
     band(ax, comparison["layer"], bounds(comparison, "mean_margin_shift"), **Pen.on(ax, **look)(None))
     return finish(ax, "Shift of the margin (logits)", zero=True)
 
@@ -117,7 +120,9 @@ def span_effects(result: xr.Dataset, *, ax: Axes | None = None) -> Axes:
     """
     result = current(result, kind="span_effects")
     result = result.sortby("role_mean")
-    roles, estimate, rng = result["role"].values, bounds(result, "role_mean"), np.random.default_rng(0)
+    roles = result["role"].values
+    estimate = bounds(result, "role_mean")
+    rng = np.random.default_rng(0)
     ax = style.axes(ax, (6.4, 1.2 + 0.4 * len(roles)))
     for y, role in enumerate(roles):
         effects = result["effect"].values[result["span_role"].values == role]
@@ -172,7 +177,8 @@ def label_preference(result: xr.Dataset, *, ax: Axes | None = None) -> Axes:
     Example:
         >>> ax = tlt.plot.label_preference(tlt.order_control(model, prompts[:4]))
     """
-    result, ax = current(result, kind="order_control"), style.axes(ax)
+    result = current(result, kind="order_control")
+    ax = style.axes(ax)
     estimate = 100 * bounds(result, "label_preference")
     for i, option in enumerate(result["option"].values):
         band(ax, result["layer"], estimate[..., i], label=literal(option), **line(None, i))

@@ -129,7 +129,8 @@ def _cells(table: pd.DataFrame) -> list[list[str]]:
 def _of_runs(first: xr.Dataset, conditions: dict[Any, xr.Dataset], by: By) -> dict[str, Any]:
     table = summary(conditions or first)
     runs = conditions or {"": first}
-    told, doubted = [], []
+    told = []
+    doubted = []
     for (name, run), (_, row) in zip(runs.items(), table.iterrows(), strict=True):
         own = row.drop([column for column in row.index[row.isna()] if not column.endswith(("_low", "_high", "_layer"))])
         told.append((str(name), findings(run, own)))

@@ -39,16 +39,19 @@ def top_tokens(
         item = groups[0] if item is None and len(groups) == 1 else item
         check_choice("item", item, groups)
         check_choice("side", side, ("top", "bottom"))
-        part, title, name = result.sel(group=item, side=side), str(item), "Change in the centroid (logits)"
-        tokens, values, scale = part["token"].values, part["change"].values, style.about_zero(part["change"])
+        part = result.sel(group=item, side=side)
+        title = str(item)
+        name = "Change in the centroid (logits)"
+        tokens = part["token"].values
+        values = part["change"].values
+        scale = style.about_zero(part["change"])
     else:
         part = style.one_prompt(result, item, "top_token").isel(prompt=0)
-        title, name = part["text"].item(), "Probability"
-        tokens, values, scale = (
-            part["top_token"].values,
-            part["top_probability"].values,
-            {"cmap": "Blues", "vmin": 0, "vmax": 1},
-        )
+        title = part["text"].item()
+        name = "Probability"
+        tokens = part["top_token"].values
+        values = part["top_probability"].values
+        scale = {"cmap": "Blues", "vmin": 0, "vmax": 1}
     ax = style.axes(ax, (1.8 + 1.1 * tokens.shape[1], 1.1 + 0.21 * len(tokens)))
     width, height = style.inches(ax)
     cell = (width - 1.2) / tokens.shape[1]
@@ -113,7 +116,8 @@ def span_text(result: xr.Dataset, prompt: str | None = None, *, ax: Axes | None 
     for y, cells in enumerate(lines):
         x = 0
         for index, group in groupby(cells, lambda cell: owner[cell[0]]):
-            run, color = list(group), colors.to_rgba(effects[index]) if index >= 0 else (1, 1, 1)
+            run = list(group)
+            color = colors.to_rgba(effects[index]) if index >= 0 else (1, 1, 1)
             ax.barh(y, _width(run), 0.92, x, color=color)
             for cell in run:  # one character at a time, so that the text fits its shading in any font
                 ax.text(x, y, cell[1], va="center", family=fonts, fontsize=size, color=ink(color), parse_math=False)

@@ -21,12 +21,15 @@ def span_of(prompt: Prompt, name: str) -> tuple[int, int]:
 
 def _rewrite(prompt: Prompt, texts: Mapping[str, str]) -> tuple[str, dict[str, tuple[int, int]]]:
     """The text and spans after giving some spans new text."""
-    text, spans, done = "", {}, 0
+    text = ""
+    spans = {}
+    done = 0
     for name, (start, end) in sorted(prompt.spans.items(), key=lambda item: item[1]):
         text += prompt.text[done:start]
         if part := texts.get(name, prompt.text[start:end]):
             spans[name] = (len(text), len(text) + len(part))
-        text, done = text + part, end
+        text = text + part
+        done = end
     return text + prompt.text[done:], spans
 
 

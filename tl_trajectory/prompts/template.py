@@ -43,7 +43,8 @@ class Template:
             **{f"option_{label}": label + self.separator + choice + "\n" for label, choice in options.items()},
             "cue": self.cue,
         }
-        spans, start = {}, 0
+        spans = {}
+        start = 0
         for name, part in parts.items():
             if part:
                 spans[name] = (start, start + len(part))

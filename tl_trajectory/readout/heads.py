@@ -20,7 +20,8 @@ from .measures import LAYERS, Decisions, Measure, Tensors, contest_of, final_dir
 from .scorers import TokenScorer
 from .stages import Stages
 
-OUTSIDE, EDITED = "(other)", "(edit)"
+OUTSIDE = "(other)"
+EDITED = "(edit)"
 BY_HEAD = (*LAYERS, "head")
 BY_SPAN = (*BY_HEAD, "span")
 

@@ -109,9 +109,12 @@ class RunFolder:
         """All prompts, or those at `rows`, as one Dataset whose large variables stay on disk."""
         frame = self.frame()
         n = frame.sizes["prompt"]
-        shard_of, row_of = np.full(n, -1), np.zeros(n, int)
+        shard_of = np.full(n, -1)
+        row_of = np.zeros(n, int)
         paths: list[Path] = []
-        layouts, first_release, names = set(), set(), set()
+        layouts = set()
+        first_release = set()
+        names = set()
         small: Variables = {}
         large: Variables = {}
         for shard, content in self.opened_shards():

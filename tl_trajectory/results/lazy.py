@@ -17,14 +17,19 @@ class ShardedArray(xr.backends.BackendArray):
     """Row i is row ``rows[i]`` of the file ``paths[shards[i]]``."""
 
     def __init__(self, name: str, like: Array, paths: Sequence[Path], shards: Array, rows: Array) -> None:
-        self.name, self.paths, self.shards, self.rows = name, [path.resolve() for path in paths], shards, rows
-        self.shape, self.dtype = (len(rows), *like.shape[1:]), like.dtype
+        self.name = name
+        self.paths = [path.resolve() for path in paths]
+        self.shards = shards
+        self.rows = rows
+        self.shape = (len(rows), *like.shape[1:])
+        self.dtype = like.dtype
 
     def __getitem__(self, key: indexing.ExplicitIndexer) -> Any:
         return indexing.explicit_indexing_adapter(key, self.shape, indexing.IndexingSupport.OUTER, self._read)
 
     def _read(self, key: tuple[Any, ...]) -> Array:
-        shards, rows = np.atleast_1d(self.shards[key[0]]), np.atleast_1d(self.rows[key[0]])
+        shards = np.atleast_1d(self.shards[key[0]])
+        rows = np.atleast_1d(self.rows[key[0]])
         rest = [np.arange(size)[part] for size, part in zip(self.shape[1:], key[1:], strict=True)]
         second = np.atleast_1d(rest[0])
         start, stop = (int(second.min()), int(second.max()) + 1) if second.size else (0, 0)  # the layers that are read

@@ -104,7 +104,8 @@ def _write(result: xr.Dataset, target: IO[bytes], sealed: bool) -> None:
         for name, source in result.variables.items():
             dims = tuple(stored[dim] for dim in source.dims)
             if source.dtype.kind in "iuf" and source.dims[:1] == ("prompt",) and source.size:
-                encoding, out = "number", file.create_variable(stored[name], dims, source.dtype)
+                encoding = "number"
+                out = file.create_variable(stored[name], dims, source.dtype)
                 for rows, values in prompt_chunks(xr.DataArray(source)):
                     out[rows] = values
                     shielded.check()

@@ -20,13 +20,13 @@ LATER = frozenset({"sizes", "weights_checksum", "chat_cue", "chat_date", "mixers
 
 @cache
 def _versions() -> str:
-    found = [f"tl_trajectory {__version__}"]
+    versions = [f"tl_trajectory {__version__}"]
     for name in ("transformer-lens", "transformers", "torch", "numpy", "scipy", "scikit-learn", "xarray"):
         try:
-            found.append(f"{name} {metadata.version(name)}")
+            versions.append(f"{name} {metadata.version(name)}")
         except metadata.PackageNotFoundError:
             continue
-    return ", ".join(found)
+    return ", ".join(versions)
 
 
 def provenance(kind: str, source: xr.Dataset | None = None, **settings: Any) -> dict[str, Any]:

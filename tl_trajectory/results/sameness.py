@@ -17,13 +17,16 @@ MEASURED = ("window_rotation", "window_update_size")  # from a run, so that anot
 # A folder may lack these: the first release recorded no setup, and split the blocks of fewer families.
 LATER = (SETUP, "stage", "component", "question_start", *MEASURED)
 # The noise bounds single values. The root mean square of many of them stays well below it.
-LARGEST, TYPICAL, MANY = 1.5, 0.5, 32
+LARGEST = 1.5
+TYPICAL = 0.5
+MANY = 32
 LEAST, ROUNDING = 1e-3, 1e-4  # another processor may differ by this much, or by this share of the values
 
 
 def mismatches(stored: xr.Dataset, wanted: xr.Dataset) -> list[str]:
     """What differs between two descriptions of the same work."""
-    ids, wanted_ids = stored["prompt"].values, wanted["prompt"].values
+    ids = stored["prompt"].values
+    wanted_ids = wanted["prompt"].values
     if not np.array_equal(ids, wanted_ids):
         odd = sorted(set(ids) ^ set(wanted_ids))
         detail = f"in one only: {listing(odd)}" if odd else "in another order"

@@ -70,19 +70,19 @@ def with_variables(result: xr.Dataset, variables: Variables) -> xr.Dataset:
 
 def resolve_layers(layers: Layers, n_layers: int) -> tuple[int, ...]:
     """Sorted, distinct layers from 0; negative ones count from the end."""
-    given = as_integers("layers", layers)
-    if outside := [layer for layer in given if not -n_layers <= layer < n_layers]:
+    indices = as_integers("layers", layers)
+    if outside := [layer for layer in indices if not -n_layers <= layer < n_layers]:
         raise TrajectoryError(f"Layer {listing(outside)} is out of range: the model has layers 0 to {n_layers - 1}.")
-    return tuple(sorted({layer % n_layers for layer in given}))
+    return tuple(sorted({layer % n_layers for layer in indices}))
 
 
 def as_integers(name: str, values: Layers) -> tuple[int, ...]:
     """One integer or several, as a tuple."""
     refuse_mapping(name, values, "one integer or a list of them")
-    given = tuple(values) if isinstance(values, Iterable) else (values,)
-    if not all(map(is_integer, given)):
+    listed = tuple(values) if isinstance(values, Iterable) else (values,)
+    if not all(map(is_integer, listed)):
         raise TrajectoryError(f"{name}={values!r} must be integers, such as range(16, 20).")
-    return tuple(map(int, given))
+    return tuple(map(int, listed))
 
 
 def prompt_chunks(values: xr.DataArray, size: int = 1 << 22) -> Iterator[tuple[slice, Array]]:
@@ -96,7 +96,8 @@ def prompt_chunks(values: xr.DataArray, size: int = 1 << 22) -> Iterator[tuple[s
 
 def metadata_name(name: str, taken: Iterable[str], reserved: frozenset[str] = RESERVED) -> str:
     """The variable that holds a metadata field."""
-    stored, taken = name, set(taken)
+    stored = name
+    taken = set(taken)
     while stored in reserved or (stored != name and stored in taken):
         stored = f"meta_{stored}"
     if stored != name:
@@ -149,7 +150,8 @@ def prompt_frame(
         rank = np.full((len(prompts), len(labels)), -1, np.int16)
         for row, prompt in zip(rank, prompts, strict=True):
             row[[labels[option] for option in labels_of(prompt)]] = range(len(labels_of(prompt)))
-        variables["option_rank"], coords["option"] = (("prompt", "option"), rank), objects(labels)
+        variables["option_rank"] = (("prompt", "option"), rank)
+        coords["option"] = objects(labels)
     return with_variables(xr.Dataset(coords=coords, attrs={**attrs, "metadata": stored}), variables)
 
 

@@ -66,7 +66,8 @@ class Shielded(io.RawIOBase):
         return self.file.seek(offset, whence)
 
     def write(self, buffer: Any) -> int:
-        content, start = memoryview(buffer).cast("B"), self.file.tell()
+        content = memoryview(buffer).cast("B")
+        start = self.file.tell()
         done = 0
         while self.failure is None and done < len(content):
             try:
@@ -79,10 +80,12 @@ class Shielded(io.RawIOBase):
         return len(content)
 
     def readinto(self, buffer: Any) -> int:
-        start, size = self.file.tell(), len(buffer)
+        start = self.file.tell()
+        size = len(buffer)
         content = bytearray(self.file.read(size).ljust(size, b"\0"))
         for offset, held in self.unwritten:
-            low, high = max(start, offset), min(start + size, offset + len(held))
+            low = max(start, offset)
+            high = min(start + size, offset + len(held))
             if low < high:
                 content[low - start : high - start] = held[low - offset : high - offset]
         memoryview(buffer).cast("B")[:] = content

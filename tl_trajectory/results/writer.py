@@ -59,11 +59,14 @@ class Writer:
     """
 
     def __init__(self, folder: RunFolder, part: Part, alone: bool) -> None:
-        self.folder, self.part, self.alone = folder, part, alone
+        self.folder = folder
+        self.part = part
+        self.alone = alone
 
     def start(self, frame: xr.Dataset) -> None:
         """Remove the work that the folder holds, and begin this."""
-        folder, content = self.folder, netcdf.encode(frame)
+        folder = self.folder
+        content = netcdf.encode(frame)
         earlier = Manifest.read(folder.manifest_file)
         result_is_ours = earlier is None or earlier.kind != "run"  # a run is its shards
         if folder.result.exists() and not result_is_ours and frame.attrs["kind"] != "run":

@@ -31,7 +31,8 @@ RANDOM = (
 
 def begin_or_resume(writer: Writer, pool: Pool, overwrite: bool) -> list[Shard]:
     """Start the folder, or make sure that it holds this very work. Return the shards that stay."""
-    folder, frame = writer.folder, pool.outline.frame
+    folder = writer.folder
+    frame = pool.outline.frame
     if overwrite and not writer.alone:
         raise TrajectoryError(f"Another process is writing to {folder.path}, so it is not overwritten.")
     if not folder.is_started() and (folder.shards() or folder.manifest_file.exists()) and not overwrite:
@@ -68,7 +69,10 @@ class _Check:
     """Compares a folder with what a pool computes now."""
 
     def __init__(self, writer: Writer, pool: Pool, remedy: str) -> None:
-        self.writer, self.folder, self.pool, self.remedy = writer, writer.folder, pool, remedy
+        self.writer = writer
+        self.folder = writer.folder
+        self.pool = pool
+        self.remedy = remedy
         self.frame = pool.outline.frame
 
     def _refusal(self, what: str) -> TrajectoryError:

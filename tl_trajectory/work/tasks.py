@@ -47,7 +47,9 @@ class Chunks:
     """Hands out rows in chunks that each take about `SECONDS`, judging by those before."""
 
     def __init__(self, outline: Outline, rows: Array, timed: bool, first_cost: float) -> None:
-        self.rows, self.start, self.timed = rows, 0, timed
+        self.rows = rows
+        self.start = 0
+        self.timed = timed
         self.total_cost = np.r_[0, np.cumsum(outline.cost[rows])]
         self.cost = outline.cost
         self.budget = first_cost if timed else np.inf
@@ -58,7 +60,8 @@ class Chunks:
         if self.start == len(self.rows):
             return None
         end = int(np.searchsorted(self.total_cost, self.total_cost[self.start] + self.budget, "right")) - 1
-        start, self.start = self.start, min(max(end, self.start + 1), self.start + self.most)
+        start = self.start
+        self.start = min(max(end, self.start + 1), self.start + self.most)
         return self.rows[start : self.start]
 
     def took(self, rows: Array, seconds: float) -> None:
@@ -80,7 +83,8 @@ class Local:
     """Computes in this process."""
 
     def __init__(self, task: Task) -> None:
-        self.task, self.outline = task, task.outline
+        self.task = task
+        self.outline = task.outline
 
     def results(self, chunks: Chunks, tick: Tick) -> Iterator[tuple[Array, Variables]]:
         """Each chunk's rows and variables."""

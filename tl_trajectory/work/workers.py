@@ -27,7 +27,8 @@ class Worker:
     """One model and its task. Ray makes it anew if its process dies."""
 
     def __init__(self, setup: Setup, threads: int) -> None:
-        self.setup, self.threads = setup, threads
+        self.setup = setup
+        self.threads = threads
         self.task: Task | None = None
         self.notes: list[str] = []
 
@@ -44,7 +45,8 @@ class Worker:
 
     def compute(self, rows: Array) -> tuple[Variables, float]:
         """A chunk's variables, and the seconds that they took."""
-        task, began = self._task(), time.perf_counter()
+        task = self._task()
+        began = time.perf_counter()
         return task.compute(rows, lambda n: None), time.perf_counter() - began
 
 
@@ -52,11 +54,12 @@ class RayPool:
     """Keeps every worker busy with one chunk."""
 
     def __init__(self, ray: Any, actors: list[Any]) -> None:
-        self.ray, self.actors = ray, actors
+        self.ray = ray
+        self.actors = actors
         self.outline, notes = self._get(actors[0].outline.remote())
         for actor in actors[1:]:
-            if found := mismatches(self.outline.frame, self._get(actor.outline.remote())[0].frame):
-                raise TrajectoryError(f"The workers did not load the same model and prompts: {'; '.join(found)}.")
+            if differences := mismatches(self.outline.frame, self._get(actor.outline.remote())[0].frame):
+                raise TrajectoryError(f"The workers did not load the same model and prompts: {'; '.join(differences)}.")
         for note in notes:
             warn(note)
 
@@ -82,7 +85,8 @@ class RayPool:
             start(actor)
         while running:
             (reference,), _ = self.ray.wait(list(running))
-            (actor, rows), (variables, seconds) = running.pop(reference), self._get(reference)
+            (actor, rows) = running.pop(reference)
+            (variables, seconds) = self._get(reference)
             chunks.took(rows, seconds)
             start(actor)
             tick(len(rows))

@@ -18,7 +18,8 @@ from .grid import Cell, Grid
 from .sources import Pair, Values
 
 # Of the audited cells, these shares have the largest estimates and the largest changes of the activation.
-TOP_SHARE, FARTHEST_SHARE = 0.4, 0.2
+TOP_SHARE = 0.4
+FARTHEST_SHARE = 0.2
 
 
 @dataclass(frozen=True)

@@ -96,7 +96,9 @@ def patch_sweep(
     kind = sources if isinstance(sources, str) and sources in ("zeros", "mean") else "prompts"
     if reference is not None and kind != "mean":
         raise TrajectoryError('reference= is for sources="mean".')
-    given = as_sources(paired_sources(prompts) if isinstance(sources, str) and sources == "paired" else sources)
+    checked_sources = as_sources(
+        paired_sources(prompts) if isinstance(sources, str) and sources == "paired" else sources
+    )
     references = prompts if reference is None else as_prompts(reference)
     circuits = None if receivers is None else as_circuits(receivers)
     if circuits is not None and (component not in SENDERS or method != "exact" or width != 1):
@@ -105,19 +107,29 @@ def patch_sweep(
         warn(
             "position= is where the answer is read, so every position is patched. To patch only some, pass positions=."
         )
-    descriptions = {"zeros": "zeros", "mean": f"mean of {described(references)}", "prompts": described_sources(given)}
+    descriptions = {
+        "zeros": "zeros",
+        "mean": f"mean of {described(references)}",
+        "prompts": described_sources(checked_sources),
+    }
 
     def build(model: Model) -> Task:
         session = open_session(
             model, prompts, settings, edits, needs_rows="patterns are patched" * (component == "pattern")
         )
         grid = Grid.of(session, component, over, positions, layers, width, from_the_end=align == "end")
-        others = references if kind == "mean" else [given] if isinstance(given, Prompt) else given
+        others = (
+            references
+            if kind == "mean"
+            else [checked_sources]
+            if isinstance(checked_sources, Prompt)
+            else checked_sources
+        )
         alignment = _alignment(
             session, align, over, positions, list(others.values() if isinstance(others, dict) else others)
         )
         if kind == "prompts":
-            values: Zeros = Prompted(session, given, alignment)
+            values: Zeros = Prompted(session, checked_sources, alignment)
         else:
             values = Mean(session, references, alignment) if kind == "mean" else Zeros(session)
         _check_pairs(grid, values, component)

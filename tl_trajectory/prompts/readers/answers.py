@@ -19,7 +19,7 @@ class Ambiguous(TrajectoryError):  # noqa: N818
 def bare(answer: Any) -> str:
     """An answer without case, space, brackets or a closing stop."""
     text = str(answer).strip().lower()
-    return found[1] if (found := DECORATED.fullmatch(text)) else text
+    return match[1] if (match := DECORATED.fullmatch(text)) else text
 
 
 def letter_index(answer: Any) -> int | None:
@@ -35,30 +35,33 @@ def readings(answer: str, choices: Sequence[str], labels: Sequence[str] = ()) ->
     matches = matches or [i for i, choice in enumerate(choices) if choice.strip().lower() == answer.strip().lower()]
     own_letters = [label.lower() for label in letters(len(choices))]
     own_labels = [bare(label) for label in labels]
-    found = {
+    index_by_format = {
         "label": own_labels.index(text) if text in own_labels else None,
         "letter": own_letters.index(text) if text in own_letters else None,
         "index0": number,
         "index1": None if number is None else number - 1,
         "text": matches[0] if len(matches) == 1 else None,
     }
-    return {name: index for name, index in found.items() if index is not None and 0 <= index < len(choices)}
+    return {name: index for name, index in index_by_format.items() if index is not None and 0 <= index < len(choices)}
 
 
 def formats_of(all_readings: Sequence[dict[str, int]], source: str) -> tuple[str, ...]:
     """The formats in which a whole column is read, the first that fits a row being used."""
-    counts = {name: sum(name in found for found in all_readings) for name in FORMATS}
-    n_labels = sum("label" in found for found in all_readings)
+    counts = {name: sum(name in index_by_format for index_by_format in all_readings) for name in FORMATS}
+    n_labels = sum("label" in index_by_format for index_by_format in all_readings)
     if 2 * n_labels >= len(all_readings) > 0 and n_labels >= counts["text"]:
         return "label", "letter", "text"
     leaders = [name for name in FORMATS if counts[name] == max(counts.values())]
     if counts["letter"] == len(all_readings) or not any(counts.values()):
         return ("letter",)
     if {"letter", "text"} <= set(leaders) and any(
-        len({found.get("letter"), found.get("text")} - {None}) > 1 for found in all_readings
+        len({index_by_format.get("letter"), index_by_format.get("text")} - {None}) > 1
+        for index_by_format in all_readings
     ):
         raise Ambiguous(f"The answers in {source} could be letters or the options' texts. Pass answer_format=.")
-    if "letter" not in leaders and any(len({found.get(name) for name in leaders}) > 1 for found in all_readings):
+    if "letter" not in leaders and any(
+        len({index_by_format.get(name) for name in leaders}) > 1 for index_by_format in all_readings
+    ):
         meanings = {"index0": "count from 0", "index1": "count from 1", "text": "be the options' texts"}
         raise Ambiguous(
             f"The answers in {source} could {' or '.join(meanings[name] for name in leaders)}. "
@@ -67,7 +70,7 @@ def formats_of(all_readings: Sequence[dict[str, int]], source: str) -> tuple[str
     if leaders[0].startswith("index"):
         # Both a 0 and an n among n options: which rows are the bad ones depends on the format.
         other = "index1" if leaders[0] == "index0" else "index0"
-        if any(other in found and leaders[0] not in found for found in all_readings):
+        if any(other in index_by_format and leaders[0] not in index_by_format for index_by_format in all_readings):
             raise TrajectoryError(
                 f"Some answers in {source} count from 0 and others from 1. "
                 "Pass answer_format='index0' or 'index1' to have the bad rows named."
@@ -76,11 +79,11 @@ def formats_of(all_readings: Sequence[dict[str, int]], source: str) -> tuple[str
     return ("letter", "text") if leaders[0] == "letter" else ("text", "letter")
 
 
-def resolve(answer: str, found: dict[str, int], formats: Sequence[str], n_choices: int) -> int:
+def resolve(answer: str, index_by_format: dict[str, int], formats: Sequence[str], n_choices: int) -> int:
     """One row's answer as an index."""
     for name in formats:
-        if name in found:
-            return found[name]
+        if name in index_by_format:
+            return index_by_format[name]
     if formats[0] == "label":
         raise BadRow(f"its key {answer!r} is none of its labels; if the keys are no labels, pass answer_format=")
     raise BadRow(f"the answer {answer!r} is not exactly one of its {n_choices} options")

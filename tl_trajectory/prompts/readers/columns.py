@@ -55,8 +55,8 @@ class Columns:
     @property
     def option_fields(self) -> list[Field]:
         """The one field that lists the options, or one for each."""
-        given = self.choices or self.options
-        return [] if given is None else [given] if isinstance(given, str) or callable(given) else list(given)
+        named = self.choices or self.options
+        return [] if named is None else [named] if isinstance(named, str) or callable(named) else list(named)
 
     def used(self, names: Collection[str]) -> set[str]:
         """The columns that go into the prompt, and so are no metadata."""
@@ -143,8 +143,8 @@ def _option_columns(plain: Mapping[str, str]) -> list[str] | None:
     """Columns such as A, B, C or option_1, option_2, in order."""
     families: dict[str, dict[int, str]] = {}
     for name, original in plain.items():
-        if (found := OPTION_COLUMN.fullmatch(name)) and (found[1] or found[2].isalpha()):
-            families.setdefault(found[1], {})[int(found[2]) if found[2].isdecimal() else ord(found[2]) - 96] = original
+        if (match := OPTION_COLUMN.fullmatch(name)) and (match[1] or match[2].isalpha()):
+            families.setdefault(match[1], {})[int(match[2]) if match[2].isdecimal() else ord(match[2]) - 96] = original
     for columns in families.values():
         start = 0 if 0 in columns else 1
         n = next(i for i in range(len(columns) + 1) if start + i not in columns)

@@ -17,7 +17,8 @@ Line = tuple[int, Sequence[Any]]
 
 
 def _parse(text: str, delimiter: str, name: str) -> Iterator[Line]:
-    line, limit = 1, csv.field_size_limit(MAX_ROW_CHARACTERS)
+    line = 1
+    limit = csv.field_size_limit(MAX_ROW_CHARACTERS)
     try:
         # A file typed as "a, b, c" has a space after every delimiter; elsewhere a space belongs to its cell.
         first = next((row for row in csv.reader(io.StringIO(text, newline="\n"), delimiter=delimiter) if row), [])
@@ -53,7 +54,8 @@ def _find_delimiter(text: str, usual: str) -> str:
 def split_cells(text: str, name: str, delimiter: str | None, usual: str) -> list[Line]:
     """The records of a delimited file."""
     if declared := re.match(r"sep=(.)\n", text):
-        text, delimiter = text[declared.end() - 1 :], delimiter or declared[1]
+        text = text[declared.end() - 1 :]
+        delimiter = delimiter or declared[1]
     if delimiter is not None and len(delimiter) != 1:
         raise TrajectoryError(f"delimiter={delimiter!r} must be one character.")
     delimiter = delimiter or ("\t" if _is_tab_separated(text) and usual == "\t" else _find_delimiter(text, usual))
@@ -99,7 +101,8 @@ def rows_of(lines: Sequence[Line], name: str, header: bool | None, text_names: C
     body: Sequence[Line]
     start = None if header is False else _find_header(lines, text_names, bool(header))
     if start is not None:
-        names, body = [field_name(cell) if not _is_blank(cell) else "" for cell in lines[start][1]], lines[start + 1 :]
+        names = [field_name(cell) if not _is_blank(cell) else "" for cell in lines[start][1]]
+        body = lines[start + 1 :]
         if twice := [item for item, n in Counter(names).items() if item and n > 1]:
             raise TrajectoryError(f"{name}, line {lines[start][0]}: the column {listing(twice)} occurs twice.")
     else:
@@ -124,7 +127,8 @@ def _find_header(lines: Sequence[Line], text_names: Collection[str], certain: bo
 def _without_header(lines: Sequence[Line], name: str, certain: bool) -> tuple[Sequence[Line], list[str]]:
     """A question, its options and a letter, as in MMLU; or a text and perhaps a label."""
     first, last = Counter((f[0], f[-1]) for f in (_filled(cells) for _, cells in lines)).most_common(1)[0][0]
-    width, margin = last - first + 1, [""] * first
+    width = last - first + 1
+    margin = [""] * first
     titles = next(
         i for i, (_, cells) in enumerate(lines) if width < 3 or len(_filled(cells)) > 2 or i == len(lines) - 1
     )

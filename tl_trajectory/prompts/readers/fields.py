@@ -51,19 +51,19 @@ def _nested(path: str, values: Mapping[str, Any]) -> Any:
     return value
 
 
-def as_list(given: Any) -> list[Any]:
+def as_list(value: Any) -> list[Any]:
     """A list, also one that a CSV cell holds as JSON or as Python prints it."""
-    if isinstance(given, str) and given.strip().startswith("["):
+    if isinstance(value, str) and value.strip().startswith("["):
         try:
-            given = json.loads(given, parse_float=Number.parse)
+            value = json.loads(value, parse_float=Number.parse)
         except (ValueError, RecursionError):
             try:
-                given = ast.literal_eval(given.strip())
+                value = ast.literal_eval(value.strip())
             except (ValueError, SyntaxError, RecursionError, MemoryError):
                 raise BadRow("its options are no valid list") from None
-    if not isinstance(given, list | tuple):
-        raise BadRow(f"its options are {given!r:.60}, which is no list")
-    return list(given)
+    if not isinstance(value, list | tuple):
+        raise BadRow(f"its options are {value!r:.60}, which is no list")
+    return list(value)
 
 
 def is_missing(value: Any) -> bool:

@@ -122,23 +122,23 @@ def _read_choices(item: Item, values: Mapping[str, Any]) -> None:
     if not fields:
         return
     labels: Sequence[Any] = []
-    given = [value_of(own, values) for own in fields] if len(fields) > 1 else value_of(fields[0], values)
-    while len(fields) > 1 and given and is_missing(given[-1]):
-        if isinstance(given.pop(), float):
+    cell = [value_of(own, values) for own in fields] if len(fields) > 1 else value_of(fields[0], values)
+    while len(fields) > 1 and cell and is_missing(cell[-1]):
+        if isinstance(cell.pop(), float):
             item.notes.append("end in an option that is NaN, which pandas also makes of 'None' and 'NA'")
-    if isinstance(given, Mapping):
-        given, labels = _from_mapping(item, given)
-    given = given.tolist() if isinstance(given, np.ndarray) else as_list(given)
-    if given and all(isinstance(choice, Mapping) and "text" in choice for choice in given):
-        labels = [choice.get("label", "") for choice in given]
-        given = [choice["text"] for choice in given]
-    if not 2 <= len(given) <= MAX_OPTIONS:
-        raise BadRow(f"it has {len(given)} option(s), but needs from 2 to {MAX_OPTIONS}")
-    item.choices = [as_text(choice, f"option {number}") for number, choice in enumerate(given, 1)]
+    if isinstance(cell, Mapping):
+        cell, labels = _from_mapping(item, cell)
+    cell = cell.tolist() if isinstance(cell, np.ndarray) else as_list(cell)
+    if cell and all(isinstance(choice, Mapping) and "text" in choice for choice in cell):
+        labels = [choice.get("label", "") for choice in cell]
+        cell = [choice["text"] for choice in cell]
+    if not 2 <= len(cell) <= MAX_OPTIONS:
+        raise BadRow(f"it has {len(cell)} option(s), but needs from 2 to {MAX_OPTIONS}")
+    item.choices = [as_text(choice, f"option {number}") for number, choice in enumerate(cell, 1)]
     if blank := [number for number, choice in enumerate(item.choices, 1) if not choice.strip()]:
         raise BadRow(f"its option {blank[0]} is empty")
-    own_labels = [str(label).strip() for label in labels[: len(given)]]
-    item.labels = own_labels if len(set(own_labels) - {""}) == len(given) else []
+    own_labels = [str(label).strip() for label in labels[: len(cell)]]
+    item.labels = own_labels if len(set(own_labels) - {""}) == len(cell) else []
 
 
 def carry_labels(choices: Sequence[str]) -> bool:
@@ -190,15 +190,17 @@ def require_agreement(item: Item) -> None:
             raise BadRow(f"its answer is {item.answer!r}, but its {name} is {text!r}; choose one with answer=")
 
 
-def _from_mapping(item: Item, given: Mapping[str, Any]) -> tuple[Any, list[Any]]:
+def _from_mapping(item: Item, cell: Mapping[str, Any]) -> tuple[Any, list[Any]]:
     """Options as {text: […], label: […]}, as {option: 0 or 1}, or as {label: option}."""
-    if "text" in given and not isinstance(given["text"], str | int | float):
-        return given["text"], list(given.get("label", ()))
-    if set(given) == {"choices", "labels"}:
-        texts, marks = list(given["choices"]), list(given["labels"])
+    if "text" in cell and not isinstance(cell["text"], str | int | float):
+        return cell["text"], list(cell.get("label", ()))
+    if set(cell) == {"choices", "labels"}:
+        texts = list(cell["choices"])
+        marks = list(cell["labels"])
     else:
-        given = {key: value for key, value in given.items() if value is not None}  # Arrow fills in other rows' keys
-        texts, marks = list(given), list(given.values())
+        cell = {key: value for key, value in cell.items() if value is not None}  # Arrow fills in other rows' keys
+        texts = list(cell)
+        marks = list(cell.values())
     if not all(isinstance(mark, int | float | np.number) and mark in (0, 1) for mark in marks):
         return marks, texts
     if sum(marks) != 1:

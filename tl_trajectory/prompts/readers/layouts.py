@@ -268,5 +268,7 @@ def with_layout(own: Columns, names: Collection[str], rows: Sequence[Row]) -> Co
         published = replace(published, answer_format=None, second_answers=())
     if isinstance(published.answer, str) and published.answer.split(".")[0] not in names:
         published = replace(published, answer=None)
-    given = {item.name: getattr(own, item.name) for item in fields(own) if getattr(own, item.name) != item.default}
-    return replace(replace(published, **given), accounted=names)
+    users_settings = {
+        item.name: getattr(own, item.name) for item in fields(own) if getattr(own, item.name) != item.default
+    }
+    return replace(replace(published, **users_settings), accounted=names)

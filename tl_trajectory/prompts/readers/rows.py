@@ -77,7 +77,8 @@ def row_of(place: str, record: Any) -> Row:
     values = {field_name(name): value for name, value in record.items()}
     if len(values) < len(record):
         return Row(place, {}, "two of its fields have the same name, case aside")
-    size, level = 0, list(values.values())
+    size = 0
+    level = list(values.values())
     for _ in range(MAX_NESTING):
         size += sum(len(value) if isinstance(value, str) else 1 for value in level)
         if size > MAX_ROW_CHARACTERS:

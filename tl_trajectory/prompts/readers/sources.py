@@ -58,8 +58,8 @@ class Opener:
         return [Table("the records", _numbered("record", source), {}, {}, is_stream=not isinstance(source, Collection))]
 
     def _folder(self, folder: Path) -> Iterator[Table]:
-        found = (path for path in sorted(folder.rglob("*")) if path.is_file())
-        files = [path for path in found if not any(NOT_DATA.match(part) for part in path.relative_to(folder).parts)]
+        paths = (path for path in sorted(folder.rglob("*")) if path.is_file())
+        files = [path for path in paths if not any(NOT_DATA.match(part) for part in path.relative_to(folder).parts)]
         data = [path for path in files if _suffix(path) in SUFFIXES]
         if not data:
             raise TrajectoryError(f"{folder} holds no data files. They end in {listing(SUFFIXES)}.")

@@ -52,8 +52,8 @@ class TableReader:
         if columns.choices and columns.finished is None:
             columns = replace(columns, finished=2 * sum(item.lists_its_choices() for item in items) > len(items))
         unread = [item for item in items if item.choices and item.answer and item.index is None]
-        given = columns.answer_format
-        formats = (given,) if given else formats_of([item.readings for item in unread], table.name)
+        stated_format = columns.answer_format
+        formats = (stated_format,) if stated_format else formats_of([item.readings for item in unread], table.name)
         usable = []
         for item in items:
             item.columns = columns
