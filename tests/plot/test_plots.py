@@ -10,6 +10,7 @@ from matplotlib.text import Text
 from oracle import close
 
 import tl_trajectory as tlt
+from tl_trajectory.plot import style
 
 ODD = ["$x^$", "_猫 \\frac", "नमस्ते \U00013000", "a\tb"]
 
@@ -122,3 +123,8 @@ def test_the_users_settings_are_followed(run):
 def test_signed_values_diverge_about_zero(run):
     low, high = tlt.plot.span_map(tlt.aggregate(run), "cosine").images[0].get_clim()
     assert low == -high
+
+
+def test_a_mark_without_its_letter_is_escaped(monkeypatch):
+    monkeypatch.setattr(style, "_fonts", lambda: ([], range(0x10000)))
+    assert style.drawable("##\u0e48 \u0e01\u0e48 e\u0301") == "##\\u0e48 \u0e01\u0e48 e\u0301"

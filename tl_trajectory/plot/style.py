@@ -2,6 +2,7 @@
 
 import functools
 import math
+import unicodedata
 from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec, TypeVar, cast
 
@@ -29,6 +30,7 @@ NAMED = {
     **{"attention": BLUE, "cross_attention": GREEN, "mlp": ORANGE, "switch": GREY, "edit": PINK, "lens": SKY},
 }
 WORDS = {"mlp": "MLP", "mlp_rescale": "MLP rescale", "kl": "KL", "kl_to_last": "KL to last"}
+LAST_LATIN_MARK = "\u036f"
 FALLBACK_FONTS = (
     "Noto Sans CJK JP,Noto Sans Devanagari,Noto Sans Arabic,Noto Sans Thai,Arial Unicode MS,Hiragino Sans,"
     "Apple SD Gothic Neo,Yu Gothic,Malgun Gothic,Microsoft YaHei,Nirmala UI"
@@ -78,7 +80,14 @@ def styled(plot: Callable[P, R]) -> Callable[P, R]:
 def drawable(text: object) -> str:
     """Text with an escape for each character that is invisible or that no font has."""
     covered = _fonts()[1]
-    return "".join(c if c.isprintable() and ord(c) in covered else ascii(c)[1:-1] for c in str(text))
+    shown = ""
+    for character in str(text):
+        # A mark needs a font that has its base too, which fails for word pieces such as "##" and a Thai vowel.
+        is_mark = unicodedata.category(character).startswith("M") and character > LAST_LATIN_MARK
+        is_stranded = is_mark and shown[-1:].isascii()
+        can_draw = character.isprintable() and ord(character) in covered and not is_stranded
+        shown += character if can_draw else ascii(character)[1:-1]
+    return shown
 
 
 def literal(text: object, most: int = 48) -> str:
