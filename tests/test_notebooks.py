@@ -8,9 +8,12 @@ from nbclient import NotebookClient
 
 SMALL = {
     "1_tour": 'MODEL, LIMIT = "distilbert/distilgpt2", 6',
-    "2_shape_of_wisdom": 'MODEL, LIMIT, SPANS = "google/flan-t5-small", 24, 2',
+    "2_shape_of_wisdom": 'MODEL, LIMIT, SPANS, ORDERS = "google/flan-t5-small", 24, 2, 4',
     "3_logit_trajectory": 'MODEL, LIMIT, SEEDS = "distilbert/distilgpt2", 48, [0]',
-    "4_causal_ablations": 'MODEL, LIMIT = "distilbert/distilgpt2", 6',
+    "4_causal_ablations": 'MODEL, LIMIT, CIRCUIT = "distilbert/distilgpt2", 6, {4: [6, 9]}',
+    "5_answers_and_lenses": 'MODEL, LIMIT, TEXTS = "distilbert/distilgpt2", 8, 8',
+    "6_maps_and_steering": 'MODEL, PAIRS = "distilbert/distilgpt2", 3',
+    "7_chains_of_thought": 'MODEL, PUZZLES = "HuggingFaceTB/SmolLM2-135M-Instruct", 2',
 }
 
 
