@@ -45,15 +45,6 @@ def stop(activation: Tensor, hook: Any) -> None:
     raise StopPass
 
 
-def storing(store: dict[Any, Tensor], key: Any) -> Callable[..., None]:
-    """A hook function that keeps the whole activation; copied, since later code may work in place."""
-
-    def keep(activation: Tensor, hook: Any) -> None:
-        store[key] = activation.clone()
-
-    return keep
-
-
 @contextmanager
 def attached(points: dict[str, Any], taps: Sequence[Tap]) -> Iterator[None]:
     """Add hooks, and remove exactly these afterwards; `reset_hooks` would remove the user's too."""
