@@ -23,7 +23,7 @@ def warn(message: str) -> None:
     level = 1
     while frame is not None and frame.f_code.co_filename.startswith(package):
         frame = frame.f_back
-        level = level + 1
+        level += 1
     warnings.warn(message, TrajectoryWarning, stacklevel=level)
 
 

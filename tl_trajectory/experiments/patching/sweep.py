@@ -118,16 +118,15 @@ def patch_sweep(
             model, prompts, settings, edits, needs_rows="patterns are patched" * (component == "pattern")
         )
         grid = Grid.of(session, component, over, positions, layers, width, from_the_end=align == "end")
-        others = (
-            references
-            if kind == "mean"
-            else [checked_sources]
-            if isinstance(checked_sources, Prompt)
-            else checked_sources
-        )
-        alignment = _alignment(
-            session, align, over, positions, list(others.values() if isinstance(others, dict) else others)
-        )
+        if kind == "mean":
+            source_prompts = list(references)
+        elif isinstance(checked_sources, Prompt):
+            source_prompts = [checked_sources]
+        elif isinstance(checked_sources, dict):
+            source_prompts = list(checked_sources.values())
+        else:
+            source_prompts = list(checked_sources)
+        alignment = _alignment(session, align, over, positions, source_prompts)
         if kind == "prompts":
             values: Zeros = Prompted(session, checked_sources, alignment)
         else:
