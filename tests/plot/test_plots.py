@@ -128,3 +128,18 @@ def test_signed_values_diverge_about_zero(run):
 def test_a_mark_without_its_letter_is_escaped(monkeypatch):
     monkeypatch.setattr(style, "_fonts", lambda: ([], range(0x10000)))
     assert style.drawable("##\u0e48 \u0e01\u0e48 e\u0301") == "##\\u0e48 \u0e01\u0e48 e\u0301"
+
+
+def test_an_axis_names_the_unit_of_its_margins(model, run):
+    whole = tlt.trace(model, tlt.sample_prompts(limit=4, score_by="texts"), keep=())
+    runs = {
+        "logits": run,
+        "nats": whole,
+        "nats per character": tlt.margins(whole, normalize="characters"),
+        "standard deviations": tlt.margins(run, calibrate=True),
+    }
+    for unit, scored in runs.items():
+        assert tlt.plot.margins(scored).get_ylabel() == f"Margin ({unit})"
+        assert tlt.plot.contributions(tlt.decompose(scored, "net")).get_ylabel() == f"Term ({unit})"
+        assert tlt.plot.margin_shift(tlt.compare(scored, scored)).get_ylabel() == f"Shift of the margin ({unit})"
+    assert tlt.plot.margins(runs).get_ylabel() == "Margin (units differ)"

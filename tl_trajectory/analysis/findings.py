@@ -10,6 +10,7 @@ import xarray as xr
 from ..errors import TrajectoryError
 from .comparison import compare
 from .decomposition import has_terms, least_biased_terms
+from .margins import margin_unit
 from .parents import parents_of
 from .regimes import regime_names, stability
 from .statistics import mean_interval
@@ -22,9 +23,9 @@ def _share(row: Any, name: str) -> str:
     return f"{row[name]:.0%} [{row[name + '_low']:.0%}, {row[name + '_high']:.0%}]"
 
 
-def _logits(estimate: Any) -> str:
+def _change(estimate: Any, run: xr.Dataset) -> str:
     interval = "" if np.isnan(estimate[1]) else f" [{estimate[1]:+.2f}, {estimate[2]:+.2f}]"
-    return f"{estimate[0]:+.2f}{interval}"
+    return f"{estimate[0]:+.2f}{interval} {margin_unit(run)}"
 
 
 def findings(run: xr.Dataset, row: pd.Series) -> list[str]:
@@ -64,7 +65,7 @@ def _what_moves(run: xr.Dataset) -> list[str]:
             unclear.append(name)
             continue
         peak = terms["layer"].values[(np.sign(mean) * terms.values[..., index].mean(0)).argmax()]
-        clear.append(f"{name} moves it by {_logits(totals[index])} logits, most at layer {peak}")
+        clear.append(f"{name} moves it by {_change(totals[index], run)}, most at layer {peak}")
     sentences = [f"From layer 1 on, for the mean margin: {'; '.join(clear)}."] if clear else []
     return sentences + ([f"No clear total effect is seen for {' or '.join(unclear)}."] if unclear else [])
 
@@ -100,9 +101,9 @@ def contrasts(conditions: dict[Any, xr.Dataset]) -> list[str]:
         with suppress(TrajectoryError):
             change = {key: values.item() for key, values in compare(first, run).items() if not values.ndim}
             sentence = f"From {first_name} to {name}, {_share(change, 'flip_share')} of the choices change"
-            if "mean_final_shift" in change:
+            if "mean_final_shift" in change and margin_unit(first) == margin_unit(run):
                 shift = [change[f"mean_final_shift{end}"] for end in ("", "_low", "_high")]
-                sentence += f", and the final margin moves by {_logits(shift)} logits"
+                sentence += f", and the final margin moves by {_change(shift, run)}"
             sentence += "."
         sentences.append(sentence)
     return sentences

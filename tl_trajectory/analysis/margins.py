@@ -9,7 +9,7 @@ from scipy.special import logsumexp
 from ..errors import TrajectoryError, listing
 from ..prompts.prompt import Prompt
 from ..results.kind import Kind
-from ..results.schema import OPEN_OPTIONS, Array, Variables, answer_place
+from ..results.schema import OPEN_OPTIONS, Array, Result, Variables, answer_place
 from ..results.selection import require
 
 
@@ -75,6 +75,15 @@ class Contest:
         return self.margin(
             score, self.competitor[:, :1] if self.rule == "final" else best(self._others(score), self.rank)
         )
+
+
+def margin_unit(result: Result) -> str:
+    """The unit of a result's margins, and so of their drifts, terms and shifts."""
+    if result.attrs.get("calibrate"):
+        return "standard deviations"
+    if length := result.attrs.get("normalize"):
+        return f"nats per {length.removesuffix('s')}"
+    return "nats" if result.attrs.get("answers") == "whole" else "logits"
 
 
 def answer_places(prompts: Iterable[Prompt]) -> Array:

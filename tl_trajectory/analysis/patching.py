@@ -7,6 +7,7 @@ import xarray as xr
 
 from ..results.kind import Kind, with_intervals
 from ..results.schema import Array, Variables, with_variables
+from .margins import margin_unit
 from .ranking import rank_interval
 from .statistics import mean_interval, ratio, ratio_interval, with_bounds
 
@@ -36,7 +37,8 @@ def patch_statistics(result: xr.Dataset) -> xr.Dataset:
     if not np.isnan(gap).all() and np.isnan(recovery[0][~np.isnan(shift).all(0)]).any():
         doubts.append(
             "Recovery is undefined where the sources' margins do not clearly differ from the prompts': the gap is "
-            f"{np.mean(gap):.2f} logits on average, and its interval holds 0. Read mean_shift, or use other pairs."
+            f"{np.mean(gap):.2f} {margin_unit(result)} on average, and its interval holds 0. "
+            "Read mean_shift, or use other pairs."
         )
     if "exact_shift" in result:
         correlation, error = _audit(shift, result["exact_shift"].transpose("prompt", *dims).values)

@@ -16,7 +16,7 @@ from ..errors import TrajectoryError, check_choice
 from ..results.selection import conditions_of
 from . import style
 from .series import Look, Pen, overlaid, side_by_side
-from .style import MARGIN, band, finish, label, line, literal, styled
+from .style import band, finish, in_margin_units, label, line, literal, styled
 
 
 @overlaid
@@ -50,7 +50,7 @@ def trajectory(
         name = None if "commitment" in ax.get_legend_handles_labels()[1] else "commitment"
         ax.axvline(commitment, color=series["color"], linestyle=":", linewidth=1, label=name)
     ax.set_title(literal(run["prompt"].item()) + (f": {label(regime)}" if is_first else ""))
-    return finish(ax, MARGIN, zero=True)
+    return finish(ax, in_margin_units("Margin", run), zero=True)
 
 
 @side_by_side
@@ -71,7 +71,7 @@ def scores(run: xr.Dataset, prompt: str | None = None, *, ax: Axes | None = None
             run["layer"], score[:, i] - score.mean("option"), label=name, linewidth=1.2 + is_answer, **line(None, i)
         )
     ax.set_title(literal(run["prompt"].item()))
-    return finish(ax, f"Score − mean ({'nats' if run.attrs.get('answers') == 'whole' else 'logits'})", zero=True)
+    return finish(ax, in_margin_units("Score − mean", run), zero=True)
 
 
 @overlaid
@@ -88,7 +88,7 @@ def margins(
     Example:
         >>> ax = tlt.plot.margins(run, by=tlt.regimes(run))
     """
-    names = {"margin": MARGIN, "drift": "Drift (logits)", "boundary": "Boundary distance (logits)"}
+    names = {"margin": "Margin", "drift": "Drift", "boundary": "Boundary distance"}
     check_choice("variable", variable, names)
     run = with_margins(run)
     groups = Groups.to_pool(run, by)
@@ -98,7 +98,7 @@ def margins(
         quartiles = np.quantile(run[variable].values[rows], [0.5, 0.25, 0.75], axis=0)
         band(ax, run["layer"], quartiles, **pen(f"{label(name)} ({len(rows)})", i, name))
     ax.set_title("Median and interquartile range")
-    return finish(ax, names[variable], zero=True)
+    return finish(ax, in_margin_units(names[variable], run), zero=True)
 
 
 @side_by_side
@@ -120,9 +120,8 @@ def state_motion(run: xr.Dataset, *, by: By = None, ax: Any = None) -> Any:
         if panel is not axs[0]:
             panel.sharex(axs[0])
             panel.sharey(axs[0])
-        finish(panel, "Drift (logits)", "Margin before the block (logits)", zero=True).set_title(
-            f"{label(name)} ({len(rows)})"
-        )
+        finish(panel, in_margin_units("Drift", run), in_margin_units("Margin before the block", run), zero=True)
+        panel.set_title(f"{label(name)} ({len(rows)})")
     axs[0].autoscale()
     style.colorbar(points, drawn, axs, "Layer", integer=True)
     return drawn
@@ -154,7 +153,7 @@ def contributions(terms: xr.DataArray, *, by: By = None, ax: Any = None) -> Any:
             panel.axvspan(-0.4, 0.4, color=style.GREY, alpha=0.2, linewidth=0, label="cancels embeddings")
         if p:
             panel.sharey(axs[0])
-        finish(panel, "" if p % columns else "Term (logits)", zero=True, legend=p == columns - 1)
+        finish(panel, "" if p % columns else in_margin_units("Term", terms), zero=True, legend=p == columns - 1)
         panel.set_title(f"{label(name)} ({len(rows)})")
     if method == "step" and (legend := axs[columns - 1].get_legend()):
         legend.set_title("Step terms: biased\nagainst the MLP")

@@ -7,6 +7,7 @@ import xarray as xr
 from matplotlib.colors import to_hex
 
 from ..analysis.decomposition import has_terms, least_biased_terms
+from ..analysis.margins import margin_unit
 from ..analysis.regimes import stability
 from ..errors import TrajectoryError, listing
 from ..results.provenance import differences
@@ -54,7 +55,7 @@ def explorer_data(run: xr.Dataset, conditions: dict[Any, xr.Dataset], effects: x
     if "answer_rank" in run:
         data["rank"] = _numbers(run["answer_rank"].values + 1)
     elif "score" in run:
-        data |= {"scores": _scores(run), "unit": "nats" if "answers" in run.attrs else "logits"}
+        data |= {"scores": _scores(run), "unit": margin_unit(run)}
     if has_terms(run):
         terms = least_biased_terms(run).transpose("prompt", "component", "layer")
         data |= {"components": terms["component"].values.tolist(), "terms": _numbers(terms.values[..., 1:])}

@@ -14,7 +14,7 @@ from ..errors import check_choice
 from ..results.selection import require
 from . import style
 from .series import Look, Pen, overlaid, side_by_side
-from .style import MARGIN, band, bounds, finish, label, line, literal
+from .style import band, bounds, finish, in_margin_units, label, line, literal
 
 
 @overlaid
@@ -76,7 +76,7 @@ def substitution(result: xr.Dataset, *, ax: Axes | None = None) -> Axes:
     ax.axline((0, 0), slope=1, color=style.GREY, linestyle="--", linewidth=1, label="live = replay")
     ax.axvline(0, color=style.BLACK, linewidth=0.6)
     ax.set_title(f"Substituting {label(result.attrs['component'])}")
-    return finish(ax, "Live shift (logits)", "Replayed shift (logits)", zero=True)
+    return finish(ax, in_margin_units("Live shift", result), in_margin_units("Replayed shift", result), zero=True)
 
 
 @overlaid
@@ -95,7 +95,7 @@ def replay(result: xr.Dataset, *, ax: Axes | None = None, **look: Unpack[Look]) 
         f"{'Removing' if result.attrs['pairing'] == 'removal' else 'Substituting'} {label(result.attrs['component'])}"
         f" ({result.attrs.get('method', 'step')} terms)"
     )
-    return finish(ax, f"Mean {MARGIN.lower()}", zero=True)
+    return finish(ax, in_margin_units("Mean margin", result), zero=True)
 
 
 @overlaid
@@ -108,7 +108,7 @@ def margin_shift(comparison: xr.Dataset, *, ax: Axes | None = None, **look: Unpa
     comparison = current(comparison, "mean_margin_shift", kind="comparison")
     ax = style.axes(ax)
     band(ax, comparison["layer"], bounds(comparison, "mean_margin_shift"), **Pen.on(ax, **look)(None))
-    return finish(ax, "Shift of the margin (logits)", zero=True)
+    return finish(ax, in_margin_units("Shift of the margin", comparison), zero=True)
 
 
 @side_by_side
@@ -141,7 +141,7 @@ def span_effects(result: xr.Dataset, *, ax: Axes | None = None) -> Axes:
     )
     ax.axvline(0, color=style.BLACK, linewidth=0.6)
     ax.set_yticks(range(len(roles)), [label(role) for role in roles])
-    return finish(ax, "", "Margin lost by removal (logits)")
+    return finish(ax, "", in_margin_units("Margin lost by removal", result))
 
 
 @side_by_side

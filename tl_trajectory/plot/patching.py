@@ -1,6 +1,6 @@
 """Figures of `patch_sweep`."""
 
-from typing import Literal
+from typing import Literal, get_args
 
 import numpy as np
 import xarray as xr
@@ -12,18 +12,21 @@ from ..analysis.patching import map_dims
 from ..errors import TrajectoryError, check_choice, check_count
 from . import style
 from .series import side_by_side
-from .style import bounds, finish, label, literal
+from .style import bounds, finish, in_margin_units, label, literal
 
 Value = Literal["recovery", "mean_shift"]
-NAMES = {"recovery": "Recovery (1 = the source)", "mean_shift": "Mean shift (logits)"}
 
 
 def _value(sweep: xr.Dataset, value: Value | None) -> str:
-    check_choice("value", value, (None, *NAMES))
+    check_choice("value", value, (None, *get_args(Value)))
     has_recovery = bool(sweep["recovery"].notnull().any())
     if value == "recovery" and not has_recovery:
         raise TrajectoryError("This sweep has no recovery, which needs source prompts whose margins clearly differ.")
     return value or ("recovery" if has_recovery else "mean_shift")
+
+
+def _scale_label(sweep: xr.Dataset, name: str) -> str:
+    return "Recovery (1 = the source)" if name == "recovery" else in_margin_units("Mean shift", sweep)
 
 
 def _title(sweep: xr.Dataset) -> str:
@@ -81,7 +84,7 @@ def patch_map(sweep: xr.Dataset, value: Value | None = None, *, ax: Axes | None 
         notes = ["* varies"] if dims[1] == "position" and any("* " in own for own in labels) else []
         notes += ["· interval holds 0"] if len(rows) else []
         ax.set_xlabel(dims[1].capitalize() + (f"\n{';  '.join(notes)}" if notes else ""))
-    style.colorbar(image, ax, [ax], NAMES[name])
+    style.colorbar(image, ax, [ax], _scale_label(sweep, name))
     return ax
 
 
@@ -113,7 +116,7 @@ def top_cells(sweep: xr.Dataset, n: int = 10, value: Value | None = None, *, ax:
         beside = ax.secondary_yaxis("right", ylabel="Rank (95%)")
         beside.set_yticks(range(len(cells)), ranges)
     ax.set_title(_title(sweep))
-    return finish(ax, joint.join(dims).capitalize(), NAMES[name], legend=False)
+    return finish(ax, joint.join(dims).capitalize(), _scale_label(sweep, name), legend=False)
 
 
 @side_by_side
@@ -136,4 +139,4 @@ def gradient_audit(sweep: xr.Dataset, *, ax: Axes | None = None) -> Axes:
     ax.xaxis.set_major_locator(MaxNLocator(6))
     ax.set_title(f"r = {float(sweep['audit_correlation']):.2f}, error {float(sweep['audit_error']):.0%}")
     style.colorbar(points, ax, [ax], "Layer", integer=True)
-    return finish(ax, "Estimated shift (logits)", "Exact shift (logits)", legend=False)
+    return finish(ax, in_margin_units("Estimated shift", sweep), in_margin_units("Exact shift", sweep), legend=False)

@@ -10,7 +10,7 @@ from ..errors import TrajectoryError, check_choice
 from ..results.selection import require, require_one_setup
 from . import style
 from .series import side_by_side
-from .style import MARGIN, literal
+from .style import in_margin_units, literal
 from .text import ink
 
 MOST_TOKENS = 40
@@ -90,7 +90,7 @@ def steps(run: xr.Dataset, parent: str | None = None, *, ax: Axes | None = None)
         most = 36 if style.inches(ax)[0] > style.NARROW else 12
         pairs = zip(run["step"].values, run["sentence"].values, strict=True)
         labels = [f"{literal(sentence, most) or '(no reasoning)'}  {step}" for step, sentence in pairs]
-        names = ("Sentences read", MARGIN, literal(run["parent"].values[0]))
+        names = ("Sentences read", in_margin_units("Margin", run), literal(run["parent"].values[0]))
     else:
         chains = whole_chains(run)
         if not chains:
@@ -98,7 +98,7 @@ def steps(run: xr.Dataset, parent: str | None = None, *, ax: Axes | None = None)
         nearest = [rows[np.round(SHARES * (len(rows) - 1)).astype(int)] for rows in chains]
         margin = run["margin"].values[nearest].mean(0)
         labels = [f"{share:.0%}" for share in SHARES]
-        names = ("Share of the chain read", f"Mean {MARGIN.lower()}", f"{len(chains)} chains")
+        names = ("Share of the chain read", in_margin_units("Mean margin", run), f"{len(chains)} chains")
     ax = style.axes(ax, (4.8 + 0.06 * max(map(len, labels)), 1.6 + 0.19 * min(len(labels), 40)))
     image = ax.imshow(margin, aspect="auto", interpolation="nearest", **style.about_zero(margin))
     stride = -(-len(labels) // 40)

@@ -85,8 +85,14 @@ def overlaid(plot: Callable[Concatenate[T, P], R]) -> Callable[Concatenate[T | M
     draw: Any = plot
 
     def draw_all(conditions: dict[Any, Any], *args: Any, ax: Any = None, **kwargs: Any) -> Any:
-        for (name, result), color in zip(conditions.items(), condition_colors(list(conditions)), strict=True):
+        colors = condition_colors(list(conditions))
+        y_labels = set()
+        for (name, result), color in zip(conditions.items(), colors, strict=True):
             ax = draw(result, *args, ax=ax, label=str(name), color=color, **kwargs)
+            y_labels.add(np.ravel(ax)[0].get_ylabel())
+        if len(y_labels) > 1:
+            quantity, _, _ = min(y_labels).partition(" (")
+            np.ravel(ax)[0].set_ylabel(f"{quantity} (units differ)")
         return ax
 
     return _taking_conditions(plot, draw_all)

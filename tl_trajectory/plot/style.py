@@ -15,8 +15,9 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 from matplotlib.transforms import offset_copy
 
+from ..analysis.margins import margin_unit
 from ..errors import TrajectoryError
-from ..results.schema import Array
+from ..results.schema import Array, Result
 from ..results.selection import require
 
 # Okabe and Ito's colours, which stay apart under colour blindness.
@@ -39,7 +40,6 @@ DASHES = ("-", "--", ":", "-.")
 DEFAULTS = {"font.size": 9, "axes.titlesize": "medium", "legend.frameon": False, "legend.fontsize": "small"}
 DEFAULTS |= {"axes.spines.top": False, "axes.spines.right": False}
 NARROW = 4.5  # inches, below which a legend no longer fits beside its axes
-MARGIN = "Margin (logits)"
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -100,6 +100,11 @@ def literal(text: object, most: int = 48) -> str:
 def label(name: object) -> str:
     """The name of a group, a component or a metric, for a reader."""
     return literal(WORDS.get(str(name), str(name).replace("_", " ")))
+
+
+def in_margin_units(quantity: str, result: Result) -> str:
+    """The label of an axis that shows margins, or changes of them."""
+    return f"{quantity} ({margin_unit(result)})"
 
 
 def visible(token: str) -> str:

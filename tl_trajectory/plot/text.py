@@ -128,5 +128,5 @@ def span_text(result: xr.Dataset, prompt: str | None = None, *, ax: Axes | None 
         title=f"Answer: {literal(part['answer'].item() or 'unknown')}",
     )
     ax.set_axis_off()
-    style.colorbar(colors, ax, [ax], "Effect (logits)")
+    style.colorbar(colors, ax, [ax], style.in_margin_units("Effect", result))
     return ax
