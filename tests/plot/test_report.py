@@ -202,3 +202,14 @@ def test_the_findings_come_first_and_are_the_runs_numbers(run, tmp_path):
     assert all(text.index(first) < text.index(second) for first, second in pairwise(wanted))
     with pytest.raises(tlt.TrajectoryError, match="exists"):
         tlt.report(run, report.path)
+
+
+def test_a_report_takes_arrays_and_named_results_of_any_kind(model, questions, run):
+    grids = {part: tlt.patch_sweep(model, questions, part, sources="zeros", over=None) for part in ("attention", "mlp")}
+    page = tlt.report(grids).html
+    assert page.count('alt="Patching map"') == 1 and "<td>attention, 0</td>" in page and "<td>mlp, 0</td>" in page
+    page = tlt.report(grids["mlp"], results=tlt.decompose(run, "net")).html
+    assert re.findall("<h2>(.*)</h2>", page) == ["Patch sweep", "Terms"] and 'alt="What moves the margin"' in page
+    for wrong, message in ((grids | {"run": run}, "one kind"), ("run.nc", "Expected a result")):
+        with pytest.raises(tlt.TrajectoryError, match=message):
+            tlt.report(wrong)

@@ -169,5 +169,5 @@ def _caveat(terms: xr.DataArray) -> str:
     return " ".join([BIASED] * (method == "step") + [FIRST_LAYER] * has_first_layer)
 
 
-TERMS = Kind("terms", rows=("layer", "component"), statistics=_mean_terms, caveat=_caveat)
+TERMS = Kind("terms", rows=("layer", "component"), figures=("contributions",), statistics=_mean_terms, caveat=_caveat)
 HEAD_TERMS = Kind("head_terms", rows=("layer", "head"), ranked_by="rank", statistics=_mean_terms)

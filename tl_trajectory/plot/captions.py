@@ -41,6 +41,8 @@ CAPTIONS = {
     ),
     "span_cosine": ("Span map", "The cosine of the mean change of the logits between two layers with that over all."),
     "span_magnitude": ("Span sizes", "The length of the mean change of the logits between two layers, per layer."),
+    "span_token_mean": ("One token", "The mean change of its logit between two layers, per layer."),
+    "span_token_variance": ("Its variance", "How that change varies over the prompts."),
     "span_effects": (
         "Span effects",
         "A span is a named part of a prompt. Its effect is the final margin with it, minus that without it.",

@@ -1,7 +1,7 @@
 """All the figures that a result supports."""
 
 import io
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from importlib import import_module
 from typing import Any
@@ -17,10 +17,11 @@ from ..analysis.geometry import aggregate
 from ..analysis.groups import By, Groups
 from ..analysis.regimes import regimes
 from ..analysis.steps import whole_chains
+from ..results.schema import Result
 from . import decisions, geometry, interventions, patching, rows, text
 
 MOST_PANELS = 16
-Plots = dict[str, Callable[[], Any]]
+Plots = dict[str, partial[Any]]
 
 
 def _of_run(run: xr.Dataset, by: By) -> Plots:
@@ -46,13 +47,22 @@ def _of_run(run: xr.Dataset, by: By) -> Plots:
         plots["heads"] = partial(interventions.heads, run)
     if "top_token" in run:
         plots["first_top_tokens"] = partial(text.top_tokens, first)
-    if "state" in run and run.sizes["prompt"] > 1 and run.sizes["layer"] > 2:
+    if _has_geometry(run):
         plots |= plots_of(aggregate(run, by=by), maps=("cosine",))
     return plots
 
 
-def plots_of_conditions(conditions: dict[Any, xr.Dataset], by: By) -> Plots:
-    """The figures that set runs side by side."""
+def plots_of_conditions(conditions: dict[Any, Any], by: By) -> Plots:
+    """The figures that set results of one kind side by side. `by` splits those of runs."""
+    first, *others = conditions.values()
+    if first.attrs["kind"] == "run":
+        return _of_runs(conditions, by)
+    plots = plots_of(first)
+    shared = set(plots).intersection(*map(plots_of, others))
+    return {name: partial(plot.func, conditions, *plot.args[1:]) for name, plot in plots.items() if name in shared}
+
+
+def _of_runs(conditions: dict[Any, xr.Dataset], by: By) -> Plots:
     runs = conditions.values()
     plots: Plots = {}
     if not any(np.isnan(run["margin"].values).any() for run in runs):
@@ -63,22 +73,26 @@ def plots_of_conditions(conditions: dict[Any, xr.Dataset], by: By) -> Plots:
         plots["contributions"] = partial(decisions.contributions, terms)
     if all(run.attrs.get("rows") == "steps" and whole_chains(run) for run in runs):
         plots["steps"] = partial(rows.steps, conditions)
-    if all("state" in run and run.sizes["prompt"] > 1 and run.sizes["layer"] > 2 for run in runs):
-        plots["baselines"] = partial(
-            geometry.baselines,
-            {name: aggregate(run.drop_vars("kl", errors="ignore"), by=by) for name, run in conditions.items()},
-        )
+    if all(map(_has_geometry, runs)):
+        without_kl = {name: run.drop_vars("kl", errors="ignore") for name, run in conditions.items()}  # not all keep it
+        geometries = {name: aggregate(run, by=by) for name, run in without_kl.items()}
+        plots["baselines"] = partial(geometry.baselines, geometries)
     return plots
 
 
-def plots_of(result: xr.Dataset, maps: tuple[geometry.MapKind, ...] = tuple(geometry.MAPS), by: By = None) -> Plots:
+def _has_geometry(run: xr.Dataset) -> bool:
+    return "state" in run and run.sizes["prompt"] > 1 and run.sizes["layer"] > 2
+
+
+def plots_of(result: Result, maps: tuple[geometry.MapKind, ...] = tuple(geometry.MAPS), by: By = None) -> Plots:
     """By name, a function that draws each figure. `by` splits those of a run."""
     kind = result.attrs["kind"]
+    package = import_module(__package__)
+    plots = {name: partial(getattr(package, name), result) for name in kind_of(result).figures}
+    if isinstance(result, xr.DataArray):
+        return plots
     if kind == "run":
         return _of_run(result, by)
-    plots: Plots = {
-        name: partial(getattr(import_module(__package__), name), result) for name in kind_of(result).figures
-    }
     if "within_by_layer" in result:
         plots["similarity_by_layer"] = partial(geometry.similarity_by_layer, result)
     plots |= {f"span_{name}": partial(geometry.span_map, result, name) for name in maps if f"span_{name}" in result}
@@ -86,7 +100,8 @@ def plots_of(result: xr.Dataset, maps: tuple[geometry.MapKind, ...] = tuple(geom
         row = int(np.nan_to_num(abs(result["effect"].values)).max(1).argmax())
         plots["span_text"] = partial(text.span_text, result, result["prompt"].values[row])
     if kind == "centroid_tokens":
-        plots |= {f"top_tokens_{i}": partial(text.top_tokens, result, g) for i, g in enumerate(result["group"].values)}
+        for number, group in enumerate(result["group"].values):
+            plots[f"top_tokens_{number}"] = partial(text.top_tokens, result, group)
     if "exact_shift" in result:
         plots["gradient_audit"] = partial(patching.gradient_audit, result)
     if kind == "comparison" and "mean_margin_shift" in result:

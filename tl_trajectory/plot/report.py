@@ -3,7 +3,7 @@
 import base64
 import html
 import json
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from importlib import resources
 from pathlib import Path
@@ -13,7 +13,6 @@ import jinja2
 import numpy as np
 import pandas as pd
 import xarray as xr
-from matplotlib.figure import Figure
 from plotly.offline import get_plotlyjs
 
 from ..analysis.catalog import kind_of
@@ -22,13 +21,13 @@ from ..analysis.groups import By
 from ..analysis.regimes import FLOOR, default_tail
 from ..analysis.summary import summary
 from ..analysis.tables import readable
-from ..errors import check_count
+from ..errors import check_count, refuse_mapping
 from ..results.atomic import refuse_existing, write_bytes
-from ..results.schema import FORMAT_VERSION
+from ..results.schema import FORMAT_VERSION, Result
 from ..results.selection import conditions_of, require, with_prompt_dimension
 from .captions import CAPTIONS
 from .explorer import explorer_data, require_own_effects, sampled
-from .gallery import figures, picture, plots_of, plots_of_conditions
+from .gallery import Plots, figures, picture, plots_of, plots_of_conditions
 
 MOST_PROMPTS = 3000
 MOST_ROWS = 15  # of another result's table
@@ -53,11 +52,11 @@ class Report:
 
 
 def report(
-    run: xr.Dataset | Mapping[Any, xr.Dataset],
+    run: Result | Mapping[Any, Result],
     path: str | Path | None = None,
     *,
     effects: xr.Dataset | None = None,
-    results: xr.Dataset | Iterable[xr.Dataset] = (),
+    results: Result | Iterable[Result] = (),
     by: By = None,
     max_prompts: int = MOST_PROMPTS,
     seed: int = 0,
@@ -66,7 +65,7 @@ def report(
     """A page that tells a run's findings, shows its figures, and has an explorer of its prompts. It needs no network.
 
     Args:
-        run: A run, or named conditions such as ``{"plain": a, "hint": b}``. Or any other result, such as a map.
+        run: A run or any other result, such as a map; or named ones of one kind, such as ``{"plain": a, "hint": b}``.
         path: Where to write the page; it is also returned, and shows inline in a notebook.
         effects: From `span_effects` on some or all of the run's prompts.
         results: Further results to show, such as those of `patch_sweep`.
@@ -82,26 +81,25 @@ def report(
     path = None if path is None else Path(path).expanduser()
     if path:
         refuse_existing(path, overwrite)
-    conditions = {name: require(own) for name, own in (conditions_of(run) or {}).items()}
+    refuse_mapping("results", None if isinstance(results, xr.Dataset) else results, "a list of results")
+    further = [results] if isinstance(results, xr.Dataset | xr.DataArray) else list(results)
+    conditions = conditions_of(run) or {}
     first: Any = next(iter(conditions.values()), run)
-    further = [results] if isinstance(results, xr.Dataset) else list(results)
-    values: dict[str, Any] = {"attrs": first.attrs, "version": FORMAT_VERSION}
     if kind_of(first).name == "run" or effects is not None:
         first = require(first)
+        conditions = {name: require(result) for name, result in conditions.items()}
         if effects is not None:
             effects = with_prompt_dimension(require(effects, kind="span_effects"))
             require_own_effects(first, effects)
             further.insert(0, effects)
-        values |= _of_runs(first, conditions, by)
-        shown = sampled(first, max_prompts, seed, np.array([]) if effects is None else effects["prompt"].values)
-        data = json.dumps(explorer_data(shown, conditions, effects), separators=(",", ":"), allow_nan=False)
-        # Users' text is only ever a value: escaped in the page, and JSON that cannot close its element.
-        values |= {"data": data.replace("<", "\\u003c"), "n_shown": shown.sizes["prompt"], "seed": seed}
-        values |= {"plotly": get_plotlyjs(), "js": _asset("js")}
-        values["sections"] = [_section(result, None) for result in further]
+        content = _of_runs(first, conditions, by) | _explorer(first, conditions, effects, max_prompts, seed)
+        sections = []
     else:
-        values["sections"] = [_section(first, by), *(_section(result, None) for result in further)]
-    page = jinja2.Template(_asset("html"), autoescape=True).render(css=_asset("css"), **values)
+        content = {}
+        sections = [_section(first, conditions, by)]
+    sections += [_section(result, {}, None) for result in further]
+    template = jinja2.Template(_asset("html"), autoescape=True)
+    page = template.render(css=_asset("css"), attrs=first.attrs, version=FORMAT_VERSION, sections=sections, **content)
     if path:
         write_bytes(path, page.encode("utf-8", "backslashreplace"))
     return Report(page, path)
@@ -111,11 +109,29 @@ def _asset(suffix: str) -> str:
     return resources.files(__package__).joinpath(f"report.{suffix}").read_text("utf-8")
 
 
-def _pictures(drawn: Iterator[tuple[str, Figure]]) -> list[tuple[str, str, str, float]]:
-    return [
-        (*CAPTIONS[name], base64.b64encode(picture(figure, "png", 130)).decode(), figure.get_figwidth())
-        for name, figure in drawn
-    ]
+def _explorer(
+    run: xr.Dataset, conditions: dict[Any, xr.Dataset], effects: xr.Dataset | None, max_prompts: int, seed: int
+) -> dict[str, object]:
+    with_effects = np.array([]) if effects is None else effects["prompt"].values
+    shown = sampled(run, max_prompts, seed, with_effects)
+    data = json.dumps(explorer_data(shown, conditions, effects), separators=(",", ":"), allow_nan=False)
+    return {
+        "data": data.replace("<", "\\u003c"),  # so that users' text cannot close its element
+        "n_shown": shown.sizes["prompt"],
+        "seed": seed,
+        "plotly": get_plotlyjs(),
+        "js": _asset("js"),
+    }
+
+
+def _pictures(plots: Plots) -> list[tuple[str, str, str, float]]:
+    """The title, caption, content and width of each figure that the report has a caption for."""
+    captioned = {name: plot for name, plot in plots.items() if name in CAPTIONS}
+    pictures = []
+    for name, figure in figures(captioned):
+        content = base64.b64encode(picture(figure, "png", 130)).decode()
+        pictures.append((*CAPTIONS[name], content, figure.get_figwidth()))
+    return pictures
 
 
 def _cells(table: pd.DataFrame) -> list[list[str]]:
@@ -126,15 +142,16 @@ def _cells(table: pd.DataFrame) -> list[list[str]]:
     return [header, *([label, *row] for label, row in zip(labels, text.to_numpy().tolist(), strict=True))]
 
 
-def _of_runs(first: xr.Dataset, conditions: dict[Any, xr.Dataset], by: By) -> dict[str, Any]:
+def _of_runs(first: xr.Dataset, conditions: dict[Any, xr.Dataset], by: By) -> dict[str, object]:
     table = summary(conditions or first)
     runs = conditions or {"": first}
     told = []
     doubted = []
     for (name, run), (_, row) in zip(runs.items(), table.iterrows(), strict=True):
-        own = row.drop([column for column in row.index[row.isna()] if not column.endswith(("_low", "_high", "_layer"))])
-        told.append((str(name), findings(run, own)))
-        doubted += cautions(run, own, str(name))
+        of_other_runs = [column for column in row.index[row.isna()] if not column.endswith(("_low", "_high", "_layer"))]
+        row = row.drop(of_other_runs)
+        told.append((str(name), findings(run, row)))
+        doubted += cautions(run, row, str(name))
     plots = plots_of_conditions(conditions, by) if conditions else plots_of(first, by=by)
     shown = table if by is None else summary(conditions or first, by=by)
     return {
@@ -148,17 +165,19 @@ def _of_runs(first: xr.Dataset, conditions: dict[Any, xr.Dataset], by: By) -> di
         "tails": " or ".join(dict.fromkeys(str(default_tail(run.sizes["layer"])) for run in runs.values())),
         "floor": FLOOR,
         "summary": list(zip(*_cells(shown), strict=True)),
-        "figures": _pictures(figures({name: plot for name, plot in plots.items() if name in CAPTIONS})),
+        "figures": _pictures(plots),
     }
 
 
-def _section(result: xr.Dataset, by: By) -> dict[str, Any]:
-    table = summary(result, by=by)
+def _section(first: Result, conditions: dict[Any, Result], by: By) -> dict[str, object]:
+    """Of one result that is no run, or of named ones."""
+    table = summary(conditions or first, by=by)
+    top_rows = table.groupby(level="condition").head(MOST_ROWS) if conditions else table.head(MOST_ROWS)
     return {
-        "title": kind_of(result).name.replace("_", " ").capitalize(),
-        "attrs": result.attrs,
+        "title": kind_of(first).name.replace("_", " ").capitalize(),
+        "origins": [(str(name), result.attrs) for name, result in (conditions or {"": first}).items()],
         "caveats": table.attrs.get("caveats", ()),
-        "table": _cells(table.head(MOST_ROWS)),
+        "table": _cells(top_rows),
         "n_rows": len(table),
-        "figures": _pictures(figures({name: plot for name, plot in plots_of(result).items() if name in CAPTIONS})),
+        "figures": _pictures(plots_of_conditions(conditions, None) if conditions else plots_of(first)),
     }
