@@ -5,6 +5,7 @@ import shutil
 from itertools import pairwise
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import tl_trajectory as tlt
@@ -213,3 +214,32 @@ def test_a_report_takes_arrays_and_named_results_of_any_kind(model, questions, r
     for wrong, message in ((grids | {"run": run}, "one kind"), ("run.nc", "Expected a result")):
         with pytest.raises(tlt.TrajectoryError, match=message):
             tlt.report(wrong)
+
+
+def test_the_findings_of_a_chain_are_of_its_two_ends(model, questions):
+    steps = tlt.trace_steps(model, questions, ["One. Two."] * 6)
+    steps["correct"] = (steps.step == 2) & (steps.parent != "q0")
+    text = " ".join(tlt.report(steps).html.split())
+    assert re.search(r"right on 0% \[.*?\] of the prompts with no reasoning, and on 83% \[.*?\] with the whole", text)
+
+
+def test_the_findings_tell_where_correct_answers_form():
+    margins = {"early": [-1, 1, 1, 1], "late": [-1, -1, -1, 1], "never": [-1, -1, -1, -1]}
+    rows = [(name, layer, margin, 0, 0) for name, path in margins.items() for layer, margin in enumerate(path)]
+    run = tlt.from_table(pd.DataFrame(rows, columns=["prompt", "layer", "margin", "attention", "mlp"]))
+    text = " ".join(tlt.report(run).html.split())
+    assert "those 3 does so at layer 1," in text and "For the 2 correct ones among them, it is layer 2." in text
+
+
+def test_the_cautions_name_a_skipped_tail_and_the_pull_of_short_choices(model, questions):
+    for block, is_told in ((1, False), (3, True)):
+        skipped = tlt.trace(model, questions, edits=tlt.SkipBlocks([block]), keep=())
+        assert (f"Block {block} of the tail is skipped" in tlt.report(skipped).html) == is_told
+    choices = [["yes", "what is the sum of all"], ["what is the sum of all", "no"], ["yes", "yes"]]
+    whole = tlt.trace(model, [tlt.Prompt.cloze("Which?", pair, 0) for pair in choices], keep=())
+    whole["score"][1, -1] = [0, -1]
+    page = tlt.report(tlt.margins(whole)).html
+    assert (
+        "Of the 2 prompts whose choices differ in length, a shortest one leads in 100% at layer 0, and in 50%" in page
+    )
+    assert "favours short" not in tlt.report(tlt.margins(whole, normalize="tokens")).html

@@ -12,7 +12,7 @@ from ..results.schema import Array, Variables, objects, with_metadata, with_vari
 from ..results.selection import require, require_distinct, require_one_setup, with_setup
 from .margins import Contest, has_target
 from .parents import parents_of
-from .regimes import FLOOR, regime_names, stability
+from .regimes import FLOOR, regime_names, skipped_in_tail, stability
 from .shares import share_interval, shift_of_share
 from .statistics import mean_interval, nanmean, with_bounds
 
@@ -202,7 +202,7 @@ def _margin_of_same_target(before: xr.Dataset, after: xr.Dataset) -> Array:
 
 
 def _warn_of_skipped_tail(run: xr.Dataset, tail: int) -> None:
-    if inside := [layer for layer in json.loads(run.attrs["skipped_layers"]) if layer > run.sizes["layer"] - tail]:
+    if inside := skipped_in_tail(run, tail):
         warn(
             f"Block {listing(inside)} of the tail is skipped. The margin cannot move there, which makes "
             "trajectories look stable."

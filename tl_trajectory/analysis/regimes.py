@@ -1,5 +1,6 @@
 """Whether a trajectory has settled, and on what."""
 
+import json
 from collections.abc import Iterable, Sequence
 from itertools import product
 
@@ -24,6 +25,12 @@ FLOORS = (0.1, 0.3, 0.5, 1.0)
 def default_tail(n_layers: int) -> int:
     """The paper's 8 of 28 layers, scaled down for shallower models."""
     return min(8, max(2, round(8 * n_layers / 28)), n_layers)
+
+
+def skipped_in_tail(run: xr.Dataset, tail: int) -> list[int]:
+    """The skipped blocks across which the tail's margins are compared."""
+    skipped = json.loads(run.attrs.get("skipped_layers", "[]"))
+    return [layer for layer in skipped if layer > run.sizes["layer"] - tail]
 
 
 def regime_labels(correct: Array, tail_flips: Array, tail_boundary: Array, floor: float = FLOOR) -> Array:
