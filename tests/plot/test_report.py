@@ -178,7 +178,10 @@ def test_every_kind_of_result_is_shown(page, kinds):
     assert legend("scores") == ["A. tin foil (answer)", "B. oak bark"] and "whole text" in page.inner_text(
         "#definitions"
     )
+    assert page.locator("#choices li").all_text_contents() == ["A. tin foil (answer)", "B. oak bark"]
     page.goto(kinds["steps"])
+    assert page.locator("#rows button > span").all_text_contents()[1:3] == ["… One.", "… Two."]
+    assert page.inner_text("#count") == "5 of 5 cuts"
     assert np.shape(page.evaluate("document.getElementById('chain').data[0].z")) == (3, 4)
     page.goto(kinds["conditions"])
     assert legend("terms")[-2:] == ["plain", "<skip>"] and "From plain to <skip>" in page.inner_text("#findings")

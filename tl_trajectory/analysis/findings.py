@@ -12,7 +12,7 @@ from ..results.schema import Array
 from .comparison import compare
 from .decomposition import has_terms, least_biased_terms
 from .margins import best, margin_unit
-from .parents import parents_of
+from .parents import parents_of, row_name
 from .regimes import default_tail, regime_names, skipped_in_tail, stability
 from .statistics import mean_interval
 
@@ -31,7 +31,7 @@ def _change(estimate: Array | list[float], run: xr.Dataset) -> str:
 
 def findings(run: xr.Dataset, row: pd.Series) -> list[str]:
     """How well the model does, where its answers form and what moves them. `row` is the run's `summary`."""
-    unit = {"tokens": "positions", "steps": "cuts"}.get(run.attrs.get("rows", ""), "prompts")
+    unit = row_name(run)
     sentences = []
     if "first_accuracy" in row:
         sentences.append(

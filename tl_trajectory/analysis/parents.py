@@ -20,6 +20,11 @@ def parents_of(result: Result) -> Array | None:
     return codes
 
 
+def row_name(run: Result) -> str:
+    """What a reader calls a run's rows."""
+    return {"tokens": "positions", "steps": "cuts"}.get(run.attrs.get("rows", ""), "prompts")
+
+
 def prompt_coords(run: Result) -> dict[str, Any]:
     """The coordinates over `prompt` that an array derived from a run needs."""
     parent = {"parent": ("prompt", run["parent"].values)} if "rows" in run.attrs else {}

@@ -8,6 +8,7 @@ from matplotlib.colors import to_hex
 
 from ..analysis.decomposition import has_terms, least_biased_terms
 from ..analysis.margins import margin_unit
+from ..analysis.parents import row_name
 from ..analysis.regimes import stability
 from ..errors import TrajectoryError, listing
 from ..results.provenance import differences
@@ -44,7 +45,7 @@ def explorer_data(run: xr.Dataset, conditions: dict[Any, xr.Dataset], effects: x
     fields = [name for name in run.attrs["metadata"] if name in run and run[name].dims == ("prompt",)]
     data: dict[str, Any] = {name: _texts(run[name]) for name in ("prompt", "answer", "prediction") if name in run}
     data |= {"fields": [[name, _texts(run[name])] for name in fields], "colors": style.NAMED, "cycle": style.CYCLE}
-    data |= {"layers": run.sizes["layer"], "pieces": _pieces(run, effects)}
+    data |= {"layers": run.sizes["layer"], "pieces": _pieces(run, effects), "rows": row_name(run)}
     if not np.isnan(run["margin"].values).any():
         settled = stability(run)
         data |= {"regime": settled["regime"].values.tolist(), "margin": _numbers(run["margin"].values)}
@@ -55,7 +56,7 @@ def explorer_data(run: xr.Dataset, conditions: dict[Any, xr.Dataset], effects: x
     if "answer_rank" in run:
         data["rank"] = _numbers(run["answer_rank"].values + 1)
     elif "score" in run:
-        data |= {"scores": _scores(run), "unit": margin_unit(run)}
+        data |= {"scores": _scores(run), "unit": margin_unit(run), "has_choices": "choice_text" in run}
     if has_terms(run):
         terms = least_biased_terms(run).transpose("prompt", "component", "layer")
         data |= {"components": terms["component"].values.tolist(), "terms": _numbers(terms.values[..., 1:])}

@@ -27,6 +27,11 @@ Plots = dict[str, partial[Any]]
 def _of_run(run: xr.Dataset, by: By) -> Plots:
     plots: Plots = {}
     first = run.isel(prompt=[0])
+    if run.attrs.get("rows") == "steps" and whole_chains(run):
+        plots["steps"] = partial(rows.steps, run)
+    if run.attrs.get("rows") == "tokens":
+        of_first = np.flatnonzero(run["parent"].values == run["parent"].values[0])
+        plots["first_token_grid"] = partial(rows.token_grid, run.isel(prompt=of_first[-rows.MOST_TOKENS // 2 :]))
     if not np.isnan(run["margin"].values).any():
         groups = Groups.of(run, regimes(run) if by is None else by)
         split = xr.DataArray(groups.names[groups.index], {"prompt": run["prompt"].values}, "prompt")
@@ -38,11 +43,6 @@ def _of_run(run: xr.Dataset, by: By) -> Plots:
             panels = split if len(groups.names) <= MOST_PANELS else None
             plots["contributions"] = partial(decisions.contributions, least_biased_terms(run), by=panels)
         plots["first_trajectory"] = partial(decisions.trajectory, first)
-    if run.attrs.get("rows") == "steps" and whole_chains(run):
-        plots["steps"] = partial(rows.steps, run)
-    if run.attrs.get("rows") == "tokens":
-        of_first = np.flatnonzero(run["parent"].values == run["parent"].values[0])
-        plots["first_token_grid"] = partial(rows.token_grid, run.isel(prompt=of_first[-rows.MOST_TOKENS // 2 :]))
     if "head_term" in run:
         plots["heads"] = partial(interventions.heads, run)
     if "top_token" in run:

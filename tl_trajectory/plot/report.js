@@ -48,7 +48,9 @@ const filters = fields.map(([key, name, values]) => {
     const keeps = (i) => values[i].toLowerCase().includes(input.value.trim().toLowerCase());
     return { key, keeps, get: () => input.value || null, set: (value) => (input.value = value ?? "") };
   }
-  for (const value of ["all", ...distinct]) element("option", value || "(empty)", input);
+  for (const value of ["all", ...distinct]) {
+    element("option", key === "regime" ? words(value) : value || "(empty)", input).value = value;
+  }
   const get = () => distinct[input.selectedIndex - 1] ?? null;
   const set = (value) => (input.selectedIndex = distinct.indexOf(value) + 1);
   return { key, keeps: (i) => input.selectedIndex === 0 || values[i] === get(), get, set };
@@ -75,11 +77,17 @@ function readAddress() {
   if (state.has("prompt")) $("controls").scrollIntoView();
 }
 
+// The cuts of one chain share their question, so each later one shows the last sentence that it has read.
+function rowText(i) {
+  if (data.sentence?.[i]) return `… ${data.sentence[i]}`;
+  return questions[i].trim() || data.scores?.[i][0]?.[0] || "";
+}
+
 function addRows() {
   const shown = $("rows").children.length;
   for (const i of matches.slice(shown, shown + PAGE)) {
     const row = element("button", "", $("rows"));
-    element("span", questions[i].trim().slice(0, 160) || data.scores?.[i][0]?.[0], row);
+    element("span", rowText(i).slice(0, 160), row);
     const notes = data.regime ? [words(data.regime[i]), `margin ${signed(data.margin[i].at(-1))}`] : [];
     if (data.step) notes.unshift(`after ${data.step[i]} sentence(s)`);
     if (hasEffects[i] === "measured") notes.push("span effects");
@@ -95,7 +103,7 @@ function update(wanted) {
   const query = $("search").value.toLowerCase().split(/\s+/);
   matches = all.filter((i) => query.every((word) => haystack[i].includes(word)) && filters.every(({ keeps }) => keeps(i)));
   matches.sort(orders[$("sort").value]);
-  $("count").textContent = `${matches.length} of ${all.length} prompts`;
+  $("count").textContent = `${matches.length} of ${all.length} ${data.rows}`;
   $("rows").replaceChildren();
   $("list").scrollTop = 0;
   addRows();
@@ -138,6 +146,10 @@ function showText(i) {
       span.title = `${name}: ${signed(effect)}`;
     }
   });
+  $("choices").replaceChildren();
+  for (const [name, isAnswer] of data.has_choices ? data.scores[i] : []) {
+    element("li", name + (isAnswer ? " (answer)" : ""), $("choices"));
+  }
   $("opening").hidden = !data.pieces[i][0].length;
   const listed = [...new Set(spans.map(([, name, effect]) => `${name} ${signed(effect)}`))].join(", ");
   $("effects").textContent = listed && `What removing each span costs the margin (blue helped, red hurt): ${listed}`;
@@ -156,10 +168,12 @@ function showScores(i) {
 }
 
 function showTerms(i) {
-  const traces = (data.components ?? []).map((name, c) => (
-    { y: data.terms[i][c], x0: 1, type: "bar", name: words(name), marker: { color: data.colors[name] } }
+  const opacity = data.conditions?.length ? 0.35 : 1; // the conditions' lines have the same colours
+  const traces = (data.components ?? []).map((name, component) => (
+    { y: data.terms[i][component], x0: 1, type: "bar", name: words(name), opacity, marker: { color: data.colors[name] } }
   ));
-  const margins = data.conditions?.length ? data.conditions : data.margin ? [["margin", "#222", data.margin]] : [];
+  const alone = data.margin ? [["margin", "#222", data.margin]] : [];
+  const margins = data.conditions?.length ? data.conditions : alone;
   for (const [name, color, margin] of margins) {
     traces.push({ y: margin[i], mode: "lines+markers", name: plain(shortened(name, 22)), line: { color } });
   }
