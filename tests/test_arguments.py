@@ -18,6 +18,7 @@ CALLS = {
     "chat='false' must be True or False": lambda model, some: tlt.trace(model, some, chat="false"),
     "overwrite='no' must be True or False": lambda model, some: tlt.trace(model, some, overwrite="no"),
     "center='no' must be True or False": lambda model, some: tlt.aggregate(tlt.trace(model, some), center="no"),
+    "sources='zero' is not known": lambda model, some: tlt.patch_sweep(model, some, "mlp", sources="zero", align="end"),
     "lens='bogus' is not known": lambda model, some: tlt.tokenize(model, some, lens="bogus"),
 }
 

@@ -29,6 +29,7 @@ from .paths import Paths, Receivers, as_circuits
 from .sources import ABSENT, Mean, Prompted, Zeros
 
 SENDERS = ("attention", "cross_attention", "mlp")
+NAMED_SOURCES = ("zeros", "mean", "paired")
 
 
 def patch_sweep(
@@ -87,6 +88,7 @@ def patch_sweep(
         1.0
     """
     _check_choices(component, over, method, align, width, audit)
+    _refuse_misspelt(sources)
     prompts = as_prompts(prompts)
     require_options(prompts, "patch_sweep")
     edits = as_edits(edits)
@@ -167,6 +169,16 @@ def _check_choices(component: str, over: str | None, method: str, align: str | N
     check_count("audit", audit, 5)
     if over == "head" and component not in WITH_HEADS:
         raise TrajectoryError(f"Only attention has heads, but the component is {component!r}. Pass another over=.")
+
+
+def _refuse_misspelt(sources: object) -> None:
+    """Any other string is the text of a source, so a slip such as "zero" would be patched in without a word."""
+    if not isinstance(sources, str) or sources in NAMED_SOURCES or len(sources.split()) != 1:
+        return
+    raise TrajectoryError(
+        f"sources={sources!r} is not known. Use one of {listing(map(repr, NAMED_SOURCES))}. "
+        f"For a source with that text, pass tlt.Prompt({sources!r})."
+    )
 
 
 def _alignment(
