@@ -11,6 +11,7 @@ from oracle import close
 
 import tl_trajectory as tlt
 from tl_trajectory.plot import style
+from tl_trajectory.plot.gallery import plots_of
 
 ODD = ["$x^$", "_猫 \\frac", "नमस्ते \U00013000", "a\tb"]
 
@@ -143,3 +144,11 @@ def test_an_axis_names_the_unit_of_its_margins(model, run):
         assert tlt.plot.contributions(tlt.decompose(scored, "net")).get_ylabel() == f"Term ({unit})"
         assert tlt.plot.margin_shift(tlt.compare(scored, scored)).get_ylabel() == f"Shift of the margin ({unit})"
     assert tlt.plot.margins(runs).get_ylabel() == "Margin (units differ)"
+
+
+def test_a_group_of_a_truth_value_names_its_field(run):
+    n_right = int(run.correct.sum())
+    _, labels = tlt.plot.margins(run, by="correct").get_legend_handles_labels()
+    assert labels == [f"correct: False ({40 - n_right})", f"correct: True ({n_right})"]
+    panels = plots_of(run, by="correct")["contributions"]()
+    assert [panel.get_title() for panel in panels] == labels

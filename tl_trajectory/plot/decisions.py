@@ -94,10 +94,12 @@ def margins(
     groups = Groups.to_pool(run, by)
     ax = style.axes(ax)
     pen = Pen.on(ax, len(groups.names), **look)
-    for i, (name, rows) in enumerate(zip(groups.names, groups.members(), strict=True)):
+    titles = style.group_titles(groups)
+    for index, rows in enumerate(groups.members()):
         quartiles = np.quantile(run[variable].values[rows], [0.5, 0.25, 0.75], axis=0)
-        band(ax, run["layer"], quartiles, **pen(f"{label(name)} ({len(rows)})", i, name))
-    ax.set_title("Median and interquartile range")
+        band(ax, run["layer"], quartiles, **pen(titles[index], index, groups.names[index]))
+    if groups.sizes.max() > 1:
+        ax.set_title("Median and interquartile range")
     return finish(ax, in_margin_units(names[variable], run), zero=True)
 
 
@@ -113,7 +115,7 @@ def state_motion(run: xr.Dataset, *, by: By = None, ax: Any = None) -> Any:
     state = run["margin"].values[:, :-1]
     motion = run["drift"].values[:, 1:]
     drawn, axs, _ = style.panels(ax, len(groups.names), (2.9, 2.4))
-    for panel, name, rows in zip(axs, groups.names, groups.members(), strict=True):
+    for panel, title, rows in zip(axs, style.group_titles(groups), groups.members(), strict=True):
         layer = np.tile(run["layer"].values[1:], len(rows))
         points = panel.scatter(state[rows], motion[rows], c=layer, s=6, alpha=0.7, linewidths=0, rasterized=True)
         panel.axvline(0, color=style.BLACK, linewidth=0.6)
@@ -121,7 +123,7 @@ def state_motion(run: xr.Dataset, *, by: By = None, ax: Any = None) -> Any:
             panel.sharex(axs[0])
             panel.sharey(axs[0])
         finish(panel, in_margin_units("Drift", run), in_margin_units("Margin before the block", run), zero=True)
-        panel.set_title(f"{label(name)} ({len(rows)})")
+        panel.set_title(title)
     axs[0].autoscale()
     style.colorbar(points, drawn, axs, "Layer", integer=True)
     return drawn
@@ -145,16 +147,18 @@ def contributions(terms: xr.DataArray, *, by: By = None, ax: Any = None) -> Any:
         terms = terms.drop_sel(layer=0, errors="ignore")
     groups = Groups.to_pool(terms, by)
     drawn, axs, columns = style.panels(ax, len(groups.names), (3.1, 2.3))
-    for p, (panel, name, rows) in enumerate(zip(axs, groups.names, groups.members(), strict=True)):
+    titles = style.group_titles(groups)
+    for place, (panel, rows) in enumerate(zip(axs, groups.members(), strict=True)):
         estimate = mean_interval(terms.values[rows], parents_of(terms.isel(prompt=rows)))
         for i, component in enumerate(terms["component"].values):
             band(panel, terms["layer"], estimate[..., i], label=label(component), **line(component, i))
         if method == "step" and 0 in terms["layer"].values:
             panel.axvspan(-0.4, 0.4, color=style.GREY, alpha=0.2, linewidth=0, label="cancels embeddings")
-        if p:
+        if place:
             panel.sharey(axs[0])
-        finish(panel, "" if p % columns else in_margin_units("Term", terms), zero=True, legend=p == columns - 1)
-        panel.set_title(f"{label(name)} ({len(rows)})")
+        y_label = "" if place % columns else in_margin_units("Term", terms)
+        finish(panel, y_label, zero=True, legend=place == columns - 1)
+        panel.set_title(titles[place])
     if method == "step" and (legend := axs[columns - 1].get_legend()):
         legend.set_title("Step terms: biased\nagainst the MLP")
     axs[0].autoscale()
@@ -182,9 +186,11 @@ def regimes(
     for part, title in zip(map(with_margins, runs), titles, strict=True):
         groups = Groups.to_pool(part, by)
         regime = stability(part, tail=tail, floor=floor)["regime"].values
-        for name, rows in zip(groups.names, groups.members(), strict=True):
-            words = [title] * (by is None or len(runs) > 1) + [label(name)] * (by is not None)
-            bars.append((f"{', '.join(words)} ({len(rows)})", regime[rows]))
+        if by is None:
+            bars.append((f"{title} ({len(regime)})", regime))
+            continue
+        for group, rows in zip(style.group_titles(groups), groups.members(), strict=True):
+            bars.append((f"{title}, {group}" if len(runs) > 1 else group, regime[rows]))
     ax = style.axes(ax, (6.4, 1.1 + 0.3 * len(bars)))
     left = np.zeros(len(bars))
     for name in regime_names(np.concatenate([regime for _, regime in bars])):

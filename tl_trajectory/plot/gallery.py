@@ -33,14 +33,17 @@ def _of_run(run: xr.Dataset, by: By) -> Plots:
         of_first = np.flatnonzero(run["parent"].values == run["parent"].values[0])
         plots["first_token_grid"] = partial(rows.token_grid, run.isel(prompt=of_first[-rows.MOST_TOKENS // 2 :]))
     if not np.isnan(run["margin"].values).any():
-        groups = Groups.of(run, regimes(run) if by is None else by)
-        split = xr.DataArray(groups.names[groups.index], {"prompt": run["prompt"].values}, "prompt")
+        split = regimes(run) if by is None else by
+        groups = Groups.of(run, split)
         plots["regimes"] = partial(decisions.regimes, run, by=by)
         plots["margins"] = partial(decisions.margins, run, by=split)
         if len(groups.names) <= MOST_PANELS:
             plots["state_motion"] = partial(decisions.state_motion, run, by=split)
         if has_terms(run):
-            panels = split if len(groups.names) <= MOST_PANELS else None
+            fields = [
+                run["prompt"].copy(data=values[groups.index]).rename(name) for name, values in groups.fields.items()
+            ]
+            panels = fields if len(groups.names) <= MOST_PANELS else None
             plots["contributions"] = partial(decisions.contributions, least_biased_terms(run), by=panels)
         plots["first_trajectory"] = partial(decisions.trajectory, first)
     if "head_term" in run:

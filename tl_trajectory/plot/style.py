@@ -15,6 +15,7 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 from matplotlib.transforms import offset_copy
 
+from ..analysis.groups import Groups
 from ..analysis.margins import margin_unit
 from ..errors import TrajectoryError
 from ..results.schema import Array, Result
@@ -105,6 +106,15 @@ def label(name: object) -> str:
 def in_margin_units(quantity: str, result: Result) -> str:
     """The label of an axis that shows margins, or changes of them."""
     return f"{quantity} ({margin_unit(result)})"
+
+
+def group_titles(groups: Groups) -> list[str]:
+    """Each group's name and size. A number or a truth value says little without its field."""
+    titles = []
+    for name, size in zip(groups.names, groups.sizes, strict=True):
+        field = "" if isinstance(name, str) else f"{label(next(iter(groups.fields)))}: "
+        titles.append(f"{field}{label(name)} ({size})")
+    return titles
 
 
 def visible(token: str) -> str:
