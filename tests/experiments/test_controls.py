@@ -64,6 +64,7 @@ def test_the_rows_of_table_3_and_the_slope_of_rotation():
         [shares[1::2].mean(), shares[1::2].std(ddof=1)],
     )
     close(sweep.window_kind_minus_fragile.sel(window_kind="critical"), shares[0] - shares[7])
+    assert sweep.window_kind_minus_fragile_high.sel(window_kind="fragile") == 0
     rotation = sweep.window_rotation.values
     columns = np.c_[rotation / rotation.std(), np.ones(8), np.arange(8), np.log(sweep.window_update_size)]
     close(sweep.rotation_slope, [np.linalg.lstsq(own, shares)[0][0] for own in (columns[:, :2], columns)])

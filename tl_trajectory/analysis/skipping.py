@@ -53,7 +53,9 @@ def _with_kinds(result: xr.Dataset, is_borderline: Array) -> xr.Dataset:
         deviations = [result[name].values[mask].std(ddof=1) if mask.sum() > 1 else np.nan for mask in masks.values()]
         variables[f"{name}_std"] = (dims, np.array(deviations))
     if "fragile" in masks:
-        variables |= with_bounds("minus_fragile", dims, shift_of_share(flipped - flipped[:, :1]))
+        minus_fragile = shift_of_share(flipped - flipped[:, :1])
+        minus_fragile[:, 0] = 0  # the fragile window differs from itself by exactly nothing
+        variables |= with_bounds("minus_fragile", dims, minus_fragile)
     named = {f"window_kind_{name}": item for name, item in variables.items()}
     return with_variables(result.assign_coords(window_kind=objects(masks)), named)
 
