@@ -174,10 +174,10 @@ def test_saying_it_in_one_call(tmp_path):
         (prompt,) = quietly([row], text=text, passage="story", options=["bad", "good"], answer="good")
         assert (prompt.text, prompt.options, prompt.answer) == ("Long.\nIs {it} so?", ("no", "yes"), "yes")
     (tmp_path / "gold.txt").write_text("no\n")
-    (prompt,) = quietly([row], text=["story", "q.a"], options=["yes", "no"], labels=tmp_path / "gold.txt")
+    (prompt,) = quietly([row], text=["story", "q.a"], options=["yes", "no"], answer_key=tmp_path / "gold.txt")
     assert (prompt.text, prompt.answer) == ("Long.\nIs {it}", "no")
-    with pytest.raises(tlt.TrajectoryError, match="2 labels for the 1 rows"):
-        tlt.read_prompts([row], text="story", options=["yes", "no"], labels=["yes", "no"])
+    with pytest.raises(tlt.TrajectoryError, match="2 answers for the 1 rows"):
+        tlt.read_prompts([row], text="story", options=["yes", "no"], answer_key=["yes", "no"])
     turns = [{"role": "user", "content": "Cold?"}, {"role": "assistant", "content": "yes"}]
     (chat,) = quietly([{"messages": turns}], options=["yes", "no"])
     assert (chat.text, chat.answer, chat.is_chat) == ("Cold?", "yes", True)
@@ -270,3 +270,16 @@ def test_lambada(data):
     path = data / "lambada" / "lambada_test.jsonl"
     texts = [json.loads(line)["text"] for line in path.read_text("utf-8").split("\n") if line]
     assert [f"{p.text} {p.answer}" for p in tlt.read_prompts(path, score_by="open")] == texts and len(texts) == 5153
+
+
+def test_an_answer_key_is_used_whole_and_for_one_file(tmp_path):
+    for name in "ab":
+        (tmp_path / f"{name}.jsonl").write_text(f'{{"text": "Is it {name}?"}}')
+    wrong = [
+        (tmp_path, ["yes"], "a folder"),
+        (tmp_path / "a.jsonl", [], "0 answers"),
+        (["Is it?"], {"yes": "no"}, "dict"),
+    ]
+    for source, answer_key, message in wrong:
+        with pytest.raises(tlt.TrajectoryError, match=message):
+            tlt.read_prompts(source, options=["yes", "no"], answer_key=answer_key)

@@ -86,9 +86,9 @@ reading = together(
     option("--passage-column", "passage", help="The column of a text that comes before it."),
     option("--messages-column", "messages", help="The column of a conversation."),
     option("--paired-column", "paired_with", help="The column of a second text, for --sources paired."),
-    option("--labels", help="A file with one answer on each line."),
+    option("--answer-key", help="A file with one answer on each line."),
     option("--ignore-column", "ignore", multiple=True, help="A column that is rightly no part of the prompt; repeat."),
-    option("--finished/--no-finished", default=None, help="Whether the text lists its choices already."),
+    option("--verbatim/--no-verbatim", default=None, help="Whether the text lists its choices, and is fed as it is."),
     option("--choices-column", "choices", multiple=True, help="The column of the choices; repeat for one each."),
     option("--option", "options", multiple=True, help="A word to read after the text; repeat. Alone: their column."),
     option("--answer-column", "answer", help="The column of the answer."),
@@ -163,8 +163,8 @@ source = click.argument("run", type=Path)
 
 LOADING = ("device", "dtype", "revision", "device_map", "trust_remote_code")
 READING = """text choices options answer id answer_format where first limit stratify shuffle_options examples shots
-bad_rows encoding delimiter header sheet config split stream score_by passage messages paired_with labels ignore
-finished examples_as_turns""".split()
+bad_rows encoding delimiter header sheet config split stream score_by passage messages paired_with answer_key ignore
+verbatim examples_as_turns""".split()
 
 
 def index_or_name(text: str) -> int | str:

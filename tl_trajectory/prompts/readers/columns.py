@@ -16,7 +16,7 @@ KEYS = ("answer", "answerkey", "answer_key", "correct_answer", "answer_index")
 ANSWER = (*KEYS, "correct", "gold", "label", "target", "answer_idx")
 ID = ("id", "question_id")
 OPTION_COLUMN = re.compile(r"(option|choice|answer|)_?([a-z]|\d+)")
-LABELS = "(labels)"  # the column into which a file of labels is read
+ANSWER_KEY = "(answer key)"  # the column into which a list or a file of answers is read
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class Columns:
     paired_with: Field | None = None
     answer_format: str | None = None
     score_by: ScoreBy | None = None
-    finished: bool | None = None
+    verbatim: bool | None = None
     words: Sequence[str] = ()
     context: Field | None = None
     continuation: Callable[[str], str] | None = None

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
-from .columns import LABELS, TEXT, Columns
+from .columns import ANSWER_KEY, TEXT, Columns
 from .fields import as_list, as_text, is_missing, value_of
 from .rows import Row
 
@@ -34,7 +34,7 @@ class Layout:
     def matches(self, names: Collection[str], rows: Sequence[Row], score_by: str | None) -> bool:
         """Whether a table is in this layout."""
         needed = set(self.needs.split(","))
-        others = set(names) - needed - {LABELS}
+        others = set(names) - needed - {ANSWER_KEY}
         if not (needed <= set(names) and all(re.fullmatch(self.may_have, name) for name in others)):
             return False
         return self.only_for in (None, score_by) and 2 * sum(bool(self.fits(row.values)) for row in rows) > len(rows)
@@ -264,7 +264,7 @@ def with_layout(own: Columns, names: Collection[str], rows: Sequence[Row]) -> Co
         published = replace(published, choices=None, options=None, words=())
     if own.choices and own.option_fields != layout.columns.option_fields:  # its numbers count its own choices
         published = replace(published, answer_format=None)
-    if own.answer not in (None, LABELS) or own.answer_format:
+    if own.answer not in (None, ANSWER_KEY) or own.answer_format:
         published = replace(published, answer_format=None, second_answers=())
     if isinstance(published.answer, str) and published.answer.split(".")[0] not in names:
         published = replace(published, answer=None)

@@ -47,7 +47,9 @@ def warn_of_doubtful_rows(items: Sequence[Item], prompts: Sequence[Prompt]) -> N
     answers = Counter(prompt.answer for prompt in prompts if prompt.answer)
     if not answers and any(item.choices for item in items):
         others = [name for name in items[0].meta if name != "file"]
-        warn(f"The prompts have options but no answers. Pass answer= or labels=. The columns are: {listing(others)}.")
+        warn(
+            f"The prompts have options but no answers. Pass answer= or answer_key=. The columns are: {listing(others)}."
+        )
     golds = defaultdict(set)
     for item in (item for item in items if item.index is not None):
         golds[_question(item)].add(item.choices[item.index or 0])

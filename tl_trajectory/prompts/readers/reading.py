@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from ...errors import TrajectoryError, check_choice, check_count, check_flags, listing, warn
+from ...errors import TrajectoryError, check_choice, check_count, check_flags, listing, refuse_mapping, warn
 from ..prompt import Prompt, digest
 from ..spans import rotate_options
 from ..template import Template
@@ -21,7 +21,7 @@ from .layouts import header_names
 from .losses import warn_of_doubtful_rows
 from .rows import field_name
 from .selection import Where, examples_for, sample
-from .sources import Opener, read_labels
+from .sources import Opener, read_answer_key
 from .tables import TableReader
 from .wording import Wording
 
@@ -36,14 +36,14 @@ def read_prompts(
     choices: Field | Sequence[Field] | None = None,
     options: Field | Sequence[Field] | None = None,
     answer: Field | None = None,
-    labels: str | Path | Iterable[Any] | None = None,
+    answer_key: str | Path | Iterable[Any] | None = None,
     id: Field | None = None,
     messages: Field | None = None,
     paired_with: Field | None = None,
     ignore: str | Sequence[str] = (),
     answer_format: Literal["letter", "index0", "index1", "text"] | None = None,
     score_by: ScoreBy | None = None,
-    finished: bool | None = None,
+    verbatim: bool | None = None,
     where: Where = None,
     first: int | None = None,
     limit: int | None = None,
@@ -75,11 +75,11 @@ def read_prompts(
         choices: The column that lists the options' texts, or one column for each.
         options: Words to read after the text as it is, such as ``["yes", "no"]``; or their column, or one for each.
         answer: The column of the answer, which may be one of the options' columns. Without options, an open answer.
-        labels: In its place, the answers in the rows' order, or a file with one on each line.
+        answer_key: In its place, the answers in the rows' order, or a file with one on each line.
         messages: The column of a conversation. A last turn of the assistant's is held back as the answer.
         paired_with: The column of a second text, such as the clean one, for ``patch_sweep(sources="paired")``.
         ignore: Columns that are rightly no part of the prompt, and so get no warning.
-        finished: Whether the text lists its choices already, and is fed as it is. By default, if most rows' texts do.
+        verbatim: Whether the text lists its choices already, and is fed as it is. By default, if most rows' texts do.
         id: The column of ids. Without one, an id is a hash of the row's content.
         answer_format: ``"letter"``, ``"index0"``, ``"index1"`` or ``"text"``, where the data leaves it open.
         score_by: ``"letters"`` lists a question's choices and reads their labels. ``"texts"`` scores each choice whole,
@@ -109,7 +109,7 @@ def read_prompts(
         [('B', {'level': 'easy'})]
     """
     check_flags(shuffle_options=shuffle_options, header=header, stream=stream)
-    check_flags(finished=finished, examples_as_turns=examples_as_turns)
+    check_flags(verbatim=verbatim, examples_as_turns=examples_as_turns)
     check_choice("bad_rows", bad_rows, ("error", "drop"))
     check_choice("answer_format", answer_format, (None, *FORMATS))
     check_choice("score_by", score_by, (None, "letters", "texts", "open"))
@@ -117,21 +117,21 @@ def read_prompts(
         check_count(name, count)
     if choices is not None and options is not None:
         raise TrajectoryError("Pass choices= for multiple-choice questions, or options= for words, but not both.")
-    if (labels is not None and answer is not None) or (messages is not None and (text or passage or paired_with)):
-        raise TrajectoryError("labels= stands in the place of answer=, and messages= in that of the texts. Pass one.")
+    if (answer_key is not None and answer is not None) or (messages is not None and (text or passage or paired_with)):
+        raise TrajectoryError("answer_key= stands in place of answer=, and messages= in place of the texts. Pass one.")
     if stratify and limit is None:
         raise TrajectoryError("stratify= shapes a sample. Pass its size as limit=.")
     if not (text is None or isinstance(text, str) or callable(text)):
         text = "\n".join(f"{{{name}}}" for name in text)
     ignored = tuple(map(field_name, [ignore] if isinstance(ignore, str) else ignore))
     columns = Columns(
-        text, passage, choices, options, answer, id, messages, paired_with, answer_format, score_by, finished
+        text, passage, choices, options, answer, id, messages, paired_with, answer_format, score_by, verbatim
     )
     columns = replace(columns, accounted=ignored)
     named = [*columns_in(text, ()), field_name(text)] if isinstance(text, str) else header_names()
     opener = Opener(named, encoding, delimiter, header, sheet, config, split, stream)
-    own_labels = read_labels(labels) if isinstance(labels, str | Path) else None if labels is None else list(labels)
-    reader, items = _items(source, opener, TableReader(columns, where, bad_rows == "drop", own_labels), first, limit)
+    reader = TableReader(columns, where, bad_rows == "drop", _listed_key(answer_key))
+    reader, items = _items(source, opener, reader, first, limit)
     items = items[:first] if limit is None else sample(items[:first], limit, seed, stratify)
     if (
         isinstance(examples, Sequence)
@@ -140,7 +140,7 @@ def read_prompts(
     ):
         pool = [_rotated(example, seed) if shuffle_options else example for example in examples]
     elif examples is not None:
-        same = ("text", "passage", "choices", "options", "answer", "messages", "answer_format", "score_by", "finished")
+        same = ("text", "passage", "choices", "options", "answer", "messages", "answer_format", "score_by", "verbatim")
         arguments: dict[str, Any] = {name: getattr(columns, name) for name in same} | {"ignore": ignored}
         pool = read_prompts(examples, template=template, shuffle_options=shuffle_options, seed=seed, **arguments)
     else:
@@ -171,6 +171,13 @@ def read_prompts(
     return prompts
 
 
+def _listed_key(answer_key: str | Path | Iterable[object] | None) -> Sequence[object] | None:
+    refuse_mapping("answer_key", answer_key, "the answers in the rows' order")
+    if isinstance(answer_key, str | Path):
+        return read_answer_key(answer_key)
+    return None if answer_key is None else list(answer_key)
+
+
 def name_data(prompts: Sequence[Prompt], name: str) -> None:
     """Mark prompts that were just made with their source's name, without checking each again."""
     for prompt in prompts:
@@ -182,7 +189,7 @@ def _items(
 ) -> tuple[TableReader, list[Item]]:
     """The items, and the reader that counted their bad rows. With `first`, the start of a file is tried alone."""
     if first is not None and reader.where is None and isinstance(source, str | Path) and Path(source).exists():
-        trial = TableReader(reader.columns, None, reader.drop, reader.labels)
+        trial = TableReader(reader.columns, None, reader.drop, reader.answer_key)
         with warnings.catch_warnings(record=True, action="always") as told, suppress(Ambiguous):
             items: list[Item] = []
             items = _read(source, replace(opener, n_rows=max(first, LOOKAHEAD)), trial, first, limit)

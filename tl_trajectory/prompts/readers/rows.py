@@ -51,7 +51,7 @@ class Table:
         meta: Fields that follow from the file's name.
         class_names: For columns of a `datasets` ClassLabel type, the name of each number.
         is_whole: False where only the start of a file was read.
-        labels: The answers in a file beside this one, as PIQA's are.
+        answer_key: The answers in a file beside this one, as PIQA's are.
     """
 
     name: str
@@ -60,7 +60,7 @@ class Table:
     class_names: Mapping[str, list[str]]
     is_stream: bool = False
     is_whole: bool = True
-    labels: list[str] | None = None
+    answer_key: list[str] | None = None
 
 
 def field_name(name: object) -> str:

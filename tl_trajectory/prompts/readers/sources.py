@@ -14,7 +14,7 @@ from .delimited import holds_table, rows_of, split_cells
 from .rows import MAX_ROW_CHARACTERS, Number, Row, Table, field_name, row_of
 from .workbooks import parquet_records, sheet_lines
 
-LABELS_BESIDE = "-labels.lst"
+KEY_BESIDE = "-labels.lst"
 HEAD_BYTES = 1 << 17
 SPARE_ROWS = 25  # for titles, a header, and a last row that may be cut
 SUFFIXES = (".csv", ".tsv", ".txt", ".json", ".jsonl", ".ndjson", ".parquet", ".xlsx")
@@ -63,7 +63,7 @@ class Opener:
         data = [path for path in files if _suffix(path) in SUFFIXES]
         if not data:
             raise TrajectoryError(f"{folder} holds no data files. They end in {listing(SUFFIXES)}.")
-        if others := [path.name for path in files if path not in data and not path.name.endswith(LABELS_BESIDE)]:
+        if others := [path.name for path in files if path not in data and not path.name.endswith(KEY_BESIDE)]:
             warn(f"These files in {folder} are of no known format and are not read: {listing(others)}.")
         if len(parents := dict.fromkeys(path.parent.name for path in data)) > 1:
             warn(f"The prompts come from several folders ({listing(parents)}). The field 'file' tells them apart.")
@@ -87,11 +87,11 @@ class Opener:
         named = re.fullmatch(r"(.+)_(?:test|dev|val)\.\w+", path.name)
         if named and any("option_a" in row.values for row in rows):
             meta = {"subject": named[1], **meta}
-        beside = path.with_name(path.stem + LABELS_BESIDE)
-        has_labels = beside.is_file() and not any("label" in row.values for row in rows)
-        labels = read_labels(beside) if has_labels else None
+        beside = path.with_name(path.stem + KEY_BESIDE)
+        has_key = beside.is_file() and not any("label" in row.values for row in rows)
+        answer_key = read_answer_key(beside) if has_key else None
         is_whole = table.is_whole and len(rows) <= (self.n_rows or len(rows))
-        return replace(table, rows=rows[: self.n_rows], meta=meta, is_whole=is_whole, labels=labels)
+        return replace(table, rows=rows[: self.n_rows], meta=meta, is_whole=is_whole, answer_key=answer_key)
 
     def _table(self, path: Path) -> Table:
         name = str(path)
@@ -157,12 +157,12 @@ class Opener:
         return Table(name, rows, {}, names, is_stream=not hasattr(dataset, "__len__"))
 
 
-def read_labels(path: str | Path) -> list[str]:
+def read_answer_key(path: str | Path) -> list[str]:
     """The lines of a file of answers."""
     try:
         content, _ = read_content(Path(path).expanduser(), None, has_lines=True)
     except OSError as error:
-        raise TrajectoryError(f"Could not read the labels in {path}: {error}") from error
+        raise TrajectoryError(f"Could not read the answer key {path}: {error}") from error
     return decode(content, path, None).rstrip().split("\n")
 
 

@@ -10,7 +10,7 @@ from typing import Any
 from ...errors import TrajectoryError
 from ..prompt import digest
 from .answers import formats_of, resolve
-from .columns import LABELS, Columns, names_of
+from .columns import ANSWER_KEY, Columns, names_of
 from .items import Item, carry_labels, item_of, require_agreement, strip_labels
 from .layouts import with_layout
 from .losses import warn_of_left_out_columns
@@ -21,11 +21,11 @@ from .selection import Where, passes
 class TableReader:
     """Reads the tables of one source, and keeps count of bad rows."""
 
-    def __init__(self, columns: Columns, where: Where, drop: bool, labels: Sequence[Any] | None) -> None:
+    def __init__(self, columns: Columns, where: Where, drop: bool, answer_key: Sequence[Any] | None) -> None:
         self.columns = columns
         self.where = where
         self.drop = drop
-        self.labels = labels
+        self.answer_key = answer_key
         self.dropped: list[str] = []
         self.ids: Counter[str] = Counter()
 
@@ -49,8 +49,8 @@ class TableReader:
         if columns.choices and 2 * sum(carry_labels(item.choices) for item in items) > len(items):
             for item in (item for item in items if carry_labels(item.choices)):
                 strip_labels(item)
-        if columns.choices and columns.finished is None:
-            columns = replace(columns, finished=2 * sum(item.lists_its_choices() for item in items) > len(items))
+        if columns.choices and columns.verbatim is None:
+            columns = replace(columns, verbatim=2 * sum(item.lists_its_choices() for item in items) > len(items))
         unread = [item for item in items if item.choices and item.answer and item.index is None]
         stated_format = columns.answer_format
         formats = (stated_format,) if stated_format else formats_of([item.readings for item in unread], table.name)
@@ -64,27 +64,32 @@ class TableReader:
                 usable.append(item)
         return [item for item in usable if table.is_stream or passes(item, self.where)]
 
-    def _labelled(self, table: Table) -> Iterable[Row]:
-        labels = self.labels or table.labels
-        if labels is None or self.columns.answer is not None:
+    def _with_answer_key(self, table: Table) -> Iterable[Row]:
+        if self.answer_key is not None and "file" in table.meta:
+            raise TrajectoryError("answer_key= follows the rows of one file, but this is a folder. Read each file.")
+        answer_key = table.answer_key if self.answer_key is None else self.answer_key
+        if answer_key is None or self.columns.answer is not None:
             return table.rows
         rows = list(table.rows)
-        if len(rows) > len(labels) or (len(rows) < len(labels) and table.is_whole):
-            raise TrajectoryError(f"There are {len(labels)} labels for the {len(rows)} rows of {table.name}.")
-        return [replace(row, values={**row.values, LABELS: label}) for row, label in zip(rows, labels, strict=False)]
+        if len(rows) > len(answer_key) or (len(rows) < len(answer_key) and table.is_whole):
+            raise TrajectoryError(
+                f"The answer key has {len(answer_key)} answers for the {len(rows)} rows of {table.name}."
+            )
+        pairs = zip(rows, answer_key, strict=False)
+        return [replace(row, values={**row.values, ANSWER_KEY: answer}) for row, answer in pairs]
 
     def _recognised(self, rows: Sequence[Row], table: Table) -> Columns:
         readable = [row for row in rows if not row.fault]
         names = names_of(readable)
         if not names:
             return self.columns
-        own = replace(self.columns, answer=LABELS) if LABELS in names else self.columns
+        own = replace(self.columns, answer=ANSWER_KEY) if ANSWER_KEY in names else self.columns
         columns = with_layout(own.checked(names, table), names, readable).completed(names, readable, table)
         warn_of_left_out_columns(columns, names, readable, table)
         return columns
 
     def _parsed(self, table: Table) -> Iterator[Item]:
-        rows = iter(self._labelled(table))
+        rows = iter(self._with_answer_key(table))
         start = list(islice(rows, 1 if table.is_stream else None))
         columns = self._recognised(start, table)
         for row in chain(start, rows):

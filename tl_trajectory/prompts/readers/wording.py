@@ -43,7 +43,7 @@ class Wording:
 def is_lettered(item: Item) -> bool:
     """Whether an item is written out as a question with lettered choices."""
     columns = item.columns
-    return bool(columns.choices) and columns.score_by in (None, "letters") and not (columns.finished or item.turns)
+    return bool(columns.choices) and columns.score_by in (None, "letters") and not (columns.verbatim or item.turns)
 
 
 def _gold(item: Item) -> str | None:
@@ -83,7 +83,7 @@ def _context(item: Item) -> tuple[str, dict[str, tuple[int, int]]]:
     columns = item.columns
     if item.context is not None:
         return item.context, _found_spans(item, item.context)
-    is_question = bool(columns.choices) and not columns.finished
+    is_question = bool(columns.choices) and not columns.verbatim
     parts = {"passage": item.passage and item.passage + "\n", "question": item.text}
     if is_question:
         parts |= {"question": f"Question: {item.text}\n", "cue": "Answer:"}
