@@ -60,6 +60,7 @@ def test_every_cell_equals_a_hand_written_patch(load, folder, family, stack, com
         np.testing.assert_allclose(grid["shift"].values.reshape(wanted.shape), wanted, atol=2e-5)
         gap = margin(oracle, CLEAN) - own
         np.testing.assert_allclose(grid.recovery.values.reshape(wanted.shape) * gap, wanted, atol=3e-5)
+        np.testing.assert_allclose(grid.source_gap, gap, atol=3e-5)
         assert np.nanmax(abs(wanted)) > 1e-4
 
 

@@ -70,7 +70,7 @@ def least_biased_terms(run: xr.Dataset) -> xr.DataArray:
 
 
 def decompose(run: xr.Dataset, method: Method = "step") -> xr.DataArray:
-    """What each component did to the margin, over (prompt, layer, component), in logits.
+    """What each component did to the margin, over (prompt, layer, component), in the margin's unit.
 
     **Use** ``"net"``: `attention` (any token mixer) and `mlp` are the changes of the margin across each sublayer, with
     every point read against its own strongest competitor. Where they apply there are also `cross_attention`,

@@ -32,7 +32,7 @@ def patch_statistics(result: xr.Dataset) -> xr.Dataset:
     variables |= with_bounds("mean_shift", dims, mean_interval(shift))
     variables |= with_bounds("recovery", dims, recovery)
     variables |= with_bounds("rank", dims, rank_interval(shift))
-    variables |= with_bounds("gap", (), mean_interval(gap))
+    variables |= with_bounds("source_gap", (), mean_interval(gap))
     doubts = []
     if not np.isnan(gap).all() and np.isnan(recovery[0][~np.isnan(shift).all(0)]).any():
         doubts.append(
@@ -71,7 +71,7 @@ PATCH_SWEEP = Kind(
     figures=("patch_map", "top_cells"),
     variables=(
         *"shift exact_shift final_margin source_margin decision_position token n audit_correlation audit_error".split(),
-        *with_intervals(["mean_shift", "recovery", "rank", "gap"]),
+        *with_intervals(["mean_shift", "recovery", "rank", "source_gap"]),
     ),
     statistics=patch_statistics,
     over={"layer": ("shift", "exact_shift")} | dict.fromkeys(COLUMNS, ("shift", "exact_shift", "token")),

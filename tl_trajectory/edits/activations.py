@@ -163,7 +163,7 @@ class Ablate(_Overwrite):
     def _reach(self) -> Reach:
         return Reach(self.position)
 
-    def resolve(self, scene: Scene) -> Plan:
+    def _resolve(self, scene: Scene) -> Plan:
         net = scene.net
         places = self._places(scene)
         reference = [] if self.reference is None else [scene.encoder.encode(p) for p in as_prompts(self.reference)]
@@ -248,7 +248,7 @@ class Substitute(_Overwrite):
     def _reach(self) -> Reach:
         return Reach(None if self.position == "all" or self.component == "pattern" else self.position)
 
-    def resolve(self, scene: Scene) -> Plan:
+    def _resolve(self, scene: Scene) -> Plan:
         places = self._places(scene)
         source_of = source_finder(self.source, scene.ids, "Substitute")
         encode = cache(scene.encoder.encode)

@@ -11,7 +11,7 @@ from ..models.loading import Model
 from ..models.network import Network, taking_turns
 from ..models.origins import plain_tokenizer
 from ..models.tokens import Encoder, Tokenization, TokenOptions, with_chat
-from ..prompts.prompt import Prompts, as_prompts
+from ..prompts.prompt import Prompt, Prompts, as_prompts
 from .plain_hooks import Reach, plain_hooks
 from .plan import Plan, Scene
 
@@ -19,9 +19,9 @@ from .plan import Plan, Scene
 class Edit:
     """An intervention. It is a printable value, which `trace` applies and records."""
 
-    changes_text: ClassVar[bool] = False
+    _changes_text: ClassVar[bool] = False
 
-    def resolve(self, scene: Scene) -> Plan:
+    def _resolve(self, scene: Scene) -> Plan:
         """Check this edit against a model, and say what it does there."""
         raise NotImplementedError
 
@@ -58,7 +58,7 @@ class Edit:
         prompt_list = [] if prompts is None else as_prompts(prompts)
         encoder = Encoder(net, plain_tokenizer(model), Tokenization(**with_chat(tokenization, prompt_list)))
         scene = Scene(net, wiring_of(net), encoder, [str(prompt.id) for prompt in prompt_list])
-        return plain_hooks(repr(self), self.resolve(scene), self._reach(), scene, prompt_list, tokens, attention_mask)
+        return plain_hooks(repr(self), self._resolve(scene), self._reach(), scene, prompt_list, tokens, attention_mask)
 
 
 Edits = Edit | Iterable[Edit]
@@ -74,4 +74,9 @@ def as_edits(edits: Edits) -> tuple[Edit, ...]:
 
 def plan_of(edits: Iterable[Edit], scene: Scene) -> Plan:
     """What edits do together."""
-    return sum((edit.resolve(scene) for edit in edits), Plan())
+    return sum((edit._resolve(scene) for edit in edits), Plan())
+
+
+def rewriting_of(edits: Iterable[Edit], scene: Scene) -> Callable[[Prompt], Prompt]:
+    """What those of the edits that change the text do to a prompt."""
+    return plan_of([edit for edit in edits if edit._changes_text], scene).rewrite

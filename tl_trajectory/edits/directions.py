@@ -121,7 +121,7 @@ class Steer(_Directed):
     def __repr__(self) -> str:
         return self._repr(torch.as_tensor(self.vector), f", scale={float(self.scale)}")
 
-    def resolve(self, scene: Scene) -> Plan:
+    def _resolve(self, scene: Scene) -> Plan:
         return self._plan(scene, float(self.scale) * torch.as_tensor(self.vector), "add")
 
 
@@ -150,7 +150,7 @@ class ProjectOut(_Directed):
     def __repr__(self) -> str:
         return self._repr(torch.as_tensor(self.direction))
 
-    def resolve(self, scene: Scene) -> Plan:
+    def _resolve(self, scene: Scene) -> Plan:
         directions = torch.as_tensor(self.direction)
         return self._plan(scene, directions / directions.norm(dim=-1, keepdim=True), "project_out")
 
@@ -191,7 +191,7 @@ class Noise(Edit):
     def __repr__(self) -> str:
         return f"Noise({self._position!r}, scale={float(self.scale)}, seed={self.seed})"
 
-    def resolve(self, scene: Scene) -> Plan:
+    def _resolve(self, scene: Scene) -> Plan:
         net = scene.net
         if net.single_step:
             raise TrajectoryError('The prompt is embedded by the encoder. To add noise there, pass stack="encoder".')

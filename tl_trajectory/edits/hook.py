@@ -57,7 +57,7 @@ class Hook(Edit):
     def _reach(self) -> Reach:
         return Reach(self.position, generates=self.position == "all" and not _takes_ids(self.function))
 
-    def resolve(self, scene: Scene) -> Plan:
+    def _resolve(self, scene: Scene) -> Plan:
         net = scene.net
         site = scene.wiring.sites.named(self.name, net.points, net.prefix)
         is_in_block = block_of(self.name, net.prefix) is not None

@@ -29,7 +29,7 @@ class SkipBlocks(Edit):
     def __post_init__(self) -> None:
         object.__setattr__(self, "layers", as_integers("layers", self.layers))
 
-    def resolve(self, scene: Scene) -> Plan:
+    def _resolve(self, scene: Scene) -> Plan:
         scene.wiring.require("stream edits", scene.net)
         return Plan(skipped=frozenset(resolve_layers(self.layers, scene.net.n_layers)))
 
@@ -43,9 +43,9 @@ class DeleteSpan(Edit):
     """
 
     name: str
-    changes_text: ClassVar[bool] = True
+    _changes_text: ClassVar[bool] = True
 
-    def resolve(self, scene: Scene) -> Plan:
+    def _resolve(self, scene: Scene) -> Plan:
         return Plan(rewriters=(lambda prompt: without_span(scene, prompt, self.name),))
 
 
@@ -86,7 +86,7 @@ class MaskSpan(Edit):
     def __repr__(self) -> str:
         return f"MaskSpan(name={self.name!r}" + ("" if self.layers is None else f", layers={self.layers}") + ")"
 
-    def resolve(self, scene: Scene) -> Plan:
+    def _resolve(self, scene: Scene) -> Plan:
         net = scene.net
         layers = None if self.layers is None else resolve_layers(self.layers, net.n_layers)
         if layers is None:

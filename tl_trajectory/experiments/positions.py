@@ -9,7 +9,7 @@ import numpy as np
 import xarray as xr
 from torch import Tensor
 
-from ..edits.base import Edits, as_edits, plan_of
+from ..edits.base import Edits, as_edits, rewriting_of
 from ..edits.plan import Scene
 from ..engine.reading import Captured
 from ..engine.selfcheck import checked
@@ -79,12 +79,12 @@ def trace_tokens(
         if not net.causal:
             raise TrajectoryError(f"The tokens of {net.name} also see those after them, so none predicts the next.")
         encoder = Encoder(net, settings.tokenizer or plain_tokenizer(model), settings)
-        plan = plan_of([edit for edit in edits if edit.changes_text], Scene(net, checked(net), encoder))
+        rewrite = rewriting_of(edits, Scene(net, checked(net), encoder))
         if rows_of_ids:
             parents = [_from_ids(encoder, prompt, ids) for prompt, ids in zip(prompts, rows_of_ids, strict=True)]
             left_out: list[str] = []
         else:
-            parents, left_out = encoder.encode_all([_open_or_bare(plan.rewrite(prompt)) for prompt in prompts])
+            parents, left_out = encoder.encode_all([_open_or_bare(rewrite(prompt)) for prompt in prompts])
         shares_row = not (edits or net.user_hooks())  # a function could look at the tokens after a position
         rows = [row for parent in parents for row in _rows(encoder, parent, span, shares_row)]
         session = open_session(

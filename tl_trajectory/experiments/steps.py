@@ -9,7 +9,7 @@ from typing import Unpack
 import xarray as xr
 
 from ..analysis.doubts import readout_warnings
-from ..edits.base import Edits, as_edits, plan_of
+from ..edits.base import Edits, as_edits, rewriting_of
 from ..edits.plan import Scene
 from ..engine.selfcheck import checked
 from ..errors import TrajectoryError, check_count, listing, warn
@@ -91,8 +91,8 @@ def trace_steps(
         encoder = Encoder(net, settings.tokenizer or plain_tokenizer(model), settings)
         if net.kind == "encoder" or (texts is None and not net.causal):
             raise TrajectoryError(f"{net.name} cannot continue a text. Use a decoder, or give T5 its reasoning=.")
-        plan = plan_of([edit for edit in edits if edit.changes_text], Scene(net, checked(net), encoder))
-        questions = [_Question.of(encoder, plan.rewrite(prompt), cue, opening) for prompt in prompts]
+        rewrite = rewriting_of(edits, Scene(net, checked(net), encoder))
+        questions = [_Question.of(encoder, rewrite(prompt), cue, opening) for prompt in prompts]
         if texts is None:
             folder = None if out is None else RunFolder(out).path / "chains"
             writer = Writer(net, end_ids_of(net, encoder.tokenizer), max_new_tokens, seed, temperature, folder)

@@ -53,7 +53,7 @@ def patch_sweep(
 ) -> xr.Dataset:
     """Write a source's activation into each prompt's pass, one cell of a map at a time, and see what the margin does.
 
-    Over (prompt, layer, `over`): `shift`, the final margin after − before, in logits; NaN where a prompt has none.
+    Over (prompt, layer, `over`): `shift`, the final margin after − before; NaN where a prompt has none.
     Over (layer, `over`), each with an interval over prompts: `mean_shift`; `recovery`, which is 0 at the prompts' own
     margins and 1 at their sources'; and `rank`, by the size of the mean shift, from 1.
 
