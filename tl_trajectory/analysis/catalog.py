@@ -67,7 +67,8 @@ def restated(result: Result) -> xr.Dataset:
 def _with_selected_dimensions(result: Result, kind: Kind) -> Result:
     """Where one window, span or source was selected, give its variables that dimension back."""
     dims = dict.fromkeys(dim for table in (kind.rows, *kind.details) for dim in table)
-    for dim in (dim for dim in dims if dim in result.coords and dim not in result.dims):
+    selected = [dim for dim in dims if dim in result.coords and dim not in result.dims]
+    for dim in selected:
         if isinstance(result, xr.DataArray):
             result = result.expand_dims(dim, -1)
             continue

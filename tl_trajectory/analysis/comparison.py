@@ -8,17 +8,18 @@ import xarray as xr
 from ..errors import TrajectoryError, listing, warn
 from ..results.kind import Kind
 from ..results.provenance import differences, provenance
-from ..results.schema import Array, Variables, objects, with_metadata, with_variables
-from ..results.selection import require, require_distinct, require_one_setup, with_setup
+from ..results.schema import Array, Variables, objects, with_variables
+from ..results.selection import require, require_distinct, require_one_setup
 from .margins import Contest, has_target
-from .parents import parents_of
+from .parents import derived_from, parents_of
 from .regimes import FLOOR, regime_names, skipped_in_tail, stability
 from .shares import share_interval, shift_of_share
 from .statistics import mean_interval, nanmean, with_bounds
 
 BORDERLINE = 0.2
-TOLD = "model revision weights dtype weight_processing stack lens".split()
-TOLD += "answers option_tokens template tokenization edits user_hooks".split()
+# The attributes whose differences a comparison names.
+TOLD = """model revision weights dtype weight_processing stack lens answers option_tokens template tokenization edits
+user_hooks""".split()
 
 
 def borderline(margin: Array) -> Array:
@@ -60,28 +61,29 @@ def _paired(before: xr.Dataset, after: xr.Dataset) -> xr.Dataset:
             "Select the shared ones with .sel, or give matching prompts the same id."
         )
     after = after.sel(prompt=ids)
-    other = np.array(_option_sets(before)) != np.array(_option_sets(after))
-    if "choice_text" in before and "choice_text" in after and not other.any():
+    differs = np.array(_option_sets(before)) != np.array(_option_sets(after))
+    if "choice_text" in before and "choice_text" in after and not differs.any():
         texts = after["choice_text"].reindex(option=before["option"].values).fillna("").values
-        other = (before["choice_text"].fillna("").values != texts).any(1)
-    if (other := other | (before["answer"].values != after["answer"].values)).any():
-        raise TrajectoryError(f"These prompts have other options or answers in the two runs: {listing(ids[other])}.")
+        differs = (before["choice_text"].fillna("").values != texts).any(1)
+    differs |= before["answer"].values != after["answer"].values
+    if differs.any():
+        raise TrajectoryError(f"These prompts have other options or answers in the two runs: {listing(ids[differs])}.")
     return after
 
 
 def _choice_margins(before: xr.Dataset, after: xr.Dataset) -> tuple[Array, Array]:
     """The lead of the first run's final choice, in each run. Without options only the first is stored."""
-    first = before["final_lead"].values.astype(float)
-    second = np.full(before.sizes["prompt"], np.nan)
+    top_token_lead = before["final_lead"].values.astype(float)
+    unknown = np.full(before.sizes["prompt"], np.nan)
     if "score" not in before or "score" not in after:
-        return first, second
+        return top_token_lead, unknown
     leads = []
     for run in (before, after):
         index = {label: i for i, label in enumerate(run["option"].values)}
         score = run["score"].values[:, -1:]
         choice = np.array([index.get(label, 0) for label in before["option"].values[Contest.of(before).choice]])
         leads.append(Contest(score, run["option_rank"].values, choice).margin(score)[:, 0])
-    return np.where(np.isnan(leads[0]), first, leads[0]), leads[1]
+    return np.where(np.isnan(leads[0]), top_token_lead, leads[0]), leads[1]
 
 
 def compare(
@@ -111,7 +113,7 @@ def compare(
             "The runs use different competitor rules, targets or normalisations. Give them the same with tlt.margins."
         )
     lead, later_lead = _choice_margins(before, after)
-    each = {
+    by_prompt = {
         "flipped": before["prediction"].values != after["prediction"].values,
         "choice_margin": lead,
         "choice_shift": later_lead - lead,
@@ -119,31 +121,33 @@ def compare(
     }
     coords = {"prompt": before["prompt"].values}
     if not any(np.isnan(run["margin"].values).any() for run in (before, after)):
-        each |= _trajectory_shifts(before, after, tail, floor)
-    if "margin_shift" in each:
+        by_prompt |= _trajectory_shifts(before, after, tail, floor)
+    if "margin_shift" in by_prompt:
         coords["layer"] = before["layer"].values
     attrs = provenance(
         "comparison", before, differences="; ".join(told), after=json.dumps(after.attrs, default=str), seed=seed
     )
-    variables: Variables = {name: (("prompt", "layer")[: values.ndim], values) for name, values in each.items()}
+    variables: Variables = {name: (("prompt", "layer")[: values.ndim], values) for name, values in by_prompt.items()}
     result = with_variables(xr.Dataset(coords=coords, attrs=attrs), variables)
-    parent = {"parent": before["parent"].variable} if "rows" in attrs else {}
-    return with_metadata(with_setup(comparison_statistics(result.assign(parent)).drop_vars(parent)), before)
+    return derived_from(before, result, comparison_statistics)
 
 
 def _trajectory_shifts(before: xr.Dataset, after: xr.Dataset, tail: int | None, floor: float) -> dict[str, Array]:
-    first, second = (stability(run, tail=tail, floor=floor) for run in (before, after))
-    _warn_of_skipped_tail(before, first.attrs["tail"])
-    _warn_of_skipped_tail(after, second.attrs["tail"])
+    settled_before = stability(before, tail=tail, floor=floor)
+    settled_after = stability(after, tail=tail, floor=floor)
+    _warn_of_skipped_tail(before, settled_before.attrs["tail"])
+    _warn_of_skipped_tail(after, settled_after.attrs["tail"])
     margin = before["margin"].values
     later = _margin_of_same_target(before, after)
     shifts = {
         "final_shift": later[:, -1] - margin[:, -1],
-        "regime_before": first["regime"].values,
-        "regime_after": second["regime"].values,
+        "regime_before": settled_before["regime"].values,
+        "regime_after": settled_after["regime"].values,
     }
     if margin.shape == later.shape:
-        shifts["commitment_shift"] = second["commitment_layer"].values - first["commitment_layer"].values
+        shifts["commitment_shift"] = (
+            settled_after["commitment_layer"].values - settled_before["commitment_layer"].values
+        )
         shifts["margin_shift"] = later - margin
     return shifts
 
@@ -189,11 +193,10 @@ def _margin_of_same_target(before: xr.Dataset, after: xr.Dataset) -> Array:
     if not moved.any():
         return margin
     margin = np.where(moved[:, None], np.nan, margin)
-    if (
-        "score" in after
-        and after.attrs.get("answers") != "open"
-        and (moved := moved & (after["option_rank"].values >= 0).any(1)).any()
-    ):
+    if "score" not in after or after.attrs.get("answers") == "open":
+        return margin
+    moved &= (after["option_rank"].values >= 0).any(1)
+    if moved.any():
         part = after[["score", "embedding_score", "option_rank"]].isel(prompt=moved)
         part = with_variables(part, {"answer": (("prompt",), before["prediction"].values[moved])})
         contest = Contest.of(part.assign_attrs(target=""))

@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from ..results.schema import Array
+from ..results.schema import Array, along_first_axis
 from .groups import Groups
 from .parents import parents_of
 from .states import Sums, from_layer_zero, squares, updates
@@ -63,18 +63,22 @@ def _units(run: xr.Dataset, groups: Groups, center: bool) -> Iterator[_Units]:
     batch = unit // max(1, NUMBERS_AT_ONCE // (n_layers * n_axes))
     for rows in pd.Series(batch).groupby(batch).indices.values():
         _, first_rows, place = np.unique(unit[rows], return_index=True, return_inverse=True)
-        shapes = ((n_layers - 1, n_axes + 1),) * 2 + ((n_layers - 1,),)
-        sums = [Sums.empty(len(first_rows), *shape) for shape in shapes]
+        totals = Sums.empty(len(first_rows), n_layers - 1, n_axes + 1)
+        directions = Sums.empty(len(first_rows), n_layers - 1, n_axes + 1)
+        counts = Sums.empty(len(first_rows), n_layers - 1)
         for chunk in _units_of_rows(states.isel(prompt=rows), place, center):
-            for own, values in zip(sums, chunk[1:], strict=True):
-                own.add(chunk.group, values)
-        yield _Units(groups.index[rows[first_rows]], *(own.total for own in sums))
+            totals.add(chunk.group, chunk.total)
+            directions.add(chunk.group, chunk.direction)
+            counts.add(chunk.group, chunk.n_moving)
+        yield _Units(groups.index[rows[first_rows]], totals.total, directions.total, counts.total)
 
 
-def _coherence(across: Array, own: Array) -> Array:
+def _coherence(across: Array, with_itself: Array) -> Array:
     """−log(1 − coherence²), from the products between prompts and those of each with itself."""
     agreement, energy, n_pairs = np.moveaxis(across, 1, 0)
-    inverse_size = ratio(agreement.clip(0) + STEADYING * own[:, 0], energy.clip(0) + STEADYING * own[:, 1])
+    inverse_size = ratio(
+        agreement.clip(0) + STEADYING * with_itself[:, 0], energy.clip(0) + STEADYING * with_itself[:, 1]
+    )
     return np.asarray(-np.log1p(-np.minimum(ratio(agreement, n_pairs) * inverse_size, 1 - 1e-12)))
 
 
@@ -108,7 +112,7 @@ class _Jackknife:
 
     def interval(self) -> Array:
         """(value, low, high); unbounded where the estimate cannot do without some prompt."""
-        degrees = (self.moments.count - 1).reshape(-1, *[1] * (self.estimate.ndim - 1))
+        degrees = along_first_axis(self.moments.count - 1, self.estimate.ndim)
         mean, mean_square = np.moveaxis(self.moments.mean, 1, 0)
         half_width = t_quantile(degrees) * np.sqrt(degrees * (mean_square - mean**2).clip(0))
         half_width[np.isnan(half_width)] = np.inf
@@ -135,13 +139,15 @@ def corrected_geometry(run: xr.Dataset, groups: Groups, center: bool, total: Arr
     owners = []
     for units in _units(run, groups, center):
         group = units.group
-        own = units.own_products()
+        with_itself = units.own_products()
         own_gram = units.total @ units.total.mT
         with_total = units.total @ total[group].mT
         with_total = with_total + with_total.mT
         mixed = np.vecdot(units.total, direction[group]) + np.vecdot(units.direction, total[group])
         with_all = np.stack([mixed, np.diagonal(with_total, 0, 1, 2), 2 * units.n_moving * counts.total[group]], 1)
-        coherence.add(group, _coherence(across[group] - with_all + 2 * own, own_products.total[group] - own))
+        coherence.add(
+            group, _coherence(across[group] - with_all + 2 * with_itself, own_products.total[group] - with_itself)
+        )
         gram_without = np.where(counts.count[group, None, None] > 2, gram[group] - with_total + 2 * own_gram, np.nan)
         neighbours.add(group, _neighbours(gram_without))
         spans.add(group, _spans(gram_without))

@@ -30,11 +30,11 @@ def step_terms(
 ) -> dict[str, Array]:
     """Each component's change of the margin over (prompt, layer). They add up to the drift."""
     margin_in = contest.own_margin if net else contest.margin
-    at = {stage: margin_in(stage_score[:, :, i]) for i, stage in enumerate(stages)}
+    margin_at = {stage: margin_in(stage_score[:, :, i]) for i, stage in enumerate(stages)}
 
     def reached(stage: str, otherwise: Array) -> Array:
         """Joined to an edited run, an unedited one has NaN at the stages that only edits need."""
-        return np.where(np.isnan(at[stage]), otherwise, at[stage]) if stage in at else otherwise
+        return np.where(np.isnan(margin_at[stage]), otherwise, margin_at[stage]) if stage in margin_at else otherwise
 
     margin = contest.margin(score)
     earlier = np.concatenate([contest.embedding_margin(embedding_score), margin[:, :-1]], 1)
@@ -43,18 +43,19 @@ def step_terms(
     start = reached("input", translated)
     terms = {}
     end = start
-    for step in (step for step in STEPS if step in at or step == "mlp"):
+    steps = [step for step in STEPS if step in margin_at or step == "mlp"]
+    for step in steps:
         after = reached(step, margin)
         terms[step] = after - end
         end = after
-    if "mlp_alone" in at:  # parallel branches have no order, so take the mean of both
-        terms["attention"] = (terms["attention"] + end - at["mlp_alone"]) / 2
+    if "mlp_alone" in margin_at:  # parallel branches have no order, so take the mean of both
+        terms["attention"] = (terms["attention"] + end - margin_at["mlp_alone"]) / 2
         terms["mlp"] = end - start - terms["attention"]
     if not net:
         terms["switch"] = previous - earlier
-    if "input" in at:
+    if "input" in margin_at:
         terms["edit"] = start - translated + margin - end
-    if "translated" in at:
+    if "translated" in margin_at:
         terms["lens"] = translated - previous
     return terms
 
@@ -137,14 +138,16 @@ def _terms(run: xr.Dataset, method: Method) -> dict[str, Array]:
             )
         return _stored(run, "table_term")
     run = with_options(run, "stage_score")
-    score, embedding, staged = (run[name].values for name in ("score", "embedding_score", "stage_score"))
+    score = run["score"].values
     contest = Contest.of(run)
     if not np.allclose(contest.margin(score), run["margin"].values, atol=1e-6):
         raise TrajectoryError(
             "This run's margins no longer follow from its scores. Select prompts, not options, and join only "
             "runs with the same competitor rule."
         )
-    terms = step_terms(contest, score, embedding, staged, list(run["stage"].values), net=method != "step")
+    stages = list(run["stage"].values)
+    is_net = method != "step"
+    terms = step_terms(contest, score, run["embedding_score"].values, run["stage_score"].values, stages, is_net)
     if method == "written":
         for branch, rescaling in _stored(require(run, "rescale_term"), "rescale_term").items():
             if branch != "edit":
@@ -165,8 +168,10 @@ def _mean_terms(terms: xr.DataArray) -> xr.Dataset:
 
 def _caveat(terms: xr.DataArray) -> str:
     method = terms.attrs["method"]
-    has_first_layer = method != "direct" and 0 in terms["layer"].values
-    return " ".join([BIASED] * (method == "step") + [FIRST_LAYER] * has_first_layer)
+    caveats = [BIASED] if method == "step" else []
+    if method != "direct" and 0 in terms["layer"].values:
+        caveats.append(FIRST_LAYER)
+    return " ".join(caveats)
 
 
 TERMS = Kind("terms", rows=("layer", "component"), figures=("contributions",), statistics=_mean_terms, caveat=_caveat)

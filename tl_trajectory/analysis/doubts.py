@@ -10,9 +10,9 @@ from scipy import stats
 
 from .statistics import nanmean
 
-LOW_MASS = 0.1
-ONE_LABEL = 0.8
-ENOUGH = 10
+LOW_MASS = 0.1  # of the probability, on all options together
+ONE_LABEL = 0.8  # the share of predictions from which one label is suspect
+ENOUGH = 10  # prompts, below which no pattern is pointed out
 TEMPLATED = re.compile(r"<\|\w+\|>|\[INST\]|<start_of_turn>")
 
 
@@ -27,11 +27,10 @@ def task_warnings(run: xr.Dataset) -> list[str]:
         return readout_warnings(run)
     if run.attrs.get("rows") == "steps":  # a chain's cuts are no independent tries at the task
         is_last = run["step"].values == run["n_steps"].values
-        return readout_warnings(run) + [
-            note for note in [_near_chance(run.isel(prompt=is_last), n_options[is_last])] if note
-        ]
-    notes = [*readout_warnings(run), _one_label(run, n_options), _near_chance(run, n_options)]
-    return [note for note in notes if note]
+        notes = [_near_chance(run.isel(prompt=is_last), n_options[is_last])]
+    else:
+        notes = [_one_label(run, n_options), _near_chance(run, n_options)]
+    return readout_warnings(run) + [note for note in notes if note]
 
 
 def readout_warnings(run: xr.Dataset) -> list[str]:
@@ -40,9 +39,8 @@ def readout_warnings(run: xr.Dataset) -> list[str]:
 
 
 def _low_mass(run: xr.Dataset) -> str:
-    if (
-        "answers" in run.attrs or "option_mass" not in run
-    ):  # any one text is unlikely, also for a model that knows the answer
+    # Any one whole text is unlikely, also for a model that knows the answer.
+    if "answers" in run.attrs or "option_mass" not in run:
         return ""
     mass = run["option_mass"].values
     low = np.flatnonzero(mass < LOW_MASS)

@@ -28,7 +28,8 @@ def span_role(span: str, target: str, competitor: str, answered: bool = True) ->
 
 def effect_labels(effect: Array, threshold: float = THRESHOLD) -> Array:
     """The paper's label of each effect."""
-    return objects(LABELS)[np.where(effect >= threshold, 0, np.where(effect <= -threshold, 1, 2))]
+    index = np.select([effect >= threshold, effect <= -threshold], [0, 1], default=2)
+    return objects(LABELS)[index]
 
 
 def effect_table(effect: Array, label: Array, prompt: Array) -> pd.DataFrame:
@@ -58,7 +59,8 @@ def label_controls(effect: Array, label: Array, seed: int = 0) -> pd.DataFrame:
     rng = np.random.default_rng(seed)
 
     def scores(values: Array) -> tuple[float, float]:
-        evidence, distractor = (float(nanmean(values[label == name])) for name in LABELS[:2])
+        evidence = float(nanmean(values[label == "evidence"]))
+        distractor = float(nanmean(values[label == "distractor"]))
         return evidence, evidence - distractor
 
     rows = {
@@ -88,7 +90,8 @@ def span_statistics(result: xr.Dataset) -> xr.Dataset:
         centered_mean = centered[["mean", "mean_low", "mean_high"]].add_prefix("centered_")
         tables["role"] = tables["role"].drop(columns="p_value").join([centered_mean, centered["p_value"]])
         deleted = _deleted_options(result["option_drop"].values, result["span_role"].values)
-        tables |= {"deleted_option": deleted} if deleted["drop"].notna().any() else {}
+        if deleted["drop"].notna().any():
+            tables["deleted_option"] = deleted
     result = with_variables(result, {"effect_based_label": (("prompt", "span"), labels)}).assign_attrs(caveat=CAVEAT)
     for dim, table in tables.items():
         result = result.assign_coords({dim: objects(table.index)})

@@ -6,10 +6,10 @@ import xarray as xr
 from ..errors import TrajectoryError
 from ..results.kind import Kind, with_intervals
 from ..results.provenance import provenance
-from ..results.schema import Array, Variables, objects, with_metadata, with_variables
-from ..results.selection import require, require_distinct, require_one_setup, with_setup
+from ..results.schema import Array, Variables, objects, with_variables
+from ..results.selection import require, require_distinct, require_one_setup
 from .margins import best, with_options
-from .parents import parents_of
+from .parents import derived_from, parents_of
 from .regimes import checked_tail
 from .shares import auc_interval, auc_parts, placements, share_interval
 from .statistics import nanmean, with_bounds
@@ -56,8 +56,7 @@ def early_exit(run: xr.Dataset, *, tail: int | None = None) -> xr.Dataset:
     }
     coords = {"prompt": run["prompt"].values, "layer": run["layer"].values, "predictor": objects(PREDICTORS)}
     result = with_variables(xr.Dataset(coords=coords, attrs=provenance("early_exit", run, tail=tail)), variables)
-    parent = {"parent": run["parent"].variable} if "rows" in run.attrs else {}
-    return with_metadata(with_setup(exit_statistics(result.assign(parent)).drop_vars(parent)), run)
+    return derived_from(run, result, exit_statistics)
 
 
 def _choices(run: xr.Dataset) -> tuple[Array, Array, Array]:
@@ -66,12 +65,10 @@ def _choices(run: xr.Dataset) -> tuple[Array, Array, Array]:
     if "score" in run and not is_open:
         score = with_options(run)["score"].values
         choice = best(score, run["option_rank"].values)
-        second, first = np.moveaxis(np.sort(np.nan_to_num(score, nan=-np.inf))[..., -2:], -1, 0)
-        return (
-            choice,
-            first - second,
-            (run["option"].values[choice] == run["answer"].values[:, None]) & (first > second),
-        )
+        ascending = np.sort(np.nan_to_num(score, nan=-np.inf))
+        lead = ascending[..., -1] - ascending[..., -2]
+        is_answer = run["option"].values[choice] == run["answer"].values[:, None]
+        return choice, lead, is_answer & (lead > 0)
     if run.sizes.get("rank", 0) < 2:
         raise TrajectoryError(
             'early_exit needs options, or the two top tokens of each layer. Trace with keep="vocabulary".'
@@ -102,18 +99,20 @@ def exit_statistics(result: xr.Dataset) -> xr.Dataset:
     variables |= with_bounds("agreement", ("layer",), share_interval(agrees, parents))
     variables["saved_share"] = (("layer",), 1 - (result["layer"].values + 1) / result.attrs["n_layers"])
     is_answered = ~np.isnan(correct[:, 0])
-    rows, is_right = (is_answered, correct == 1) if is_answered.any() else (~is_answered, agrees)
+    rows = is_answered if is_answered.any() else ~is_answered
+    is_right = correct == 1 if is_answered.any() else agrees
     confidence = result["confidence"].transpose("prompt", *BY_PREDICTOR).values[rows]
     is_right = is_right[rows]
     parents = None if parents is None else parents[rows]
     auc = np.empty((3, *confidence.shape[1:]))
     risk = np.empty((*auc.shape, len(COVERAGES)))
     covered = np.empty(risk.shape[1:])
+    n_taken = np.ceil(np.round(COVERAGES * len(confidence), 6)).astype(int)
     for layer, predictor in np.ndindex(confidence.shape[1:]):
-        own = confidence[:, layer, predictor]
-        auc[:, layer, predictor] = _auc(own, is_right[:, layer], parents)
-        least = np.sort(own)[::-1][np.ceil(np.round(COVERAGES * len(own), 6)).astype(int) - 1]
-        is_taken = own[:, None] >= least
+        trust = confidence[:, layer, predictor]
+        auc[:, layer, predictor] = _auc(trust, is_right[:, layer], parents)
+        least = np.sort(trust)[::-1][n_taken - 1]
+        is_taken = trust[:, None] >= least
         risk[:, layer, predictor] = share_interval(np.where(is_taken, ~is_right[:, layer, None], np.nan), parents)
         covered[layer, predictor] = is_taken.mean(0)
     variables |= with_bounds("risk", (*BY_PREDICTOR, "coverage"), risk)

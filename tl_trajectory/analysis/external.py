@@ -41,7 +41,10 @@ def from_table(frame: pd.DataFrame, *, answer: str | None = None) -> xr.Dataset:
     order = np.lexsort((numbers[:, 0], row))
     n_layers = int(numbers[:, 0].max()) + 1
     uneven = np.bincount(row) != n_layers
-    if uneven.any() or (uneven := (numbers[order, 0].reshape(-1, n_layers) != np.arange(n_layers)).any(1)).any():
+    if not uneven.any():
+        layers = numbers[order, 0].reshape(-1, n_layers)
+        uneven = (layers != np.arange(n_layers)).any(1)
+    if uneven.any():
         raise TrajectoryError(
             f"Prompt {listing(ids[uneven])} does not have each of the layers 0 to {n_layers - 1} once. "
             "Give one model's rows at a time."

@@ -62,62 +62,82 @@ def aggregate(
     check_count("resamples", resamples, 2)
     (run,) = with_states([run], center)
     groups = Groups.to_pool(run, by)
-    n, n_layers, n_axes = run["state"].shape
-    sums, directions = (Sums.empty(len(groups.names), n_layers - 1, n_axes + 1) for _ in range(2))
-    size, dot = np.empty((2, n, n_layers - 1))
+    members = groups.members()
+    sums, directions, size = _summed_updates(run, groups, center)
+    corrected = corrected_geometry(run, groups, center, sums.total, directions.total)
+    agreement, held_out = _agreements(run, groups, center, sums.total, size)
+
+    def group_means(values: Array) -> Array:
+        return np.stack([nanmean(values[rows]) for rows in members])
+
+    variables: Variables = {"n_prompts": (("group",), groups.sizes)}
+    for name, values in {"coherence": agreement, "held_out_coherence": held_out}.items():
+        variables |= with_bounds(name, BY_GROUP, holding(group_means(values), corrected.coherence))
+    variables |= with_bounds("update_size", BY_GROUP, _mean_sizes(run, from_layer_zero(size), members))
+    variables |= with_bounds("corrected_coherence", BY_GROUP, corrected.coherence)
+    variables |= with_bounds("corrected_rotation", BY_GROUP, corrected.rotation)
+    variables |= with_bounds("corrected_span_cosine", BY_SPAN, corrected.span_cosine)
+    signs = np.random.default_rng(seed).choice([-1, 1], agreement.shape)
+    variables["sign_flip_coherence"] = (BY_GROUP, group_means(agreement * signs))
+    for name, stored in baseline_names(run, center).items():
+        variables[name] = (BY_GROUP, group_means(run[stored].values))
+    n_moving = np.stack([(size[rows] > 0).sum(0) for rows in members])
+    variables["direction"] = ((*BY_GROUP, "axis"), from_layer_zero(ratio(directions.total, n_moving[..., None])))
+    variables |= _of_centroids(sums.mean, width)
+    variables |= _certainties(variables["rotation"][1], corrected.rotations_without, width, resamples, seed)
+    variables["span_mean"] = (BY_SPAN, _span_means(run, members))
+    variables["agreement"] = (BY_PROMPT, agreement)
+    variables["held_out_agreement"] = (BY_PROMPT, held_out)
+    variables["prompt_group"] = (("prompt",), groups.names[groups.index])
+    coords = dict.fromkeys(("layer", "start", "end"), run["layer"].values) | {"prompt": run["prompt"].values}
+    coords = groups.coords({*variables, *coords, "axis"}) | coords
+    settings = {"center": int(center), "width": width, "resamples": resamples, "seed": seed, "by": list(groups.fields)}
+    attrs = provenance("geometry", run, basis=run["basis"].values[0], **settings)
+    return with_variables(xr.Dataset(coords=coords, attrs=attrs), variables)
+
+
+def _summed_updates(run: xr.Dataset, groups: Groups, center: bool) -> tuple[Sums, Sums, Array]:
+    """Each group's sums of updates and of unit updates, and each update's length."""
+    n_prompts, n_layers, n_axes = run["state"].shape
+    sums = Sums.empty(len(groups.names), n_layers - 1, n_axes + 1)
+    directions = Sums.empty(len(groups.names), n_layers - 1, n_axes + 1)
+    size = np.empty((n_prompts, n_layers - 1))
     for rows, update in updates(run, center):
         sums.add(groups.index[rows], update)
         size[rows] = np.sqrt(squares(update))
         update /= np.where(size[rows] > 0, size[rows], 1)[..., None]
         directions.add(groups.index[rows], update)
+    return sums, directions, size
+
+
+def _agreements(run: xr.Dataset, groups: Groups, center: bool, total: Array, size: Array) -> tuple[Array, Array]:
+    """Each update's cosine with its group's centroid, and with that of the others, over (prompt, layer)."""
+    dot = np.empty(size.shape)
     for rows, update in updates(run, center):
-        dot[rows] = np.vecdot(update, sums.total[groups.index[rows]])
-    total = squares(sums.total)[groups.index]
-    others = total - 2 * dot + size**2  # the squared length of the sum of the other prompts' updates
-    others[others <= 1e-12 * total] = 0
-    agreement = ratio(dot, size * np.sqrt(total))
-    held_out = ratio(dot - size**2, size * np.sqrt(others))
+        dot[rows] = np.vecdot(update, total[groups.index[rows]])
+    energy = squares(total)[groups.index]
+    energy_of_others = energy - 2 * dot + size**2
+    energy_of_others[energy_of_others <= 1e-12 * energy] = 0
+    agreement = ratio(dot, size * np.sqrt(energy))
+    held_out = ratio(dot - size**2, size * np.sqrt(energy_of_others))
     if len(alone := groups.names[groups.sizes == 1]):
         warn(f"A group of one prompt has no coherence, so it is NaN for: {listing(alone)}.")
         agreement[groups.sizes[groups.index] == 1] = np.nan
-    agreement = agreement.clip(-1, 1)
-    held_out = held_out.clip(-1, 1)
-    members = groups.members()
-    variables: Variables = {"n_prompts": (("group",), groups.sizes)}
-    each = from_layer_zero(np.stack([agreement, held_out, size], -1))
-    corrected = corrected_geometry(run, groups, center, sums.total, directions.total)
-    for i, name in enumerate(("coherence", "held_out_coherence")):
-        estimate = np.stack([nanmean(each[rows, :, i]) for rows in members])
-        variables |= with_bounds(name, BY_GROUP, holding(estimate, corrected.coherence))
+    return from_layer_zero(agreement.clip(-1, 1)), from_layer_zero(held_out.clip(-1, 1))
+
+
+def _mean_sizes(run: xr.Dataset, size: Array, members: list[Array]) -> Array:
     parents = parents_of(run)
-    sizes = [mean_interval(each[rows, :, 2], None if parents is None else parents[rows]) for rows in members]
-    variables |= with_bounds("update_size", BY_GROUP, np.stack(sizes, 1).clip(0))
-    variables |= with_bounds("corrected_coherence", BY_GROUP, corrected.coherence)
-    variables |= with_bounds("corrected_rotation", BY_GROUP, corrected.rotation)
-    variables |= with_bounds("corrected_span_cosine", BY_SPAN, corrected.span_cosine)
-    signs = np.random.default_rng(seed).choice([-1, 1], each.shape[:2])
-    curves = {name: run[stored].values for name, stored in baseline_names(run, center).items()}
-    for name, values in {"sign_flip_coherence": each[..., 0] * signs, **curves}.items():
-        variables[name] = (BY_GROUP, np.stack([nanmean(values[rows]) for rows in members]))
-    moving = np.stack([(size[rows] > 0).sum(0) for rows in members])
-    variables["direction"] = ((*BY_GROUP, "axis"), from_layer_zero(ratio(directions.total, moving[..., None])))
-    variables |= _of_centroids(sums.mean, width)
-    variables |= _certainties(variables["rotation"][1], corrected.rotations_without, width, resamples, seed)
-    variables["span_mean"] = (BY_SPAN, _span_means(run, members))
-    variables |= {"agreement": (BY_PROMPT, each[..., 0]), "held_out_agreement": (BY_PROMPT, each[..., 1])}
-    variables["prompt_group"] = (("prompt",), groups.names[groups.index])
-    layers = dict.fromkeys(("layer", "start", "end"), run["layer"].values) | {"prompt": run["prompt"].values}
-    settings = {"center": int(center), "width": width, "resamples": resamples, "seed": seed, "by": list(groups.fields)}
-    attrs = provenance("geometry", run, basis=run["basis"].values[0], **settings)
-    return with_variables(
-        xr.Dataset(coords=groups.coords({*variables, *layers, "axis"}) | layers, attrs=attrs), variables
-    )
+    by_group = [mean_interval(size[rows], None if parents is None else parents[rows]) for rows in members]
+    return np.stack(by_group, 1).clip(0)
 
 
 def _of_centroids(centroid: Array, width: int) -> Variables:
     cumulative = np.pad(centroid.cumsum(1), ((0, 0), (1, 0), (0, 0)))
     rotation = from_layer_zero(np.degrees(np.arccos(cosine(centroid[:, :-1], centroid[:, 1:]))), 2)
-    magnitude, alignment = np.full((2, len(centroid), *[cumulative.shape[1]] * 2), np.nan)
+    n_groups, n_layers, _ = cumulative.shape
+    magnitude = np.full((n_groups, n_layers, n_layers), np.nan)
+    alignment = np.full((n_groups, n_layers, n_layers), np.nan)
     for start in range(centroid.shape[1]):
         change = centroid[:, start:].cumsum(1)
         magnitude[:, start, start + 1 :] = np.sqrt(squares(change)) / np.arange(1, change.shape[1] + 1)
@@ -150,11 +170,11 @@ def _certainties(rotation: Array, without: list[Array], width: int, resamples: i
     """Resamples are normal, with the covariance that the jackknife gives the rotations."""
     rng = np.random.default_rng(seed)
     shares = np.full((2, len(rotation)), np.nan)
-    for group, (own, left_out) in enumerate(zip(rotation, without, strict=True)):
+    for group, (angles, left_out) in enumerate(zip(rotation, without, strict=True)):
         factor = np.linalg.qr(np.nan_to_num(jackknife_parts(left_out)), "r")
-        drawn = own + rng.normal(size=(resamples, len(factor))) @ factor
+        drawn = angles + rng.normal(size=(resamples, len(factor))) @ factor
         for kind, sign in enumerate((1, -1)):
-            window = _window(sign * own[None], width)
+            window = _window(sign * angles[None], width)
             if window.any() and len(left_out) > 2:
                 shares[kind, group] = (_window(sign * drawn, width) == window).all(1).mean()
     return {"fragile_certainty": (("group",), shares[0]), "critical_certainty": (("group",), shares[1])}

@@ -1,6 +1,6 @@
 """Splitting a result's prompts by metadata fields or by any labelling."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,14 +9,14 @@ import pandas as pd
 import xarray as xr
 
 from ..errors import TrajectoryError, listing
-from ..results.schema import Array, objects
+from ..results.schema import Array, Result, objects
 from ..results.selection import require_distinct, require_one_setup
 
 By = str | xr.DataArray | Sequence[str | xr.DataArray] | None
 REGIMES = ("stable_correct", "stable_wrong", "unstable_correct", "unstable_wrong", "stable", "unstable")
 
 
-def field_values(result: Any, field: str | xr.DataArray) -> Array:
+def field_values(result: Result, field: str | xr.DataArray) -> Array:
     """One value for each prompt, from a field's name or from an array over `prompt`."""
     ids = result["prompt"].values
     if isinstance(field, xr.DataArray):
@@ -62,16 +62,16 @@ class Groups:
     fields: dict[str, Array]
 
     @classmethod
-    def of(cls, result: Any, by: By) -> "Groups":
+    def of(cls, result: Result, by: By) -> "Groups":
         """Groups in sorted order; without `by`, the one group ``"all"``."""
         require_distinct(result)
         if isinstance(by, Mapping):
             raise TrajectoryError("by= takes fields to group by. To choose prompts by their values, use .sel.")
-        given = [] if by is None else [by] if isinstance(by, str | xr.DataArray) else list(by)
-        if not given:
+        labellings = [by] if isinstance(by, str | xr.DataArray) else list(by if by is not None else ())
+        if not labellings:
             return cls(np.zeros(result.sizes["prompt"], int), objects(["all"]), {})
-        names = [field if isinstance(field, str) else str(field.name or "label") for field in given]
-        keys = list(zip(*(field_values(result, field).tolist() for field in given), strict=True))
+        names = [field if isinstance(field, str) else str(field.name or "label") for field in labellings]
+        keys = list(zip(*(field_values(result, field).tolist() for field in labellings), strict=True))
         try:
             distinct = sorted(set(keys), key=lambda key: [(isinstance(value, str), value) for value in key])
         except TypeError:
@@ -82,7 +82,7 @@ class Groups:
         return cls(np.array([place[key] for key in keys]), labels, fields)
 
     @classmethod
-    def to_pool(cls, result: Any, by: By) -> "Groups":
+    def to_pool(cls, result: Result, by: By) -> "Groups":
         """The groups, once each is known to come from one model under one set of edits."""
         groups = cls.of(result, by)
         require_one_setup(result, groups.index)
@@ -97,7 +97,10 @@ class Groups:
         """Each group's rows."""
         return np.split(np.argsort(self.index, kind="stable"), np.cumsum(self.sizes)[:-1])
 
-    def coords(self, taken: Any = ()) -> dict[str, Any]:
+    def coords(self, taken: Collection[object] = ()) -> dict[str, Any]:
         """The `group` coordinate, and one for each field."""
-        fields = {f"meta_{name}" if name in taken or name == "group" else name: v for name, v in self.fields.items()}
-        return {"group": self.names, **{name: ("group", values) for name, values in fields.items()}}
+        coords: dict[str, Any] = {"group": self.names}
+        for name, values in self.fields.items():
+            is_taken = name in taken or name == "group"
+            coords[f"meta_{name}" if is_taken else name] = ("group", values)
+        return coords

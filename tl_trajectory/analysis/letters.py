@@ -9,8 +9,8 @@ from .margins import has_target
 from .regimes import checked_tail, regime_names, settle
 
 MOST_LABELS = 26  # beyond that the labels are words, and no fixed set
-CLEAR = 0.01
-STRONG = 0.2
+CLEAR = 0.01  # the p-value below which a tie is told
+STRONG = 0.2  # and Cramér's V, above which
 
 
 def regime_by_label(run: xr.Dataset, tail: int | None, floor: float) -> pd.DataFrame | None:

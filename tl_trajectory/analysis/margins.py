@@ -16,7 +16,8 @@ from ..results.selection import require
 def best(score: Array, rank: Array) -> Array:
     """The top option of ``score[prompt, ..., option]``; a tie goes to the prompt's first."""
     score = np.where(np.isnan(score), -np.inf, score)
-    rank = np.where(rank < 0, rank.shape[1], rank).reshape(len(rank), *[1] * (score.ndim - 2), -1)
+    rank = np.where(rank < 0, rank.shape[1], rank)
+    rank = np.expand_dims(rank, tuple(range(1, score.ndim - 1)))
     return np.where(score == score.max(-1, keepdims=True), rank, rank.shape[-1] + 1).argmin(-1)
 
 
@@ -72,9 +73,8 @@ class Contest:
     def embedding_margin(self, embedding_score: Array) -> Array:
         """The margin before block 0, over (prompt, 1)."""
         score = embedding_score[:, None]
-        return self.margin(
-            score, self.competitor[:, :1] if self.rule == "final" else best(self._others(score), self.rank)
-        )
+        competitor = self.competitor[:, :1] if self.rule == "final" else best(self._others(score), self.rank)
+        return self.margin(score, competitor)
 
 
 def margin_unit(result: Result) -> str:
@@ -134,12 +134,18 @@ def margin_variables(contest: Contest, score: Array, embedding_score: Array, lab
     return path | {"competitor": (("prompt", "layer"), competitor)}
 
 
+def choice_leads(run: xr.Dataset) -> Array:
+    """How far each prompt's final choice is ahead of the next option."""
+    final = run["score"].values[:, -1:]
+    no_answers = np.full(len(final), -1)
+    return Contest(final, run["option_rank"].values, no_answers).margin(final)[:, 0]
+
+
 def decision_variables(run: xr.Dataset, noise: Array | float) -> Variables:
     """The final choices that follow from a run's scores."""
-    final = run["score"].values[:, -1:]
-    choices = Contest(final, run["option_rank"].values, np.full(len(final), -1))
-    lead = choices.margin(final)[:, 0]
-    prediction = run["option"].values[choices.choice]
+    lead = choice_leads(run)
+    choice = best(run["score"].values[:, -1], run["option_rank"].values)
+    prediction = run["option"].values[choice]
     is_correct = (prediction == run["answer"].values) & (lead > 0)
     is_answered = run["answer"].values != ""
     return {

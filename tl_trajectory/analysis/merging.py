@@ -61,7 +61,7 @@ def _of_the_same_work(parts: list[RunFolder]) -> list[Shard]:
     shards = [[shard for shard, _ in part.opened_shards()] for part in parts]
     if len(parts) > 1:
         _compare_numbers(parts, shards, Evidence.of(kind_of(frames[0]), *frames))
-    return [shard for own in shards for shard in own]
+    return [shard for of_part in shards for shard in of_part]
 
 
 def _compare_numbers(parts: list[RunFolder], shards: list[list[Shard]], evidence: Evidence) -> None:
@@ -71,12 +71,13 @@ def _compare_numbers(parts: list[RunFolder], shards: list[list[Shard]], evidence
         return
     rows = np.concatenate([np.empty(0, int), *(sample["prompt"].values for sample in sentinels.values())])
     samples = {}
-    for part, own in zip(parts, shards, strict=True):
-        samples[part] = [sentinels[part]] if part in sentinels else evidence.stored(own, rows)
-        if own and not samples[part]:
+    for part, of_part in zip(parts, shards, strict=True):
+        samples[part] = [sentinels[part]] if part in sentinels else evidence.stored(of_part, rows)
+        if of_part and not samples[part]:
             warn(f"{part.path} shares no computed prompt with the other parts, so only its settings are compared.")
     first = next(iter(sentinels), parts[0])
-    for second in (part for part in parts if part is not first):
+    others = [part for part in parts if part is not first]
+    for second in others:
         for one, other in product(samples[first], samples[second]):
             if difference := evidence.disagreement(one, other):
                 raise TrajectoryError(

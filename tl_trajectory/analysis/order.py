@@ -8,7 +8,7 @@ from ..results.kind import Kind, with_intervals
 from ..results.provenance import provenance
 from ..results.schema import Variables, with_variables
 from ..results.selection import require, require_one_setup, with_prompt_dimension, with_setup
-from .margins import Contest, decision_variables
+from .margins import choice_leads, decision_variables
 from .shares import share_interval
 from .statistics import with_bounds
 
@@ -37,13 +37,13 @@ def averaged_run(result: xr.Dataset) -> xr.Dataset:
     """A run, still without margins, whose options are the texts under the labels that they have unrotated."""
     result = with_prompt_dimension(require(result, "averaged_score", kind="order_control"))
     require_one_setup(result)
-    own = [name for name in ORDER_CONTROL.variables if name not in AVERAGED]
-    run = result.drop_vars(own, errors="ignore").rename({old: new for old, new in AVERAGED.items() if old in result})
+    of_rotations = [name for name in ORDER_CONTROL.variables if name not in AVERAGED]
+    run = result.drop_vars(of_rotations, errors="ignore").rename(
+        {old: new for old, new in AVERAGED.items() if old in result}
+    )
     run.attrs = {name: value for name, value in provenance("run", result).items() if name not in ("tail", "floor")}
     run.attrs["method"] = "averaged over rotations"
-    final = run["score"].values[:, -1:]
-    lead = Contest(final, run["option_rank"].values, np.full(len(final), -1)).margin(final)[:, 0]
-    variables = decision_variables(run, run.attrs["noise"]) | {"final_lead": (("prompt",), lead)}
+    variables = decision_variables(run, run.attrs["noise"]) | {"final_lead": (("prompt",), choice_leads(run))}
     return with_setup(with_variables(run, variables))
 
 

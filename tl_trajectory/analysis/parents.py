@@ -1,12 +1,14 @@
 """Rows that come from one prompt, as those of `trace_tokens` and `trace_steps` do, are not independent."""
 
+from collections.abc import Callable
 from typing import Any
 
 import pandas as pd
 import xarray as xr
 
 from ..errors import TrajectoryError
-from ..results.schema import Array, Result
+from ..results.schema import Array, Result, with_metadata
+from ..results.selection import with_setup
 
 
 def parents_of(result: Result) -> Array | None:
@@ -29,6 +31,13 @@ def prompt_coords(run: Result) -> dict[str, Any]:
     """The coordinates over `prompt` that an array derived from a run needs."""
     parent = {"parent": ("prompt", run["parent"].values)} if "rows" in run.attrs else {}
     return {"prompt": run["prompt"].values} | parent
+
+
+def derived_from(run: xr.Dataset, result: xr.Dataset, statistics: Callable[[xr.Dataset], xr.Dataset]) -> xr.Dataset:
+    """Values for each of a run's prompts, with their statistics and the run's metadata, `parent` among it."""
+    parent = {"parent": run["parent"].variable} if "rows" in run.attrs else {}
+    with_statistics = statistics(result.assign(parent)).drop_vars(parent)
+    return with_metadata(with_setup(with_statistics), run)
 
 
 def require_independent(parents: Array | None, what: str) -> None:

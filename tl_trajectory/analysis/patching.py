@@ -6,12 +6,13 @@ import numpy as np
 import xarray as xr
 
 from ..results.kind import Kind, with_intervals
-from ..results.schema import Array, Variables, with_variables
+from ..results.schema import Array, Variables, along_first_axis, with_variables
 from .margins import margin_unit
 from .ranking import rank_interval
 from .statistics import mean_interval, ratio, ratio_interval, with_bounds
 
 COLUMNS = ("position", "span", "head")
+# Beyond these, an audit warns. The error is a share of the exact shifts' size.
 LEAST_CORRELATION = 0.9
 LARGEST_ERROR = 0.5
 
@@ -27,7 +28,7 @@ def patch_statistics(result: xr.Dataset) -> xr.Dataset:
     shift = result["shift"].transpose("prompt", *dims).values
     gap = (result["source_margin"] - result["final_margin"]).values
     gap = np.where(np.abs(gap) <= result.attrs["noise"], 0, gap)
-    recovery = ratio_interval(shift, gap.reshape(-1, *[1] * len(dims)))
+    recovery = ratio_interval(shift, along_first_axis(gap, shift.ndim))
     variables: Variables = {"n": (dims, (~np.isnan(shift)).sum(0))}
     variables |= with_bounds("mean_shift", dims, mean_interval(shift))
     variables |= with_bounds("recovery", dims, recovery)

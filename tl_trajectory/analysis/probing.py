@@ -5,25 +5,20 @@ from typing import Any
 
 import numpy as np
 import xarray as xr
-from sklearn.metrics import precision_recall_fscore_support
-from sklearn.model_selection import StratifiedGroupKFold, StratifiedKFold
 
 from ..errors import TrajectoryError, check_count, listing, warn
 from ..results.kind import Kind
 from ..results.provenance import provenance
-from ..results.schema import Array, Layers, Variables, as_integers, objects
+from ..results.schema import Array, Layers, as_integers, objects
 from .design import Design, require_room
+from .folds import Label, Split, folds_of, held_out_labels, independent_sets
 from .geometry import baseline_names
 from .groups import Groups
+from .held_out import HeldOutScores
 from .limits import memory_limit
-from .shares import auc_interval, auc_parts, placements
 from .states import updates, with_states
-from .statistics import Spread, with_bounds
 
 STRENGTH = 10.0
-METRICS = ("auc", "f1", "precision", "recall")
-Label = str | xr.DataArray
-Split = tuple[Array, ...]
 
 
 class Updates(Sequence[Array]):
@@ -55,9 +50,8 @@ def _classes(run: xr.Dataset, label: Label) -> Groups:
 
 
 def _depths(k: Layers | None, n_updates: int) -> list[int]:
-    depths = sorted(
-        {n_updates, *(2**i for i in range(n_updates.bit_length()))} if k is None else set(as_integers("k", k))
-    )
+    powers = [2**exponent for exponent in range(n_updates.bit_length())]
+    depths = sorted({n_updates, *powers} if k is None else set(as_integers("k", k)))
     if not depths or depths[0] < 1 or depths[-1] > n_updates:
         raise TrajectoryError(f"k={k} is out of range: this model has from 1 to {n_updates} updates.")
     return depths
@@ -74,7 +68,7 @@ def probe(
     seeds: Iterable[int] = (500, 1000, 1500),
     center: bool = True,
     strength: float = STRENGTH,
-    positive: Any = None,
+    positive: str | float | None = None,
 ) -> xr.Dataset:
     """Logistic regression on the first k updates and their sum, against baseline features, for each k.
 
@@ -111,42 +105,66 @@ def probe(
     check_count("the number of seeds", len(seeds))
     labels = classes.index
     if test is not None:
-        labels = np.r_[labels, _test_labels(runs, label, classes, groups)]
-    if positive is not None and positive not in list(classes.names):
-        raise TrajectoryError(f"positive={positive!r} is none of the classes, {listing(map(repr, classes.names))}.")
-    scored = list(range(len(classes.names))) if positive is None else [list(classes.names).index(positive)]
-    scored = [1] if scored == [0, 1] else scored
+        labels = np.r_[labels, held_out_labels(runs, label, classes, groups)]
+    scored = _scored_classes(classes, positive)
     n_trained = len(classes.index) if test is not None else len(labels) - len(labels) // max(folds, 1)
     require_room(n_trained, depths[-1], runs[0].sizes["axis"] + 1)
-    features: dict[str, Sequence[Array]] = {"update": Updates(runs, center, depths[-1])}
-    for name, stored in baseline_names(runs[0], center).items():
-        if name != "kl_to_last" and stored in runs[-1]:  # the last layer is not known early
-            features[name] = list(np.concatenate([part[stored].values for part in runs]).T[1:, :, None])
+    features = _features(runs, center, depths[-1])
     names = [*features, "shuffled", "state"]
-    units = _units(runs[-1], groups).index
-    scores = _Scores(labels, scored, len(seeds), len(names), len(depths))
+    units = independent_sets(runs[-1], groups).index
+    scores = HeldOutScores(labels, scored, len(seeds), len(names), len(depths))
     for number, seed in enumerate(seeds):
         if test is None:
-            splits = list(_folds(runs[0], classes, groups, folds, seed))
+            splits = list(folds_of(runs[0], classes, groups, folds, seed))
         else:
             splits = [tuple(np.split(np.arange(len(labels)), [len(classes.index)]))]
         rng = np.random.default_rng(seed)
         shuffles = [rng.permutation(labels[train]) for train, _ in splits]
         for column, depth in enumerate(depths):
-            layers = {name: (values, depth) for name, values in features.items()}
-            layers["state"] = ([_states(runs, center, depth)], 1)
-            for (train, held_out), shuffled in zip(splits, shuffles, strict=True):
-                for name, (values, n_layers) in layers.items():
-                    taught = {name: labels[train]} | ({"shuffled": shuffled} if name == "update" else {})
-                    fitted = Design(values, n_layers, train).fit(list(taught.values()), strength)
-                    for tag, linear in zip(taught, fitted, strict=True):
-                        predicted = linear.probabilities(values[layer][held_out] for layer in range(n_layers))
-                        scores.add((number, names.index(tag), column), held_out, predicted, 1 / len(splits))
+            inputs = {name: (layers, depth) for name, layers in features.items()}
+            inputs["state"] = ([_states(runs, center, depth)], 1)
+            for split, shuffled in zip(splits, shuffles, strict=True):
+                for name, predicted in _predictions(inputs, split, labels, shuffled, strength):
+                    scores.add((number, names.index(name), column), split[1], predicted, 1 / len(splits))
     settings = {"label": next(iter(classes.fields)), "classes": listing(classes.names, 100), "seeds": str(seeds)}
-    settings |= {} if positive is None else {"positive": str(positive)}
+    if positive is not None:
+        settings["positive"] = str(positive)
     attrs = provenance("probe_sweep", runs[0], center=int(center), strength=strength, folds=len(splits), **settings)
     variables = scores.variables(units, is_cross_validated=test is None)
     return xr.Dataset(variables, {"features": objects(names[:-1]), "k": depths}, attrs)
+
+
+def _scored_classes(classes: Groups, positive: object) -> list[int]:
+    names = list(classes.names)
+    if positive is None:
+        return [1] if len(names) == 2 else list(range(len(names)))
+    if positive not in names:
+        raise TrajectoryError(f"positive={positive!r} is none of the classes, {listing(map(repr, names))}.")
+    return [names.index(positive)]
+
+
+def _features(runs: list[xr.Dataset], center: bool, depth: int) -> dict[str, Sequence[Array]]:
+    """The updates and each scalar baseline, layer by layer, over (prompt, axis)."""
+    features: dict[str, Sequence[Array]] = {"update": Updates(runs, center, depth)}
+    for name, stored in baseline_names(runs[0], center).items():
+        if name != "kl_to_last" and stored in runs[-1]:  # the last layer is not known early
+            curves = np.concatenate([run[stored].values for run in runs])
+            features[name] = list(curves.T[1:, :, None])
+    return features
+
+
+def _predictions(
+    inputs: dict[str, tuple[Sequence[Array], int]], split: Split, labels: Array, shuffled: Array, strength: float
+) -> Iterator[tuple[str, Array]]:
+    """One fold's held-out probabilities from each input's first layers, and from the updates with shuffled labels."""
+    train, held_out = split
+    for features, (layers, depth) in inputs.items():
+        taught = {features: labels[train]}
+        if features == "update":
+            taught["shuffled"] = shuffled
+        probes = Design(layers, depth, train).fit(list(taught.values()), strength)
+        for name, linear in zip(taught, probes, strict=True):
+            yield name, linear.probabilities(layers[layer][held_out] for layer in range(depth))
 
 
 def _states(runs: list[xr.Dataset], center: bool, layer: int) -> Array:
@@ -154,88 +172,6 @@ def _states(runs: list[xr.Dataset], center: bool, layer: int) -> Array:
     state = np.concatenate([run["state"].isel(layer=layer).values for run in runs])
     mean = np.concatenate([run["mean_logit"].values[:, layer] for run in runs])
     return np.c_[state, (0 if center else runs[0].attrs["vocabulary_size"] ** 0.5) * mean].astype(np.float32)
-
-
-class _Scores:
-    """The held-out scores over (seed, features, k), of which the last features are the plain state."""
-
-    def __init__(self, labels: Array, scored: list[int], *shape: int) -> None:
-        self.labels = labels
-        self.scored = scored
-        self.metrics = np.zeros((*shape, len(METRICS)))
-        self.placed = np.zeros((*shape[1:], len(scored), len(labels)))
-
-    def add(self, cell: tuple[int, int, int], rows: Array, probabilities: Array, weight: float) -> None:
-        truth = self.labels[rows]
-        placed = np.stack([placements(probabilities[:, label], truth == label) for label in self.scored])
-        auc = np.mean([own[truth == label].mean() for own, label in zip(placed, self.scored, strict=True)])
-        precision, recall, f1, _ = precision_recall_fscore_support(
-            truth, probabilities.argmax(1), labels=self.scored, average="macro", zero_division=0
-        )
-        self.metrics[cell] += weight * np.array([auc, f1, precision, recall])
-        self.placed[cell[1:]][:, rows] += placed / len(self.metrics)
-
-    def variables(self, units: Array, is_cross_validated: bool) -> Variables:
-        """`units` numbers the independent sets among the tested prompts, which are the last ones."""
-        mean = self.metrics.mean(0)
-        spread = self.metrics.std(0, ddof=1) if len(self.metrics) > 1 else np.full(mean.shape, np.nan)
-        dims = ("features", "k")
-        variables: Variables = {name: (dims, mean[:-1, :, i]) for i, name in enumerate(METRICS)}
-        variables |= {f"{name}_std": (dims, spread[:-1, :, i]) for i, name in enumerate(METRICS)}
-        truth = self.labels[-len(units) :]
-        parts = np.zeros((units.max() + 1, *mean.shape[:2]))
-        for (features, k, i), label in ((cell, self.scored[cell[2]]) for cell in np.ndindex(self.placed.shape[:3])):
-            own = auc_parts(self.placed[features, k, i, -len(units) :], truth == label, units)
-            parts[:, features, k] += own / len(self.scored)
-        rarest = min(len(np.unique(units[truth == label])) for label in np.unique(truth))
-        if is_cross_validated:  # each prompt also trains the other folds' probes, which can double the variance
-            parts *= 2**0.5
-        auc = auc_interval(mean[..., 0], parts, rarest)
-        gain = Spread.of(parts[:, 0] - parts[:, -1]).around(auc[0, 0] - auc[0, -1]).clip(-1, 1)
-        variables |= with_bounds("auc", dims, auc[:, :-1]) | with_bounds("state_auc", ("k",), auc[:, -1])
-        return variables | with_bounds("gain_over_state", ("k",), gain)
-
-
-def _units(run: xr.Dataset, groups: Label | None) -> Groups:
-    """A duplicate must not test its twin, nor a row the others of its parent."""
-    return Groups.of(run, groups if groups is not None else "parent" if "rows" in run.attrs else "prompt_hash")
-
-
-def _test_labels(runs: list[xr.Dataset], label: Label, classes: Groups, groups: Label | None) -> Array:
-    if groups is not None:
-        raise TrajectoryError("groups= shapes the folds of cross-validation. With test=, split the groups yourself.")
-    tested = Groups.of(runs[1], label)
-    if list(tested.names) != list(classes.names):
-        raise TrajectoryError(
-            f"The test run has the classes {listing(tested.names)}, the other {listing(classes.names)}."
-        )
-    identity = "parent" if all("rows" in run.attrs for run in runs) else "prompt_hash"
-    if shared := set(runs[0][identity].values).intersection(runs[1][identity].values):
-        raise TrajectoryError(
-            f"{len(shared)} test prompt(s) are also training prompts. Remove them from one of the runs."
-        )
-    return tested.index
-
-
-def _folds(run: xr.Dataset, classes: Groups, groups: Label | None, folds: int, seed: int) -> Iterator[Split]:
-    check_count("folds", folds, 2)
-    if len(small := classes.names[classes.sizes < folds]):
-        raise TrajectoryError(
-            f"Each class needs at least {folds} prompts for {folds} folds: {listing(small)} has fewer."
-        )
-    together = _units(run, groups)
-    if len(together.names) < folds:
-        raise TrajectoryError(f"There are {len(together.names)} groups, which is too few for {folds} folds.")
-    if len(together.names) == len(classes.index):
-        splits = StratifiedKFold(folds, shuffle=True, random_state=seed).split(classes.index, classes.index)
-    else:
-        splits = StratifiedGroupKFold(folds, shuffle=True, random_state=seed).split(
-            classes.index, classes.index, together.index
-        )
-    for split in splits:
-        if any(len(set(classes.index[part])) < len(classes.names) for part in split):
-            raise TrajectoryError("A fold lacks one of the classes. Use fewer folds, or finer groups.")
-        yield split
 
 
 def fit_probe(run: xr.Dataset, label: Label, k: int, *, center: bool = True, strength: float = STRENGTH) -> xr.Dataset:

@@ -11,7 +11,7 @@ import xarray as xr
 from ..errors import TrajectoryError, check_count, warn
 from ..results.kind import Kind
 from ..results.provenance import provenance
-from ..results.schema import NOTICEABLE, Array, Result, Variables, objects, with_metadata, with_variables
+from ..results.schema import NOTICEABLE, Array, Result, Variables, with_metadata, with_variables
 from .groups import REGIMES, Groups
 from .margins import has_target, with_margins
 from .parents import parents_of, prompt_coords
@@ -37,7 +37,10 @@ def regime_labels(correct: Array, tail_flips: Array, tail_boundary: Array, floor
     """The rule itself, on one row a prompt; `correct` is NaN where there is no answer."""
     unstable = (np.asarray(tail_flips) > 0) | (np.asarray(tail_boundary) < floor)
     correct = np.asarray(correct, float)
-    return objects(REGIMES)[np.where(np.isnan(correct), 4 + unstable, 2 * unstable + (correct == 0))]
+    steadiness = np.where(unstable, "unstable", "stable").astype(object)
+    outcome = np.select([np.isnan(correct), correct == 0], ["", "_wrong"], default="_correct").astype(object)
+    labels: Array = steadiness + outcome
+    return labels
 
 
 def count_flips(margin: Array) -> Array:

@@ -53,7 +53,9 @@ def doubts_of_sources(n_sources: int) -> list[str]:
 
 def _rows(run: xr.Dataset, ids: Ids, role: str) -> Array:
     refuse_mapping(f"{role}s", ids, "a list of ids")
-    listed = [ids] if isinstance(ids, str) else np.atleast_1d(ids.values) if isinstance(ids, xr.DataArray) else ids
+    if isinstance(ids, xr.DataArray):
+        ids = np.atleast_1d(ids.values)
+    listed = [ids] if isinstance(ids, str) else ids
     names = pd.Index([str(id.id if isinstance(id, Prompt) else id) for id in listed])
     require_some(names, role)
     rows: Array = run.indexes["prompt"].get_indexer(names)
@@ -111,35 +113,41 @@ def replay(
     terms = decompose(run, method)
     check_choice("component", component, list(terms["component"].values))
     chosen = list(resolve_layers(layers, run.sizes["layer"]))
-    term = np.where(np.isin(run["layer"].values, chosen), terms.sel(component=component).values, 0).cumsum(1)
+    is_chosen = np.isin(run["layer"].values, chosen)
+    term = np.where(is_chosen, terms.sel(component=component).values, 0).cumsum(1)
     if not chosen or np.isnan(term).any():
         raise TrajectoryError(f"There are no {component} terms on the layers {chosen}.")
     rows = _rows(run, targets, "target")
     parents = parents_of(run)
-    if parents is not None and sources is not None:
-        for role, ids in (("target", targets), ("source", sources)):
-            require_independent(parents[_rows(run, ids, role)], f"Each {role} of a replay")
-    source_terms = np.zeros((1, term.shape[1])) if sources is None else term[_rows(run, sources, "source")]
-    doubts = [] if sources is None else doubts_of_sources(1 if pairing == "first" else len(source_terms))
-    if sources is not None and pairing != "all":
-        kept, partners = pair_up(len(rows), len(source_terms), pairing, seed)
-        rows = rows[kept]
-        source_terms = source_terms[partners]
-    own = term[rows]
-    if pairing == "all" and len(source_terms) > 1:
-        n_pairs = len(own) * len(source_terms)
-        mean, positive = _all_pairs(own[:, -1], source_terms[:, -1])
+    if sources is None:
+        source_terms = np.zeros((1, term.shape[1]))
+        doubts = []
     else:
-        own_parents = None if parents is None else parents[rows]
-        shift = source_terms[:, -1] - own[:, -1]
-        n_pairs = len(own)
-        mean = mean_interval(shift, own_parents)
-        positive = share_interval(shift > 0, own_parents)
+        source_rows = _rows(run, sources, "source")
+        if parents is not None:
+            require_independent(parents[rows], "Each target of a replay")
+            require_independent(parents[source_rows], "Each source of a replay")
+        doubts = doubts_of_sources(1 if pairing == "first" else len(source_rows))
+        if pairing != "all":
+            kept, partners = pair_up(len(rows), len(source_rows), pairing, seed)
+            rows = rows[kept]
+            source_rows = source_rows[partners]
+        source_terms = term[source_rows]
+    target_terms = term[rows]
+    if pairing == "all" and len(source_terms) > 1:
+        n_pairs = len(target_terms) * len(source_terms)
+        mean, positive = _all_pairs(target_terms[:, -1], source_terms[:, -1])
+    else:
+        target_parents = None if parents is None else parents[rows]
+        shift = source_terms[:, -1] - target_terms[:, -1]
+        n_pairs = len(target_terms)
+        mean = mean_interval(shift, target_parents)
+        positive = share_interval(shift > 0, target_parents)
     margin = run["margin"].values[rows].mean(0)
     variables = with_bounds("mean_shift", (), mean) | with_bounds("positive_share", (), positive)
     variables |= {
         "margin": (("layer",), margin),
-        "replayed_margin": (("layer",), margin + source_terms.mean(0) - own.mean(0)),
+        "replayed_margin": (("layer",), margin + source_terms.mean(0) - target_terms.mean(0)),
     }
     settings = {"component": component, "layers": str(chosen), "pairing": "removal" if sources is None else pairing}
     attrs = provenance("replay", run, seed=seed, method=method, doubts=json.dumps(doubts), **settings)
@@ -159,11 +167,10 @@ def _all_pairs(targets: Array, sources: Array) -> tuple[Array, Array]:
     return mean, dependent_share(sources_above.mean(), spread, most=3 * min(len(targets), len(sources)))
 
 
-REPLAY = Kind(
-    "replay",
-    details=(("layer",),),
-    figures=("replay",),
-    caveat=lambda result: (
-        "" if result.attrs.get("method") == "net" else BIASED.replace('decompose(run, "net")', 'method="net"')
-    ),
-)
+def _caveat(result: xr.Dataset) -> str:
+    if result.attrs.get("method") == "net":
+        return ""
+    return BIASED.replace('decompose(run, "net")', 'method="net"')
+
+
+REPLAY = Kind("replay", details=(("layer",),), figures=("replay",), caveat=_caveat)

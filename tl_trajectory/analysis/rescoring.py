@@ -96,7 +96,8 @@ def _calibrated(run: xr.Dataset) -> xr.Dataset:
             f"{listing(rare)}. Trace more prompts, or select those without it."
         )
     deviations = {}
-    for name in (name for name in SCORES if name in run):
+    stored = [name for name in SCORES if name in run]
+    for name in stored:
         score = run[name].values.astype(float)
         centered = score - nanmean(score, -1)[..., None]
         centered -= nanmean(centered)
@@ -124,8 +125,10 @@ def _following(run: xr.Dataset, target: str | xr.DataArray) -> xr.Dataset:
         raise TrajectoryError("This run has a metadata field named 'followed', which target= would replace. Rename it.")
     if isinstance(target, str) and target == "prediction":
         labels = objects([""] * run.sizes["prompt"])
+    elif is_option:
+        labels = _labels(run, objects([target] * run.sizes["prompt"]), name)
     else:
-        labels = _labels(run, objects([target] * run.sizes["prompt"]) if is_option else field_values(run, target), name)
+        labels = _labels(run, field_values(run, target), name)
     return with_variables(run, {"followed": (PROMPTS, labels)}).assign_attrs(target=name)
 
 

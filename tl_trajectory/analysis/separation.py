@@ -46,16 +46,18 @@ def separation(read: Reader, groups: Groups, total: Array, energy: Array) -> Sep
     distances = np.empty((n_prompts, len(total)))
     for rows, vectors in read():
         group = groups.index[rows]
-        own = (np.arange(len(group)), group)
+        in_own_group = (np.arange(len(group)), group)
         own_energy = squares(vectors)
         products = (vectors.transpose(1, 0, 2) @ total.transpose(1, 2, 0)).transpose(1, 2, 0)
         n_left = sizes[group] - 1
-        scale_without = np.sqrt((n_left - 1) / n_left) / root(across[group] - 2 * products[own] + 2 * own_energy)
-        share = (products * scale).sum(1) - products[own] * scale[group]
+        scale_without = np.sqrt((n_left - 1) / n_left) / root(
+            across[group] - 2 * products[in_own_group] + 2 * own_energy
+        )
+        share = (products * scale).sum(1) - products[in_own_group] * scale[group]
         change = (with_others[group] - share) * scale_without - with_others[group] * scale[group]
         without[rows] = between + 2 * change / n_pairs
         squared = own_energy[:, None] - 2 * products / sizes + total_energy / sizes**2
-        squared[own] *= (sizes[group] / n_left) ** 2
+        squared[in_own_group] *= (sizes[group] / n_left) ** 2
         distances[rows] = squared @ weight
     return Separation(1 - np.concatenate([between[None], without]), distances)
 

@@ -62,31 +62,32 @@ def similarity(
     check_count("permutations", permutations)
     runs = with_states([run] if other is None else [run, other], center)
     groups = _groups(runs, by, samples)
-    for own in runs:
-        require_independent(parents_of(own), "similarity")
+    for part in runs:
+        require_independent(parents_of(part), "similarity")
     splits = Splits.of(groups, samples, permutations, seed)
     n_layers = runs[0].sizes["layer"]
     of_updates, layers, centroid = _of_updates(runs, center, groups, splits)
-    metrics = {"update": of_updates, "end_to_end": _measure(_reader(runs, center, whole_path=True), groups, splits)[0]}
+    end_to_end, _ = _measure(_reader(runs, center, whole_path=True), groups, splits)
+    metrics = {"update": of_updates, "end_to_end": end_to_end}
     by_layer = [layers.contrasts, np.full(layers.contrasts.shape, np.nan)]
     for name, stored in baseline_names(runs[0], center).items():
         if stored in runs[-1]:  # layer 0 has no change, and adds nothing
-            curves = np.nan_to_num(np.concatenate([own[stored].values for own in runs]))
-            metrics[name], own_by_layer = _of_curves(curves, groups, splits)
-            by_layer.append(own_by_layer)
+            curves = np.nan_to_num(np.concatenate([part[stored].values for part in runs]))
+            metrics[name], of_beginnings = _of_curves(curves, groups, splits)
+            by_layer.append(of_beginnings)
     variables = _by_metric(metrics, groups, splits)
     if undefined := [name for name, gap in zip(metrics, variables["gap"][1], strict=True) if np.isnan(gap)]:
         warn(f"The similarity of {listing(undefined)} is undefined (NaN), since a group's mean is zero.")
     variables |= with_bounds("layer_gap", ("layer",), from_layer_zero(layers.contrasts[2]))
     variables |= with_bounds("layer_corrected_gap", ("layer",), from_layer_zero(gap_interval(layers.gaps, groups)))
     for i, name in enumerate(("within_by_layer", "between_by_layer")):
-        estimate = np.stack([from_layer_zero(own[i]) for own in by_layer], 1)
+        estimate = np.stack([from_layer_zero(of_metric[i]) for of_metric in by_layer], 1)
         variables |= with_bounds(name, ("metric", "layer"), estimate)
     n_groups = len(groups.names)
-    n_splits = lgamma(n_groups * samples + 1) - n_groups * lgamma(samples + 1) - lgamma(n_groups + 1)
+    log_n_splits = lgamma(n_groups * samples + 1) - n_groups * lgamma(samples + 1) - lgamma(n_groups + 1)
     variables |= {
         "layer_p_value": (("layer",), np.r_[np.nan, holm(layers.p_values)]),
-        "smallest_p": ((), np.array(max(1 / (permutations + 1), np.exp(-n_splits)))),
+        "smallest_p": ((), np.array(max(1 / (permutations + 1), np.exp(-log_n_splits)))),
         "centroid": (("group", "layer", "axis"), centroid),
         "n_prompts": (("group",), groups.sizes),
         "n_tested": ((), np.array((splits.sample >= 0).sum() // n_groups)),
@@ -94,9 +95,8 @@ def similarity(
     coords = {"metric": objects(metrics), "other_group": groups.names, "layer": np.arange(n_layers)}
     settings = {"center": int(center), "samples": samples, "permutations": permutations, "seed": seed}
     attrs = provenance("similarity", runs[0], basis=runs[0]["basis"].values[0], **settings)
-    return with_variables(
-        xr.Dataset(coords=groups.coords({*variables, *coords, "axis"}) | coords, attrs=attrs), variables
-    )
+    coords = groups.coords({*variables, *coords, "axis"}) | coords
+    return with_variables(xr.Dataset(coords=coords, attrs=attrs), variables)
 
 
 def _groups(runs: list[xr.Dataset], by: By, samples: int) -> Groups:
@@ -136,10 +136,8 @@ def _reader(runs: list[xr.Dataset], center: bool, blocks: range | None = None, w
     def read() -> Iterator[tuple[slice, Array]]:
         for run, first in zip(runs, (0, runs[0].sizes["prompt"]), strict=False):
             for rows, update in updates(run, center, blocks):
-                yield (
-                    slice(first + rows.start, first + rows.stop),
-                    update.sum(1, keepdims=True) if whole_path else update,
-                )
+                vectors = update.sum(1, keepdims=True) if whole_path else update
+                yield slice(first + rows.start, first + rows.stop), vectors
 
     return read
 
@@ -204,7 +202,9 @@ def _of_curves(curves: Array, groups: Groups, splits: Splits) -> tuple[_Measured
 
     measured, _ = _measure(reader(curves[:, None]), groups, splits)
     # For distances each layer is a column, and so has the same weight, as it has for the updates.
-    total, energy, blocks = (Sums.empty(n, curves.shape[1]) for n in (splits.n_groups,) * 2 + (splits.block.max() + 1,))
+    total = Sums.empty(splits.n_groups, curves.shape[1])
+    energy = Sums.empty(splits.n_groups, curves.shape[1])
+    blocks = Sums.empty(splits.block.max() + 1, curves.shape[1])
     total.add(groups.index, curves)
     energy.add(groups.index, curves**2)
     blocks.add(splits.block, curves)
@@ -215,16 +215,16 @@ def _of_curves(curves: Array, groups: Groups, splits: Splits) -> tuple[_Measured
 
 
 def _by_metric(metrics: dict[str, _Measured], groups: Groups, splits: Splits) -> Variables:
-    halves = np.concatenate([own.halves for own in metrics.values()], 1)
-    gaps = np.concatenate([own.gaps for own in metrics.values()], 1)
-    accuracy = np.stack([accuracy_interval(own.distances, groups) for own in metrics.values()], 1)
+    halves = np.concatenate([metric.halves for metric in metrics.values()], 1)
+    gaps = np.concatenate([metric.gaps for metric in metrics.values()], 1)
+    accuracy = np.stack([accuracy_interval(metric.distances, groups) for metric in metrics.values()], 1)
     estimates = dict(zip(("within", "between", "gap"), contrasts(halves), strict=True))
     estimates |= {"corrected_gap": gap_interval(gaps, groups), "accuracy": accuracy}
     variables: Variables = {}
     for name, estimate in estimates.items():
         variables |= with_bounds(name, ("metric",), estimate)
     return variables | {
-        "p_value": (("metric",), np.concatenate([splits.p_values(own.samples) for own in metrics.values()])),
+        "p_value": (("metric",), np.concatenate([splits.p_values(metric.samples) for metric in metrics.values()])),
         "matrix": (("metric", "group", "other_group"), halves[0]),
     }
 

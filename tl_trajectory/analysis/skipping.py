@@ -34,7 +34,8 @@ def skip_statistics(result: xr.Dataset) -> xr.Dataset:
         variables["unskipped_accuracy"] = (("window",), nanmean(unskipped))
         variables |= with_bounds("mean_kl", ("window",), mean_interval(result["kl"].values))
     result = with_variables(result, {"borderline": (("prompt",), is_borderline)} | variables)
-    result = _with_slopes(_with_kinds(result, is_borderline))
+    result = _with_kinds(result, is_borderline)
+    result = _with_slopes(result)
     return result.assign_attrs(doubts=json.dumps(_overlap(result)))
 
 
@@ -43,10 +44,12 @@ def _with_kinds(result: xr.Dataset, is_borderline: Array) -> xr.Dataset:
     masks = {name: result[name].values for name in MASKS if name in result and result[name].any()}
     if not masks:
         return result
-    flipped, shift = (
-        np.stack([result[name].values[:, mask].mean(1) for mask in masks.values()], 1)
-        for name in ("flipped", "choice_shift")
-    )
+
+    def by_kind(name: str) -> Array:
+        return np.stack([result[name].values[:, mask].mean(1) for mask in masks.values()], 1)
+
+    flipped = by_kind("flipped")
+    shift = by_kind("choice_shift")
     dims = ("window_kind",)
     variables = flip_statistics(flipped, shift, is_borderline, dims)
     for name in ("flip_share", "borderline_flip_share"):
@@ -62,10 +65,14 @@ def _with_kinds(result: xr.Dataset, is_borderline: Array) -> xr.Dataset:
 
 def _with_slopes(result: xr.Dataset) -> xr.Dataset:
     """The change of the flip share with one deviation of the windows' rotation: alone, and with others held fixed."""
-    is_used = ~np.isnan(result[OF_THE_RUN[0]].values) if OF_THE_RUN[0] in result else np.zeros(0, bool)
+    if "window_rotation" not in result:
+        return result
+    is_used = ~np.isnan(result["window_rotation"].values)
     if is_used.sum() < FEWEST_WINDOWS:
         return result
-    rotation, size, depth = (result[name].values[is_used] for name in (*OF_THE_RUN, "window"))
+    rotation = result["window_rotation"].values[is_used]
+    size = result["window_update_size"].values[is_used]
+    depth = result["window"].values[is_used]
     rotation = ratio(rotation - rotation.mean(), rotation.std())
     flipped = result["flipped"].values[:, is_used].astype(float)
     constant = np.ones(len(depth))
@@ -85,9 +92,10 @@ def _with_slopes(result: xr.Dataset) -> xr.Dataset:
 
 
 def _overlap(result: xr.Dataset) -> list[str]:
-    if not all(name in result and result[name].any() for name in MASKS[:2]):
+    if not all(name in result and result[name].any() for name in ("fragile", "critical")):
         return []
-    fragile, critical = (int(result["window"].values[result[name].values][0]) for name in MASKS[:2])
+    fragile = int(result["window"].values[result["fragile"].values][0])
+    critical = int(result["window"].values[result["critical"].values][0])
     n_shared = result.attrs["width"] - abs(fragile - critical)
     if n_shared <= 0:
         return []

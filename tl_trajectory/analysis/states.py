@@ -8,7 +8,7 @@ import xarray as xr
 from scipy import sparse
 
 from ..errors import TrajectoryError, check_flags, listing, warn
-from ..results.schema import Array, prompt_chunks
+from ..results.schema import Array, along_first_axis, prompt_chunks
 from ..results.selection import require
 
 # States are stored in float32, so a smaller change than this, relative to the state, is no update.
@@ -78,11 +78,11 @@ class Sums:
     @property
     def mean(self) -> Array:
         """Each cell's mean."""
-        mean: Array = self.total / self.count.reshape(-1, *[1] * (self.total.ndim - 1))
+        mean: Array = self.total / along_first_axis(self.count, self.total.ndim)
         return mean
 
 
 def from_layer_zero(values: Array, missing: int = 1) -> Array:
     """Values over (anything, layer, ...) with NaN for the first layers, where they are undefined."""
-    width = [(0, 0), (missing, 0), *[(0, 0)] * (values.ndim - 2)]
+    width = [(missing if axis == 1 else 0, 0) for axis in range(values.ndim)]
     return np.pad(values, width, constant_values=np.nan)

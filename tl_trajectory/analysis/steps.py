@@ -20,6 +20,16 @@ def whole_chains(run: xr.Dataset) -> list[np.ndarray]:
     return chains
 
 
+def _settling(predictions: np.ndarray) -> tuple[float, float, float]:
+    """One chain's settling step, that as a share of its length, and its agreement."""
+    agrees = predictions == predictions[-1]
+    n_steps = len(predictions) - 1
+    if n_steps == 0:
+        return 0, np.nan, np.nan
+    step = len(predictions) - np.cumprod(agrees[::-1]).sum()
+    return step, step / n_steps, agrees[:-1].mean()
+
+
 def step_summary(run: xr.Dataset) -> dict[str, float]:
     """Means over whole chains, with intervals.
 
@@ -30,14 +40,7 @@ def step_summary(run: xr.Dataset) -> dict[str, float]:
     if not chains:
         return {}
     prediction = run["prediction"].values
-    by_chain = []
-    for rows in chains:
-        agrees = prediction[rows] == prediction[rows[-1]]
-        settling_step = len(rows) - np.cumprod(agrees[::-1]).sum()
-        has_steps = len(rows) > 1
-        by_chain.append(
-            (settling_step, *((settling_step / (len(rows) - 1), agrees[:-1].mean()) if has_steps else (np.nan,) * 2))
-        )
+    by_chain = [_settling(prediction[rows]) for rows in chains]
     steps, shares, agreements = np.array(by_chain).T
     estimates = {
         "settling_step": mean_interval(steps),

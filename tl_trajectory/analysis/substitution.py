@@ -30,7 +30,8 @@ class _Pairs(NamedTuple):
 
     def units(self) -> list[Array]:
         """The independent draws behind the pairs, as a number for each pair. One source alone is taken as given."""
-        target, source = (np.unique(index, return_inverse=True)[1] for index in self)
+        _, target = np.unique(self.target, return_inverse=True)
+        _, source = np.unique(self.source, return_inverse=True)
         is_one_to_one = len(target) == target.max() + 1 == source.max() + 1
         return [target] if is_one_to_one or source.max() == 0 else [target, source]
 
@@ -70,10 +71,14 @@ class _Pairs(NamedTuple):
 
 def _correlation(sums: Array) -> Array:
     x, y, xx, yy, xy = np.moveaxis(ratio(sums[..., 1:], sums[..., :1]), -1, 0)
-    deviations = [
-        root(np.where(square - mean**2 > 1e-12 * square, square - mean**2, 0)) for square, mean in ((xx, x), (yy, y))
-    ]
-    return np.asarray(((xy - x * y) / (deviations[0] * deviations[1])).clip(-1, 1))
+    correlation = (xy - x * y) / (_deviation(x, xx) * _deviation(y, yy))
+    return np.asarray(correlation.clip(-1, 1))
+
+
+def _deviation(mean: Array, mean_square: Array) -> Array:
+    """NaN where only rounding is left."""
+    variance = mean_square - mean**2
+    return root(np.where(variance > 1e-12 * mean_square, variance, 0))
 
 
 def substitution_statistics(result: xr.Dataset) -> xr.Dataset:
@@ -85,7 +90,8 @@ def substitution_statistics(result: xr.Dataset) -> xr.Dataset:
     estimates = [_agreement(result, pairs) for pairs in groups.values()]
     variables: Variables = {"n_pairs": (("pairs",), np.array([len(pairs.target) for pairs in groups.values()]))}
     for name in (*AGREEMENT, *(FROZEN if "frozen_shift" in result else ())):
-        variables |= with_bounds(name, ("pairs",), np.stack([own.get(name, [np.nan] * 3) for own in estimates], 1))
+        by_group = [of_group.get(name, np.full(3, np.nan)) for of_group in estimates]
+        variables |= with_bounds(name, ("pairs",), np.stack(by_group, 1))
     result = with_variables(result.assign_coords(pairs=objects(PAIR_GROUPS)), variables)
     n_sources = len(set(groups["all"].source))
     doubts = doubts_of_sources(n_sources)
@@ -125,15 +131,9 @@ def _with_contrasts(result: xr.Dataset, same: _Pairs) -> tuple[xr.Dataset, list[
     doubts = []
     if (has_controls := is_control.any(1)[same.target]).any():
         pairs = _Pairs(same.target[has_controls], same.source[has_controls])
-        even = (
-            ratio(is_control, is_control.sum(1, keepdims=True))
-            * np.bincount(pairs.target, minlength=len(live))[:, None]
-        )
-        matched = np.zeros(live.shape)
-        for target in np.unique(pairs.target):
-            controls = np.flatnonzero(is_control[target])
-            distance = np.abs(lead[target, pairs.source[pairs.target == target], None] - lead[target, controls])
-            np.add.at(matched[target], controls[distance.argmin(1)], 1)
+        n_pairs = np.bincount(pairs.target, minlength=len(live))
+        even = ratio(is_control, is_control.sum(1, keepdims=True)) * n_pairs[:, None]
+        matched = _nearest_controls(pairs, is_control, lead)
         estimates["wrong_source"] = _against_sources(pairs, live, np.nan_to_num(even))
         estimates["matched_wrong_source"] = _against_sources(pairs, live, matched)
         wanted = lead[pairs].mean()
@@ -148,6 +148,17 @@ def _with_contrasts(result: xr.Dataset, same: _Pairs) -> tuple[xr.Dataset, list[
     variables: Variables = {"contrast_control_shift": (("contrast",), stacked[0])}
     variables |= with_bounds("contrast_difference", ("contrast",), stacked[1:])
     return with_variables(result.assign_coords(contrast=objects(names)), variables), doubts
+
+
+def _nearest_controls(pairs: _Pairs, is_control: Array, lead: Array) -> Array:
+    """For each cell of a control, how many of its target's sources it is the nearest to in its lead."""
+    counts = np.zeros(lead.shape)
+    for target in np.unique(pairs.target):
+        controls = np.flatnonzero(is_control[target])
+        sources = pairs.source[pairs.target == target]
+        distance = np.abs(lead[target, sources, None] - lead[target, controls])
+        np.add.at(counts[target], controls[distance.argmin(1)], 1)
+    return counts
 
 
 def _contrast(pairs: _Pairs, live: Array, control: Array) -> Array:
@@ -165,7 +176,9 @@ def _against_sources(pairs: _Pairs, live: Array, weight: Array) -> Array:
     rests = ratio(weighted.sum() - weighted.sum(0), weight.sum() - weight.sum(0))[is_used]
     of_controls = Spread.of(jackknife_parts(-rests[:, None]))
     difference = np.array([live[pairs].mean() - control.mean()])
-    return np.r_[control.mean(), (spread + of_controls if is_used.sum() > 1 else spread).around(difference)[:, 0]]
+    if is_used.sum() > 1:
+        spread += of_controls
+    return np.r_[control.mean(), spread.around(difference)[:, 0]]
 
 
 SUBSTITUTION_SWEEP = Kind(

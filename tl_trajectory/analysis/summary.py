@@ -83,9 +83,10 @@ def _stacked(parts: list[pd.DataFrame], names: Iterable[Any], level: str) -> pd.
     table = pd.concat(parts, keys=names, names=[level])
     if "model" in table.index.names[1:] and level != "group":
         table = table.droplevel(table.index.names.index("model", 1))
-    table.attrs = {
-        key: list(dict.fromkeys(note for part in parts for note in part.attrs[key])) for key in parts[0].attrs
-    }
+    table.attrs = {}
+    for key in parts[0].attrs:
+        notes = [note for part in parts for note in part.attrs[key]]
+        table.attrs[key] = list(dict.fromkeys(notes))
     return table
 
 
@@ -147,9 +148,8 @@ def table_over(result: xr.Dataset, *dims: str) -> pd.DataFrame:
     part = result[[name for name, values in result.data_vars.items() if values.dims == remaining]]
     part = part.expand_dims(selected).reset_coords(drop=True)
     if not dims:
-        return pd.DataFrame(
-            {name: values.item() for name, values in part.items()}, pd.Index([result.attrs["model"]], name="model")
-        )
+        row = {name: values.item() for name, values in part.items()}
+        return pd.DataFrame(row, pd.Index([result.attrs["model"]], name="model"))
     table = part.to_dataframe(dims).rename(columns=lambda name: name.removeprefix(f"{dims[0]}_"))
     table.attrs["caveats"] = [result.attrs["caveat"]] if dims[0] == "effect_based" else []
     return table
@@ -171,9 +171,8 @@ def _tables_of_run(run: xr.Dataset) -> dict[str, pd.DataFrame]:
     if has_terms(run):
         terms = least_biased_terms(run)
         for component in terms["component"].values:
-            named["prompt_layer"][f"{terms.attrs['method']}_{component}"] = terms.sel(
-                component=component
-            ).values.ravel()
+            column = f"{terms.attrs['method']}_{component}"
+            named["prompt_layer"][column] = terms.sel(component=component).values.ravel()
     if not np.isnan(run["margin"].values).any():
         named["regime_sensitivity"] = regime_sensitivity(run)
         if (counts := regime_by_label(run, None, FLOOR)) is not None:

@@ -11,6 +11,7 @@ MOST_FORMATTED = 5000  # rows; a longer table prints as pandas has it
 LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "–": "--"}
 LATEX |= {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "[": "{[}", "]": "{]}", "*": "{*}"}
 LATEX |= {character: "\\" + character for character in "&%$#_{}"}
+MINUS = re.compile(r"(^|\{\[\}| )-(?=\d)")  # a hyphen that is the sign of a number, in escaped text
 
 
 class Table(pd.DataFrame):
@@ -29,8 +30,10 @@ class Table(pd.DataFrame):
     def latex(self, digits: int = 3) -> str:
         """A ``tabular`` for the booktabs package. All text is escaped."""
         n_labels, (header, *rows) = _cells(self, digits, lambda text: text.translate(str.maketrans(LATEX)))
-        lines = [" & ".join(re.sub(r"(^|\{\[\}| )-(?=\d)", r"\1$-$", cell) for cell in row) + r" \\" for row in rows]
-        opening = rf"\begin{{tabular}}{{{'l' * n_labels}{'r' * (len(header) - n_labels)}}}"
+        rows = [[MINUS.sub(r"\1$-$", cell) for cell in row] for row in rows]
+        lines = [" & ".join(row) + r" \\" for row in rows]
+        alignment = "l" * n_labels + "r" * (len(header) - n_labels)
+        opening = rf"\begin{{tabular}}{{{alignment}}}"
         heading = " & ".join(header) + r" \\"
         return "\n".join([opening, r"\toprule", heading, r"\midrule", *lines, r"\bottomrule", r"\end{tabular}", ""])
 
@@ -62,7 +65,7 @@ def readable(table: pd.DataFrame, digits: int = 3) -> pd.DataFrame:
     ends = set()
     for name in table.columns:
         names = [name, f"{name}_low", f"{name}_high"]
-        has_interval = all(own in table for own in names)
+        has_interval = all(column in table for column in names)
         values = table[names if has_interval else [name]]
         text = values.map(_formatter(values, digits)).astype(object)
         cells[name] = text[name]

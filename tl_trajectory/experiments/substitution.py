@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ..analysis.decomposition import decompose
 from ..analysis.limits import require_memory
-from ..analysis.margins import Contest, final_margin
+from ..analysis.margins import Contest, choice_leads, final_margin
 from ..analysis.regimes import FLOOR
 from ..analysis.replay import PAIRINGS, Pairing, pair_up, require_some, wrong_and_settled
 from ..analysis.substitution import SUBSTITUTION_SWEEP
@@ -174,7 +174,7 @@ def substitution_sweep(
             if not edits:  # a prompt in its own place changes nothing, whatever the sign of the rounding
                 is_itself = frame["prompt_hash"].values[rows][target_of] == source_run["prompt_hash"].values[source_of]
                 by_pair = {name: np.where(is_itself, 0, values) for name, values in by_pair.items()}
-            by_pair["source_lead"] = _leads(source_run)[source_of]
+            by_pair["source_lead"] = choice_leads(source_run)[source_of]
             variables: Variables = {
                 "pair": (("prompt", "source"), kind),
                 "final_margin": (("prompt",), margin),
@@ -237,12 +237,6 @@ def _total(run: xr.Dataset, place: Place) -> Array:
     terms = decompose(run).sel(component=place.sites[0].component).values
     total: Array = terms[:, [site.layer for site in place.sites]].sum(1)
     return total
-
-
-def _leads(run: xr.Dataset) -> Array:
-    """How far each prompt's final choice is ahead."""
-    final = run["score"].values[:, -1:]
-    return Contest(final, run["option_rank"].values, np.full(len(final), -1)).margin(final)[:, 0]
 
 
 def _letter_free_mean(sources: xr.Dataset, outputs: list[Tensor], is_control: Array) -> Tensor:

@@ -170,3 +170,8 @@ def fill(whole: Variables, n: int, rows: Array | list[int], part: Variables) -> 
         if name not in whole:
             whole[name] = (dims, np.zeros((n, *values.shape[1:]), values.dtype))
         whole[name][1][rows] = values
+
+
+def along_first_axis(values: Array, ndim: int) -> Array:
+    """A vector in the shape in which it broadcasts against the first axis of an array of `ndim` axes."""
+    return np.expand_dims(values, tuple(range(1, ndim)))
