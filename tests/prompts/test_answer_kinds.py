@@ -4,7 +4,8 @@ from dataclasses import replace
 import pytest
 
 import tl_trajectory as tlt
-from tl_trajectory.prompts.prompt import as_prompts, prompt_hash
+from tl_trajectory.prompts.collection import as_prompts
+from tl_trajectory.prompts.prompt import prompt_hash
 from tl_trajectory.prompts.spans import delete_spans, rotate_options, split_sentences
 
 Prompt = tlt.Prompt

@@ -4,7 +4,7 @@ from collections import Counter
 import pytest
 
 import tl_trajectory as tlt
-from tl_trajectory.prompts.prompt import as_prompts
+from tl_trajectory.prompts.collection import as_prompts
 
 
 def test_the_template_and_its_spans():

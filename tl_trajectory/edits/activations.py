@@ -12,7 +12,9 @@ from ..engine.recording import record
 from ..engine.runner import Runner
 from ..errors import TrajectoryError, check_choice, listing
 from ..models.tokens import Encoded
-from ..prompts.prompt import Prompt, Prompts, as_prompts, digest, prompt_hash
+from ..prompts.collection import Prompts, as_prompts
+from ..prompts.hashing import digest
+from ..prompts.prompt import Prompt, prompt_hash
 from ..results.schema import Layers, as_integers
 from .base import Edit
 from .places import COMPONENTS, WITH_HEADS, Circuit, Component, Place, footprint, places_of

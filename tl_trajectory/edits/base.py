@@ -11,7 +11,8 @@ from ..models.loading import Model
 from ..models.network import Network, taking_turns
 from ..models.origins import plain_tokenizer
 from ..models.tokens import Encoder, Tokenization, TokenOptions, with_chat
-from ..prompts.prompt import Prompt, Prompts, as_prompts
+from ..prompts.collection import Prompts, as_prompts
+from ..prompts.prompt import Prompt
 from .plain_hooks import Reach, plain_hooks
 from .plan import Plan, Scene
 

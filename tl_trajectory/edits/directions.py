@@ -16,7 +16,7 @@ from ..models.hooks import unwrapped
 from ..models.network import Network, tensor_bytes
 from ..models.tokens import Encoded
 from ..models.unembedding import tensors
-from ..prompts.prompt import digest
+from ..prompts.hashing import digest
 from ..results.schema import Layers, as_integers
 from .base import Edit
 from .places import Place, footprint, sites_of

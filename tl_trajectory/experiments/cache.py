@@ -19,7 +19,7 @@ from ..models.network import Network, taking_turns
 from ..models.sites import Site
 from ..models.tokens import Encoded, Encoder
 from ..models.wiring import CheckFailed, expect_equal
-from ..prompts.prompt import Prompts, as_prompts
+from ..prompts.collection import Prompts, as_prompts
 from ..readout.runs import RunSheet
 from ..readout.stages import MIDPOINTS, Stages
 from ..results.schema import with_variables

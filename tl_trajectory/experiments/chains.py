@@ -17,7 +17,7 @@ from ..errors import TrajectoryError
 from ..models.hooks import evaluating
 from ..models.network import Network
 from ..models.tokens import Encoded
-from ..prompts.prompt import digest
+from ..prompts.hashing import digest
 from ..prompts.spans import SENTENCE
 from ..results.atomic import write_bytes
 

@@ -22,7 +22,8 @@ from ..models.loading import ModelOrName
 from ..models.network import Network, turn_on
 from ..models.tokens import Encoded, Encoder
 from ..models.tuned import TunedLens
-from ..prompts.prompt import Prompt, Prompts, as_prompts
+from ..prompts.collection import Prompts, as_prompts
+from ..prompts.prompt import Prompt
 from ..readout.translators import Moments, divergences, refined
 from ..results.provenance import provenance
 from ..results.schema import Array

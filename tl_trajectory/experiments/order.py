@@ -10,7 +10,8 @@ from ..analysis.order import AVERAGED, ORDER_CONTROL
 from ..analysis.regimes import FLOOR, checked_tail, settle
 from ..edits.base import Edits, as_edits
 from ..models.loading import Model, ModelOrName
-from ..prompts.prompt import Prompt, Prompts, as_prompts
+from ..prompts.collection import Prompts, as_prompts
+from ..prompts.prompt import Prompt
 from ..prompts.spans import rotate_options
 from ..readout.runs import Readout, RunSheet
 from ..readout.sheets import share_of

@@ -21,7 +21,9 @@ from ..models.network import Network
 from ..models.origins import plain_tokenizer
 from ..models.tokens import Encoded, Encoder
 from ..prompts.children import child_of, require_free
-from ..prompts.prompt import Prompt, Prompts, as_prompts, digest
+from ..prompts.collection import Prompts, as_prompts
+from ..prompts.hashing import digest
+from ..prompts.prompt import Prompt
 from ..readout.runs import RunSheet
 from ..readout.vocabulary import TOP
 from ..results.schema import Array

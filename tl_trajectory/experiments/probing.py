@@ -16,7 +16,7 @@ from ..engine.reading import Captured, Read, Reading
 from ..errors import TrajectoryError
 from ..models.basis import basis_of
 from ..models.loading import Model, ModelOrName
-from ..prompts.prompt import Prompts, as_prompts
+from ..prompts.collection import Prompts, as_prompts
 from ..results.provenance import differences
 from ..results.schema import Array, Variables
 from ..results.selection import require

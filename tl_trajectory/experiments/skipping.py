@@ -18,7 +18,7 @@ from ..engine.reading import Captured
 from ..errors import TrajectoryError, check_choice, check_count
 from ..models.lens import Lens
 from ..models.loading import Model, ModelOrName
-from ..prompts.prompt import Prompts, as_prompts
+from ..prompts.collection import Prompts, as_prompts
 from ..readout.sheets import ScoreSheet, share_of, variants_of
 from ..readout.vocabulary import token_lead
 from ..results.schema import Array, Variables, as_integers, with_variables

@@ -15,7 +15,8 @@ from ..engine.jobs import Effects, Mask
 from ..errors import TrajectoryError, check_choice, listing, refuse_mapping, warn
 from ..models.loading import Model, ModelOrName
 from ..models.tokens import Encoded
-from ..prompts.prompt import Prompt, Prompts, as_prompts
+from ..prompts.collection import Prompts, as_prompts
+from ..prompts.prompt import Prompt
 from ..prompts.spans import split_sentences
 from ..readout.sheets import final_scores, share_of
 from ..results.schema import Array, Variables, labels_of, objects, with_variables

@@ -20,7 +20,8 @@ from ..models.network import Network
 from ..models.origins import plain_tokenizer
 from ..models.tokens import Encoded, Encoder, FixedIds
 from ..prompts.children import child_of, require_free
-from ..prompts.prompt import Prompt, Prompts, as_prompts
+from ..prompts.collection import Prompts, as_prompts
+from ..prompts.prompt import Prompt
 from ..readout.vocabulary import TOP
 from ..results.folder import RunFolder
 from ..results.writer import refuse_foreign

@@ -22,7 +22,9 @@ from ..edits.places import Place, footprint, places_of
 from ..engine.jobs import Effects, Patch
 from ..errors import TrajectoryError, check_choice, check_count
 from ..models.loading import Model, ModelOrName
-from ..prompts.prompt import Prompt, Prompts, as_prompts, digest, prompt_hash
+from ..prompts.collection import Prompts, as_prompts
+from ..prompts.hashing import digest
+from ..prompts.prompt import Prompt, prompt_hash
 from ..readout.measures import Decisions, Measure, Tensors
 from ..readout.runs import Readout, RunSheet
 from ..readout.scorers import TokenScorer, answers_of

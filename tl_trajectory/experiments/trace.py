@@ -16,7 +16,7 @@ from ..models.loading import Model, ModelOrName
 from ..models.network import Network, turn_on
 from ..models.origins import plain_tokenizer
 from ..models.tokens import Encoder
-from ..prompts.prompt import Prompts, as_prompts
+from ..prompts.collection import Prompts, as_prompts
 from ..readout.vocabulary import TOP
 from ..work.tasks import Task
 from .keeping import Keep, Keeping, Vocabulary, prepare_run, run_task_of

@@ -5,7 +5,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from ..errors import TrajectoryError, listing
-from .prompt import FrozenDict, Prompt
+from .frozen import FrozenDict
+from .prompt import Prompt
 
 
 def child_of(parent: Prompt, number: int, own_fields: dict[str, Any], **changes: Any) -> Prompt:

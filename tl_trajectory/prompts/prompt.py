@@ -1,46 +1,20 @@
-"""The `Prompt`, and the step that gives every prompt of a collection its id."""
+"""The `Prompt`."""
 
-import copy
-import hashlib
-import json
 import re
-from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
-from itertools import pairwise
-from typing import Any, Literal, NoReturn
+from typing import Any, Literal
 
-from ..errors import TrajectoryError, check_flags, is_integer, listing, refuse_mapping, warn
+from ..errors import TrajectoryError, check_flags, listing, warn
+from .checks import MAX_OPTIONS, answer_label, checked_options, checked_spans, choice_texts
+from .frozen import FrozenDict, Spans
+from .hashing import digest
 from .template import Template, letters
 from .turns import Message, Turn, as_turns, insert_after_system
 
-MAX_OPTIONS = 1000
 AnswerKind = Literal["none", "token", "whole", "open"]
 # These enter a prompt's repr, id and hash only where they are set, so that those of stored runs stay valid.
 OPTIONAL_FIELDS = ("choices", "ending", "first_token", "history", "is_chat")
-
-
-class FrozenDict(dict[str, Any]):
-    """A read-only dictionary that, unlike a mapping proxy, can be sent to a worker."""
-
-    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise TypeError("A Prompt is frozen. Make a changed copy with dataclasses.replace.")
-
-    __setitem__ = __delitem__ = __ior__ = clear = pop = popitem = setdefault = update = _refuse
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (dict(self),), vars(self)
-
-
-class Spans(FrozenDict):
-    """Spans that remember the text in which they were placed."""
-
-    text: str | None = None
-
-
-def digest(*parts: object) -> str:
-    """A short hash of JSON-like values that is the same on every machine."""
-    return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()[:16]
 
 
 @dataclass(frozen=True, repr=False)
@@ -95,13 +69,13 @@ class Prompt:
         has_empty_context = self.answer_kind == "whole" and not self.text
         if not self.text.strip() and not has_empty_context:
             raise TrajectoryError(f"{self.name} is empty. Give it text or leave it out.")
-        object.__setattr__(self, "options", self._checked_options())
+        object.__setattr__(self, "options", checked_options(self.name, self.options))
         object.__setattr__(self, "history", as_turns(self.history))
         object.__setattr__(self, "is_chat", bool(self.is_chat or self.history))
         self._check_answer()
         self._check_unicode()
         self._warn_of_stale_spans()
-        spans = Spans(self._checked_spans())
+        spans = Spans(checked_spans(self.name, self.text, self.spans))
         spans.text = self.text
         object.__setattr__(self, "spans", spans)
         object.__setattr__(self, "meta", FrozenDict({str(key): value for key, value in self.meta.items()}))
@@ -140,7 +114,7 @@ class Prompt:
 
     def _checked_choices(self) -> tuple[str, ...]:
         name = _name(self.id, self.text)
-        choices = _choice_texts(name, self.choices)
+        choices = choice_texts(name, self.choices)
         if choices and len(choices) != len(self.options):
             raise TrajectoryError(
                 f"{name} has {len(choices)} choices but {len(self.options)} options. Prompt.cloze labels them for you."
@@ -154,17 +128,6 @@ class Prompt:
         if self.first_token and len(set(choices)) < len(choices):
             raise TrajectoryError(f"{name} lists an option twice: {listing(choices)}.")
         return choices
-
-    def _checked_options(self) -> tuple[str, ...]:
-        refuse_mapping("options", self.options, "a list of labels")
-        options = tuple(self.options)
-        if isinstance(self.options, str) or not all(isinstance(o, str) and o.strip() for o in options):
-            raise TrajectoryError(f"{self.name} has options {self.options!r}. Give a list of non-empty strings.")
-        if len(options) == 1 or len(options) > MAX_OPTIONS:
-            raise TrajectoryError(f"{self.name} has {len(options)} option(s), but needs from 2 to {MAX_OPTIONS}.")
-        if len(set(options)) < len(options):
-            raise TrajectoryError(f"{self.name} lists an option twice: {listing(options)}.")
-        return options
 
     def _check_answer(self) -> None:
         if self.answer is None:
@@ -197,7 +160,7 @@ class Prompt:
         old = getattr(self.spans, "text", None)
         if old is None or old == self.text:
             return
-        if stale := [name for name, (a, b) in self.spans.items() if old[a:b] != self.text[a:b]]:
+        if stale := [name for name, (start, end) in self.spans.items() if old[start:end] != self.text[start:end]]:
             warn(
                 f"{self.name} has a new text but the old spans, so {listing(stale)} now hold other characters. "
                 "Use replace_text or insert_text, which move the spans, or pass spans= too."
@@ -247,30 +210,6 @@ class Prompt:
         in_order = dict(sorted(spans.items(), key=lambda item: item[1]))
         return replace(self, text=self.text[:at] + text + self.text[at:], spans=in_order)
 
-    def _checked_spans(self) -> dict[str, tuple[int, int]]:
-        spans = {}
-        for name, span in self.spans.items():
-            if isinstance(span, str):
-                start = self.text.find(span)
-                if start < 0 or self.text.find(span, start + 1) >= 0:
-                    raise TrajectoryError(
-                        f"{self.name}: span {name!r} is {span!r}, which must occur exactly once. Give (start, end)."
-                    )
-                span = (start, start + len(span))
-            pair = isinstance(span, tuple | list) and len(span) == 2 and all(map(is_integer, span))
-            if not (pair and 0 <= span[0] < span[1] <= len(self.text)):
-                raise TrajectoryError(
-                    f"{self.name}: span {name!r} is {span!r}. "
-                    f"Give (start, end) with 0 ≤ start < end ≤ {len(self.text)}."
-                )
-            spans[str(name)] = (int(span[0]), int(span[1]))
-        for (first, a), (second, b) in pairwise(sorted(spans.items(), key=lambda item: item[1])):
-            if b[0] < a[1]:
-                raise TrajectoryError(
-                    f"{self.name}: spans {first!r} {a} and {second!r} {b} overlap. Make them disjoint."
-                )
-        return spans
-
     @classmethod
     def multiple_choice(
         cls,
@@ -319,7 +258,7 @@ class Prompt:
         shots = [example._as_example() for example in examples]
         listed = dict(zip(labels, texts, strict=True))
         text, spans = template.render(question, listed, shots, meta.get("subject"), passage)
-        prompt = cls(text, labels, _label(name, answer, labels), id, spans, meta, template=template)
+        prompt = cls(text, labels, answer_label(name, answer, labels), id, spans, meta, template=template)
         return prompt._with_content(digest(question, texts, *([passage] if passage else [])))
 
     @classmethod
@@ -353,11 +292,11 @@ class Prompt:
             (('A', 'B'), 'A', 'whole')
         """
         name = _name(id, context)
-        texts = _choice_texts(name, choices)
+        texts = choice_texts(name, choices)
         if not 2 <= len(texts) <= MAX_OPTIONS:
             raise TrajectoryError(f"{name} has {len(texts)} choice(s), but needs from 2 to {MAX_OPTIONS}.")
         labels = letters(len(texts))
-        label = _label(name, answer, labels)
+        label = answer_label(name, answer, labels)
         prompt = cls(context, labels, label, id, spans or {}, meta or {}, choices=texts, ending=ending)
         return prompt.with_examples(examples)
 
@@ -406,11 +345,11 @@ class Prompt:
         name = _name(id, message)
         if not isinstance(opening, str):
             raise TrajectoryError(f"{name} has opening={opening!r}. Give the text that opens the assistant's turn.")
-        texts = _choice_texts(name, choices)
+        texts = choice_texts(name, choices)
         if texts and len(options):
             raise TrajectoryError(f"{name} has options and choices. Give options for one token, or choices for texts.")
         labels = letters(len(texts)) if texts else options
-        label = _label(name, answer, labels)
+        label = answer_label(name, answer, labels)
         turn = cls(message + "\n" if opening else message, id=id, spans=spans or {})
         placed = dict(turn.spans or {"question": (0, len(turn.text))})
         if opening:
@@ -501,51 +440,6 @@ def joined(first: str, second: str) -> str:
     """Two texts with a space between them, unless one is empty or brings its own."""
     needs_space = first and second and not first[-1].isspace() and not second[0].isspace()
     return f"{first} {second}" if needs_space else first + second
-
-
-def _choice_texts(name: str, choices: Sequence[str]) -> tuple[str, ...]:
-    is_list = isinstance(choices, Iterable) and not isinstance(choices, str | Mapping | set | frozenset)
-    texts = tuple(choices) if is_list else ()
-    if not is_list or not all(isinstance(text, str) and text.strip() for text in texts):
-        raise TrajectoryError(f"{name} has choices {choices!r:.200}. Give a list of non-empty texts.")
-    return tuple(map(str, texts))
-
-
-def _label(name: str, answer: Any, labels: Sequence[str]) -> Any:
-    """An answer that is an index as its label, and any other as it is."""
-    if not is_integer(answer) or not len(labels):
-        return answer
-    if not 0 <= answer < len(labels):
-        raise TrajectoryError(f"{name} has answer {answer}, but its options count from 0 to {len(labels) - 1}.")
-    return labels[answer]
-
-
-Prompts = Prompt | str | Iterable[Prompt | str]
-
-
-def as_prompts(prompts: Prompts) -> list[Prompt]:
-    """Turn strings into prompts, and give each prompt without an id a unique one from its content."""
-    if isinstance(prompts, Mapping) or hasattr(prompts, "columns") or not isinstance(prompts, Prompt | Iterable):
-        raise TrajectoryError(f"Expected prompts or strings, not a {type(prompts).__name__}. Use read_prompts on it.")
-    items = [prompts] if isinstance(prompts, Prompt | str) else list(prompts)
-    if not items:
-        raise TrajectoryError("There are no prompts. Give at least one.")
-    result = []
-    seen: Counter[str] = Counter()
-    for index, item in enumerate(items):
-        try:
-            prompt = item if isinstance(item, Prompt) else Prompt(item)
-        except TrajectoryError as error:
-            raise TrajectoryError(f"Item {index}: {error}") from None
-        if prompt.id is None:
-            content = prompt._content_hash()[:12]
-            seen[content] += 1
-            prompt = copy.copy(prompt)
-            object.__setattr__(prompt, "id", content if seen[content] == 1 else f"{content}-{seen[content]}")
-        result.append(prompt)
-    if repeated := [id for id, n in Counter(prompt.id for prompt in result).items() if n > 1]:
-        raise TrajectoryError(f"Prompt ids must be unique, but these repeat: {listing(repeated)}.")
-    return result
 
 
 def prompt_hash(prompt: Prompt) -> str:

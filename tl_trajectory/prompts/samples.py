@@ -29,7 +29,10 @@ def sample_prompts(
     with resources.as_file(resources.files(__package__) / "data" / FILES[name]) as path:
         if name == "indirect_object":
             read = read_prompts(path, options="options", **options)
-            prompts = [Prompt(own.text, own.options, own.answer, own.id, spans=own.meta["spans"]) for own in read]
+            prompts = [
+                Prompt(prompt.text, prompt.options, prompt.answer, prompt.id, spans=prompt.meta["spans"])
+                for prompt in read
+            ]
         else:
             prompts = read_prompts(path, **options)
     name_data(prompts, f"the built-in, model-written sample {name!r}")

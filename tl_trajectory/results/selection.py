@@ -9,7 +9,7 @@ import pandas as pd
 import xarray as xr
 
 from ..errors import TrajectoryError, listing
-from ..prompts.prompt import digest
+from ..prompts.hashing import digest
 from .schema import REMEDIES, SETUP, Result, objects, with_variables
 
 AnyResult = TypeVar("AnyResult", bound=Result)

@@ -11,7 +11,7 @@ from ...analysis.margins import Contest
 from ...engine.gradients import Slope, run_with_gradients
 from ...engine.reading import Captured
 from ...models.sites import OVER_KEYS, Site
-from ...prompts.prompt import digest
+from ...prompts.hashing import digest
 from ...readout.scorers import Part
 from ...results.schema import Array
 from .grid import Cell, Grid

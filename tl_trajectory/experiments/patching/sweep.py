@@ -14,7 +14,8 @@ from ...edits.places import COMPONENTS, WITH_HEADS, Component
 from ...edits.positions import Position, as_position
 from ...errors import TrajectoryError, check_choice, check_count, listing, warn
 from ...models.loading import Model, ModelOrName
-from ...prompts.prompt import Prompt, Prompts, as_prompts
+from ...prompts.collection import Prompts, as_prompts
+from ...prompts.prompt import Prompt
 from ...results.schema import Layers, as_integers, objects, with_variables
 from ...work.tasks import Outline, Task
 from ..frames import frame_of

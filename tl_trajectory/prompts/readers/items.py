@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ..prompt import MAX_OPTIONS
+from ..checks import MAX_OPTIONS
 from ..template import letters
 from ..turns import Turn, as_turns
 from .answers import bare, readings

@@ -10,7 +10,8 @@ from typing import Any, Literal
 import numpy as np
 
 from ...errors import TrajectoryError, check_choice, check_count, check_flags, listing, refuse_mapping, warn
-from ..prompt import Prompt, digest
+from ..hashing import digest
+from ..prompt import Prompt
 from ..spans import rotate_options
 from ..template import Template
 from .answers import FORMATS, Ambiguous

@@ -8,7 +8,7 @@ from itertools import chain, islice
 from typing import Any
 
 from ...errors import TrajectoryError
-from ..prompt import digest
+from ..hashing import digest
 from .answers import formats_of, resolve
 from .columns import ANSWER_KEY, Columns, names_of
 from .items import Item, carry_labels, item_of, require_agreement, strip_labels
