@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Sequence
-from typing import Any
 
 from ...errors import TrajectoryError
 from ..template import letters
@@ -16,13 +15,13 @@ class Ambiguous(TrajectoryError):  # noqa: N818
     """The rows that were read do not settle how their answers are meant."""
 
 
-def bare(answer: Any) -> str:
+def bare(answer: object) -> str:
     """An answer without case, space, brackets or a closing stop."""
     text = str(answer).strip().lower()
     return match[1] if (match := DECORATED.fullmatch(text)) else text
 
 
-def letter_index(answer: Any) -> int | None:
+def letter_index(answer: object) -> int | None:
     """The place of ``b`` or ``(B)`` in the alphabet; None for anything but one letter."""
     text = bare(answer)
     return ord(text) - ord("a") if len(text) == 1 and "a" <= text <= "z" else None
@@ -30,7 +29,8 @@ def letter_index(answer: Any) -> int | None:
 
 def readings(answer: str, choices: Sequence[str], labels: Sequence[str] = ()) -> dict[str, int]:
     """The option that the answer means under each format in which it is valid."""
-    number = int(text) if (text := bare(answer)).isdecimal() and len(text) < 6 else None
+    text = bare(answer)
+    number = int(text) if text.isdecimal() and len(text) < 6 else None
     matches = [i for i, choice in enumerate(choices) if choice.strip() == answer.strip()]
     matches = matches or [i for i, choice in enumerate(choices) if choice.strip().lower() == answer.strip().lower()]
     own_letters = [label.lower() for label in letters(len(choices))]
@@ -54,14 +54,10 @@ def formats_of(all_readings: Sequence[dict[str, int]], source: str) -> tuple[str
     leaders = [name for name in FORMATS if counts[name] == max(counts.values())]
     if counts["letter"] == len(all_readings) or not any(counts.values()):
         return ("letter",)
-    if {"letter", "text"} <= set(leaders) and any(
-        len({index_by_format.get("letter"), index_by_format.get("text")} - {None}) > 1
-        for index_by_format in all_readings
-    ):
+    meanings_by_row = [{name: of_row.get(name) for name in leaders} for of_row in all_readings]
+    if {"letter", "text"} <= set(leaders) and any(_is_letter_or_text(row) for row in meanings_by_row):
         raise Ambiguous(f"The answers in {source} could be letters or the options' texts. Pass answer_format=.")
-    if "letter" not in leaders and any(
-        len({index_by_format.get(name) for name in leaders}) > 1 for index_by_format in all_readings
-    ):
+    if "letter" not in leaders and any(len(set(row.values())) > 1 for row in meanings_by_row):
         meanings = {"index0": "count from 0", "index1": "count from 1", "text": "be the options' texts"}
         raise Ambiguous(
             f"The answers in {source} could {' or '.join(meanings[name] for name in leaders)}. "
@@ -77,6 +73,11 @@ def formats_of(all_readings: Sequence[dict[str, int]], source: str) -> tuple[str
             )
         return leaders[0], "letter"
     return ("letter", "text") if leaders[0] == "letter" else ("text", "letter")
+
+
+def _is_letter_or_text(meanings: dict[str, int | None]) -> bool:
+    """Whether an answer is one option as a letter, and another as a text."""
+    return len({meanings["letter"], meanings["text"]} - {None}) > 1
 
 
 def resolve(answer: str, index_by_format: dict[str, int], formats: Sequence[str], n_choices: int) -> int:

@@ -56,7 +56,9 @@ class Columns:
     def option_fields(self) -> list[Field]:
         """The one field that lists the options, or one for each."""
         named = self.choices or self.options
-        return [] if named is None else [named] if isinstance(named, str) or callable(named) else list(named)
+        if named is None:
+            return []
+        return [named] if isinstance(named, str) or callable(named) else list(named)
 
     def used(self, names: Collection[str]) -> set[str]:
         """The columns that go into the prompt, and so are no metadata."""
@@ -65,15 +67,15 @@ class Columns:
 
     def checked(self, names: Collection[str], table: Table) -> "Columns":
         """The user's own columns, once the table is known to have them."""
-        own = self
+        columns = self
         if isinstance(self.options, Sequence) and not isinstance(self.options, str):
             are_columns = all(set(columns_in(field, names)) <= set(names) for field in self.options)
             are_letters = all(isinstance(field, str) and len(field.strip()) == 1 for field in self.options)
             if are_letters or not are_columns:
-                own = replace(self, options=None, words=tuple(map(str, self.options)))
-        if missing := sorted(own.used(names) - set(names)):
+                columns = replace(self, options=None, words=tuple(map(str, self.options)))
+        if missing := sorted(columns.used(names) - set(names)):
             raise TrajectoryError(f"{table.name} has no column {missing[0]!r}. Its columns are: {listing(names, 20)}.")
-        return own
+        return columns
 
     def completed(self, names: Collection[str], rows: Sequence[Row], table: Table) -> "Columns":
         """These columns, with the open ones filled in from their usual names."""
@@ -82,39 +84,35 @@ class Columns:
         def present(candidates: Sequence[str]) -> list[str]:
             return [plain[name] for name in candidates if name in plain]
 
-        own = replace(self, id=self.id or next(iter(present(ID)), None))
+        columns = replace(self, id=self.id or next(iter(present(ID)), None))
         if self.text is None and self.messages is None and "messages" in names and not present(TEXT):
-            own = replace(own, messages="messages")
-        if not (
-            self.choices
-            or self.options
-            or self.words
-            or (self.score_by == "open" and self.answer and not present(CHOICES))
-        ):
-            own = replace(own, choices=next(iter(present(CHOICES)), None) or _option_columns(plain))
-        if own.text is None and own.messages is None:
+            columns = replace(columns, messages="messages")
+        is_open_alone = self.score_by == "open" and self.answer and not present(CHOICES)
+        if not (self.choices or self.options or self.words or is_open_alone):
+            columns = replace(columns, choices=next(iter(present(CHOICES)), None) or _option_columns(plain))
+        if columns.text is None and columns.messages is None:
             texts = present(TEXT)
-            if len(texts) != 1 and not (own.choices and texts[:1] == ["question"]):
+            if len(texts) != 1 and not (columns.choices and texts[:1] == ["question"]):
                 raise TrajectoryError(
                     f"{table.name} has the columns {listing(names, 20)}. Say which is the text with text=."
                 )
-            own = replace(own, text=texts[0])
-        has_options = bool(own.option_fields or own.words)
+            columns = replace(columns, text=texts[0])
+        has_options = bool(columns.option_fields or columns.words)
         if self.answer is not None and not has_options and self.score_by is None:
-            own = replace(own, score_by="open")
+            columns = replace(columns, score_by="open")
         if self.answer is None and (has_options or self.score_by == "open"):
             filled = [name for name in present(ANSWER) if any(not is_missing(row.values.get(name)) for row in rows)]
-            candidates = [name for name in filled or present(ANSWER) if name not in own.used(names)]
-            own = replace(own, answer=next(iter(candidates), None))
-            seconds = [name for name in present((*KEYS, "answer_idx")) if name != own.answer]
-            own = replace(own, second_answers=seconds)
-        if own.score_by == "open" and own.answer is None and not (own.messages or has_options):
+            candidates = [name for name in filled or present(ANSWER) if name not in columns.used(names)]
+            columns = replace(columns, answer=next(iter(candidates), None))
+            seconds = [name for name in present((*KEYS, "answer_idx")) if name != columns.answer]
+            columns = replace(columns, second_answers=seconds)
+        if columns.score_by == "open" and columns.answer is None and not (columns.messages or has_options):
             raise TrajectoryError(f"{table.name} has no recognised column of answers. Pass answer=.")
-        if own.score_by == "texts" and not has_options:
+        if columns.score_by == "texts" and not has_options:
             raise TrajectoryError(f"{table.name} has no recognised options to score. Pass choices= or options=.")
         is_mmlu = set(names) == {"question", "subject", "choices", "answer"}
-        counts_from_zero = self.from_zero or is_mmlu or own.answer_name in ("answer_index", *table.class_names)
-        return replace(own, from_zero=counts_from_zero and not self.answer_format)
+        counts_from_zero = self.from_zero or is_mmlu or columns.answer_name in ("answer_index", *table.class_names)
+        return replace(columns, from_zero=counts_from_zero and not self.answer_format)
 
     @property
     def answer_name(self) -> str:
@@ -143,8 +141,12 @@ def _option_columns(plain: Mapping[str, str]) -> list[str] | None:
     """Columns such as A, B, C or option_1, option_2, in order."""
     families: dict[str, dict[int, str]] = {}
     for name, original in plain.items():
-        if (match := OPTION_COLUMN.fullmatch(name)) and (match[1] or match[2].isalpha()):
-            families.setdefault(match[1], {})[int(match[2]) if match[2].isdecimal() else ord(match[2]) - 96] = original
+        if not (match := OPTION_COLUMN.fullmatch(name)):
+            continue
+        stem, ending = match.groups()
+        if stem or ending.isalpha():
+            number = int(ending) if ending.isdecimal() else ord(ending) - ord("a") + 1
+            families.setdefault(stem, {})[number] = original
     for columns in families.values():
         start = 0 if 0 in columns else 1
         n = next(i for i in range(len(columns) + 1) if start + i not in columns)

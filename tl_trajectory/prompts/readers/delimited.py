@@ -58,7 +58,8 @@ def split_cells(text: str, name: str, delimiter: str | None, usual: str) -> list
         delimiter = delimiter or declared[1]
     if delimiter is not None and len(delimiter) != 1:
         raise TrajectoryError(f"delimiter={delimiter!r} must be one character.")
-    delimiter = delimiter or ("\t" if _is_tab_separated(text) and usual == "\t" else _find_delimiter(text, usual))
+    if delimiter is None:
+        delimiter = "\t" if _is_tab_separated(text) and usual == "\t" else _find_delimiter(text, usual)
     if delimiter != "\t" or not _is_tab_separated(text):
         return list(_parse(text, delimiter, name))
     # Each line is a whole record, so a quote is text unless a program quoted the file's cells.
@@ -85,7 +86,7 @@ def holds_table(lines: Sequence[str], name: str, text_names: Collection[str]) ->
     return False
 
 
-def _is_blank(cell: Any) -> bool:
+def _is_blank(cell: object) -> bool:
     return cell is None or (isinstance(cell, str) and not cell.strip())
 
 
@@ -126,21 +127,22 @@ def _find_header(lines: Sequence[Line], text_names: Collection[str], certain: bo
 
 def _without_header(lines: Sequence[Line], name: str, certain: bool) -> tuple[Sequence[Line], list[str]]:
     """A question, its options and a letter, as in MMLU; or a text and perhaps a label."""
-    first, last = Counter((f[0], f[-1]) for f in (_filled(cells) for _, cells in lines)).most_common(1)[0][0]
+    filled_by_line = [_filled(cells) for _, cells in lines]
+    extents = Counter((filled[0], filled[-1]) for filled in filled_by_line)
+    (first, last), _ = extents.most_common(1)[0]
     width = last - first + 1
-    margin = [""] * first
-    titles = next(
-        i for i, (_, cells) in enumerate(lines) if width < 3 or len(_filled(cells)) > 2 or i == len(lines) - 1
-    )
-    ends = [cells[last] if len(cells) > last else "" for _, cells in lines[titles:]]
+    unnamed = [""] * first
+    full_lines = (index for index, filled in enumerate(filled_by_line) if width < 3 or len(filled) > 2)
+    n_titles = next(full_lines, len(lines) - 1)
+    ends = [cells[last] if len(cells) > last else "" for _, cells in lines[n_titles:]]
     if width > 3 and (certain or sum(letter_index(end) is not None for end in ends) > len(ends) / 2):
-        if titles:
-            warn(f"{name}: the {titles} line(s) above line {lines[titles][0]} are taken for a title.")
-        return lines[titles:], [*margin, "question", *(f"option_{label}" for label in letters(width - 2)), "answer"]
+        if n_titles:
+            warn(f"{name}: the {n_titles} line(s) above line {lines[n_titles][0]} are taken for a title.")
+        return lines[n_titles:], [*unnamed, "question", *(f"option_{label}" for label in letters(width - 2)), "answer"]
     if (width == 2 and (certain or ends[0] in ends[1:])) or (width == 1 and certain):
-        return lines, [*margin, "text", "label"][: first + width]
+        return lines, [*unnamed, "text", "label"][: first + width]
     raise TrajectoryError(
-        f"{name}, line {lines[titles][0]}: no text column is recognised among {listing(lines[titles][1])}. "
+        f"{name}, line {lines[n_titles][0]}: no text column is recognised among {listing(lines[n_titles][1])}. "
         "Name it with text=, or pass header=False if this line is data."
     )
 
@@ -151,5 +153,8 @@ def _row(place: str, names: Sequence[str], cells: Sequence[Any]) -> Row:
         return Row(place, {}, f"it has {len(cells)} cells, but there are {width} columns")
     if [field_name(cell) for cell in cells[:width]] == list(names[:width]):
         return Row(place, {}, "it repeats the header")
-    pairs = enumerate(zip(names, cells, strict=False), 1)
-    return row_of(place, {name or f"column_{i}": cell for i, (name, cell) in pairs if name or not _is_blank(cell)})
+    record = {}
+    for number, (name, cell) in enumerate(zip(names, cells, strict=False), 1):
+        if name or not _is_blank(cell):
+            record[name or f"column_{number}"] = cell
+    return row_of(place, record)

@@ -66,7 +66,7 @@ def as_list(value: Any) -> list[Any]:
     return list(value)
 
 
-def is_missing(value: Any) -> bool:
+def is_missing(value: object) -> bool:
     """Whether a cell is null, NaN or blank."""
     return (
         value is None
@@ -75,13 +75,13 @@ def is_missing(value: Any) -> bool:
     )
 
 
-def as_index(value: Any) -> int:
+def as_index(value: object) -> int:
     """A whole number from 0; -1 for anything else."""
     text = bare(value)
     return int(text) if text.isdecimal() and not str(value).startswith("-") else -1
 
 
-def as_text(value: Any, what: str) -> str:
+def as_text(value: object, what: str) -> str:
     """A cell as it was typed."""
     if isinstance(value, Formatted):
         raise BadRow(f"the spreadsheet made its {what} a date or a formatted number; format the column as text")

@@ -51,11 +51,11 @@ class Item:
 
     def lists_its_choices(self) -> bool:
         """Whether the text shows each choice on a line of its own, behind its label."""
+        if "\n" not in self.text or not self.choices:
+            return False
         pairs = zip(self.labels or letters(len(self.choices)), self.choices, strict=False)
         lines = (rf"^\s*\(?{re.escape(label)}[).:]\s*{re.escape(choice.strip())}\s*$" for label, choice in pairs)
-        return (
-            "\n" in self.text and bool(self.choices) and all(re.search(line, self.text, re.MULTILINE) for line in lines)
-        )
+        return all(re.search(line, self.text, re.MULTILINE) for line in lines)
 
 
 def item_of(row: Row, columns: Columns, table: Table) -> Item:
@@ -80,19 +80,17 @@ def item_of(row: Row, columns: Columns, table: Table) -> Item:
         item.paired_text = as_text(value_of(columns.paired_with, values), "paired text")
     _read_choices(item, values)
     _read_answer(item, answer, table)
-    item.second_answers = {
-        name: text for name in columns.second_answers if (text := _optional_text(name, values, name))
-    }
+    for name in columns.second_answers:
+        if text := _optional_text(name, values, name):
+            item.second_answers[name] = text
     used = columns.used(values.keys()) | {"answer_index"}.intersection(columns.second_answers)
-    item.meta = {
-        **table.meta,
-        **{name: _named(table, name, value) for name, value in values.items() if name not in used},
-    }
+    unused = {name: _named(table, name, value) for name, value in values.items() if name not in used}
+    item.meta = {**table.meta, **unused}
     return item
 
 
-def _optional_text(own: Field | None, values: Mapping[str, Any], what: str) -> str | None:
-    value = None if own is None else value_of(own, values)
+def _optional_text(column: Field | None, values: Mapping[str, Any], what: str) -> str | None:
+    value = None if column is None else value_of(column, values)
     return None if is_missing(value) else as_text(value, what)
 
 
@@ -122,7 +120,7 @@ def _read_choices(item: Item, values: Mapping[str, Any]) -> None:
     if not fields:
         return
     labels: Sequence[Any] = []
-    cell = [value_of(own, values) for own in fields] if len(fields) > 1 else value_of(fields[0], values)
+    cell = [value_of(column, values) for column in fields] if len(fields) > 1 else value_of(fields[0], values)
     while len(fields) > 1 and cell and is_missing(cell[-1]):
         if isinstance(cell.pop(), float):
             item.notes.append("end in an option that is NaN, which pandas also makes of 'None' and 'NA'")
@@ -162,7 +160,7 @@ def _read_answer(item: Item, answer: Any, table: Table) -> None:
     item.answer = as_text(bool(answer) if isinstance(answer, np.bool_) else answer, "answer")
     if not item.choices:
         return
-    named_options = [own.strip().lower() if isinstance(own, str) else own for own in columns.option_fields]
+    named_options = [column.strip().lower() if isinstance(column, str) else column for column in columns.option_fields]
     if len(named_options) > 1 and columns.answer_name in named_options:
         item.index = named_options.index(columns.answer_name)
     elif class_names and (columns.words or columns.options):
@@ -175,7 +173,8 @@ def _read_answer(item: Item, answer: Any, table: Table) -> None:
     if "text" not in item.readings and bare(item.answer) in ("true", "false"):
         words = TRUTH[bare(item.answer) == "true"]
         places = [place for place, choice in enumerate(item.choices) if bare(choice) in words]
-        item.readings |= {"text": places[0]} if len(places) == 1 else {}
+        if len(places) == 1:
+            item.readings["text"] = places[0]
     if class_names and (columns.words or columns.options):  # a name that looks like a number is still a name
         item.readings = {name: place for name, place in item.readings.items() if name == "text"}
 

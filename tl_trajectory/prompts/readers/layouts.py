@@ -10,6 +10,7 @@ from .fields import as_list, as_text, is_missing, value_of
 from .rows import Row
 
 Values = Mapping[str, Any]
+BOOLQ_ANSWERS = {"true": True, "1": True, "false": False, "0": False, "-1": None}
 BBH_OPTIONS = re.compile(r"\s*\nOptions:((?:\n\([A-Z]\) .+)+)\s*\Z")
 
 
@@ -52,11 +53,7 @@ def _hellaswag_context(row: Values) -> str:
 
 def _boolq_answer(row: Values) -> bool | None:
     label = row.get("label", row.get("answer"))
-    return (
-        None
-        if is_missing(label)
-        else {"true": True, "1": True, "false": False, "0": False, "-1": None}[str(label).lower()]
-    )
+    return None if is_missing(label) else BOOLQ_ANSWERS[str(label).lower()]
 
 
 def _copa_context(row: Values) -> str:
@@ -65,6 +62,11 @@ def _copa_context(row: Values) -> str:
 
 def _bbh_options(row: Values) -> re.Match[str] | None:
     return BBH_OPTIONS.search(row["input"]) if isinstance(row.get("input"), str) else None
+
+
+def _bbh_choices(row: Values) -> list[str]:
+    listed = _bbh_options(row)
+    return listed[1].split("\n")[1:] if listed else []
 
 
 def _counterfact_prompt(row: Values) -> str:
@@ -110,7 +112,7 @@ LAYOUTS = (
             words=("no", "yes"),
             context="{passage}\nQuestion: {question}?\nAnswer:",
         ),
-        fits=lambda row: str(row.get("label", row.get("answer"))).lower() in ("true", "false", "0", "1", "-1"),
+        fits=lambda row: str(row.get("label", row.get("answer"))).lower() in BOOLQ_ANSWERS,
     ),
     Layout(
         "COPA",
@@ -182,9 +184,7 @@ LAYOUTS = (
         "",
         Columns(
             lambda row: BBH_OPTIONS.sub("", row["input"]),
-            choices=lambda row: [
-                line for listed in BBH_OPTIONS.findall(row["input"]) for line in listed.split("\n")[1:]
-            ],
+            choices=_bbh_choices,
             answer="target",
         ),
         fits=_bbh_options,
@@ -246,29 +246,25 @@ def header_names() -> list[str]:
     return [*TEXT, "messages", *(layout.needs.split(",")[0] for layout in LAYOUTS)]
 
 
-def with_layout(own: Columns, names: Collection[str], rows: Sequence[Row]) -> Columns:
+def with_layout(stated: Columns, names: Collection[str], rows: Sequence[Row]) -> Columns:
     """The user's columns, with what they leave open taken from the table's layout, unless they name the text."""
-    layout = next((layout for layout in LAYOUTS if layout.matches(names, rows, own.score_by)), None)
-    has_own_options = bool(own.option_fields or own.words)
+    layout = next((layout for layout in LAYOUTS if layout.matches(names, rows, stated.score_by)), None)
+    if layout is None or stated.text or stated.messages:
+        return stated
+    has_own_options = bool(stated.option_fields or stated.words)
     # Words are read after the text as it is, so only a layout that has words of its own can word it for them.
-    has_own_words = bool(own.words or own.options)
-    if (
-        layout is None
-        or own.text
-        or own.messages
-        or (has_own_words and not (layout.columns.words or layout.columns.options))
-    ):
-        return own
+    has_own_words = bool(stated.words or stated.options)
+    if has_own_words and not (layout.columns.words or layout.columns.options):
+        return stated
     published = replace(layout.columns, accounted=names)
     if has_own_options:
         published = replace(published, choices=None, options=None, words=())
-    if own.choices and own.option_fields != layout.columns.option_fields:  # its numbers count its own choices
+    if stated.choices and stated.option_fields != layout.columns.option_fields:  # its numbers count its own choices
         published = replace(published, answer_format=None)
-    if own.answer not in (None, ANSWER_KEY) or own.answer_format:
+    if stated.answer not in (None, ANSWER_KEY) or stated.answer_format:
         published = replace(published, answer_format=None, second_answers=())
     if isinstance(published.answer, str) and published.answer.split(".")[0] not in names:
         published = replace(published, answer=None)
-    users_settings = {
-        item.name: getattr(own, item.name) for item in fields(own) if getattr(own, item.name) != item.default
-    }
-    return replace(replace(published, **users_settings), accounted=names)
+    changed = [field.name for field in fields(stated) if getattr(stated, field.name) != field.default]
+    users_settings = {name: getattr(stated, name) for name in changed if name != "accounted"}
+    return replace(published, **users_settings)

@@ -15,6 +15,9 @@ from .wording import is_lettered
 PASSAGE = re.compile(r"(.*_)?(context|passage|article|premise|support|story|paragraph|background)s?")
 NUMBERED = re.compile(r"(.*(?:option|choice|ans|answer|sol|ending|distractor|op|candidate))[ _]?(?:\d|[a-e])")
 LONG = 80  # characters, in the median row; in plain texts, which often come with a reply, three times as many
+REPEATED_ANSWER = (
+    "have another option with the text of their answer, which counts as wrong (leave them out with where=)"
+)
 
 
 def warn_of_left_out_columns(columns: Columns, names: Sequence[str], rows: Sequence[Row], table: Table) -> None:
@@ -51,23 +54,20 @@ def warn_of_doubtful_rows(items: Sequence[Item], prompts: Sequence[Prompt]) -> N
             f"The prompts have options but no answers. Pass answer= or answer_key=. The columns are: {listing(others)}."
         )
     golds = defaultdict(set)
-    for item in (item for item in items if item.index is not None):
-        golds[_question(item)].add(item.choices[item.index or 0])
+    for item in items:
+        if item.index is not None:
+            golds[_question(item)].add(item.choices[item.index])
     notes = defaultdict(list)
     for item, prompt in zip(items, prompts, strict=True):
-        own = set(item.notes)
+        doubts = set(item.notes)
         if answers and prompt.answer is None:
-            own.add("have no answer")
-        if (
-            item.index is not None
-            and [text.strip() for text in item.choices].count(item.choices[item.index].strip()) > 1
-        ):
-            own.add(
-                "have another option with the text of their answer, which counts as wrong (leave them out with where=)"
-            )
+            doubts.add("have no answer")
+        texts = [text.strip() for text in item.choices]
+        if item.index is not None and texts.count(texts[item.index]) > 1:
+            doubts.add(REPEATED_ANSWER)
         if len(golds[_question(item)]) > 1:
-            own.add("ask the same as another row but have another answer (is a passage= missing?)")
-        for note in sorted(own):
+            doubts.add("ask the same as another row but have another answer (is a passage= missing?)")
+        for note in sorted(doubts):
             notes[note].append(item.place)
     for note, places in notes.items():
         warn(f"{len(places)} row(s) {note}: {listing(places, 3)}.")

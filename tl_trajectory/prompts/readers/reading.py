@@ -27,6 +27,7 @@ from .tables import TableReader
 from .wording import Wording
 
 LOOKAHEAD = 200  # rows that are read in any case, since they settle how a column is meant
+SHARED_WITH_EXAMPLES = "text passage choices options answer messages answer_format score_by verbatim".split()
 
 
 def read_prompts(
@@ -134,18 +135,7 @@ def read_prompts(
     reader = TableReader(columns, where, bad_rows == "drop", _listed_key(answer_key))
     reader, items = _items(source, opener, reader, first, limit)
     items = items[:first] if limit is None else sample(items[:first], limit, seed, stratify)
-    if (
-        isinstance(examples, Sequence)
-        and not isinstance(examples, str)
-        and all(isinstance(e, Prompt) for e in examples)
-    ):
-        pool = [_rotated(example, seed) if shuffle_options else example for example in examples]
-    elif examples is not None:
-        same = ("text", "passage", "choices", "options", "answer", "messages", "answer_format", "score_by", "verbatim")
-        arguments: dict[str, Any] = {name: getattr(columns, name) for name in same} | {"ignore": ignored}
-        pool = read_prompts(examples, template=template, shuffle_options=shuffle_options, seed=seed, **arguments)
-    else:
-        pool = []
+    pool = [] if examples is None else _example_pool(examples, columns, template, shuffle_options, seed)
     wording = Wording(template, shuffle_options, examples_as_turns)
     kept = []
     for item in items:
@@ -154,8 +144,11 @@ def read_prompts(
         prompt = None
         with reader.guard(item.place, item.id):
             prompt = wording.prompt(item)
-        if prompt is not None:
-            kept.append((item, wording.prompt(item, examples_for(item, prompt, pool, shots)) if pool else prompt))
+        if prompt is None:
+            continue
+        if pool:
+            prompt = wording.prompt(item, examples_for(item, prompt, pool, shots))
+        kept.append((item, prompt))
     if reader.dropped:
         warn(f"{len(reader.dropped)} bad row(s) are dropped: {listing(reader.dropped, 5)}.")
     if not kept:
@@ -163,12 +156,8 @@ def read_prompts(
     prompts = [prompt for _, prompt in kept]
     warn_of_doubtful_rows([item for item, _ in kept], prompts)
     if isinstance(source, str | Path):
-        name = (
-            Path(source).resolve().name
-            if Path(source).exists()
-            else "/".join(filter(None, (str(source), config, split)))
-        )
-        name_data(prompts, name)
+        hub_name = "/".join(filter(None, (str(source), config, split)))
+        name_data(prompts, Path(source).resolve().name if Path(source).exists() else hub_name)
     return prompts
 
 
@@ -177,6 +166,18 @@ def _listed_key(answer_key: str | Path | Iterable[object] | None) -> Sequence[ob
     if isinstance(answer_key, str | Path):
         return read_answer_key(answer_key)
     return None if answer_key is None else list(answer_key)
+
+
+def _example_pool(
+    examples: Any, columns: Columns, template: Template | None, shuffles: bool, seed: int
+) -> list[Prompt]:
+    """The examples as they are, or read as the prompts were."""
+    is_listed = isinstance(examples, Sequence) and not isinstance(examples, str)
+    if is_listed and all(isinstance(example, Prompt) for example in examples):
+        return [_rotated(example, seed) if shuffles else example for example in examples]
+    same = {name: getattr(columns, name) for name in SHARED_WITH_EXAMPLES}
+    ignore = tuple(columns.accounted)
+    return read_prompts(examples, template=template, shuffle_options=shuffles, seed=seed, ignore=ignore, **same)
 
 
 def name_data(prompts: Sequence[Prompt], name: str) -> None:

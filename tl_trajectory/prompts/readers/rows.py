@@ -1,6 +1,6 @@
 """What every source is turned into before its layout is known, and the limits on a row."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,7 +31,7 @@ class Number(float):
 class Formatted:
     """A spreadsheet date or formatted number, whose typed text is lost."""
 
-    value: Any
+    value: object
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,13 @@ def field_name(name: object) -> str:
     return str(name).replace("\ufeff", "").strip().lower()
 
 
-def row_of(place: str, record: Any) -> Row:
+def _items_in(value: object) -> Iterable[object]:
+    if isinstance(value, dict):
+        return value.values()
+    return value if isinstance(value, list) else ()
+
+
+def row_of(place: str, record: object) -> Row:
     """A row from a record or a bare text."""
     if isinstance(record, str):
         record = {"text": record}
@@ -83,9 +89,12 @@ def row_of(place: str, record: Any) -> Row:
         size += sum(len(value) if isinstance(value, str) else 1 for value in level)
         if size > MAX_ROW_CHARACTERS:
             return Row(place, {}, f"it has more than {MAX_ROW_CHARACTERS:,} characters")
-        nested = (
-            value.values() if isinstance(value, dict) else value for value in level if isinstance(value, dict | list)
-        )
-        if not (level := [item for items in nested for item in items]):
+        level = [item for value in level for item in _items_in(value)]
+        if not level:
             return Row(place, values)
     return Row(place, {}, f"it is nested more than {MAX_NESTING} deep")
+
+
+def numbered_rows(place: str, records: Iterable[object]) -> Iterator[Row]:
+    """Rows whose places count from 0."""
+    return (row_of(f"{place} {number}", record) for number, record in enumerate(records))

@@ -25,11 +25,12 @@ def passes(item: Item, where: Where) -> bool:
     """Whether a row passes the filter. Values compare as text, since a CSV file holds nothing else."""
     if where is None or callable(where):
         return where is None or bool(where(item.meta))
-    return all(
-        _field(item, name)
-        in map(str, wanted if isinstance(wanted, Collection) and not isinstance(wanted, str) else [wanted])
-        for name, wanted in where.items()
-    )
+    for name, wanted in where.items():
+        is_several = isinstance(wanted, Collection) and not isinstance(wanted, str)
+        allowed = wanted if is_several else [wanted]
+        if _field(item, name) not in map(str, allowed):
+            return False
+    return True
 
 
 def sample(items: list[Item], limit: int, seed: int, stratify: str | Sequence[str] | None) -> list[Item]:
@@ -43,7 +44,8 @@ def sample(items: list[Item], limit: int, seed: int, stratify: str | Sequence[st
         turns.append((seen[stratum], draw, index))
     if limit > len(items):
         warn(f"limit={limit}, but there are only {len(items)} rows.")
-    return [items[index] for index in sorted(index for _, _, index in sorted(turns)[:limit])]
+    drawn = [index for _, _, index in sorted(turns)[:limit]]
+    return [items[index] for index in sorted(drawn)]
 
 
 def question_of(prompt: Prompt) -> tuple[str, ...]:
@@ -54,13 +56,13 @@ def question_of(prompt: Prompt) -> tuple[str, ...]:
     return " ".join(asked.split()), *sorted(text.strip() for text in [*listed, *prompt.choices])
 
 
-def examples_for(item: Item, own: Prompt, pool: Sequence[Prompt], shots: int) -> list[Prompt]:
+def examples_for(item: Item, prompt: Prompt, pool: Sequence[Prompt], shots: int) -> list[Prompt]:
     """The first `shots` examples, of the row's subject if both have one, without the question itself."""
     subject = item.meta.get("subject")
     same = [example for example in pool if subject is None or example.meta.get("subject", subject) == subject]
     if len(same) < shots:
         raise TrajectoryError(f"There are {len(same)} examples for {item.place}, but shots={shots}.")
-    question = question_of(own)
+    question = question_of(prompt)
     chosen = list(islice((example for example in same if question_of(example) != question), shots))
     if len(chosen) < shots:
         item.notes.append("are among their own examples, and so have fewer examples")

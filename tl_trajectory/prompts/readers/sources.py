@@ -1,6 +1,5 @@
 """From files, folders, frames and datasets to tables of rows."""
 
-import json
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
@@ -11,13 +10,15 @@ from typing import Any
 from ...errors import TrajectoryError, listing, warn
 from .content import decode, read_content
 from .delimited import holds_table, rows_of, split_cells
-from .rows import MAX_ROW_CHARACTERS, Number, Row, Table, field_name, row_of
+from .json_rows import json_rows
+from .rows import Row, Table, field_name, numbered_rows, row_of
 from .workbooks import parquet_records, sheet_lines
 
 KEY_BESIDE = "-labels.lst"
 HEAD_BYTES = 1 << 17
 SPARE_ROWS = 25  # for titles, a header, and a last row that may be cut
 SUFFIXES = (".csv", ".tsv", ".txt", ".json", ".jsonl", ".ndjson", ".parquet", ".xlsx")
+HUB_NAME = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
 NOT_DATA = re.compile(r"readme|licen[cs]e|[.~]", re.IGNORECASE)
 
 
@@ -55,7 +56,9 @@ class Opener:
             raise TrajectoryError(
                 f"Cannot read prompts from a {type(source).__name__}. Give a path, a table or records."
             )
-        return [Table("the records", _numbered("record", source), {}, {}, is_stream=not isinstance(source, Collection))]
+        return [
+            Table("the records", numbered_rows("record", source), {}, {}, is_stream=not isinstance(source, Collection))
+        ]
 
     def _folder(self, folder: Path) -> Iterator[Table]:
         paths = (path for path in sorted(folder.rglob("*")) if path.is_file())
@@ -99,11 +102,10 @@ class Opener:
         spare = self.n_rows and self.n_rows + SPARE_ROWS
         if suffix == ".parquet":
             records, class_names = parquet_records(path, spare)
-            return Table(name, _numbered(f"{name}, row", records), {}, class_names)
+            return Table(name, numbered_rows(f"{name}, row", records), {}, class_names)
         if suffix == ".xlsx":
-            return Table(
-                name, rows_of(sheet_lines(path, self.sheet, spare), name, self.header, self.text_names), {}, {}
-            )
+            lines = sheet_lines(path, self.sheet, spare)
+            return Table(name, rows_of(lines, name, self.header, self.text_names), {}, {})
         if suffix not in (*SUFFIXES, ""):
             raise TrajectoryError(f"{path} is of no known format. Save it as one of {listing(SUFFIXES)}.")
         size = spare and HEAD_BYTES
@@ -119,7 +121,7 @@ class Opener:
 
     def _rows(self, text: str, name: str, suffix: str) -> Iterable[Row]:
         if suffix in (".json", ".jsonl", ".ndjson"):
-            return _json_rows(text, name)
+            return json_rows(text, name)
         lines = [(number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
         plain = suffix in (".txt", "") and not (self.delimiter or self.header)
         if plain and not holds_table([line for _, line in lines], name, self.text_names):
@@ -129,9 +131,7 @@ class Opener:
 
     def _from_hub(self, source: str | Path) -> Any:
         path = Path(source).expanduser()
-        is_name = (
-            isinstance(source, str) and re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", source) and _suffix(path) not in SUFFIXES
-        )
+        is_name = isinstance(source, str) and HUB_NAME.fullmatch(source) and _suffix(path) not in SUFFIXES
         if not (path.is_dir() or is_name):
             raise TrajectoryError(f"{source} does not exist.")
         import datasets
@@ -153,7 +153,7 @@ class Opener:
             dataset = dataset[self.split or next(iter(dataset))]
         features = (dataset.features or {}).items()
         names = {field_name(column): feature.names for column, feature in features if hasattr(feature, "names")}
-        rows = _numbered(f"{name}, row", dataset.with_format(None))
+        rows = numbered_rows(f"{name}, row", dataset.with_format(None))
         return Table(name, rows, {}, names, is_stream=not hasattr(dataset, "__len__"))
 
 
@@ -174,65 +174,10 @@ def _is_saved_dataset(path: Path) -> bool:
     return (path / "state.json").exists() or (path / "dataset_dict.json").exists()
 
 
-def _numbered(place: str, records: Iterable[Any]) -> Iterator[Row]:
-    return (row_of(f"{place} {number}", record) for number, record in enumerate(records))
-
-
 def _frame(frame: Any) -> Table:
     frame = frame.to_frame(frame.name or "text") if frame.ndim == 1 else frame
     if frame.columns.has_duplicates:
         raise TrajectoryError(f"The table has two columns named {frame.columns[frame.columns.duplicated()][0]!r}.")
     frame = frame.reset_index() if frame.index.name and frame.index.name not in frame else frame
     records = frame.astype(object).where(frame.notna(), float("nan")).to_dict("records")
-    return Table("the table", _numbered("row", records), {}, {})
-
-
-def _no_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    if len(record := dict(pairs)) < len(pairs):
-        raise ValueError("a key occurs twice in one object")
-    return record
-
-
-def _loads(text: str) -> Any:
-    try:
-        return json.loads(text, parse_float=Number.parse, object_pairs_hook=_no_repeats)
-    except RecursionError:
-        raise ValueError("it is nested too deeply") from None
-
-
-def _json_rows(text: str, name: str) -> Iterable[Row]:
-    lines = [(number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
-    try:
-        document = _loads(text)
-    except ValueError as error:
-        rows = [_json_line(f"{name}, line {number}", line) for number, line in lines]
-        if name.lower().endswith(".json") and sum(bool(row.fault) for row in rows) > len(rows) / 2:
-            raise TrajectoryError(f"{name} is not valid JSON: {error}.") from None
-        return rows
-    if isinstance(document, dict) and not name.lower().endswith("l"):
-        document = _records(document, name)
-    return _numbered(f"{name}, item", document) if isinstance(document, list) else [row_of(f"{name}, line 1", document)]
-
-
-def _json_line(place: str, line: str) -> Row:
-    if len(line) > 6 * MAX_ROW_CHARACTERS:  # an escaped character takes six
-        return Row(place, {}, f"it has more than {MAX_ROW_CHARACTERS:,} characters")
-    try:
-        return row_of(place, _loads(line))
-    except ValueError as error:
-        return Row(place, {}, f"it is not valid JSON ({getattr(error, 'msg', error)})")
-
-
-def _records(document: dict[str, Any], name: str) -> Any:
-    """The records of a JSON object: its one list of them, its columns, its values by id, or itself."""
-    values = list(document.values())
-    lists = [key for key, value in document.items() if isinstance(value, list) and value and isinstance(value[0], dict)]
-    if len(lists) > 1:
-        raise TrajectoryError(f"{name} holds several lists of records ({listing(lists)}). Pass the one that you mean.")
-    if lists and field_name(lists[0]) not in ("choices", "options"):
-        return document[lists[0]]
-    if values and all(isinstance(value, list) and len(value) == len(values[0]) for value in values):
-        return [dict(zip(document, row, strict=True)) for row in zip(*values, strict=True)]
-    if values and all(isinstance(value, dict) for value in values):
-        return [{"id": key, **value} for key, value in document.items()]
-    return document
+    return Table("the table", numbered_rows("row", records), {}, {})

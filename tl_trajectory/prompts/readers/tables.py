@@ -5,7 +5,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from itertools import chain, islice
-from typing import Any
 
 from ...errors import TrajectoryError
 from ..hashing import digest
@@ -21,7 +20,7 @@ from .selection import Where, passes
 class TableReader:
     """Reads the tables of one source, and keeps count of bad rows."""
 
-    def __init__(self, columns: Columns, where: Where, drop: bool, answer_key: Sequence[Any] | None) -> None:
+    def __init__(self, columns: Columns, where: Where, drop: bool, answer_key: Sequence[object] | None) -> None:
         self.columns = columns
         self.where = where
         self.drop = drop
@@ -35,7 +34,8 @@ class TableReader:
         try:
             yield
         except TrajectoryError as error:
-            message = f"{place}{'' if id is None else f' (id {id})'}: {str(error).rstrip('.')}"
+            row = place if id is None else f"{place} (id {id})"
+            message = f"{row}: {str(error).rstrip('.')}"
             if not self.drop:
                 raise BadRow(f'{message}. Mend the row, or pass bad_rows="drop" (--bad-rows drop).') from None
             self.dropped.append(message)
@@ -46,11 +46,13 @@ class TableReader:
         if not items:
             return []
         columns = items[0].columns
-        if columns.choices and 2 * sum(carry_labels(item.choices) for item in items) > len(items):
-            for item in (item for item in items if carry_labels(item.choices)):
+        labelled = [item for item in items if carry_labels(item.choices)]
+        if columns.choices and 2 * len(labelled) > len(items):
+            for item in labelled:
                 strip_labels(item)
         if columns.choices and columns.verbatim is None:
-            columns = replace(columns, verbatim=2 * sum(item.lists_its_choices() for item in items) > len(items))
+            n_listing = sum(item.lists_its_choices() for item in items)
+            columns = replace(columns, verbatim=2 * n_listing > len(items))
         unread = [item for item in items if item.choices and item.answer and item.index is None]
         stated_format = columns.answer_format
         formats = (stated_format,) if stated_format else formats_of([item.readings for item in unread], table.name)
@@ -83,8 +85,10 @@ class TableReader:
         names = names_of(readable)
         if not names:
             return self.columns
-        own = replace(self.columns, answer=ANSWER_KEY) if ANSWER_KEY in names else self.columns
-        columns = with_layout(own.checked(names, table), names, readable).completed(names, readable, table)
+        columns = replace(self.columns, answer=ANSWER_KEY) if ANSWER_KEY in names else self.columns
+        columns = columns.checked(names, table)
+        columns = with_layout(columns, names, readable)
+        columns = columns.completed(names, readable, table)
         warn_of_left_out_columns(columns, names, readable, table)
         return columns
 
@@ -111,4 +115,5 @@ class TableReader:
         item.id = base if self.ids[base] == 1 else f"{base}-{self.ids[base]}"
         while item.id != base and self.ids[item.id]:
             item.id += "+"
-        self.ids[item.id] += item.id != base
+        if item.id != base:
+            self.ids[item.id] += 1

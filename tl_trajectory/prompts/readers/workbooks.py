@@ -51,16 +51,16 @@ def _filled_lines(sheet: Any, path: Path) -> Iterator[Line]:
             yield number, [_cell(cell) for cell in row[:width]]
 
 
-def _cell(cell: Any) -> Any:
+def _cell(cell: Any) -> str | Formatted:
     """A spreadsheet cell as the text that a CSV export would hold, where that can be known."""
     value = cell.value
     if value is None or isinstance(value, str):
         return (value or "").replace("_x000D_", "")
     if isinstance(value, date | time | timedelta) or cell.number_format not in ("General", "@", "0"):
         return Formatted(value)
-    return (
-        str(value).upper() if isinstance(value, bool) else f"{value:.15g}" if isinstance(value, float) else str(value)
-    )
+    if isinstance(value, bool):
+        return str(value).upper()
+    return f"{value:.15g}" if isinstance(value, float) else str(value)
 
 
 def parquet_records(path: Path, most: int | None) -> tuple[list[dict[str, Any]], dict[str, list[str]]]:
@@ -78,8 +78,8 @@ def parquet_records(path: Path, most: int | None) -> tuple[list[dict[str, Any]],
             if most is not None and len(records) >= most:
                 break
     features = description.get("info", {}).get("features", {}).items()
-    return records, {
-        field_name(column): own["names"]
-        for column, own in features
-        if isinstance(own, dict) and own.get("_type") == "ClassLabel"
-    }
+    class_names = {}
+    for column, feature in features:
+        if isinstance(feature, dict) and feature.get("_type") == "ClassLabel":
+            class_names[field_name(column)] = feature["names"]
+    return records, class_names
