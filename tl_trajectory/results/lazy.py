@@ -31,9 +31,10 @@ class ShardedArray(xr.backends.BackendArray):
         shards = np.atleast_1d(self.shards[key[0]])
         rows = np.atleast_1d(self.rows[key[0]])
         rest = [np.arange(size)[part] for size, part in zip(self.shape[1:], key[1:], strict=True)]
-        second = np.atleast_1d(rest[0])
-        start, stop = (int(second.min()), int(second.max()) + 1) if second.size else (0, 0)  # the layers that are read
-        inner = np.ix_(second - start, *map(np.atleast_1d, rest[1:]))
+        layers = np.atleast_1d(rest[0])
+        start = min(layers.tolist(), default=0)
+        stop = max(layers.tolist(), default=-1) + 1
+        inner = np.ix_(layers - start, *map(np.atleast_1d, rest[1:]))
         sizes = (stop - start, *self.shape[2:])
         whole = all(np.array_equal(part.ravel(), np.arange(size)) for part, size in zip(inner, sizes, strict=True))
         out = np.empty((len(rows), *(part.size for part in rest)), self.dtype)
@@ -48,6 +49,6 @@ class ShardedArray(xr.backends.BackendArray):
             out[here] = values if whole else values[(slice(None), *inner)]
         return out.reshape(np.shape(self.rows[key[0]]) + tuple(part.size for part in rest if part.ndim))
 
-    def as_variable(self, dims: Any) -> xr.Variable:
+    def as_variable(self, dims: tuple[str, ...]) -> xr.Variable:
         """This array as a lazily indexed xarray variable."""
         return xr.Variable(dims, indexing.LazilyIndexedArray(self))

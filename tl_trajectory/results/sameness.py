@@ -20,7 +20,8 @@ LATER = (SETUP, "stage", "component", "question_start", *MEASURED)
 LARGEST = 1.5
 TYPICAL = 0.5
 MANY = 32
-LEAST, ROUNDING = 1e-3, 1e-4  # another processor may differ by this much, or by this share of the values
+LEAST = 1e-3  # another processor may differ by this much,
+ROUNDING = 1e-4  # or by this share of the values
 
 
 def mismatches(stored: xr.Dataset, wanted: xr.Dataset) -> list[str]:
@@ -85,18 +86,22 @@ class Evidence:
     def disagreement(self, first: xr.Dataset, second: xr.Dataset) -> str:
         """A difference beyond noise on a row that both samples have, in words; "" if there is none."""
         rows = np.intersect1d(first["prompt"].values, second["prompt"].values)
-        for name in (name for name in self.names if name in first and name in second and len(rows)):
-            one, other = (sample[name].sel(prompt=rows).values.astype(float) for sample in (first, second))
+        if not len(rows):
+            return ""
+        shared = [name for name in self.names if name in first and name in second]
+        for name in shared:
+            one = first[name].sel(prompt=rows).values.astype(float)
+            other = second[name].sel(prompt=rows).values.astype(float)
             if one.shape != other.shape or (np.isnan(one) != np.isnan(other)).any():
                 return f"{name} has other entries"
             change = one - other
             if name == "score":  # the noise is that of margins, which a shift of all options does not move
-                change = change - np.nan_to_num(change).sum(-1, keepdims=True) / (~np.isnan(change)).sum(
-                    -1, keepdims=True
-                ).clip(1)
+                n_options = (~np.isnan(change)).sum(-1, keepdims=True)
+                change -= np.nansum(change, -1, keepdims=True) / n_options.clip(1)
             errors = np.nan_to_num(np.abs(change)).reshape(len(rows), -1)
             rounding = max(LEAST, ROUNDING * np.nan_to_num(np.abs(one)).max())
             is_broad = errors.size >= MANY and np.sqrt((errors**2).mean()) > TYPICAL * self.noise + rounding
             if is_broad or errors.max() > LARGEST * self.noise + rounding:
-                return f"{name} of prompt {self.ids[rows[errors.max(1).argmax()]]!r} differs by {errors.max():.3g}"
+                worst = rows[errors.max(1).argmax()]
+                return f"{name} of prompt {self.ids[worst]!r} differs by {errors.max():.3g}"
         return ""

@@ -65,7 +65,7 @@ def variable(dims: tuple[str, ...], values: Array) -> xr.Variable:
 
 def with_variables(result: xr.Dataset, variables: Variables) -> xr.Dataset:
     """The result with these variables added."""
-    return result.assign({name: variable(*item) for name, item in variables.items()})
+    return result.assign({name: variable(dims, values) for name, (dims, values) in variables.items()})
 
 
 def resolve_layers(layers: Layers, n_layers: int) -> tuple[int, ...]:
@@ -128,7 +128,7 @@ def answer_place(prompt: Prompt) -> int:
 
 def by_label(values: Array, rank: Array, absent: object = np.nan) -> Array:
     """Values over (prompt, ..., option) in each prompt's own order, laid out along a result's `option` dimension."""
-    index = rank.reshape(len(rank), *[1] * (values.ndim - 2), -1).astype(int)
+    index = np.expand_dims(rank, tuple(range(1, values.ndim - 1))).astype(int)
     return np.where(index >= 0, np.take_along_axis(values, index.clip(0), -1), absent)  # type: ignore[call-overload]
 
 
@@ -137,16 +137,17 @@ def prompt_frame(
 ) -> xr.Dataset:
     """The part of a result that is known before the model runs."""
     variables: Variables = {
-        "text": (("prompt",), objects(p.text for p in prompts)),
-        "answer": (("prompt",), objects(p.answer or "" for p in prompts)),
+        "text": (("prompt",), objects(prompt.text for prompt in prompts)),
+        "answer": (("prompt",), objects(prompt.answer or "" for prompt in prompts)),
         "prompt_hash": (("prompt",), objects(map(prompt_hash, prompts))),
     }
     fields = dict.fromkeys(name for prompt in prompts for name in prompt.meta if metadata)
     stored = [metadata_name(name, fields, reserved) for name in fields]
     for name, field in zip(stored, fields, strict=True):
-        variables[name] = (("prompt",), column([p.meta.get(field) for p in prompts]))
-    coords = {"prompt": objects(p.id for p in prompts)}
-    if labels := {label: i for i, label in enumerate(dict.fromkeys(o for p in prompts for o in labels_of(p)))}:
+        variables[name] = (("prompt",), column([prompt.meta.get(field) for prompt in prompts]))
+    coords = {"prompt": objects(prompt.id for prompt in prompts)}
+    distinct = dict.fromkeys(label for prompt in prompts for label in labels_of(prompt))
+    if labels := {label: index for index, label in enumerate(distinct)}:
         rank = np.full((len(prompts), len(labels)), -1, np.int16)
         for row, prompt in zip(rank, prompts, strict=True):
             row[[labels[option] for option in labels_of(prompt)]] = range(len(labels_of(prompt)))

@@ -60,7 +60,8 @@ def require(result: xr.Dataset, *names: str, kind: str = "run") -> xr.Dataset:
     if not np.array_equal(result["layer"].values, np.arange(result.attrs["n_layers"])):
         raise TrajectoryError("This run lacks some of its layers. Analyse the whole run, and select layers afterwards.")
     traced_sizes = json.loads(result.attrs.get("sizes", "{}"))
-    for dim in (NEEDS_ALL[name] for name in names if name in NEEDS_ALL):
+    whole_dims = [NEEDS_ALL[name] for name in names if name in NEEDS_ALL]
+    for dim in whole_dims:
         if result.sizes.get(dim, 0) < traced_sizes.get(dim, 1):
             raise TrajectoryError(
                 f"This run lacks some of its {dim!r} dimension. Analyse it whole, and select afterwards."

@@ -18,14 +18,14 @@ from .manifest import Manifest
 from .outputs import remove_outputs
 from .schema import Array, Variables, with_variables
 
-Part = tuple[int, int]  # part i of n
-WHOLE: Part = (0, 1)
+PartOfSplit = tuple[int, int]  # i of n
+WHOLE: PartOfSplit = (0, 1)
 START_LOCK = ".start.lock"
 LEFTOVER = re.compile(rf"\.[0-9a-f]{{32}}{re.escape(PARTIAL)}")
 WRITER_LOCK = re.compile(r"\.writer-(\d+)-of-(\d+)\.lock")
 
 
-def rows_of_part(n_prompts: int, part: Part) -> Array:
+def rows_of_part(n_prompts: int, part: PartOfSplit) -> Array:
     """Parts are cut by row, so that they do not depend on the layout that each machine chooses."""
     return np.array_split(np.arange(n_prompts), part[1])[part[0]]
 
@@ -58,7 +58,7 @@ class Writer:
         alone: Whether no other part was being written when this one began.
     """
 
-    def __init__(self, folder: RunFolder, part: Part, alone: bool) -> None:
+    def __init__(self, folder: RunFolder, part: PartOfSplit, alone: bool) -> None:
         self.folder = folder
         self.part = part
         self.alone = alone
@@ -72,7 +72,9 @@ class Writer:
         if folder.result.exists() and not result_is_ours and frame.attrs["kind"] != "run":
             raise TrajectoryError(f"{folder.result} is not part of the run there, and would be replaced. Move it.")
         remove_outputs(folder.path)
-        for old in (*[folder.result] * result_is_ours, folder.sentinels, *folder.shards(), folder.manifest_file):
+        if result_is_ours:
+            folder.result.unlink(missing_ok=True)
+        for old in (folder.sentinels, *folder.shards(), folder.manifest_file):
             old.unlink(missing_ok=True)
         write_bytes(folder.prompts, content)
         Manifest(frame.attrs["kind"], frame.sizes["prompt"]).write(folder.manifest_file)
@@ -131,7 +133,7 @@ class Writer:
 
 
 @contextmanager
-def claimed(folder: RunFolder, part: Part, until: ExitStack) -> Iterator[Writer]:
+def claimed(folder: RunFolder, part: PartOfSplit, until: ExitStack) -> Iterator[Writer]:
     """Claim a part for as long as `until` lasts. Within the block, no other writer can start."""
     try:
         refuse_foreign(folder)
@@ -147,7 +149,7 @@ def claimed(folder: RunFolder, part: Part, until: ExitStack) -> Iterator[Writer]
         raise TrajectoryError(f"Could not write to {folder.path}: {error}.") from error
 
 
-def _no_other_writer(folder: RunFolder, part: Part) -> bool:
+def _no_other_writer(folder: RunFolder, part: PartOfSplit) -> bool:
     """Only the other parts of one split may be written at the same time."""
     alone = True
     for path in folder.path.glob(".writer-*.lock"):

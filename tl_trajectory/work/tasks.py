@@ -59,9 +59,9 @@ class Chunks:
         """The next rows, or None when there are no more."""
         if self.start == len(self.rows):
             return None
-        end = int(np.searchsorted(self.total_cost, self.total_cost[self.start] + self.budget, "right")) - 1
         start = self.start
-        self.start = min(max(end, self.start + 1), self.start + self.most)
+        affordable = int(np.searchsorted(self.total_cost, self.total_cost[start] + self.budget, "right")) - 1
+        self.start = min(max(affordable, start + 1), start + self.most)
         return self.rows[start : self.start]
 
     def took(self, rows: Array, seconds: float) -> None:

@@ -85,8 +85,8 @@ class RayPool:
             start(actor)
         while running:
             (reference,), _ = self.ray.wait(list(running))
-            (actor, rows) = running.pop(reference)
-            (variables, seconds) = self._get(reference)
+            actor, rows = running.pop(reference)
+            variables, seconds = self._get(reference)
             chunks.took(rows, seconds)
             start(actor)
             tick(len(rows))
