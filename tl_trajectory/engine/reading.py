@@ -94,7 +94,7 @@ class Cells:
         pairs = np.stack([np.concatenate(rows), np.concatenate(columns)], 1)
         distinct, inverse = np.unique(pairs, axis=0, return_inverse=True)
         self.rows, self.columns = distinct.T
-        self.places = np.split(inverse.ravel(), np.cumsum([len(own) for own in rows])[:-1])
+        self.places = np.split(inverse.ravel(), np.cumsum([len(of_member) for of_member in rows])[:-1])
         self.index = OnDevice(self.rows, self.columns)
 
     def pick(self, activation: Tensor) -> Tensor:

@@ -115,7 +115,7 @@ class RowBatch:
         for twig in twigs:
             alike[self.row_of[twig.trunk_job], id(twig.added)].append(twig)
         size = self.tokens.shape[1] * (SHARED_ENCODER if self.layout.shares_encoder else 1)
-        return [Branch(own, np.array([row]), size) for (row, _), own in alike.items()]
+        return [Branch(together, np.array([row]), size) for (row, _), together in alike.items()]
 
     def branch_batch(self, branches: Sequence[Branch]) -> "RowBatch":
         twigs = [twig for branch in branches for twig in branch.twigs]

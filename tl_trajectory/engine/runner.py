@@ -66,12 +66,11 @@ class Runner:
         last = max(site.layer for site in [*reading.sites, *variant_reading.sites])
         one_pass = Pass(self.net, self.wiring, last, self.layout != "plain", self.to_the_end)
         twigs = self._twigs(jobs, variants, variant_reading)
-        starts = {twig.start for own in twigs.values() for twig in own}
+        starts = {twig.start for of_job in twigs.values() for twig in of_job}
         keep = [start - 1 for start in starts if start > 0]
+        first_branch_block = min(starts, default=last + 1)
         with self._ready():
-            for layout in self._layouts(
-                jobs, variants, [reading, variant_reading], last, min(starts, default=last + 1)
-            ):
+            for layout in self._layouts(jobs, variants, [reading, variant_reading], last, first_branch_block):
                 start = 0
                 while start < len(layout.order):
                     trunk = layout.trunk(start, self.tokens, self.most)
@@ -95,16 +94,16 @@ class Runner:
     def _twigs(self, jobs: Sequence[Job], variants: Sequence[Variant], reading: Reading) -> dict[int, list[Twig]]:
         """The variants of each job."""
         # A read before the edits at a block's output needs that block, like any read inside it.
-        needed = [site.first_block - read.before_edits for read in reading.reads.values() for site in read.sites]
+        reads_of_sites = [(read, site) for read in reading.reads.values() for site in read.sites]
+        needed = [site.first_block - 1 if read.before_edits else site.first_block for read, site in reads_of_sites]
         latest = 0 if self.layout == "plain" else max(0, min([*needed, *self.net.providers]))
         twigs: dict[int, list[Twig]] = defaultdict(list)
         for index, variant in enumerate(variants):
             job = jobs[variant.job]
             reads = job.reads if variant.reads is None else variant.reads
             varied = Job(job.ids, reads, job.effects + variant.effects, job.name, job.steps)
-            twigs[variant.job].append(
-                Twig(index, variant.job, varied, variant.effects, variant.effects.first_block(latest))
-            )
+            start = variant.effects.first_block(latest)
+            twigs[variant.job].append(Twig(index, variant.job, varied, variant.effects, start))
         return twigs
 
     def _layouts(
@@ -214,7 +213,9 @@ def _allow_thinning(jobs: Sequence[Job], variants: Sequence[Variant], reads: Ite
         return False
     with_jobs = [*((job.effects, job) for job in jobs), *((variant.effects, jobs[variant.job]) for variant in variants)]
     for effects, job in with_jobs:
-        for patch in (patch for patch in effects.patches if patch.sites[-1].layer >= last):
+        for patch in effects.patches:
+            if patch.sites[-1].layer < last:
+                continue
             sees_unread = isinstance(patch.action, Call) and not set(patch.positions or ()) <= set(job.reads)
             if sees_unread or patch.sites[0].component == "neurons":
                 return False

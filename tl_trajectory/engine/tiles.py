@@ -76,9 +76,8 @@ class Tiling:
             keys, mask = tile.keys_and_mask.like(q)
             seen_keys = k.index_select(0, keys).transpose(0, 1)
             seen_values = v.index_select(0, keys).transpose(0, 1)
-            mixed[tile.queries] = attention(q[tile.queries].transpose(0, 1), seen_keys, seen_values, mask).transpose(
-                0, 1
-            )
+            queries = q[tile.queries].transpose(0, 1)
+            mixed[tile.queries] = attention(queries, seen_keys, seen_values, mask).transpose(0, 1)
         return mixed
 
     def _tiles(self, layer: int, window: int | None) -> list[Tile]:
@@ -94,10 +93,10 @@ class Tiling:
         return torch.as_tensor(np.stack(columns), dtype=torch.int32, device=self.like.device)
 
     def _tile(self, queries: slice, window: int | None, masks: Sequence[MaskLayers]) -> Tile:
-        own = slice(self.n_earlier + queries.start, self.n_earlier + queries.stop)
-        candidates = self._candidates(own, window)
+        of_queries = slice(self.n_earlier + queries.start, self.n_earlier + queries.stop)
+        candidates = self._candidates(of_queries, window)
         keys = torch.as_tensor(candidates, device=self.like.device)
-        position, origin, _, branch, fork = self._table[:, own, None]
+        position, origin, _, branch, fork = self._table[:, of_queries, None]
         key_position, key_origin, key_end, key_branch, _ = self._table[:, keys]
         is_ancestor = (key_origin <= origin) & (origin < key_end)
         visible = is_ancestor & ((key_branch == branch) | ((key_branch == TRUNK) & (key_position < fork)))
@@ -105,24 +104,24 @@ class Tiling:
             visible &= position - key_position < window
         if masks:
             is_hidden = np.any([self.hidden[layers] for layers in masks], 0)
-            blocked = is_hidden[candidates] & ~is_hidden[own, None]
+            blocked = is_hidden[candidates] & ~is_hidden[of_queries, None]
             visible &= torch.as_tensor(~blocked, device=self.like.device)
         mask = torch.zeros_like(visible, dtype=self.like.dtype).masked_fill_(~visible, -torch.inf)
         return Tile(queries, OnDevice(keys, mask))
 
-    def _candidates(self, own: slice, window: int | None) -> Array:
+    def _candidates(self, of_queries: slice, window: int | None) -> Array:
         """The nodes that some of these queries may see."""
         nodes = self.nodes
-        earlier = slice(0, own.stop)
-        origins = nodes.origin[own]
+        earlier = slice(0, of_queries.stop)
+        origins = nodes.origin[of_queries]
         # A key is an ancestor of some query if a query's origin lies in its subtree.
         ordered = np.sort(origins)
         first_within = np.searchsorted(ordered, nodes.origin[earlier])
         is_ancestor = first_within < np.searchsorted(ordered, nodes.subtree_end[earlier])
-        is_before_fork = (nodes.branch[earlier] == TRUNK) & (nodes.position[earlier] < nodes.fork[own].max())
-        is_seen = is_ancestor & (is_before_fork | (nodes.branch[earlier] >= nodes.branch[own.start]))
+        is_before_fork = (nodes.branch[earlier] == TRUNK) & (nodes.position[earlier] < nodes.fork[of_queries].max())
+        is_seen = is_ancestor & (is_before_fork | (nodes.branch[earlier] >= nodes.branch[of_queries.start]))
         if window:
-            is_seen &= nodes.position[earlier] > nodes.position[own].min() - window
+            is_seen &= nodes.position[earlier] > nodes.position[of_queries].min() - window
         return np.flatnonzero(is_seen)
 
 

@@ -101,10 +101,13 @@ class TreeBatch:
                 return None
             return activation[:, :0, :, :0] if component == "query" else activation[..., :0]
 
+        def by_head(component: str, like: Tensor) -> Tensor:
+            return taken.pop(component).reshape(len(like), -1, heads.shape[-1]).to(like.dtype)
+
         def attend(z: Tensor, hook: Any) -> Tensor:
-            q, k, v = (
-                taken.pop(name).reshape(len(z), -1, heads.shape[-1]).to(z.dtype) for name in ("query", "key", "value")
-            )
+            q = by_head("query", z)
+            k = by_head("key", z)
+            v = by_head("value", z)
             if self.n_earlier:
                 k = torch.cat([self.earlier.keys[layer], k])
                 v = torch.cat([self.earlier.values[layer], v])
@@ -189,15 +192,17 @@ class TreeTrunk(TreeBatch):
         for twig in twigs:
             alike[id(twig.added)].append(twig)
         branches = []
-        for own in alike.values():
-            fork = _fork(own)
-            routes = [self.routes[twig.trunk_job][: path_length(twig.job)] for twig in own]
-            if own[0].start > last and not any(twig.job.effects.called_spans() for twig in own):  # no attention follows
-                copied = [route[np.asarray(twig.job.reads)] for twig, route in zip(own, routes, strict=True)]
+        for together in alike.values():
+            fork = _fork(together)
+            routes = [self.routes[twig.trunk_job][: path_length(twig.job)] for twig in together]
+            if together[0].start > last and not any(
+                twig.job.effects.called_spans() for twig in together
+            ):  # no attention follows
+                copied = [route[np.asarray(twig.job.reads)] for twig, route in zip(together, routes, strict=True)]
             else:
                 copied = [route[fork:] for route in routes]
             origins = np.unique(np.concatenate(copied))
-            branches.append(Branch(own, origins, len(origins)))
+            branches.append(Branch(together, origins, len(origins)))
         return branches
 
     def branch_batch(self, branches: Sequence[Branch]) -> TreeBatch:
@@ -221,9 +226,8 @@ class TreeTrunk(TreeBatch):
         members = [twig.index for twig in twigs]
         jobs = [twig.job for twig in twigs]
         starts = np.repeat([branch.start for branch in branches], sizes)
-        return TreeBatch(
-            self.layout, members, jobs, routes, self.nodes + copies, self.tokens[origins], starts, self.kept
-        )
+        nodes = self.nodes + copies
+        return TreeBatch(self.layout, members, jobs, routes, nodes, self.tokens[origins], starts, self.kept)
 
 
 def _fork(twigs: Sequence[Twig]) -> int:
@@ -235,9 +239,10 @@ def _fork(twigs: Sequence[Twig]) -> int:
 
 
 def _first_nodes(carry: Kept, n: int) -> Kept:
-    parts = (carry.outputs, carry.keys, carry.values)
-    outputs, keys, values = ({layer: tensor[:n] for layer, tensor in part.items()} for part in parts)
-    return Kept(outputs, keys, values)
+    def shortened(by_layer: dict[int, Tensor]) -> dict[int, Tensor]:
+        return {layer: tensor[:n] for layer, tensor in by_layer.items()}
+
+    return Kept(shortened(carry.outputs), shortened(carry.keys), shortened(carry.values))
 
 
 class TreeLayout:

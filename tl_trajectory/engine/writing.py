@@ -66,12 +66,14 @@ def patch_taps(placements: Iterable[Placement], unfired: set[str]) -> list[Tap]:
 
 
 def _writing_taps(sites: Sequence[Site], action: Action, placements: Sequence[Placement]) -> list[Tap]:
-    index = [np.concatenate([p.rows for p in placements]), np.concatenate([p.columns for p in placements])]
+    rows = np.concatenate([placement.rows for placement in placements])
+    columns = np.concatenate([placement.columns for placement in placements])
+    index = [rows, columns]
     values = _joined_values(placements)
     if placements[0].patch.units is not None:
-        units = [p.patch.units or () for p in placements for _ in p.rows]
-        entries = np.repeat(np.arange(len(units)), [len(own) for own in units])
-        index = [index[0][entries], index[1][entries], np.concatenate(units)]
+        units = [placement.patch.units or () for placement in placements for _ in placement.rows]
+        entries = np.repeat(np.arange(len(units)), list(map(len, units)))
+        index = [rows[entries], columns[entries], np.concatenate(units)]
         values = None if values is None else values[:, entries, index[2]]
     data = OnDevice(torch.zeros(len(sites), 1, device="cpu") if values is None else values, *index)
 
@@ -108,9 +110,8 @@ def _joined_values(placements: Sequence[Placement]) -> Tensor | None:
             values = values[:, placement.offsets]
         parts.append(values)
     widest = max(part.shape[-1] for part in parts)  # patterns have as many keys as their prompts have tokens
-    return torch.cat(
-        [part if part.shape[-1] == widest else pad(part, (0, widest - part.shape[-1])) for part in parts], 1
-    )
+    padded = [part if part.shape[-1] == widest else pad(part, (0, widest - part.shape[-1])) for part in parts]
+    return torch.cat(padded, 1)
 
 
 def _combined(action: Action, view: Tensor, cells: tuple[Tensor, ...], new: Tensor, scale: float) -> Tensor:
