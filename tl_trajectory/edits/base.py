@@ -10,7 +10,8 @@ from ..models.examining import wiring_of
 from ..models.loading import Model
 from ..models.network import Network, taking_turns
 from ..models.origins import plain_tokenizer
-from ..models.tokens import Encoder, Tokenization, TokenOptions, with_chat
+from ..models.tokenization import Tokenization, TokenOptions, with_chat
+from ..models.tokens import Encoder
 from ..prompts.collection import Prompts, as_prompts
 from ..prompts.prompt import Prompt
 from .plain_hooks import Reach, plain_hooks

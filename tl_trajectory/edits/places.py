@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Literal, get_args
 
-from ..engine.recording import Group, by_shape
+from ..engine.recording import SiteGroup, by_shape
 from ..errors import TrajectoryError, check_choice, listing
 from ..models.sites import BRANCHES, Site, heads_of
 from ..results.schema import Layers, resolve_layers
@@ -35,7 +35,7 @@ Circuit = Mapping[int, int | Iterable[int]]
 class Place:
     """Sites that one patch can serve, and the heads or neurons there; None for all."""
 
-    sites: Group
+    sites: SiteGroup
     units: tuple[int, ...] | None = None
 
 

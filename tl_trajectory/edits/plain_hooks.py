@@ -14,6 +14,7 @@ from ..engine.reading import by_position
 from ..engine.runner import Runner
 from ..engine.writing import patch_taps, place_in_row, skip_taps
 from ..errors import TrajectoryError
+from ..models.aligning import find_prompts
 from ..models.hooks import Spliced, Tap
 from ..models.masking import masking_taps
 from ..models.sites import Site
@@ -79,7 +80,7 @@ def _taps_for_batch(
     if tokens is None:
         rows = [(scene.encoder.encode(prompt), 0) for prompt in prompts]
     else:
-        rows = scene.encoder.align(prompts, tokens, mask)
+        rows = find_prompts(scene.encoder, prompts, tokens, mask)
     all_effects = plan.effects([encoded for encoded, _ in rows], Runner(net, scene.wiring, most=1))
     width = max(len(encoded.ids) for encoded, _ in rows) if tokens is None else tokens.shape[-1]
     hidden = torch.zeros(len(rows), width, dtype=torch.bool)

@@ -12,16 +12,16 @@ from .reading import Captured, Read, Reading
 from .runner import Runner
 
 # Sites whose activations have one shape, so that they can be stacked and make one patch.
-Group = tuple[Site, ...]
+SiteGroup = tuple[Site, ...]
 
 
-def by_shape(sites: Iterable[Site]) -> list[Group]:
+def by_shape(sites: Iterable[Site]) -> list[SiteGroup]:
     """Sites in groups. In some families the heads' size differs between blocks."""
     ordered = sorted(sites, key=lambda site: (site.shape, site.layer))
     return [tuple(group) for _, group in groupby(ordered, key=lambda site: site.shape)]
 
 
-def recording(groups: Sequence[Group], lengths: Sequence[int], into: dict[int, list[Tensor]]) -> Reading:
+def recording(groups: Sequence[SiteGroup], lengths: Sequence[int], into: dict[int, list[Tensor]]) -> Reading:
     """A reading that stores each member's activations on the CPU, for each group over (site, read, ...)."""
 
     def consume(captured: Captured) -> None:
@@ -35,7 +35,7 @@ def recording(groups: Sequence[Group], lengths: Sequence[int], into: dict[int, l
     return Reading({str(number): Read(group) for number, group in enumerate(groups)}, consume)
 
 
-def record(runner: Runner, jobs: Sequence[Job], groups: Sequence[Group]) -> list[list[Tensor]]:
+def record(runner: Runner, jobs: Sequence[Job], groups: Sequence[SiteGroup]) -> list[list[Tensor]]:
     """For each job and group, the activations over (site, read, ...)."""
     recorded: dict[int, list[Tensor]] = {}
     if jobs:
@@ -44,7 +44,7 @@ def record(runner: Runner, jobs: Sequence[Job], groups: Sequence[Group]) -> list
 
 
 def record_variants(
-    runner: Runner, jobs: Sequence[Job], variants: Sequence[Variant], groups: Sequence[Group]
+    runner: Runner, jobs: Sequence[Job], variants: Sequence[Variant], groups: Sequence[SiteGroup]
 ) -> list[list[Tensor]]:
     """For each variant and group, the activations over (site, read, ...)."""
     recorded: dict[int, list[Tensor]] = {}

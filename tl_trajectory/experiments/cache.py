@@ -13,6 +13,7 @@ from ..engine.jobs import Job
 from ..engine.reading import Captured
 from ..engine.recording import outputs
 from ..errors import TrajectoryError
+from ..models.aligning import find_prompts
 from ..models.lens import LensChoice
 from ..models.loading import Model
 from ..models.network import Network, taking_turns
@@ -78,7 +79,7 @@ def from_cache(
     offsets: list[int] = []
 
     def align(encoder: Encoder) -> list[Encoded]:
-        rows = encoder.align(prompt_list, tokens, attention_mask)
+        rows = find_prompts(encoder, prompt_list, tokens, attention_mask)
         offsets.extend(0 if encoder.net.single_step else offset for _, offset in rows)
         return [encoded for encoded, _ in rows]
 

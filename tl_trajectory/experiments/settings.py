@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from ..errors import TrajectoryError, check_choice, check_count, listing
 from ..models.lens import LensChoice, check_lens
-from ..models.tokens import TextOptions, Tokenization, with_chat
+from ..models.tokenization import TextOptions, Tokenization, with_chat
 from ..prompts.prompt import Prompt
 from ..results.folder import RunFolder
 from ..work.options import WorkOptions

@@ -45,9 +45,13 @@ def with_adapter(model: Any, adapter: str, revision: str | None, token: str | No
 
 def private_copy(model: nn.Module) -> Any:
     """A copy that may be wrapped, cast and moved, with any adapters merged. It shares the weights that stay."""
-    merged_into = {id(p) for module in model.modules() if _is_a(module, "BaseTunerLayer") for p in module.parameters()}
-    shared = [p for p in model.parameters() if type(p) is nn.Parameter and id(p) not in merged_into]
-    clone = copy.deepcopy(model, {id(p): nn.Parameter(p.data, p.requires_grad) for p in shared})
+    merged_into = {
+        id(weights) for module in model.modules() if _is_a(module, "BaseTunerLayer") for weights in module.parameters()
+    }
+    shared = [
+        weights for weights in model.parameters() if type(weights) is nn.Parameter and id(weights) not in merged_into
+    ]
+    clone = copy.deepcopy(model, {id(weights): nn.Parameter(weights.data, weights.requires_grad) for weights in shared})
     return _merged(clone) if has_adapters(clone) else clone
 
 

@@ -75,7 +75,9 @@ class Attention:
         if self.cap or self.sinks is not None:
             return self._step_by_step(q, k, v, mask)
         if q.is_cuda:  # its fused kernel takes a mask only with as many key heads as query heads
-            k, v = (x.repeat_interleave(len(q) // len(x), 0) for x in (k, v))
+            group = len(q) // len(k)
+            k = k.repeat_interleave(group, 0)
+            v = v.repeat_interleave(group, 0)
         is_grouped = len(q) != len(k)
         return scaled_dot_product_attention(q[None], k[None], v[None], mask, scale=self.scale, enable_gqa=is_grouped)[0]
 

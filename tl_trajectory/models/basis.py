@@ -54,11 +54,8 @@ class Basis:
     @cached_property
     def inverse(self) -> Tensor:
         """The root's pseudo-inverse."""
-        return (
-            torch.linalg.pinv(self.root.cpu().double(), rtol=1e-7, hermitian=True)
-            .to(self.root.dtype)
-            .to(self.root.device)
-        )
+        inverse = torch.linalg.pinv(self.root.cpu().double(), rtol=1e-7, hermitian=True)
+        return inverse.to(self.root.dtype).to(self.root.device)
 
     def reading(self, rows: Float[Tensor, "token features"]) -> Float[Tensor, "token axis"]:
         """For rows of W, the vectors whose products with a compact update are those tokens' logit changes."""
@@ -80,11 +77,10 @@ def basis_of(unembedding: Unembedding, tokens: list[int] | None = None) -> Basis
     setting = repr((unembedding.scale, tokens, weight.shape)).encode()
     # One product with W notices changed weights at a fraction of the cost of hashing them.
     probe = torch.linspace(-1, 2, weight.shape[1], device=weight.device, dtype=weight.dtype)
-    quick = hashlib.sha256(
-        setting + str(weight.device).encode() + tensor_bytes(weight @ probe) + tensor_bytes(unembedding.bias)
-    )
+    sample = tensor_bytes(weight @ probe) + tensor_bytes(unembedding.bias)
+    key = hashlib.sha256(setting + str(weight.device).encode() + sample).digest()
     with _recent_lock:
-        if (key := quick.digest()) not in _recent:
+        if key not in _recent:
             _recent[key] = _build(unembedding, tokens, setting)
             while len(_recent) > 2:
                 _recent.popitem(last=False)
@@ -99,9 +95,8 @@ def _build(unembedding: Unembedding, token_list: list[int] | None, setting: byte
     tokens = None if token_list is None else torch.tensor(token_list, device=unembedding.weight.device)
     bias = unembedding.bias if tokens is None else unembedding.bias[tokens]
     centered_bias = bias - bias.mean()
-    total, cross = torch.stack(
-        [torch.stack([rows.sum(0), (part - bias.mean()) @ rows]) for rows, part in unembedding.chunks(tokens)]
-    ).sum(0)
+    by_chunk = [torch.stack([rows.sum(0), (part - bias.mean()) @ rows]) for rows, part in unembedding.chunks(tokens)]
+    total, cross = torch.stack(by_chunk).sum(0)
     mean_row = total / len(bias)
     root = _root(unembedding, tokens, mean_row, key)
     typical_row = root.norm() / len(bias) ** 0.5

@@ -13,7 +13,9 @@ from ..prompts.prompt import Prompt
 from ..prompts.turns import SYSTEM_ROLES, Turn
 from .origins import is_tekken
 
-USER, ASSISTANT = "\ue000", "\ue001"  # private characters that stand in for the two messages
+# Private characters that stand in for the two messages.
+USER = "\ue000"
+ASSISTANT = "\ue001"
 THINKING = (("<think>", "</think>"), ("[THINK]", "[/THINK]"), ("<|channel>thought", "<channel|>"))
 TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 LOOKS_LIKE_A_CUE = re.compile(r"\n(.{1,30}[:：] ?)\Z")
@@ -53,7 +55,9 @@ def thinking_end(written: str) -> str:
     """What closes the thinking block in which an assistant's turn so far ends; "" if it ends in none."""
     blocks = [*THINKING, ("<|channel|>analysis", "<|end|><|start|>assistant<|channel|>final<|message|>")]
     end = next((end for start, end in blocks if written.rfind(start) > written.rfind(end)), "")
-    return "\n</think>\n\n".removeprefix("\n" * written.endswith("\n")) if end == "</think>" else end
+    if end != "</think>":
+        return end
+    return "</think>\n\n" if written.endswith("\n") else "\n</think>\n\n"
 
 
 class Chat:
@@ -143,8 +147,9 @@ class Chat:
         start = self._start(prompt.history)
         if start < 0 or not (templated.startswith(message, start) and templated.endswith(self.generation)):
             raise TrajectoryError(f"The chat template rewrites {prompt.name}. Apply it yourself, without chat=True.")
-        opening = self.answer if cue else self.generation if prompt.answer_kind == "none" else self.answer.rstrip(" ")
-        if self.generation.rstrip(" ") == opening:
+        opening = self.answer if cue else self.answer.rstrip(" ")
+        is_unasked = not cue and prompt.answer_kind == "none"
+        if is_unasked or self.generation.rstrip(" ") == opening:
             opening = self.generation
         before_cue = templated.removesuffix(self.generation) + opening
         self._note_doubts(prompt, message, cue, opening)
@@ -154,12 +159,8 @@ class Chat:
         return Rendered(before_cue + cue, (message_part, cue_part))
 
     def _note_doubts(self, prompt: Prompt, message: str, cue: str, opening: str) -> None:
-        if (
-            not cue
-            and prompt.answer_kind != "none"
-            and not prompt.is_chat
-            and (line := LOOKS_LIKE_A_CUE.search(prompt.text))
-        ):
+        lacks_cue = not cue and prompt.answer_kind != "none" and not prompt.is_chat
+        if lacks_cue and (line := LOOKS_LIKE_A_CUE.search(prompt.text)):
             self._warn_once(
                 "cue",
                 f"{prompt.name} ends with {line[1]!r}, but not in a span named 'cue', so that stays in the user's "

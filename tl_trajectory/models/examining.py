@@ -83,13 +83,13 @@ class _Examiner:
         self.net = net
         self.ids = probe_ids(net, 8)[None].to(net.device)
         by_layer = [candidates(net.prefix, layer, net.single_step) for layer in range(net.n_layers)]
-        points = [point for own in by_layer for choices in own.values() for point in choices]
+        points = [point for of_block in by_layer for choices in of_block.values() for point in choices]
         outputs: list[Any] = []
         with net.blocks[0].register_forward_hook(lambda module, inputs, output: outputs.append(output)):
             self.seen = _first_pass(net, self.ids, points)
         self.by_component: dict[str, dict[int, Site]] = {}
-        for layer, own in enumerate(by_layer):
-            for component, choices in own.items():
+        for layer, of_block in enumerate(by_layer):
+            for component, choices in of_block.items():
                 point = next((point for point in choices if point in self.seen), None)
                 if point is not None:
                     site = _site(net, component, layer, point, self.seen[point])
@@ -189,9 +189,8 @@ class _Examiner:
         self.wiring.block = "post_norm"
 
     def rename(self, old: str, new: str) -> None:
-        self.by_component[new] = {
-            layer: site._replace(component=new) for layer, site in self.by_component.pop(old).items()
-        }
+        sites = self.by_component.pop(old)
+        self.by_component[new] = {layer: site._replace(component=new) for layer, site in sites.items()}
 
     def zeroed(self, site: Site) -> Seen:
         """A pass in which the activation at one site is zero."""
@@ -248,9 +247,10 @@ class _Examiner:
         for method in methods:
             taps = masking_taps(self.sites.of("scores"), hidden) if method == "scores" else []
             inputs = {} if method == "scores" else masking_inputs(method, hidden, torch.ones_like(self.ids))
-            first, second = (self.watch(taps, ids, **inputs) for ids in (self.ids, other_ids))
-            is_unmoved = torch.equal(self.values("input", first)[0], self.values("input")[0])
-            leak = distance(self.values("output", first)[:, -1], self.values("output", second)[:, -1])
+            masked = self.watch(taps, self.ids, **inputs)
+            with_other_tokens = self.watch(taps, other_ids, **inputs)
+            is_unmoved = torch.equal(self.values("input", masked)[0], self.values("input")[0])
+            leak = distance(self.values("output", masked)[:, -1], self.values("output", with_other_tokens)[:, -1])
             if is_unmoved and leak < 1e-5:
                 self.wiring.masking = method
                 return

@@ -120,7 +120,7 @@ def replaced_forwards(forwards: Mapping[nn.Module, Callable[..., Any]]) -> Itera
             module.__dict__["forward"] = function
         yield
     finally:
-        for module, own in saved.items():
+        for module, earlier in saved.items():
             module.__dict__.pop("forward", None)
-            if own is not None:
-                module.__dict__["forward"] = own
+            if earlier is not None:
+                module.__dict__["forward"] = earlier

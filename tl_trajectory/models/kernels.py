@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.functional import linear
 from transformers.pytorch_utils import Conv1D
 
-Linear = Callable[[Tensor, Tensor, Tensor | None], Tensor]
+Kernel = Callable[[Tensor, Tensor, Tensor | None], Tensor]
 FEWEST_ROWS = 48  # below that, oneDNN spends longer on rearranging the weights than it gains
 FEWEST_ROWS_TO_COPY = 768  # on transposed weights, such as GPT-2's, it is hundreds of times slower, so it needs a copy
 FEWEST_WEIGHTS = 1 << 16
@@ -43,13 +43,13 @@ def onednn_is_faster() -> bool:
     return bool(usual > WORTHWHILE * onednn)
 
 
-def _seconds(kernel: Linear, x: Tensor, weight: Tensor) -> float:
+def _seconds(kernel: Kernel, x: Tensor, weight: Tensor) -> float:
     began = time.perf_counter()
     kernel(x, weight, None)
     return time.perf_counter() - began
 
 
-def fastest_linear(like: Tensor) -> Linear:
+def fastest_linear(like: Tensor) -> Kernel:
     """The kernel for tensors of this one's device and dtype. oneDNN's has no gradient."""
     is_candidate = like.device.type == "cpu" and like.dtype == torch.float32 and not torch.is_grad_enabled()
     return onednn_linear if is_candidate and onednn_is_faster() else linear

@@ -66,8 +66,9 @@ class Lens:
         streams = self.unembedding.widen(streams)
         if self.translators is None:
             return streams
-        weights, biases = (part[first + 1 : first + 1 + streams.shape[1]] for part in self.translators)
-        return streams + einsum(streams, weights, "b l i, l o i -> b l o") + biases
+        weights, biases = self.translators
+        layers = slice(first + 1, first + 1 + streams.shape[1])
+        return streams + einsum(streams, weights[layers], "b l i, l o i -> b l o") + biases[layers]
 
 
 def require_published_weights(net: Network, what: str) -> None:

@@ -49,7 +49,9 @@ def require_working_version() -> None:
 def is_out_of_memory(error: BaseException) -> bool:
     """Whether an error says that memory ran out, on any device."""
     phrases = ("out of memory", "can't allocate memory", "cannot allocate memory", "not enough memory")
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(p in str(error).lower() for p in phrases)
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(
+        phrase in str(error).lower() for phrase in phrases
+    )
 
 
 def best_device() -> str:
@@ -101,13 +103,13 @@ def load_model(
     elif device is None:
         device = best_device()
     kwargs.update(device=device, dtype=getattr(torch, dtype_name), trust_remote_code=trust_remote_code)
+    has_published_size = not (for_hugging_face or kwargs.keys() & {"hf_model", "hf_config_overrides", "n_devices"})
+    hub_token = get_token() if token is True else token or None
     try:
         with quietly():
-            if device is not None and not (
-                for_hugging_face or kwargs.keys() & {"hf_model", "hf_config_overrides", "n_devices"}
-            ):
+            if device is not None and has_published_size:
                 require_room(name, kwargs["dtype"], device, revision=revision, token=token)
-            model = _load(name, revision, get_token() if token is True else token or None, for_hugging_face, kwargs)
+            model = _load(name, revision, hub_token, for_hugging_face, kwargs)
     except (OSError, ValueError, KeyError, RuntimeError, AssertionError, ImportError, MemoryError) as error:
         raise TrajectoryError(f"Could not load the model {name!r}: {_explained(error)}") from error
     remember(model, name, revision, trust_remote_code, to_load_again)

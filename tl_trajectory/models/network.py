@@ -5,7 +5,7 @@ import inspect
 import threading
 import weakref
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import cached_property, wraps
 from typing import Any, ParamSpec, TypeVar
@@ -30,11 +30,11 @@ def tensor_bytes(tensor: Tensor) -> bytes:
     return tensor.detach().contiguous().cpu().view(torch.uint8).numpy().tobytes()
 
 
-_turns: "weakref.WeakKeyDictionary[Any, threading.RLock]" = weakref.WeakKeyDictionary()
+_turns: "weakref.WeakKeyDictionary[nn.Module, threading.RLock]" = weakref.WeakKeyDictionary()
 _new_turn = threading.Lock()
 
 
-def turn_on(model: Any) -> AbstractContextManager[Any]:
+def turn_on(model: object) -> AbstractContextManager[object]:
     """A lock for one model. Hooks are state of the model, so threads that use it must take turns."""
     if not isinstance(model, nn.Module):
         return nullcontext()
@@ -103,7 +103,7 @@ class Network:
             raise TrajectoryError(
                 f"{self.name} has no stack of blocks with hooks on the stream, so it cannot be traced."
             )
-        self.dtype: torch.dtype = next(p.dtype for p in model.parameters() if p.is_floating_point())
+        self.dtype: torch.dtype = next(weights.dtype for weights in model.parameters() if weights.is_floating_point())
         self.device = torch.device(model.cfg.device or "cpu")
         first = next(model.parameters()).device
         if first.type != "meta" and model.cfg.n_devices == 1:  # `cfg.device` misses a plain `.to`
@@ -125,7 +125,7 @@ class Network:
 
     def user_hooks(self) -> list[str]:
         """Where the user has hooks of their own."""
-        return [str(getattr(m, "name", None) or type(m).__name__) for m in hooked_modules(self.modules)]
+        return [str(getattr(module, "name", None) or type(module).__name__) for module in hooked_modules(self.modules)]
 
     @cached_property
     def providers(self) -> list[int]:
@@ -141,9 +141,11 @@ class Network:
         if self.dtype.itemsize < 4:
             return 5e-2
         exact = torch.randn(64, 64, generator=torch.Generator().manual_seed(0), dtype=torch.float64, device="cpu")
-        own = exact.to(self.dtype).to(self.device)
-        error = ((own @ own).cpu() - exact @ exact).norm() / (exact @ exact).norm()
-        return 1e-4 if error < 1e-5 else 1e-2 if error < 1e-3 else 5e-2
+        rounded = exact.to(self.dtype).to(self.device)
+        error = ((rounded @ rounded).cpu() - exact @ exact).norm() / (exact @ exact).norm()
+        if error < 1e-5:
+            return 1e-4
+        return 1e-2 if error < 1e-3 else 5e-2
 
     @cached_property
     def _arguments(self) -> set[str]:
@@ -190,6 +192,10 @@ class Network:
         centered = bool(embedding.mean(-1).abs().max() < 1e-2 * embedding.std() / embedding.shape[-1] ** 0.5)
         return "processed" if centered or str(self.model.cfg.normalization_type).endswith("Pre") else "none"
 
+    def _flat_weights(self) -> Iterator[Tensor]:
+        """Every tensor of weights that is not offloaded."""
+        return (weights.detach().flatten() for weights in self.model.parameters() if weights.device.type != "meta")
+
     @cached_property
     def fingerprint(self) -> str:
         """Tells checkpoints of one name apart, and notices weights that were edited in place.
@@ -198,16 +204,17 @@ class Network:
         is the same on every device, and unlike a full hash it costs one read of the weights.
         """
         parts = []
-        for weights in (p.detach().flatten() for p in self.model.parameters() if p.device.type != "meta"):
+        for weights in self._flat_weights():
             bits = weights.view(torch.int16 if weights.itemsize > 1 else torch.int8)
             parts += [weights[:: max(1, len(weights) // 257)], bits.sum(0, keepdim=True, dtype=bits.dtype)]
-        return hashlib.sha256(tensor_bytes(torch.cat([p.to(self.device).float() for p in parts]))).hexdigest()[:16]
+        sample = torch.cat([part.to(self.device).float() for part in parts])
+        return hashlib.sha256(tensor_bytes(sample)).hexdigest()[:16]
 
     @cached_property
     def checksum(self) -> str:
         """A CRC of every weight. It is slower than the fingerprint, in whose sum changes can cancel."""
         crc = 0
-        for weights in (p.detach().flatten() for p in self.model.parameters() if p.device.type != "meta"):
+        for weights in self._flat_weights():
             for part in weights.split(1 << 24):
                 crc = zlib.crc32(part.cpu().view(torch.uint8).numpy(), crc)
         return f"{crc:08x}"

@@ -29,7 +29,9 @@ def token_group(tokenizer: Any, label: str) -> list[int]:
     whole = {token for token, piece in pieces.items() if word in (piece.strip(), _trimmed(piece))}
     group = set(whole)
     # The model mostly writes the spaced form, so that one must be covered even if another is whole.
-    for encoding in encodings[1:2] if whole else encodings[:2]:
+    bare, spaced, *_ = encodings
+    needed = [spaced] if whole else [bare, spaced]
+    for encoding in needed:
         if not whole.intersection(encoding):
             group.update([token for token in encoding if _trimmed(pieces[token])][:1])
     unknown = tokenizer.unk_token_id in group and word != tokenizer.unk_token

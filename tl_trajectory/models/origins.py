@@ -65,33 +65,33 @@ def is_tekken(tokenizer: Any) -> bool:
 
 def plain_tokenizer(model: Any) -> Any:
     """The model's Hugging Face tokenizer as published: TransformerLens's own copy is made to add BOS."""
-    own = model.tokenizer
-    if own is None:
+    wrapped = model.tokenizer
+    if wrapped is None:
         raise TrajectoryError("This model has no tokenizer. Pass one as tokenizer=.")
-    if is_tekken(own):  # TransformerLens cannot change what this one adds, and it knows no folder to load again
-        return own
-    if own not in _tokenizers:
+    if is_tekken(wrapped):  # TransformerLens cannot change what this one adds, and it knows no folder to load again
+        return wrapped
+    if wrapped not in _tokenizers:
         origin = origin_of(model)
         plain = None
-        if own.name_or_path:
-            revision = origin.revision if own.name_or_path == origin.name else None
+        if wrapped.name_or_path:
+            revision = origin.revision if wrapped.name_or_path == origin.name else None
             try:
                 with quietly():
                     plain = transformers.AutoTokenizer.from_pretrained(
-                        own.name_or_path,
+                        wrapped.name_or_path,
                         revision=revision,
                         trust_remote_code=origin.trust_remote_code,
                         token=origin.arguments.get("token"),
                     )
             except (OSError, ValueError):
                 plain = None
-        _tokenizers[own] = plain
-    plain = _tokenizers[own]
-    added = {token.content for token in own.added_tokens_decoder.values() if not token.special}
+        _tokenizers[wrapped] = plain
+    plain = _tokenizers[wrapped]
+    added = {token.content for token in wrapped.added_tokens_decoder.values() if not token.special}
     if plain is None or not added <= plain.get_added_vocab().keys():
         warn(
             "The model's tokenizer has no published form, so TransformerLens's copy is used, which may add BOS. "
             "Pass tokenizer= to be explicit, and see tlt.tokenize for the ids."
         )
-        return own
+        return wrapped
     return plain

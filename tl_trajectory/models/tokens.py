@@ -1,95 +1,24 @@
 """From prompts to token ids, decision positions and token spans."""
 
-import datetime
 from bisect import bisect_left, bisect_right
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
-from typing import Any, Literal, TypedDict
+from typing import Any
 
 import numpy as np
-from torch import Tensor
 
-from ..errors import TrajectoryError, check_choice, check_count, check_flags, is_integer, listing, warn
+from ..errors import TrajectoryError, listing, warn
 from ..prompts.prompt import Prompt
 from ..prompts.spans import span_of
 from ..results.schema import Array
 from .answers import AnswerTokens, Continuation, answer_tokens, continuation, is_scored_whole, room_needed
 from .chat import Chat, Rendered
 from .network import Network
+from .tokenization import Tokenization
 
 # A token's id and its characters in the prompt's text; None for one that is not from that text.
 Token = tuple[int, tuple[int, int] | None]
-TooLong = Literal["error", "cut", "cut_end", "skip"]
-ALWAYS_RECORDED = ("position", "bos", "eos", "chat", "system", "max_tokens", "too_long")
-
-
-class TextOptions(TypedDict, total=False):
-    """The keywords that say how text becomes tokens. `trace` documents them."""
-
-    bos: bool | None
-    eos: bool
-    chat: bool
-    system: str | None
-    max_tokens: int | None
-    too_long: TooLong
-    chat_template_kwargs: Mapping[str, Any] | None
-    chat_date: str | None
-
-
-class TokenOptions(TextOptions, total=False):
-    """Those, and where the tokens are read."""
-
-    position: int | str | None
-
-
-def with_chat(options: Mapping[str, Any], prompts: Sequence[Prompt]) -> dict[str, Any]:
-    """The keywords, with the chat template on if every prompt is a conversation."""
-    are_conversations = bool(prompts) and all(prompt.is_chat for prompt in prompts)
-    return {"chat": True, **options} if are_conversations else dict(options)
-
-
-@dataclass(frozen=True, kw_only=True)
-class Tokenization:
-    """How text becomes tokens, and where it is read. `trace` documents the fields.
-
-    Attributes:
-        append_cue: Not for users: the first release's place for a cue, by which its folders are finished.
-    """
-
-    position: int | str | None = None
-    bos: bool | None = None
-    eos: bool = False
-    chat: bool = False
-    system: str | None = None
-    max_tokens: int | None = None
-    too_long: TooLong = "error"
-    chat_template_kwargs: Mapping[str, Any] | None = None
-    chat_date: str | None = None
-    append_cue: bool = False
-
-    def __post_init__(self) -> None:
-        check_choice("too_long", self.too_long, ("error", "cut", "cut_end", "skip"))
-        check_count("max_tokens", self.max_tokens)
-        check_flags(bos=self.bos, eos=self.eos, chat=self.chat)
-        for name in ("system", "chat_template_kwargs", "chat_date"):
-            if getattr(self, name) is not None and not self.chat:
-                raise TrajectoryError(f"{name}= needs the chat template. Pass chat=True as well.")
-        if not isinstance(self.system, str | None) or not isinstance(self.chat_template_kwargs, Mapping | None):
-            raise TrajectoryError("system= takes a text, and chat_template_kwargs= a dictionary.")
-        try:
-            datetime.date.fromisoformat(self.chat_date or "2000-01-01")
-        except (ValueError, TypeError):
-            raise TrajectoryError(f"chat_date={self.chat_date!r} must be a text such as '2026-01-31'.") from None
-        if not (self.position is None or isinstance(self.position, str) or is_integer(self.position)):
-            raise TrajectoryError(f"position={self.position!r} must be a token index or the name of a span.")
-
-    def record(self) -> dict[str, Any]:
-        """These settings, for provenance. One that is new is left out at its default, so that old folders resume."""
-        recorded = {name: getattr(self, name) for name in ALWAYS_RECORDED}
-        if self.chat_template_kwargs:
-            recorded["chat_template_kwargs"] = dict(sorted(self.chat_template_kwargs.items()))
-        return recorded
 
 
 @dataclass(frozen=True, slots=True)
@@ -112,7 +41,7 @@ class Encoded:
     @property
     def longest(self) -> Array:
         """The ids of the prompt's longest pass."""
-        return max([self.ids, *(own.ids for own in self.continuations)], key=len)
+        return max([self.ids, *(answer.ids for answer in self.continuations)], key=len)
 
     def span(self, name: str) -> range:
         """The tokens of a span, of which there must be some."""
@@ -157,7 +86,7 @@ class Encoder:
         kept = []
         left_out = []
         for prompt in prompts:
-            tokens, answers = self._tokens(prompt)
+            tokens, answers = self.tokens_of(prompt)
             length = len(tokens) + room_needed(self.net, answers)
             if self.settings.too_long == "skip" and self.limit and length > self.limit:
                 left_out.append(str(prompt.id))
@@ -167,10 +96,10 @@ class Encoder:
             raise TrajectoryError(f"Every prompt is longer than {self.limit} tokens, so none is left.")
         if left_out:
             warn(f"{len(left_out)} prompt(s) of more than {self.limit} tokens are left out: {listing(left_out)}.")
-        if cut := [e.prompt.id for e in kept if e.n_cut]:
+        if cut := [encoded.prompt.id for encoded in kept if encoded.n_cut]:
             warn(f"{len(cut)} prompt(s) are cut to {self.limit} tokens: {listing(cut)}.")
         nominal = None if self.limit else getattr(self.net.config, "n_positions", None)
-        if nominal and (long := [e.prompt.id for e in kept if len(e.ids) > nominal]):
+        if nominal and (long := [encoded.prompt.id for encoded in kept if len(encoded.ids) > nominal]):
             warn(
                 f"{len(long)} prompt(s) exceed the {nominal} tokens that {self.net.name} declares: {listing(long)}. "
                 "Its positions are relative, so they run whole; max_tokens= sets a limit."
@@ -179,11 +108,11 @@ class Encoder:
 
     def encode(self, prompt: Prompt, whole: bool = False) -> Encoded:
         """One prompt's tokens; with `whole`, however many they are."""
-        return self._fitted(prompt, *self._tokens(prompt), whole)
+        return self._fitted(prompt, *self.tokens_of(prompt), whole)
 
     def encode_rendered(self, prompt: Prompt, rendered: Rendered, fixed: FixedIds | None = None) -> Encoded:
         """The tokens of a prompt that is in its template already, and of which a part may have its ids already."""
-        return self._fitted(prompt, *self._tokens(prompt, rendered, fixed))
+        return self._fitted(prompt, *self.tokens_of(prompt, rendered, fixed))
 
     def _around(self, text: str, fixed: FixedIds) -> list[Token]:
         """The text before the fixed ids and that after them are each tokenised alone."""
@@ -193,9 +122,11 @@ class Encoder:
         anchor = self._split(text[start - 1 : start], special=False)
         anchored = self._split(text[start - 1 :], special=False)
         is_clean = [id for id, _ in anchored[: len(anchor)]] == [id for id, _ in anchor]
-        after, shift = (anchored[len(anchor) :], start - 1) if is_clean else (self._split(text[start:], False), start)
+        after = anchored[len(anchor) :] if is_clean else self._split(text[start:], special=False)
+        shift = start - 1 if is_clean else start
+        moved = [(id, span and (span[0] + shift, span[1] + shift)) for id, span in after]
         fixed_tokens: list[Token] = list(zip(fixed.ids, pairwise(fixed.edges), strict=True))
-        return [*before, *fixed_tokens, *((id, span and (span[0] + shift, span[1] + shift)) for id, span in after)]
+        return [*before, *fixed_tokens, *moved]
 
     def _split(self, text: str, special: bool) -> list[Token]:
         fast = getattr(self.tokenizer, "is_fast", False)
@@ -206,18 +137,17 @@ class Encoder:
             return_special_tokens_mask=True,
             verbose=False,
         )
-        offsets = encoding["offset_mapping"] if fast else [(0, 0)] * len(encoding["input_ids"])
+        ids = encoding["input_ids"]
+        offsets = encoding["offset_mapping"] if fast else [(0, 0)] * len(ids)
         tokens: list[Token] = []
-        for id, added, (start, end) in zip(
-            encoding["input_ids"], encoding["special_tokens_mask"], offsets, strict=True
-        ):
+        for id, added, (start, end) in zip(ids, encoding["special_tokens_mask"], offsets, strict=True):
             # Space before a word belongs to no span in particular, so a token starts at its content.
             if content := text[start:end].lstrip():
                 start = end - len(content)
             tokens.append((id, None if added and start == end else (start, end)))
         return tokens
 
-    def _tokens(
+    def tokens_of(
         self, prompt: Prompt, rendered: Rendered | None = None, fixed: FixedIds | None = None
     ) -> tuple[list[Token], list[AnswerTokens]]:
         """The tokens of the prompt's text, and those of any answers that are scored whole."""
@@ -274,15 +204,15 @@ class Encoder:
                     f"{prompt.name} has {length} tokens, but the limit is {self.limit}. "
                     'Pass too_long="cut" to cut it from the left, or "skip" to leave it out.'
                 )
-            own = [i for i, (_, span) in enumerate(tokens) if span is not None]
-            if excess >= len(own):
+            of_the_text = [i for i, (_, span) in enumerate(tokens) if span is not None]
+            if excess >= len(of_the_text):
                 raise TrajectoryError(f"{self.limit} tokens leave no room for the text of {prompt.name}.")
-            gone = set(own[:excess] if self.settings.too_long == "cut" else own[-excess:])
+            gone = set(of_the_text[:excess] if self.settings.too_long == "cut" else of_the_text[-excess:])
             if self.net.kind == "encoder" and any(tokens[i][0] == self.tokenizer.mask_token_id for i in gone):
                 raise TrajectoryError(f"Cutting {prompt.name} would remove its mask token. Shorten it yourself.")
             tokens = [token for i, token in enumerate(tokens) if i not in gone]
         ids = np.array([id for id, _ in tokens], np.int32)
-        encoded = self._placed(prompt, ids, _token_spans(prompt, tokens), excess)
+        encoded = self.placed(prompt, ids, token_spans(prompt, tokens), excess)
         if not answers:
             return encoded
         n_closing = int(len(ids) > 0 and tokens[-1] == (self.tokenizer.eos_token_id, None))
@@ -291,7 +221,7 @@ class Encoder:
             encoded = replace(encoded, ids=passes[0].ids[:1], position=0)
         return replace(encoded, continuations=passes)
 
-    def _placed(self, prompt: Prompt, ids: Array, spans: dict[str, range], n_cut: int = 0) -> Encoded:
+    def placed(self, prompt: Prompt, ids: Array, spans: dict[str, range], n_cut: int = 0) -> Encoded:
         """Find the decision position."""
         asked = self.settings.position
         if isinstance(asked, str):
@@ -309,65 +239,13 @@ class Encoder:
             position = 0 if self.net.single_step else len(ids) - 1
         return Encoded(prompt, ids, position, spans, n_cut)
 
-    def align(self, prompts: Sequence[Prompt], tokens: Tensor, mask: Tensor | None) -> list[tuple[Encoded, int]]:
-        """Find each prompt in its row of the user's own tokens: its real tokens, and their first column."""
-        rows = np.atleast_2d(np.asarray(tokens.cpu()))
-        if len(rows) != len(prompts) or (mask is not None and mask.numel() != rows.size):
-            raise TrajectoryError(
-                f"There are {len(prompts)} prompt(s), but tokens has shape {rows.shape}"
-                + ("." if mask is None else f" and attention_mask {tuple(mask.shape)}.")
-            )
-        masks = [None] * len(rows) if mask is None else np.asarray(mask.cpu()).reshape(rows.shape)
-        # Where BOS also pads, a row that needs no padding shows whether the rows have one.
-        starts_with_bos = bool((rows[:, 0] == self.tokenizer.bos_token_id).all())
-        return [
-            self._aligned(prompt, row, own_mask, starts_with_bos)
-            for prompt, row, own_mask in zip(prompts, rows, masks, strict=True)
-        ]
 
-    def _aligned(self, prompt: Prompt, row: Array, mask: Array | None, starts_with_bos: bool) -> tuple[Encoded, int]:
-        if is_scored_whole(prompt):
-            raise TrajectoryError(
-                f"{prompt.name} has {prompt.answer_kind} answers, which need passes of their own. Use trace."
-            )
-        ours, _ = self._tokens(prompt)
-        own = [i for i, (_, span) in enumerate(ours) if span is not None]
-        core = ours[own[0] : own[-1] + 1]
-        after = ours[own[-1] + 1 :]
-        ids = row.tolist()
-        wanted = [id for id, _ in core]
-        at = next((i for i in range(len(ids) - len(core) + 1) if ids[i : i + len(core)] == wanted), None)
-        if at is None:
-            raise TrajectoryError(
-                f"The tokens of {prompt.name} are not in its row of tokens. Give the prompts in the rows' order, "
-                "whole, and with the text that was tokenised."
-            )
-        if mask is not None:
-            start, end = (
-                int(edge) for edge in np.flatnonzero(np.r_[False, mask != 0] != np.r_[mask != 0, False])[[0, -1]]
-            )
-            if not (start <= at and at + len(core) <= end):
-                raise TrajectoryError(f"attention_mask hides a part of {prompt.name}.")
-        else:
-            # Without a mask, padding is told from a BOS or EOS of the same id by what we would add.
-            pads = {self.tokenizer.pad_token_id, getattr(self.net.model.tokenizer, "pad_token_id", None)}
-            closing = len(after) if ids[at + len(core) :][: len(after)] == [id for id, _ in after] else 0
-            start = 0
-            end = len(ids)
-            while end > at + len(core) + closing and ids[end - 1] in pads:
-                end -= 1
-            while start < at and ids[start] in pads:
-                start += 1
-            if self.net.causal and start and starts_with_bos and ids[start - 1] == self.tokenizer.bos_token_id:
-                start -= 1
-        placed: list[Token] = [*((id, None) for id in ids[start:at]), *core]
-        return self._placed(prompt, row[start:end].astype(np.int32), _token_spans(prompt, placed)), start
-
-
-def _token_spans(prompt: Prompt, tokens: list[Token]) -> dict[str, range]:
+def token_spans(prompt: Prompt, tokens: list[Token]) -> dict[str, range]:
+    """The tokens that each of a prompt's spans touches."""
     if not prompt.spans:
         return {}
-    index, starts, ends = zip(*((i, *span) for i, (_, span) in enumerate(tokens) if span), strict=True)
+    of_the_text = [(position, *span) for position, (_, span) in enumerate(tokens) if span]
+    index, starts, ends = zip(*of_the_text, strict=True)
     spans = {}
     for name, (start, end) in prompt.spans.items():
         first = bisect_right(ends, start)

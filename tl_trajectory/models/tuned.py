@@ -38,8 +38,10 @@ class TunedLens:
         folder = Path(folder).expanduser()
         refuse_a_lens_in(folder, overwrite)
         n_blocks, width = self.biases.shape
-        parts = {"weight": self.weights, "bias": self.biases}
-        parameters = {f"{block}.{name}": own[block].clone() for block in range(n_blocks) for name, own in parts.items()}
+        parameters = {}
+        for block in range(n_blocks):
+            parameters[f"{block}.weight"] = self.weights[block].clone()
+            parameters[f"{block}.bias"] = self.biases[block].clone()
         buffer = io.BytesIO()
         torch.save(parameters, buffer)
         write_bytes(folder / PARAMETERS, buffer.getvalue())
@@ -62,7 +64,8 @@ class TunedLens:
             config = json.loads((folder / CONFIG).read_bytes())
             parameters = torch.load(folder / PARAMETERS, map_location="cpu", weights_only=True)
             blocks = range(config["num_hidden_layers"])
-            weights, biases = (torch.stack([parameters[f"{i}.{part}"] for i in blocks]) for part in ("weight", "bias"))
+            weights = torch.stack([parameters[f"{block}.weight"] for block in blocks])
+            biases = torch.stack([parameters[f"{block}.bias"] for block in blocks])
         except Exception as error:  # torch reports a damaged or unsafe file in many ways
             raise TrajectoryError(
                 f"{folder} is no tuned lens: it needs {CONFIG}, and {PARAMETERS} with plain tensors "

@@ -9,7 +9,7 @@ import numpy as np
 from ...edits.places import sites_of
 from ...edits.positions import Position, positions_in
 from ...engine.jobs import Effects, Patch
-from ...engine.recording import Group, by_shape
+from ...engine.recording import SiteGroup, by_shape
 from ...errors import TrajectoryError, warn
 from ...models.sites import Site
 from ...models.tokens import Encoded
@@ -90,7 +90,7 @@ class Grid:
         return len(self.windows), len(self.columns)
 
     @property
-    def groups(self) -> list[Group]:
+    def groups(self) -> list[SiteGroup]:
         """Every site that is patched."""
         return by_shape({site for window in self.windows.values() for site in window})
 

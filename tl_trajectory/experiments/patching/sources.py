@@ -11,7 +11,7 @@ from torch import Tensor
 from ...edits.activations import REFERENCES_AT_ONCE, Sources, source_finder, source_job
 from ...engine.jobs import NO_EFFECTS
 from ...engine.reading import Captured, Reading
-from ...engine.recording import Group, record, recording
+from ...engine.recording import SiteGroup, record, recording
 from ...errors import TrajectoryError, listing, warn
 from ...models.sites import Site
 from ...models.tokens import Encoded
@@ -48,7 +48,7 @@ def _origin(alignment: Alignment, encoded: Encoded, row_of: dict[Hashable, int])
     return origin
 
 
-def _by_site(groups: Sequence[Group], stacks: Sequence[Tensor], origin: Array) -> Values:
+def _by_site(groups: Sequence[SiteGroup], stacks: Sequence[Tensor], origin: Array) -> Values:
     pairs = zip(groups, stacks, strict=True)
     return {
         site: values for group, stack in pairs for site, values in zip(group, stack[:, origin.clip(0)], strict=True)
@@ -67,7 +67,7 @@ class Zeros:
         lengths = [1 if session.net.single_step else len(encoded.ids) for encoded in session.encoded]
         self.pairs = [Pair(own, np.arange(length)) for own, length in zip(session.encoded, lengths, strict=True)]
 
-    def record(self, pairs: Sequence[Pair], groups: Sequence[Group]) -> tuple[list[Values], Array | None]:
+    def record(self, pairs: Sequence[Pair], groups: Sequence[SiteGroup]) -> tuple[list[Values], Array | None]:
         """Each pair's values, and the sources' final scores on their prompts' options, if they are prompts."""
         return [None] * len(pairs), None
 
@@ -92,14 +92,14 @@ class Mean(Zeros):
         self.pairs = [Pair(encoded, _origin(alignment, encoded, self.row_of)) for encoded in session.encoded]
         self.means: list[Tensor] = []
 
-    def record(self, pairs: Sequence[Pair], groups: Sequence[Group]) -> tuple[list[Values], Array | None]:
+    def record(self, pairs: Sequence[Pair], groups: Sequence[SiteGroup]) -> tuple[list[Values], Array | None]:
         self.means = self.means or self._means(groups)
         return [_by_site(groups, self.means, pair.origin) for pair in pairs], None
 
     def lengths(self, pair: Pair) -> set[int]:
         return {len(encoded.ids) for encoded in self.reference}
 
-    def _means(self, groups: Sequence[Group]) -> list[Tensor]:
+    def _means(self, groups: Sequence[SiteGroup]) -> list[Tensor]:
         totals: list[Tensor] = []
         counts = torch.zeros(len(self.row_of), device="cpu")
         for start in range(0, len(self.reference), REFERENCES_AT_ONCE):
@@ -145,7 +145,7 @@ class Prompted(Zeros):
         is_in_place = (origin[:length] == np.arange(length)) | (origin[:length] == ABSENT)
         return int(np.cumprod(is_in_place & (encoded.ids[:length] == source.ids[:length])).sum())
 
-    def record(self, pairs: Sequence[Pair], groups: Sequence[Group]) -> tuple[list[Values], Array | None]:
+    def record(self, pairs: Sequence[Pair], groups: Sequence[SiteGroup]) -> tuple[list[Values], Array | None]:
         session = self.session
         sources = [pair.source for pair in pairs if pair.source]
         parts = session.scorer.parts(sources, [NO_EFFECTS] * len(sources))
