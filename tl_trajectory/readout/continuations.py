@@ -53,8 +53,8 @@ class _Targets:
     @classmethod
     def of(cls, parts: Sequence[Part], places: Sequence[Array]) -> "_Targets":
         tokens = [part.encoded.continuations[part.number].targets for part in parts]
-        owners = np.repeat(np.arange(len(parts)), [len(own) for own in tokens])
-        return cls(owners, np.concatenate([own[1:] for own in places]), np.concatenate(tokens))
+        owners = np.repeat(np.arange(len(parts)), list(map(len, tokens)))
+        return cls(owners, np.concatenate([of_part[1:] for of_part in places]), np.concatenate(tokens))
 
     def by_part(self, values: Tensor, filling: float) -> Tensor:
         """Values over (target, ...) as (part, token, ...)."""
@@ -122,7 +122,7 @@ class OpenScorer(Scorer):
 def _against_all(unembedding: Unembedding, features: Tensor, tokens: Tensor, details: bool) -> Scores:
     """For one token at each read, over (read, layer): its logit, and how it stands among the others."""
     shape = features.shape[:2]
-    own = _own_logits(unembedding, features, tokens).flatten()
+    own_logits = _own_logits(unembedding, features, tokens).flatten()
     own_ids = tokens.repeat_interleave(shape[1])[:, None]
     bests = []
     best_ids = []
@@ -138,12 +138,14 @@ def _against_all(unembedding: Unembedding, features: Tensor, tokens: Tensor, det
         best = others.max(-1)
         bests.append(best.values)
         best_ids.append(best.indices + start)
-        ranks.append((others > own.to(logits.dtype)[:, None]).sum(-1, dtype=torch.int32))
+        ranks.append((others > own_logits.to(logits.dtype)[:, None]).sum(-1, dtype=torch.int32))
         partial_sums.append(_log_sum_exp(others).nan_to_num(-torch.inf))  # a slice may hold the answer alone
     other = torch.stack(bests).max(0)
-    result = {"own": own.to(other.values.dtype), "other": other.values}
+    result = {"own": own_logits.to(other.values.dtype), "other": other.values}
     if details:
         result["other_id"] = torch.stack(best_ids).gather(0, other.indices[None])[0]
         result["rank"] = torch.stack(ranks).sum(0)
-        result["log_probability"] = own - torch.stack([own, *map(unembedding.widen, partial_sums)]).logsumexp(0)
+        result["log_probability"] = own_logits - torch.stack(
+            [own_logits, *map(unembedding.widen, partial_sums)]
+        ).logsumexp(0)
     return {name: values.view(shape) for name, values in result.items()}

@@ -73,17 +73,17 @@ class HeadSplit(Measure):
         by_head, direct = local.new_full((2, *shape[:3]), torch.nan)
         by_span, mass = local.new_full((2, *shape), torch.nan)
         for site in self.sites["heads"]:
-            own = (slice(None), site.layer, slice(site.shape[0]))
+            in_block = (slice(None), site.layer, slice(site.shape[0]))
             if site.layer in decisions.captured.skipped:
-                by_head[own] = direct[own] = by_span[own] = mass[own] = 0
+                by_head[in_block] = direct[in_block] = by_span[in_block] = mass[in_block] = 0
                 continue
             z = lens.unembedding.widen(decisions.captured.values["heads"][site.layer])
             pulled = self.maps[site.layer].pull_back(local[:, site.layer], z)
-            by_head[own] = (pulled * z).sum(-1)
-            direct[own] = (self.maps[site.layer].pull_back(final[:, site.layer], z) * z).sum(-1)
+            by_head[in_block] = (pulled * z).sum(-1)
+            direct[in_block] = (self.maps[site.layer].pull_back(final[:, site.layer], z) * z).sum(-1)
             if site.layer in decisions.captured.values["pattern"]:
-                mass[own], z_by_span = map(lens.unembedding.widen, self._by_span(decisions, site))
-                by_span[own] = einsum(pulled, z_by_span, "b h d, b h s d -> b h s")
+                mass[in_block], z_by_span = map(lens.unembedding.widen, self._by_span(decisions, site))
+                by_span[in_block] = einsum(pulled, z_by_span, "b h d, b h s d -> b h s")
         if self.edited:
             by_span[..., -1] = by_head - by_span.sum(-1)
         return {
@@ -107,15 +107,14 @@ class HeadSplit(Measure):
         value = value.repeat_interleave(pattern.shape[1] // value.shape[2], 2)
         z_by_span = einsum(weights, value, "b h s k, b k h d -> b h s d")
         if heads.layer in captured["gate"]:
-            z_by_span = (
-                z_by_span * captured["gate"][heads.layer].float().reshape(-1, *heads.shape).sigmoid()[:, :, None]
-            )
+            gate = captured["gate"][heads.layer].float().reshape(-1, *heads.shape)
+            z_by_span = z_by_span * gate.sigmoid()[:, :, None]
         return weights.sum(-1), z_by_span
 
     def finish(self, variables: Variables, frame: xr.Dataset) -> Variables:
-        score, embedding_score, stage_score = (
-            variables[name][1] for name in ("score", "embedding_score", "stage_score")
-        )
+        _, score = variables["score"]
+        _, embedding_score = variables["embedding_score"]
+        _, stage_score = variables["stage_score"]
         contest = Contest(score, frame["option_rank"].values, answer_index(frame))
         terms = step_terms(contest, score, embedding_score, stage_score, list(self.stages.names))
         return {"head_rest": (LAYERS, terms[self.component] - np.nansum(variables["head_term"][1], -1))}

@@ -206,10 +206,11 @@ class DirectTerms(Measure):
             terms.append((change * direction).sum(-1) - sum(terms))
             rescalings.append(torch.zeros_like(rescalings[0]))
         is_absent = ~table.is_present[:, :1, None]
-        return {
-            name: ((*LAYERS, "component"), torch.stack(own, -1).masked_fill(is_absent, torch.nan).float())
-            for name, own in (("direct_term", terms), ("rescale_term", rescalings))
-        }
+        tensors: Tensors = {}
+        for name, by_component in {"direct_term": terms, "rescale_term": rescalings}.items():
+            stacked = torch.stack(by_component, -1).masked_fill(is_absent, torch.nan)
+            tensors[name] = ((*LAYERS, "component"), stacked.float())
+        return tensors
 
     def _rescalings(self, decisions: Decisions, table: OptionTable, contest: Contest) -> list[Tensor]:
         """How far each branch would move the margin if it changed nothing but the norm's scale."""

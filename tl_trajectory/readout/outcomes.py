@@ -7,7 +7,7 @@ import xarray as xr
 
 from ..analysis.margins import Contest, answer_index, final_margin, margin_variables, path_variables
 from ..errors import TrajectoryError
-from ..results.schema import Array, Variables, by_label, objects
+from ..results.schema import Array, Variables, along_first_axis, by_label, objects
 from .measures import LAYERS, PROMPTS
 
 SCORES = ("score", "embedding_score", "stage_score")
@@ -30,7 +30,7 @@ def with_outcomes(measured: Variables, frame: xr.Dataset, tokenizer: Any, all_an
     if "score" in variables:
         has_options = frame["option_rank"].values.max(1) >= 0
         for name, (dims, values) in _option_outcome(variables, frame, tokenizer).items():
-            chosen = has_options.reshape(-1, *[1] * (len(dims) - 1))
+            chosen = along_first_axis(has_options, len(dims))
             outcome[name] = (dims, np.where(chosen, values, outcome[name][1]))
     lead = outcome.pop("lead")[1]
     outcome["tied"] = (PROMPTS, lead == 0)

@@ -86,9 +86,8 @@ class RunSheet:
             self._enter_scores(parts, captured)
         firsts = [index for index, part in enumerate(parts) if part.number == 0]
         if firsts:
-            self._enter_measures(
-                [parts[index] for index in firsts], _at_reads(captured, captured.first_places()[firsts])
-            )
+            at_decisions = _at_reads(captured, captured.first_places()[firsts])
+            self._enter_measures([parts[index] for index in firsts], at_decisions)
         self.tick(len(parts))
 
     def _enter_scores(self, parts: Sequence[Part], captured: Captured) -> None:
@@ -110,9 +109,8 @@ class RunSheet:
             if name not in self.measured:
                 self.measured[name] = (dims, np.full((self.n_rows, *values.shape[1:]), np.nan, np.float32))
             merge_scores(self.measured[name][1], rows, values.cpu().numpy())
-        fill(
-            self.measured, self.n_rows, rows, {name: (LAYERS, values.cpu().numpy()) for name, values in details.items()}
-        )
+        arrays: Variables = {name: (LAYERS, values.cpu().numpy()) for name, values in details.items()}
+        fill(self.measured, self.n_rows, rows, arrays)
 
     def _enter_measures(self, parts: Sequence[Part], captured: Captured) -> None:
         decisions = Decisions(self.readout.scorer.lens, [part.encoded for part in parts], captured)
@@ -134,7 +132,7 @@ def _at_reads(captured: Captured, places: Array) -> Captured:
     if np.array_equal(places, np.arange(len(some))):
         return captured
     index = torch.as_tensor(places, device=some.device)
-    values = {
-        name: {layer: own[index] for layer, own in by_layer.items()} for name, by_layer in captured.values.items()
-    }
+    values = {}
+    for name, by_layer in captured.values.items():
+        values[name] = {layer: activations[index] for layer, activations in by_layer.items()}
     return replace(captured, values=values)

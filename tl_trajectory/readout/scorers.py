@@ -69,11 +69,14 @@ class Scorer(ABC):
     def parts(self, encoded: Sequence[Encoded], effects: Sequence[Effects]) -> list[Part]:
         """The passes of these prompts, whose rows count from 0."""
         parts = []
-        for row, (own, own_effects) in enumerate(zip(encoded, effects, strict=True)):
-            name = own.prompt.name
-            jobs = [Job(c.ids, (own.position, *c.reads), own_effects, name, c.steps) for c in own.continuations]
-            jobs = jobs or [Job(own.ids, (own.position,), own_effects, name)]
-            parts += [Part(row, number, own, job) for number, job in enumerate(jobs)]
+        for row, (tokens, its_effects) in enumerate(zip(encoded, effects, strict=True)):
+            name = tokens.prompt.name
+            jobs = [
+                Job(answer.ids, (tokens.position, *answer.reads), its_effects, name, answer.steps)
+                for answer in tokens.continuations
+            ]
+            jobs = jobs or [Job(tokens.ids, (tokens.position,), its_effects, name)]
+            parts += [Part(row, number, tokens, job) for number, job in enumerate(jobs)]
         return parts
 
     @abstractmethod
@@ -92,7 +95,7 @@ class TokenScorer(Scorer):
         self, parts: Sequence[Part], places: Sequence[Array], streams: Streams, first: int = 0, details: bool = False
     ) -> Scores:
         features = self.lens.features(streams, first)
-        decisions = torch.as_tensor([own[0] for own in places], device=features.device)
+        decisions = torch.as_tensor([of_part[0] for of_part in places], device=features.device)
         return {"score": self.table([part.encoded.prompt for part in parts]).scores(features[decisions])}
 
     def table(self, prompts: Sequence[Prompt]) -> "OptionTable":

@@ -19,9 +19,8 @@ def branch_outputs(captured: Captured, name: str) -> Streams:
     """What a branch wrote in every block; zeros in those that are skipped."""
     written = captured.values[name]
     outputs = captured.values["output"]
-    return torch.stack(
-        [written[layer] if layer in written else torch.zeros_like(outputs[layer]) for layer in sorted(outputs)], 1
-    )
+    by_layer = [written[layer] if layer in written else torch.zeros_like(outputs[layer]) for layer in sorted(outputs)]
+    return torch.stack(by_layer, 1)
 
 
 @dataclass(frozen=True)
@@ -54,9 +53,8 @@ class Stages:
             names.append("mlp_alone")
         if edited or steps[-1] != "mlp":
             names += steps[steps.index("mlp") :]
-        return cls(
-            wiring, names, edited, [1.0 if layer in skipped else scale for layer, scale in enumerate(own_scales)]
-        )
+        scales = [1.0 if layer in skipped else scale for layer, scale in enumerate(own_scales)]
+        return cls(wiring, names, edited, scales)
 
     def reads(self) -> dict[str, Read]:
         """What must be read besides the blocks' outputs and the embeddings."""

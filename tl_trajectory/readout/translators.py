@@ -86,7 +86,7 @@ def refined(
 ) -> list[Translator]:
     """Adam on KL(final ‖ lens) in whitened coordinates, with a rate that falls to 0. A batch is a step."""
     width = len(translators[0].bias)
-    changes = [own.weight.new_zeros(width + 1, width).requires_grad_() for own in translators]
+    changes = [translator.weight.new_zeros(width + 1, width).requires_grad_() for translator in translators]
     optimizer = torch.optim.Adam(changes, LEARNING_RATE / width**0.5)
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, n_steps)
     matrix = unembedding.weight.float()
@@ -98,15 +98,19 @@ def refined(
     for streams in batches:
         with torch.enable_grad():
             final = log_probabilities(streams[:, -1]).exp()
-            for block, (own, change) in enumerate(zip(translators, changes, strict=True)):
-                h = streams[:, block].to(own.weight)
-                added = ((h - own.mean) @ own.whitening @ change[:-1] + change[-1]) * own.error
-                loss = -(final * log_probabilities(h + linear(h, own.weight, own.bias) + added)).sum(-1).mean()
+            for block, (translator, change) in enumerate(zip(translators, changes, strict=True)):
+                h = streams[:, block].to(translator.weight)
+                added = ((h - translator.mean) @ translator.whitening @ change[:-1] + change[-1]) * translator.error
+                loss = (
+                    -(final * log_probabilities(h + linear(h, translator.weight, translator.bias) + added))
+                    .sum(-1)
+                    .mean()
+                )
                 loss.backward()
         optimizer.step()
         optimizer.zero_grad()
         schedule.step()
-    return [_with_change(own, change.detach()) for own, change in zip(translators, changes, strict=True)]
+    return [_with_change(translator, change.detach()) for translator, change in zip(translators, changes, strict=True)]
 
 
 def _with_change(translator: Translator, change: Tensor) -> Translator:
@@ -122,6 +126,6 @@ def divergences(lens: Lens, outputs: Streams) -> Tensor:
         features = lens.features(chunk)
         final = lens.unembedding.logits(features[:, -1]).log_softmax(-1)
         probabilities = final.exp()
-        by_layer = (lens.unembedding.logits(own).log_softmax(-1) for own in features.unbind(1))
-        chunks.append(torch.stack([(probabilities * (final - own)).sum(-1) for own in by_layer], 1))
+        by_layer = (lens.unembedding.logits(of_layer).log_softmax(-1) for of_layer in features.unbind(1))
+        chunks.append(torch.stack([(probabilities * (final - log_p)).sum(-1) for log_p in by_layer], 1))
     return torch.cat(chunks)

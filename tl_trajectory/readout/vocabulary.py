@@ -31,11 +31,11 @@ class Distributions(Measure):
         features = torch.cat([embedding, decisions.features], 1)
         choice = decisions.final_logits.argmax(-1)
         step = max(1, LOGITS // (features.shape[1] * len(unembedding.weight)))
-        chunks = [self._chunk(unembedding, *own) for own in zip(features.split(step), choice.split(step), strict=True)]
+        parts = zip(features.split(step), choice.split(step), strict=True)
+        chunks = [self._chunk(unembedding, *part) for part in parts]
         dims = ("prompt", "layer", "rank")
-        return {
-            name: (dims[: first.ndim], torch.cat([own[name] for own in chunks])) for name, first in chunks[0].items()
-        }
+        joined = {name: torch.cat([chunk[name] for chunk in chunks]) for name in chunks[0]}
+        return {name: (dims[: values.ndim], values) for name, values in joined.items()}
 
     def _chunk(
         self, unembedding: Unembedding, features: Float[Tensor, "prompt layer features"], choice: Int[Tensor, " prompt"]
