@@ -1,28 +1,26 @@
 """Edits that write over activations: ablation and substitution."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from functools import cache
 from typing import Any
 
 from torch import Tensor
 
-from ..engine.jobs import Effects, Job, Patch
+from ..engine.jobs import Effects, Patch
 from ..engine.recording import record
 from ..engine.runner import Runner
-from ..errors import TrajectoryError, check_choice, listing
+from ..errors import TrajectoryError, check_choice
 from ..models.tokens import Encoded
 from ..prompts.collection import Prompts, as_prompts
-from ..prompts.hashing import digest
-from ..prompts.prompt import Prompt, prompt_hash
+from ..prompts.prompt import Prompt
 from ..results.schema import Layers, as_integers
 from .base import Edit
 from .places import COMPONENTS, WITH_HEADS, Circuit, Component, Place, footprint, places_of
 from .plain_hooks import Reach
 from .plan import Plan, Scene
 from .positions import Position, as_position, positions_in
-
-REFERENCES_AT_ONCE = 64
+from .sources import Sources, as_sources, described, described_sources, mean_activations, source_finder, source_job
 
 
 @dataclass(frozen=True, repr=False)
@@ -66,7 +64,9 @@ class _Overwrite(Edit):
         units = getattr(self, self._unit_name)
         if not isinstance(units, Mapping):
             return places_of(scene, self.component, self.layers, units)
-        return [place for layer, own in units.items() for place in places_of(scene, self.component, layer, own)]
+        return [
+            place for layer, of_layer in units.items() for place in places_of(scene, self.component, layer, of_layer)
+        ]
 
 
 class _Circuit(dict[int, tuple[int, ...]]):
@@ -81,14 +81,15 @@ def _layers_and_units(name: str, layers: Any, units: Any) -> tuple[tuple[int, ..
     if isinstance(layers, Mapping):
         if units is not None:
             raise TrajectoryError(f"layers={layers!r} names the {name} already. Leave out {name}=.")
-        layers, units = (), layers
+        units = layers
+        layers = ()
     layers = as_integers("layers", layers)
     if not isinstance(units, Mapping):
         return layers, None if units is None else as_integers(name, units)
     own_layers = as_integers("layers", list(units))
     if layers and set(layers) != set(own_layers):
         raise TrajectoryError(f"layers={layers}, but {name}= names the layers {own_layers}. Give the dictionary alone.")
-    own_units = [as_integers(name, own) for own in units.values()]
+    own_units = [as_integers(name, of_layer) for of_layer in units.values()]
     return own_layers, _Circuit(zip(own_layers, own_units, strict=True))
 
 
@@ -96,36 +97,10 @@ def overwriting(
     places: Sequence[Place], positions: Sequence[int], values: Sequence[Tensor | None], key: object
 ) -> Effects:
     """The effects that write each place's values. Equal keys stand for equal values."""
-    pairs = enumerate(zip(places, values, strict=True))
-    return Effects(tuple(Patch(at.sites, positions, own, at.units, key=(key, number)) for number, (at, own) in pairs))
-
-
-def source_job(encoded: Encoded, positions: Sequence[int]) -> Job:
-    """The unedited pass that records a source."""
-    return Job(encoded.ids, positions, name=encoded.prompt.name)
-
-
-def mean_activations(runner: Runner, jobs: Sequence[Job], places: Sequence[Place]) -> list[Tensor]:
-    """For each place, the mean over all that these jobs read, over (site, 1, ...)."""
-    totals: list[Any] = [0] * len(places)
-    for start in range(0, len(jobs), REFERENCES_AT_ONCE):
-        for recorded in record(runner, jobs[start : start + REFERENCES_AT_ONCE], [place.sites for place in places]):
-            totals = [total + own.double().sum(1, keepdim=True) for total, own in zip(totals, recorded, strict=True)]
-    count = sum(len(job.reads) for job in jobs)
-    return [(total / count).to(runner.net.dtype) for total in totals]
-
-
-def _one_source(source: Prompts) -> Prompt:
-    first, *others = as_prompts(source)
-    if others:
-        raise TrajectoryError("Each target takes one source, not several. For their mean, use Ablate(reference=).")
-    return first
-
-
-def described(prompts: Iterable[Prompt], *more: object) -> str:
-    """Some prompts, in a few characters that change when they do."""
-    hashes = [prompt_hash(prompt) for prompt in prompts]
-    return f"<{len(hashes)} prompt(s) {digest(hashes, *more)}>"
+    patches = []
+    for number, (place, written) in enumerate(zip(places, values, strict=True)):
+        patches.append(Patch(place.sites, positions, written, place.units, key=(key, number)))
+    return Effects(tuple(patches))
 
 
 @dataclass(frozen=True, repr=False)
@@ -168,8 +143,11 @@ class Ablate(_Overwrite):
     def _resolve(self, scene: Scene) -> Plan:
         net = scene.net
         places = self._places(scene)
-        reference = [] if self.reference is None else [scene.encoder.encode(p) for p in as_prompts(self.reference)]
-        jobs = [source_job(own, positions_in(net, own, self.position, with_answers=False)) for own in reference]
+        prompts = [] if self.reference is None else as_prompts(self.reference)
+        reference = [scene.encoder.encode(prompt) for prompt in prompts]
+        jobs = [
+            source_job(encoded, positions_in(net, encoded, self.position, with_answers=False)) for encoded in reference
+        ]
         values: list[Tensor | None] = []
 
         def positions(encoded: Encoded) -> Sequence[int]:
@@ -181,41 +159,6 @@ class Ablate(_Overwrite):
             return [overwriting(places, positions(encoded), values, id(self)) for encoded in batch]
 
         return footprint(self, places) + Plan(validators=(positions,), makers=(effects,))
-
-
-Sources = Prompts | Mapping[str, Prompt | str]
-
-
-def as_sources(sources: Sources) -> Prompt | tuple[Prompt, ...] | dict[str, Prompt]:
-    """One source for all targets, one for each in order, or one for each id."""
-    if isinstance(sources, Mapping):
-        return {str(id): _one_source(source) for id, source in sources.items()}
-    if isinstance(sources, Prompt | str):
-        return as_prompts(sources)[0]
-    return tuple(_one_source(source) for source in sources)
-
-
-def source_finder(sources: Sources, ids: Sequence[str], user: str) -> Callable[[Any], Prompt]:
-    """From a target's id to its source, once every target is known to have one."""
-    checked_sources = as_sources(sources)
-    if isinstance(checked_sources, Prompt):
-        return lambda id: checked_sources
-    if not isinstance(checked_sources, Mapping) and len(checked_sources) != len(ids):
-        raise TrajectoryError(
-            f"{user} has {len(checked_sources)} sources for {len(ids)} prompts. Give one, or one each."
-        )
-    by_id = checked_sources if isinstance(checked_sources, Mapping) else dict(zip(ids, checked_sources, strict=True))
-    if missing := [id for id in ids if id not in by_id] if ids else ["a batch without prompts"]:
-        raise TrajectoryError(f"{user} has no source for {listing(missing)}. Map every target's id to one.")
-    return by_id.__getitem__
-
-
-def described_sources(sources: Sources) -> str:
-    """Sources, in a few characters that change when they do."""
-    checked_sources = as_sources(sources)
-    if isinstance(checked_sources, Mapping):
-        return described(checked_sources.values(), list(checked_sources))
-    return described([checked_sources] if isinstance(checked_sources, Prompt) else checked_sources)
 
 
 @dataclass(frozen=True, repr=False)
@@ -260,13 +203,13 @@ class Substitute(_Overwrite):
             return positions_in(scene.net, encoded, self.position, with_answers=False)
 
         def validate(target: Encoded) -> None:
-            own = list(positions(target))
+            n_patched = len(positions(target))
             source = encode(source_of(target.prompt.id))
-            theirs = list(positions(source))
-            if len(own) != len(theirs):
+            n_recorded = len(positions(source))
+            if n_patched != n_recorded:
                 raise TrajectoryError(
-                    f"At {self.position!r}, {target.prompt.name} has {len(own)} tokens but its source has "
-                    f"{len(theirs)}. They must have as many."
+                    f"At {self.position!r}, {target.prompt.name} has {n_patched} tokens but its source has "
+                    f"{n_recorded}. They must have as many."
                 )
             if self.component == "pattern" and len(source.ids) != len(target.ids):
                 raise TrajectoryError(f"{target.prompt.name} and its source differ in length, so no pattern fits both.")
@@ -282,8 +225,8 @@ class Substitute(_Overwrite):
             recorded.update(zip(new, record(runner, jobs, [place.sites for place in places]), strict=True))
             pairs = zip(batch, sources, strict=True)
             return [
-                overwriting(places, positions(own), recorded[source], (id(self), id(recorded[source])))
-                for own, source in pairs
+                overwriting(places, positions(target), recorded[source], (id(self), id(recorded[source])))
+                for target, source in pairs
             ]
 
         return footprint(self, places) + Plan(validators=(validate,), makers=(effects,))

@@ -3,7 +3,6 @@
 import hashlib
 import inspect
 from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
@@ -12,12 +11,12 @@ from torch import Tensor
 from ..models.network import tensor_bytes
 
 
-def fingerprint(function: Any) -> str:
+def fingerprint(function: object) -> str:
     """A hash of a function's code and of the numbers and tensors that it refers to, for resuming."""
     hasher = hashlib.sha256()
     seen = set()
 
-    def add(value: Any) -> None:
+    def add(value: object) -> None:
         if isinstance(value, Tensor | np.ndarray):
             hasher.update(tensor_bytes(torch.as_tensor(value).flatten()))
         elif isinstance(value, str | bytes | int | float | np.generic | range | slice):
@@ -35,11 +34,8 @@ def fingerprint(function: Any) -> str:
             defaults = (value.__defaults__, tuple((value.__kwdefaults__ or {}).items()))
             add((value.__code__, defaults, tuple(referred.nonlocals.values()), tuple(sorted(referred.globals.items()))))
         elif isinstance(value, list | dict):  # often a log or a counter, so only its tensors count
-            add(
-                tuple(
-                    item for item in (value.values() if isinstance(value, dict) else value) if isinstance(item, Tensor)
-                )
-            )
+            items = value.values() if isinstance(value, dict) else value
+            add(tuple(item for item in items if isinstance(item, Tensor)))
 
     add(function)
     return hasher.hexdigest()[:8]

@@ -69,12 +69,11 @@ class Hook(Edit):
             return Effects((Patch((site,), positions, action=call, owner=str(encoded.prompt.id)),))
 
         is_inside = is_in_block and site.component not in ("input", "output")
+        needs_rows = self.position == "all" or site.needs_rows
         return for_each(effects_on) + Plan(
             inside=((self, [site.layer]),) if is_inside else (),
             edits_stream=not is_branch(site),
-            needs_plain=f"the hook at {self.name} needs whole rows"
-            if self.position == "all" or site.needs_rows
-            else "",
+            needs_plain=f"the hook at {self.name} needs whole rows" if needs_rows else "",
         )
 
     def _check(self, scene: Scene, site: Site, is_in_block: bool) -> None:
@@ -105,7 +104,8 @@ def _checked(function: Callable[..., Tensor | None]) -> Callable[[Tensor, Any, l
     takes_ids = _takes_ids(function)
 
     def call(activation: Tensor, hook: Any, prompt_ids: list[str]) -> Tensor:
-        result = function(activation, hook=hook, **({"prompt_ids": prompt_ids} if takes_ids else {}))
+        told_ids = {"prompt_ids": prompt_ids} if takes_ids else {}
+        result = function(activation, hook=hook, **told_ids)
         if result is not None and not (isinstance(result, Tensor) and result.shape == activation.shape):
             raise TrajectoryError(
                 f"The hook at {hook.name} got shape {tuple(activation.shape)}, but returned "

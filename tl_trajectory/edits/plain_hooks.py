@@ -88,7 +88,10 @@ def _taps_for_batch(
     for row, (effects, (encoded, offset)) in enumerate(zip(all_effects, rows, strict=True)):
         for own_mask in effects.masks:
             hidden[row, [position + offset for position in own_mask.positions]] = True
-        placements += place_in_row(effects, row, *((1, 0) if net.single_step else (len(encoded.ids), offset)))
+        if net.single_step:
+            placements += place_in_row(effects, row, 1)
+        else:
+            placements += place_in_row(effects, row, len(encoded.ids), offset)
     taps = patch_taps(placements, set())
     for own_mask in all_effects[0].masks:
         if own_mask.layers is None and scene.wiring.masking != "scores":

@@ -90,4 +90,8 @@ class Plan:
 
 def for_each(effects_on: Callable[[Encoded], Effects]) -> Plan:
     """The plan of an edit that needs no source."""
-    return Plan(validators=(effects_on,), makers=(lambda encoded, runner: [effects_on(own) for own in encoded],))
+
+    def maker(batch: Sequence[Encoded], runner: Runner) -> list[Effects]:
+        return [effects_on(encoded) for encoded in batch]
+
+    return Plan(validators=(effects_on,), makers=(maker,))

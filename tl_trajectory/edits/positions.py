@@ -35,7 +35,7 @@ def positions_in(net: Network, encoded: Encoded, position: Position, *, with_ans
         return range(encoded.position, encoded.position + 1)
     if position == "all":
         if net.single_step:
-            return range(1 + max((len(own.steps) for own in encoded.continuations if with_answers), default=0))
+            return range(1 + max((len(answer.steps) for answer in encoded.continuations if with_answers), default=0))
         return range(len(encoded.longest)) if with_answers else _unmoved(net, encoded, range(len(encoded.ids)))
     if net.single_step:
         raise TrajectoryError(

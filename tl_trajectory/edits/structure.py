@@ -84,7 +84,8 @@ class MaskSpan(Edit):
                 raise TrajectoryError("MaskSpan has no layers, so it would never fire.")
 
     def __repr__(self) -> str:
-        return f"MaskSpan(name={self.name!r}" + ("" if self.layers is None else f", layers={self.layers}") + ")"
+        layers = "" if self.layers is None else f", layers={self.layers}"
+        return f"MaskSpan(name={self.name!r}{layers})"
 
     def _resolve(self, scene: Scene) -> Plan:
         net = scene.net

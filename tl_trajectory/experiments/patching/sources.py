@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...edits.activations import REFERENCES_AT_ONCE, Sources, source_finder, source_job
+from ...edits.sources import REFERENCES_AT_ONCE, Sources, source_finder, source_job
 from ...engine.jobs import NO_EFFECTS
 from ...engine.reading import Captured, Reading
 from ...engine.recording import SiteGroup, record, recording

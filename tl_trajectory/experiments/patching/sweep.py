@@ -8,10 +8,10 @@ import numpy as np
 import xarray as xr
 
 from ...analysis.patching import PATCH_SWEEP
-from ...edits.activations import Sources, as_sources, described, described_sources
 from ...edits.base import Edits, as_edits
 from ...edits.places import COMPONENTS, WITH_HEADS, Component
 from ...edits.positions import Position, as_position
+from ...edits.sources import Sources, as_sources, described, described_sources
 from ...errors import TrajectoryError, check_choice, check_count, listing, warn
 from ...models.loading import Model, ModelOrName
 from ...prompts.collection import Prompts, as_prompts
