@@ -19,7 +19,7 @@ def call(monkeypatch, tmp_path):
     monkeypatch.setattr("timing.peak_flops", lambda *args: 1e9)
 
     def call(script, arguments):
-        result = CliRunner().invoke(runpy.run_path(ROOT / script)["main"], arguments, catch_exceptions=False)
+        result = CliRunner().invoke(runpy.run_path(str(ROOT / script))["main"], arguments, catch_exceptions=False)
         assert result.exit_code == 0, result.output
         return result.output
 
