@@ -19,7 +19,7 @@ from timing import Measured, hardware, peak_flops, print_race, race, require_agr
 
 import tl_trajectory as tlt
 from tl_trajectory.cli import flags
-from tl_trajectory.experiments import substitution
+from tl_trajectory.experiments import substituting
 
 OURS = "tl_trajectory"
 BARE = "bare"
@@ -148,7 +148,7 @@ class Bench:
     ) -> None:
         """Sources are recorded once however many targets follow, so their time is shown apart."""
         n_layers = self.model.cfg.n_layers
-        record_sources = substitution.record_sources
+        record_sources = substituting.record_sources
         passes: list[float] = []
         layers = range(n_layers * 2 // 3, n_layers)
         names = [f"blocks.{layer}.hook_mlp_out" for layer in layers]
@@ -160,7 +160,7 @@ class Bench:
             return result
 
         def ours() -> np.ndarray:
-            with mock.patch.object(substitution, "record_sources", timed):
+            with mock.patch.object(substituting, "record_sources", timed):
                 return tlt.substitution_sweep(
                     self.model, "mlp", layers, targets=targets, sources=sources, progress=False
                 ).live_shift.values

@@ -49,7 +49,15 @@ def described_sources(sources: Sources) -> str:
     checked_sources = as_sources(sources)
     if isinstance(checked_sources, Mapping):
         return described(checked_sources.values(), list(checked_sources))
-    return described([checked_sources] if isinstance(checked_sources, Prompt) else checked_sources)
+    return described(listed_sources(checked_sources))
+
+
+def listed_sources(sources: Sources) -> list[Prompt]:
+    """Every source, whichever target it serves."""
+    checked_sources = as_sources(sources)
+    if isinstance(checked_sources, Prompt):
+        return [checked_sources]
+    return list(checked_sources.values() if isinstance(checked_sources, Mapping) else checked_sources)
 
 
 def _one_source(source: Prompts) -> Prompt:

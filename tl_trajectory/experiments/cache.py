@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from typing import Any, Unpack
+from typing import Unpack
 
 import numpy as np
 import torch
@@ -83,9 +83,8 @@ def from_cache(
         offsets.extend(0 if encoder.net.single_step else offset for _, offset in rows)
         return [encoded for encoded, _ in rows]
 
-    session = open_session(
-        model, prompt_list, Settings.of({**options, "lens": lens, "layout": "plain"}, prompt_list), tokenise=align
-    )
+    settings = Settings.of({**options, "lens": lens, "layout": "plain"}, prompt_list)
+    session = open_session(model, prompt_list, settings, tokenise=align)
     wiring = session.scene.wiring
     width = tokens.shape[-1]
     columns = [encoded.position + offset for encoded, offset in zip(session.encoded, offsets, strict=True)]
@@ -111,7 +110,7 @@ def from_cache(
 class _CacheReader:
     """Finds a site in the cache under any of its names."""
 
-    def __init__(self, net: Network, cache: Any, columns: Sequence[int], width: int) -> None:
+    def __init__(self, net: Network, cache: Mapping[str, Tensor], columns: Sequence[int], width: int) -> None:
         self.net = net
         self.cache = cache
         self.columns = columns
@@ -153,9 +152,7 @@ def _captured(session: Session, reader: _CacheReader, inner: Sequence[str]) -> C
         if len(by_layer) == len(own_sites):
             captured.values[name] = by_layer
     if "input" not in captured.values:
-        earlier = {
-            layer + 1: values for layer, values in captured.values["output"].items() if layer + 1 < sites.n_layers
-        }
+        earlier = {layer: captured.values["output"][layer - 1] for layer in range(1, sites.n_layers)}
         captured.values["input"] = captured.values["embedding"] | earlier
     return captured
 

@@ -36,8 +36,8 @@ class Chain:
         """What the model wrote, up to the end of its turn, or to where it gives the cue itself."""
         length = next((index for index, id in enumerate(ids) if id in end_ids), len(ids))
         text = tokenizer.decode(ids[:length])
-        edges = list(accumulate((len(tokenizer.decode(ids[:end])) for end in range(length + 1)), max))
-        edges = [min(edge, len(text)) for edge in edges]
+        lengths = [len(tokenizer.decode(ids[:end])) for end in range(length + 1)]
+        edges = [min(edge, len(text)) for edge in accumulate(lengths, max)]
         is_unfinished = length == most and cue.strip() not in text
         if cue.strip() in text:
             length = bisect_left(edges, text.index(cue.strip()) + 1) - 1
@@ -52,7 +52,7 @@ class Chain:
 
 
 @dataclass(frozen=True)
-class Writer:
+class ChainWriter:
     """Lets a model write chains.
 
     Attributes:

@@ -33,8 +33,8 @@ def frame_of(
         )
     counts = {
         "n_tokens": session.lengths(),
-        "n_cut": [own.n_cut for own in session.encoded],
-        "position": [own.position for own in session.encoded],
+        "n_cut": [encoded.n_cut for encoded in session.encoded],
+        "position": [encoded.position for encoded in session.encoded],
     }
     frame = with_variables(frame, {name: (("prompt",), np.array(values, np.int32)) for name, values in counts.items()})
     return with_variables(frame, _choices(session, frame))
@@ -61,10 +61,10 @@ def _model_attrs(session: Session) -> dict[str, Any]:
 
 def _work_attrs(session: Session) -> dict[str, Any]:
     tokens = hashlib.sha256()
-    for own in session.encoded:
-        tokens.update(own.ids.tobytes() + b"\xff")
-        for answer in own.continuations:
-            tokens.update(answer.ids[len(own.ids) :].tobytes() + repr(answer.targets).encode())
+    for encoded in session.encoded:
+        tokens.update(encoded.ids.tobytes() + b"\xff")
+        for answer in encoded.continuations:
+            tokens.update(answer.ids[len(encoded.ids) :].tobytes() + repr(answer.targets).encode())
     labels: dict[str, list[int]] = {label: [] for prompt in session.prompts for label in labels_of(prompt)}
     attrs = {
         "competitor": "strongest",
@@ -87,7 +87,8 @@ def _work_attrs(session: Session) -> dict[str, Any]:
         attrs["answers"] = session.scorer.answers
     if (chat := session.scene.encoder.chat) is not None:
         attrs["chat_cue"] = "appended" if session.settings.append_cue else "message"
-        attrs |= {"chat_date": chat.date} if chat.date else {}
+        if chat.date:
+            attrs["chat_date"] = chat.date
     return attrs
 
 
@@ -98,11 +99,11 @@ def _choices(session: Session, frame: xr.Dataset) -> Variables:
     shape = (len(session.prompts), session.scorer.width)
     texts = np.full(shape, "", object)
     n_tokens, n_characters = np.zeros((2, *shape), np.int32)
-    for row, own in enumerate(session.encoded):
-        choices = own.prompt.choices or own.prompt.options
+    for row, encoded in enumerate(session.encoded):
+        choices = encoded.prompt.choices or encoded.prompt.options
         texts[row, : len(choices)] = choices
-        n_tokens[row, : len(own.continuations)] = [len(answer.targets) for answer in own.continuations]
-        n_characters[row, : len(choices)] = [len(own.prompt.ending or choice) for choice in choices]
+        n_tokens[row, : len(encoded.continuations)] = [len(answer.targets) for answer in encoded.continuations]
+        n_characters[row, : len(choices)] = [len(encoded.prompt.ending or choice) for choice in choices]
     rank = frame["option_rank"].values
     dims = ("prompt", "option")
     variables: Variables = {"choice_text": (dims, by_label(texts, rank, ""))}

@@ -100,12 +100,12 @@ def fit_lens(
             moments.add(_streams(session, chunk))
         translators = [moments.translator(block) for block in range(net.n_layers)]
         if steps:
-            drawn = (
-                _drawn(trained, rng) for _ in tqdm(range(steps), disable=not settings.progress, delay=2, leave=False)
-            )
-            translators = refined(translators, plain.unembedding, (_streams(session, jobs) for jobs in drawn), steps)
-        weights = torch.stack([own.weight.cpu() for own in translators])
-        lens = TunedLens(net.name, weights, torch.stack([own.bias.cpu() for own in translators]))
+            progress = tqdm(range(steps), disable=not settings.progress, delay=2, leave=False)
+            batches = (_streams(session, _drawn(trained, rng)) for _ in progress)
+            translators = refined(translators, plain.unembedding, batches, steps)
+        weights = torch.stack([translator.weight.cpu() for translator in translators])
+        biases = torch.stack([translator.bias.cpu() for translator in translators])
+        lens = TunedLens(net.name, weights, biases)
         fit = _fit(session, Lens.of(net, lens), _thinned(tested, MOST_TESTED, rng), moments.n)
     return replace(lens, fit=warned(fit.assign_attrs(steps=steps, positions=positions, seed=seed)))
 
@@ -152,7 +152,8 @@ def _jobs(net: Network, rows_by_use: list[list[Encoded]], positions: Positions) 
             seen.insert(place, row.ids)
             first = max([1, *(_n_shared(row.ids, other) for other in neighbours)]) if net.causal else 0
             reads = [row.position] if positions == "decision" or net.single_step else range(first, len(row.ids))
-            own_jobs += [Job(row.ids, reads, name=row.prompt.name)] if reads else []
+            if reads:
+                own_jobs.append(Job(row.ids, reads, name=row.prompt.name))
     if not all(jobs):
         raise TrajectoryError(
             f"No token is left to {'test' if jobs[0] else 'fit'} the lens on. Give more texts, and different ones."
@@ -181,9 +182,9 @@ def _thinned(jobs: Sequence[Job], most: int, rng: np.random.Generator) -> list[J
     ends = np.cumsum([len(job.reads) for job in jobs])
     is_kept = np.split(rng.permutation(ends[-1]) < most, ends[:-1])
     return [
-        replace(job, reads=np.array(job.reads)[own].tolist())
-        for job, own in zip(jobs, is_kept, strict=True)
-        if own.any()
+        replace(job, reads=np.array(job.reads)[mask].tolist())
+        for job, mask in zip(jobs, is_kept, strict=True)
+        if mask.any()
     ]
 
 
@@ -204,7 +205,8 @@ def _streams(session: Session, jobs: Sequence[Job]) -> Tensor:
 
 def _fit(session: Session, lens: Lens, tested: list[Job], n_trained: int) -> xr.Dataset:
     outputs = _streams(session, tested)[:, 1:]
-    kl, plain_kl = (divergences(own, outputs).cpu().numpy() for own in (lens, session.scorer.lens))
+    kl = divergences(lens, outputs).cpu().numpy()
+    plain_kl = divergences(session.scorer.lens, outputs).cpu().numpy()
     texts = np.repeat(np.arange(len(tested)), [len(job.reads) for job in tested])
     width = outputs.shape[-1]
     doubts = []

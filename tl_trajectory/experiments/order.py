@@ -106,7 +106,7 @@ def _averaged(scores: Array, counts: Array) -> Array:
     averaged = np.full((len(counts), *scores.shape[1:]), np.nan, np.float32)
     for row, rotations in enumerate(np.split(scores, np.cumsum(counts)[:-1])):
         n = len(rotations)
-        unrotated = [np.roll(own[..., :n], -steps, -1) for steps, own in enumerate(rotations)]
+        unrotated = [np.roll(rotated[..., :n], -steps, -1) for steps, rotated in enumerate(rotations)]
         averaged[row, ..., :n] = np.mean(unrotated, 0, dtype=float)
     return averaged
 

@@ -89,11 +89,11 @@ def trace_tokens(
             parents, left_out = encoder.encode_all([_open_or_bare(rewrite(prompt)) for prompt in prompts])
         shares_row = not (edits or net.user_hooks())  # a function could look at the tokens after a position
         rows = [row for parent in parents for row in _rows(encoder, parent, span, shares_row)]
-        session = open_session(
-            net, [row.prompt for row in rows], settings, edits, tokenise=lambda _: rows, needs_rows=keeping.needs_rows
-        )
+        children = [row.prompt for row in rows]
+        session = open_session(net, children, settings, edits, tokenise=lambda _: rows, needs_rows=keeping.needs_rows)
         session = replace(session, left_out=left_out)
-        task = run_task_of(session, keeping, *prepare_run(session, keeping, rows="tokens"), sheet_type=_TokenSheet)
+        readout, frame = prepare_run(session, keeping, rows="tokens")
+        task = run_task_of(session, keeping, readout, frame, sheet_type=_TokenSheet)
         return replace(task, outline=replace(task.outline, order=np.arange(len(rows)), cost=np.ones(len(rows))))
 
     return run_task(model, settings, build)
@@ -131,7 +131,8 @@ def _rows(encoder: Encoder, parent: Encoded, span: str | None, shares_row: bool)
     ids = parent.ids.tolist()
     next_tokens = [*ids[1:], parent.continuations[0].targets[0] if parent.continuations else NO_ANSWER]
     rows = []
-    for position in range(len(ids)) if span is None else parent.span(span):
+    positions = range(len(ids)) if span is None else parent.span(span)
+    for position in positions:
         target = next_tokens[position]
         prompt = child_of(
             parent.prompt,

@@ -62,12 +62,12 @@ class Session:
     @cached_property
     def noise(self) -> float:
         """How far rounding alone can move a margin of these prompts."""
-        jobs = [Job(own.ids, [own.position], name=own.prompt.name) for own in self.encoded]
+        jobs = [Job(encoded.ids, [encoded.position], name=encoded.prompt.name) for encoded in self.encoded]
         tokens = sorted({token for group in self.scorer.groups.values() for token in group})
         noise = noise_on(self.net, self.scene.wiring, self.scorer.lens, jobs, tokens, self.settings.batch_tokens)
         if self.scorer.answers != "whole":
             return noise
-        most_tokens = max(len(answer.targets) for own in self.encoded for answer in own.continuations)
+        most_tokens = max(len(answer.targets) for encoded in self.encoded for answer in encoded.continuations)
         return float(noise * most_tokens**0.5)
 
     def parts(self, encoded: Sequence[Encoded]) -> list[Part]:
@@ -81,12 +81,12 @@ class Session:
     def order(self) -> Array:
         """The prompts in an order that keeps those together which batch well."""
         is_packed = self.runner.layout == "packed"
-        keys = [sort_key(own.ids) if is_packed else len(own.ids) for own in self.encoded]
+        keys = [sort_key(encoded.ids) if is_packed else len(encoded.ids) for encoded in self.encoded]
         return np.array(sorted(range(len(keys)), key=lambda row: (row // SORT_WINDOW, keys[row])))
 
     def lengths(self) -> Array:
         """Each prompt's number of tokens."""
-        return np.array([len(own.ids) for own in self.encoded])
+        return np.array([len(encoded.ids) for encoded in self.encoded])
 
 
 def open_session(
@@ -119,8 +119,8 @@ def open_session(
         left_out = []
     too_long = set(left_out)
     kept = [prompt for prompt in prompts if prompt.id not in too_long]
-    for own in encoded:
-        plan.validate(own)
+    for tokens in encoded:
+        plan.validate(tokens)
     scorer = _scorer(lens, encoder, encoded, settings, warns=tokenise is None)
     user_hooks = net.user_hooks()
     runner = _runner(scene, settings, plan, encoded, user_hooks, needs_rows)
@@ -128,7 +128,7 @@ def open_session(
 
 
 def _scorer(lens: Lens, encoder: Encoder, encoded: Sequence[Encoded], settings: Settings, warns: bool) -> Scorer:
-    prompts = [own.prompt for own in encoded]
+    prompts = [tokens.prompt for tokens in encoded]
     answers = answers_of(prompts)
     if answers == "token":
         groups = token_groups(encoder.tokenizer, prompts, settings.option_tokens, len(lens.unembedding.weight))
@@ -149,7 +149,7 @@ def _scorer(lens: Lens, encoder: Encoder, encoded: Sequence[Encoded], settings: 
 def _runner(
     scene: Scene, settings: Settings, plan: Plan, encoded: Sequence[Encoded], user_hooks: Sequence[str], needs_rows: str
 ) -> Runner:
-    longest = max(encoded, key=lambda own: len(own.longest))
+    longest = max(encoded, key=lambda tokens: len(tokens.longest))
     # A function that sees whole rows may index them in any way, so each prompt runs alone and unpadded.
     foreign = "the model has hooks of the user's" if user_hooks else plan.needs_plain
     why_plain = "asked for" if settings.layout == "plain" else foreign

@@ -14,6 +14,7 @@ from ..results.folder import RunFolder
 from ..work.options import WorkOptions
 
 Stack = Literal["decoder", "encoder"]
+TEMPLATE_HINT = " Arguments of a chat template go in chat_template_kwargs={…}."
 
 
 class ModelOptions(TextOptions, total=False):
@@ -66,7 +67,7 @@ class Settings(Tokenization, WorkOptions):
         """Settings from keyword arguments; a misspelt one is an error."""
         known = [field.name for field in fields(cls) if field.name != "append_cue"]
         if unknown := options.keys() - set(known):
-            hint = " Arguments of a chat template go in chat_template_kwargs={…}." * ("enable_thinking" in unknown)
+            hint = TEMPLATE_HINT if "enable_thinking" in unknown else ""
             raise TrajectoryError(
                 f"There is no option {listing(sorted(unknown))}.{hint} They are: {listing(known, 30)}."
             )

@@ -100,16 +100,17 @@ def skip_sweep(
         kinds = dict(marked)
         if asked == "paper":
             kinds["random"] = np.random.default_rng(seed).permutation(possible)[:n_random].tolist()
-            starts = sorted({start for own in kinds.values() for start in own})
+            starts = sorted({start for of_kind in kinds.values() for start in of_kind})
         if not starts or starts[0] < 0 or starts[-1] not in possible:
             raise TrajectoryError(
                 f"Windows of {width} blocks from {starts} are out of range: "
                 f"the model has layers 0 to {net.n_layers - 1}."
             )
-        frame = frame_of(session, "skip_sweep", SKIP_SWEEP.variables, width=width, seed=seed).assign_coords(
-            window=starts
+        frame = frame_of(session, "skip_sweep", SKIP_SWEEP.variables, width=width, seed=seed)
+        frame = frame.assign_coords(window=starts)
+        frame = with_variables(
+            frame, {name: (("window",), np.isin(starts, of_kind)) for name, of_kind in kinds.items()}
         )
-        frame = with_variables(frame, {name: (("window",), np.isin(starts, own)) for name, own in kinds.items()})
         if geometry is not None:
             for name in ("rotation", "update_size"):
                 means = [geometry[name].values[start : start + width].mean() for start in starts]
@@ -162,15 +163,16 @@ class _NextTokens:
         while len(self.waiting) >= at_least:
             cells = list(self.waiting)[:PASSES_AT_ONCE]
             prompts, passes = np.array(cells).T
-            distinct, own = np.unique(prompts, return_inverse=True)
+            distinct, which = np.unique(prompts, return_inverse=True)
             streams = [*(self.waiting[cell] for cell in cells), *(self.unskipped[prompt] for prompt in distinct)]
             logits = self.unembedding.logits(self.unembedding.features(torch.stack(streams)))
-            before = torch.as_tensor(len(cells) + own, device=logits.device)
+            before = torch.as_tensor(len(cells) + which, device=logits.device)
             top = logits.argmax(-1)
             log_p = self.unembedding.widen(logits).log_softmax(-1)
             kl = (log_p[before].exp() * (log_p[before] - log_p[: len(cells)])).sum(-1)
             self.kl[prompts, passes] = kl.cpu().numpy()
-            self.lead[prompts, passes] = token_lead(logits[: len(cells), None], top[before])[0][:, 0].cpu().numpy()
+            lead, _ = token_lead(logits[: len(cells), None], top[before])
+            self.lead[prompts, passes] = lead[:, 0].cpu().numpy()
             self.flipped[prompts, passes] = (top[before] != top[: len(cells)]).cpu().numpy()
             for cell in cells:
                 del self.waiting[cell]

@@ -78,7 +78,8 @@ def span_effects(
     if not threshold >= 0:
         raise TrajectoryError(f"threshold={threshold} must be at least 0.")
     by_sentence = isinstance(spans, str) and spans == "sentences"
-    asked = None if spans is None or by_sentence else [spans] if isinstance(spans, str) else list(dict.fromkeys(spans))
+    listed = [spans] if isinstance(spans, str) else spans
+    asked = None if listed is None or by_sentence else list(dict.fromkeys(listed))
     prompts = [split_sentences(prompt) for prompt in prompts] if by_sentence else prompts
     present = dict.fromkeys(name for prompt in prompts for name in prompt.spans)
     if unknown := [name for name in asked or () if name not in present]:
@@ -93,7 +94,7 @@ def span_effects(
         if threshold < session.noise:
             warn(f"threshold={threshold} is below this model's margin noise, {session.noise:.3f}.")
         chosen = [_chosen(session, encoded, asked, by_sentence) for encoded in session.encoded]
-        used = {name for own in chosen for name in own}
+        used = {name for of_prompt in chosen for name in of_prompt}
         names = [name for name in present if name in used]
         if not names:
             raise TrajectoryError(
@@ -108,7 +109,7 @@ def span_effects(
             before, after = remove(session, session.rows(rows), cells, share_of(tick, len(rows), 1))
             return _effects([session.prompts[row] for row in rows], names, cells, before, after)
 
-        cost = session.lengths() * np.array([1 + len(own) for own in chosen])
+        cost = session.lengths() * np.array([1 + len(of_prompt) for of_prompt in chosen])
         return Task(Outline(frame, session.order(), cost, 86 * len(names) + 20), compute)
 
     return run_task(model, settings, build)
@@ -129,8 +130,8 @@ def _chosen(session: Session, encoded: Encoded, asked: list[str] | None, by_sent
 
 def _bounds(prompts: Sequence[Prompt], chosen: list[list[str]], names: list[str]) -> Variables:
     bounds = np.full((2, len(chosen), len(names)), -1)
-    for row, own in enumerate(chosen):
-        for name in own:
+    for row, of_prompt in enumerate(chosen):
+        for name in of_prompt:
             bounds[:, row, names.index(name)] = prompts[row].spans[name]
     return {"span_start": (("prompt", "span"), bounds[0]), "span_end": (("prompt", "span"), bounds[1])}
 

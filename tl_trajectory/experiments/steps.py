@@ -26,7 +26,7 @@ from ..readout.vocabulary import TOP
 from ..results.folder import RunFolder
 from ..results.writer import refuse_foreign
 from ..work.tasks import Task
-from .chains import Chain, Writer, end_ids_of
+from .chains import Chain, ChainWriter, end_ids_of
 from .keeping import Keep, Keeping, prepare_run, run_task_of
 from .running import run_task
 from .session import open_session, require_options
@@ -96,20 +96,21 @@ def trace_steps(
         questions = [_Question.of(encoder, rewrite(prompt), cue, opening) for prompt in prompts]
         if texts is None:
             folder = None if out is None else RunFolder(out).path / "chains"
-            writer = Writer(net, end_ids_of(net, encoder.tokenizer), max_new_tokens, seed, temperature, folder)
+            writer = ChainWriter(net, end_ids_of(net, encoder.tokenizer), max_new_tokens, seed, temperature, folder)
             chains = _written(writer, encoder, questions, settings.progress)
         else:
             chains = [Chain(text.strip()) for text in texts]
         rows = [row for question, chain in zip(questions, chains, strict=True) for row in question.rows(chain)]
-        session = open_session(
-            net, [row.prompt for row in rows], settings, edits, tokenise=lambda _: rows, needs_rows=keeping.needs_rows
-        )
-        how = "given" if texts is not None else "greedy" if seed is None else f"seed {seed}, temperature {temperature}"
-        return run_task_of(session, keeping, *prepare_run(session, keeping, rows="steps", reasoning=how))
+        children = [row.prompt for row in rows]
+        session = open_session(net, children, settings, edits, tokenise=lambda _: rows, needs_rows=keeping.needs_rows)
+        decoding = "greedy" if seed is None else f"seed {seed}, temperature {temperature}"
+        readout, frame = prepare_run(session, keeping, rows="steps", reasoning=decoding if texts is None else "given")
+        return run_task_of(session, keeping, readout, frame)
 
     run = run_task(model, settings, build)
-    for note in readout_warnings(run) if lens != "raw" else ():
-        warn(f"{run.attrs['model']}: {note}")
+    if lens != "raw":
+        for note in readout_warnings(run):
+            warn(f"{run.attrs['model']}: {note}")
     return run
 
 
@@ -139,13 +140,14 @@ def _check(settings: Settings, generates: bool, cue: str | None, seed: int | Non
         refuse_foreign(RunFolder(settings.out))
 
 
-def _written(writer: Writer, encoder: Encoder, questions: Sequence["_Question"], progress: bool) -> list[Chain]:
+def _written(writer: ChainWriter, encoder: Encoder, questions: Sequence["_Question"], progress: bool) -> list[Chain]:
     all_ids = writer.write_all([question.start() for question in questions], progress)
     chains = [
         Chain.written(encoder.tokenizer, ids, writer.end_ids, question.cue, writer.max_new_tokens)
         for ids, question in zip(all_ids, questions, strict=True)
     ]
-    if unfinished := [own.prompt.id for own, chain in zip(questions, chains, strict=True) if chain.is_unfinished]:
+    pairs = zip(questions, chains, strict=True)
+    if unfinished := [question.prompt.id for question, chain in pairs if chain.is_unfinished]:
         warn(f"{len(unfinished)} chain(s) stop at max_new_tokens={writer.max_new_tokens}: {listing(unfinished)}.")
     return chains
 
@@ -190,7 +192,7 @@ class _Question:
         rows = []
         for step, cut in enumerate(cuts):
             sentence = chain.text[cuts[max(0, step - 1)] : cut].strip()
-            rows.append(self._row(chain, cut, dict(zip(OWN_FIELDS, (step, len(cuts) - 1, sentence), strict=True))))
+            rows.append(self._row(chain, cut, {"step": step, "n_steps": len(cuts) - 1, "sentence": sentence}))
         return rows
 
     def _row(self, chain: Chain, cut: int, own_fields: dict[str, int | str]) -> Encoded:

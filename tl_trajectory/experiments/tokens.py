@@ -86,8 +86,9 @@ def centroid_tokens(
     for group, vector in enumerate(vectors):
         logits = torch.from_numpy(vocabulary.logits(vector))
         for side, largest in enumerate((True, False)):
-            change[group, :, side], places = (part.numpy() for part in logits.topk(n, largest=largest))
-            ids[group, :, side] = vocabulary.ids[places]
+            extreme = logits.topk(n, largest=largest)
+            change[group, :, side] = extreme.values.numpy()
+            ids[group, :, side] = vocabulary.ids[extreme.indices.numpy()]
     text = objects(vocabulary.tokenizer.decode([id]) for id in ids.ravel().tolist()).reshape(ids.shape)
     still = ~vectors.any(-1)  # a zero update favours no token
     text[still] = ""
@@ -143,22 +144,22 @@ def token_span_map(
     token_by_prompt = [token] * n if isinstance(token, str | int | np.integer) else list(token)
     if len(token_by_prompt) != n:
         raise TrajectoryError(f"There are {len(token_by_prompt)} tokens for {n} prompts. Give one, or one each.")
-    ids = {
-        item: single_token(vocabulary.tokenizer, item, len(vocabulary.unembedding.weight))
-        for item in set(token_by_prompt)
-    }
+    size = len(vocabulary.unembedding.weight)
+    ids = {item: single_token(vocabulary.tokenizer, item, size) for item in set(token_by_prompt)}
     distinct, which = np.unique([ids[item] for item in token_by_prompt], return_inverse=True)
     if not np.isin(distinct, vocabulary.ids).all():
         raise TrajectoryError("The token is outside this run's restricted vocabulary.")
     reading = vocabulary.basis.reading(vocabulary.unembedding.rows(torch.from_numpy(distinct))).cpu().numpy()
     steps = np.concatenate([np.vecdot(update, reading[which[rows], None]) for rows, update in updates(run, center)])
     path = np.nan_to_num(from_layer_zero(steps)).cumsum(1)
-    mean, variance = np.full((2, len(groups.names), *[path.shape[1]] * 2), np.nan)
+    n_layers = path.shape[1]
+    mean = np.full((len(groups.names), n_layers, n_layers), np.nan)
+    variance = np.full(mean.shape, np.nan)
     for group, rows in enumerate(groups.members()):
         mean[group] = span_slopes(path[rows].mean(0))
         if len(rows) > 1:
             covariance = np.cov(path[rows].T)
-            layer = np.arange(path.shape[1])
+            layer = np.arange(n_layers)
             spread = covariance.diagonal() + covariance.diagonal()[:, None] - 2 * covariance
             variance[group] = ratio(spread.clip(0), (layer - layer[:, None]).clip(0) ** 2)
     variables = {"span_token_mean": (BY_SPAN, mean), "span_token_variance": (BY_SPAN, variance)}

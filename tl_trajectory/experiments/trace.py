@@ -125,11 +125,11 @@ def tokenize(model: Model, prompts: Prompts, **options: Unpack[Options]) -> Toke
         net = Network(model, settings.stack)
         tokenizer = settings.tokenizer or plain_tokenizer(model)
         encoded, _ = Encoder(net, tokenizer, settings).encode_all(prompts)
-    lengths = np.array([len(own.ids) for own in encoded])
+    lengths = np.array([len(row.ids) for row in encoded])
     mask = np.arange(lengths.max()) < lengths[:, None]
     ids = np.full(mask.shape, tokenizer.pad_token_id or 0)
-    ids[mask] = np.concatenate([own.ids for own in encoded])
-    positions = [own.position for own in encoded]
+    ids[mask] = np.concatenate([row.ids for row in encoded])
+    positions = [row.position for row in encoded]
     tensors = [torch.as_tensor(values, dtype=torch.long, device=net.device) for values in (ids, mask, positions)]
-    pieces = [[tokenizer.decode([token]) for token in own.ids.tolist()] for own in encoded]
+    pieces = [[tokenizer.decode([token]) for token in row.ids.tolist()] for row in encoded]
     return Tokens(tensors[0], tensors[1], tensors[2], pieces)

@@ -48,11 +48,14 @@ class Alignment:
                     f"{name} has the spans {listing(encoded.spans)}, and its {role} {listing(other.spans)}, so they "
                     'cannot be aligned by spans. Give both the same, or pass align="end".'
                 )
-        elif self.rule != "end" and (own := len(self.slots(encoded))) != (theirs := len(self.slots(other))):
-            raise TrajectoryError(
-                f"{name} has {own} tokens to patch, but its {role} has {theirs}. "
-                'Say how they correspond, with align="end" or align="spans".'
-            )
+        elif self.rule != "end":
+            n_patched = len(self.slots(encoded))
+            n_offered = len(self.slots(other))
+            if n_patched != n_offered:
+                raise TrajectoryError(
+                    f"{name} has {n_patched} tokens to patch, but its {role} has {n_offered}. "
+                    'Say how they correspond, with align="end" or align="spans".'
+                )
 
 
 def _span_slots(encoded: Encoded) -> Slots:

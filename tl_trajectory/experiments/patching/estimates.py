@@ -59,7 +59,7 @@ def linearise(
         on_cpu = {site: Slope(slope.activation.cpu(), slope.gradient.cpu()) for site, slope in slopes.items()}
         for row, member in enumerate(members):
             owner = parts[member].row
-            length = len(pairs[owner].origin)
+            length = len(pairs[owner].source_rows)
             by_part[member] = {
                 site: _products(site, slope, row, length, values[owner]) for site, slope in on_cpu.items()
             }
@@ -76,10 +76,10 @@ def linearise(
 
 def _products(site: Site, slope: Slope, row: int, length: int, values: Values) -> Array:
     keys = slice(length if site.component in OVER_KEYS else None)
-    own = slope.activation[row, :length, ..., keys].double()
+    activation = slope.activation[row, :length, ..., keys].double()
     gradient = slope.gradient[row, :length, ..., keys].double()
-    difference = -own if values is None else values[site] - own
-    products = torch.stack([difference * gradient, difference.square(), own.square()]).sum(-1)
+    difference = -activation if values is None else values[site] - activation
+    products = torch.stack([difference * gradient, difference.square(), activation.square()]).sum(-1)
     return products.reshape(3, length, -1).numpy()
 
 

@@ -32,12 +32,11 @@ class Cell(NamedTuple):
         """What writes the source's values."""
         is_run = self.positions[-1] - self.positions[0] + 1 == len(self.positions)
         rows = slice(self.positions[0], self.positions[-1] + 1) if is_run else self.positions
-        written = [None if values is None else values[site][None, rows] for site in self.sites]
-        return Effects(
-            tuple(
-                Patch((site,), self.positions, own, self.units) for site, own in zip(self.sites, written, strict=True)
-            )
-        )
+        patches = []
+        for site in self.sites:
+            written = None if values is None else values[site][None, rows]
+            patches.append(Patch((site,), self.positions, written, self.units))
+        return Effects(tuple(patches))
 
 
 @dataclass(frozen=True)
@@ -106,10 +105,9 @@ class Grid:
     def cells(self, pair: Pair, first_edited: int | None = None) -> Iterator[Cell]:
         """The cells that a pair has. From `first_edited` on, edits have made the prompt differ from its source."""
         encoded = pair.encoded
-        can_patch = self.wanted(encoded) & (pair.origin != ABSENT)
-        can_matter = np.arange(len(can_patch)) >= (
-            pair.n_alike if first_edited is None else min(pair.n_alike, first_edited)
-        )
+        can_patch = self.wanted(encoded) & (pair.source_rows != ABSENT)
+        first_differing = pair.n_alike if first_edited is None else min(pair.n_alike, first_edited)
+        can_matter = np.arange(len(can_patch)) >= first_differing
         if self.session.net.causal:
             can_matter[encoded.position + 1 :] = False
         for column, label in enumerate(self.columns):
@@ -132,9 +130,8 @@ def _columns(session: Session, over: Over | None, sites: Sequence[Site], from_th
     if over == "head":
         return range(max(site.shape[0] for site in sites))
     if over == "span":
-        names = list(
-            dict.fromkeys(name for encoded in session.encoded for name, tokens in encoded.spans.items() if tokens)
-        )
+        with_tokens = (name for encoded in session.encoded for name, tokens in encoded.spans.items() if tokens)
+        names = list(dict.fromkeys(with_tokens))
         if session.net.single_step:
             raise TrajectoryError('The decoder runs one step, which has no spans. Patch it over="head" or over=None.')
         if not names:

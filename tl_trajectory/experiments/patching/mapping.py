@@ -56,8 +56,10 @@ class Mapper:
         answers = answer_places(pair.encoded.prompt for pair in pairs)
         shift = np.full((len(pairs), *self.grid.shape), np.nan)
         cells: list[Owned] = []
-        for part in (part for part in parts if part.number == 0):
-            for cell in self.grid.cells(pairs[part.row], part.job.effects.first_position(len(part.job.ids))):
+        first_parts = [part for part in parts if part.number == 0]
+        for part in first_parts:
+            first_edited = part.job.effects.first_position(len(part.job.ids))
+            for cell in self.grid.cells(pairs[part.row], first_edited):
                 shift[part.row, *cell.place] = 0
                 if cell.positions:
                     cells.append((part.row, cell))
@@ -77,16 +79,16 @@ class Mapper:
         source_margin = np.full(len(pairs), np.nan) if source_scores is None else final_margin(source_scores, target)
         maps = {"shift": shift} if self.audit is None else {"shift": shift, "exact_shift": exact}
         dims = ("prompt", "layer") if self.grid.over is None else ("prompt", "layer", self.grid.over)
-        variables: Variables = {name: (dims, own if self.grid.over else own[..., 0]) for name, own in maps.items()}
+        variables: Variables = {name: (dims, grid if self.grid.over else grid[..., 0]) for name, grid in maps.items()}
         return variables | {"final_margin": (("prompt",), margin), "source_margin": (("prompt",), source_margin)}
 
     def _to_audit(self, cells: list[Owned], estimates: Array, distances: Array, ids: Sequence[object]) -> list[Owned]:
         owners = _index(cells)[0]
         chosen = []
         for row, prompt_id in enumerate(ids):
-            own = np.flatnonzero(owners == row)
-            picks = audited(estimates[own], distances[own], self.audit or 0, self.seed, prompt_id)
-            chosen += [cells[own[pick]] for pick in picks]
+            of_prompt = np.flatnonzero(owners == row)
+            picks = audited(estimates[of_prompt], distances[of_prompt], self.audit or 0, self.seed, prompt_id)
+            chosen += [cells[of_prompt[pick]] for pick in picks]
         return chosen
 
     def _exact_scores(
@@ -101,15 +103,14 @@ class Mapper:
         reached = [pair for pair in zip(self.paths.variants(parts, senders), sender_parts, strict=True) if pair[0]]
         variants: list[Variant] = [variant for variant, _ in reached if variant]
         last_output = session.scene.wiring.sites.of("output")[-1:]
-        own = ScoreSheet(session.scorer, parts, last_output)
-        patched = ScoreSheet(
-            session.scorer, [part for _, part in reached], last_output, share_of(tick, 1, len(variants))
-        )
-        session.runner.run([part.job for part in parts], own.reading, variants, patched.reading)
-        after = own.scores[[row for row, _ in cells], 0]
-        rows = sorted({part.row for _, part in reached})
+        unpatched = ScoreSheet(session.scorer, parts, last_output)
+        reached_parts = [part for _, part in reached]
+        patched = ScoreSheet(session.scorer, reached_parts, last_output, share_of(tick, 1, len(variants)))
+        session.runner.run([part.job for part in parts], unpatched.reading, variants, patched.reading)
+        after = unpatched.scores[[row for row, _ in cells], 0]
+        rows = sorted({part.row for part in reached_parts})
         after[rows] = patched.scores[rows, 0]
-        return own.scores[:, 0], after
+        return unpatched.scores[:, 0], after
 
     def work(self) -> tuple[int, Array]:
         """How many patches run, and each prompt's cost in tokens that pass all blocks."""
@@ -118,7 +119,7 @@ class Mapper:
         n_patches = 0
         costs = []
         for pair in self.sources.pairs:
-            length = len(pair.origin)
+            length = len(pair.source_rows)
             cells = [cell for cell in self.grid.cells(pair, 0 if session.edits else None) if cell.positions]
             firsts = [cell.positions[0] if session.runner.layout == "packed" else 0 for cell in cells]
             starts = [0 if session.runner.layout == "plain" else cell.sites[0].first_block for cell in cells]

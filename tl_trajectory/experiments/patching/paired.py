@@ -21,16 +21,15 @@ def _as_source(prompt: Prompt) -> Prompt:
     n_after = _n_common(prompt.text[n_before:][::-1], text[n_before:][::-1])
     growth = len(text) - len(prompt.text)
     changed_end = len(prompt.text) - n_after
-    spans = {
-        name: (
-            start if start <= n_before else start + growth,
-            end if end <= n_before and end < changed_end else end + growth,
-        )
-        for name, (start, end) in prompt.spans.items()
-        if not any(n_before < edge < changed_end for edge in (start, end))
-    }
-    kept = {name: (start, end) for name, (start, end) in spans.items() if start < end}
-    return Prompt(text, spans=kept, history=prompt.history, is_chat=prompt.is_chat)
+    spans = {}
+    for name, (start, end) in prompt.spans.items():
+        if any(n_before < edge < changed_end for edge in (start, end)):
+            continue
+        new_start = start if start <= n_before else start + growth
+        new_end = end if end <= n_before and end < changed_end else end + growth
+        if new_start < new_end:
+            spans[name] = (new_start, new_end)
+    return Prompt(text, spans=spans, history=prompt.history, is_chat=prompt.is_chat)
 
 
 def _n_common(first: str, second: str) -> int:

@@ -25,14 +25,11 @@ def as_circuits(receivers: Receivers) -> Circuits:
     """The checked argument."""
     if isinstance(receivers, str) and receivers == "logits":
         return {}
-    if not (
-        isinstance(receivers, Mapping)
-        and receivers
-        and all(own and isinstance(own, Mapping) for own in receivers.values())
-    ):
+    by_input = receivers if isinstance(receivers, Mapping) else {}
+    if not by_input or not all(circuit and isinstance(circuit, Mapping) for circuit in by_input.values()):
         raise TrajectoryError(f'receivers={receivers!r} must be "logits", or heads such as {{"query": {{9: [6, 9]}}}}.')
     circuits: Circuits = {}
-    for component, circuit in receivers.items():
+    for component, circuit in by_input.items():
         check_choice("receivers", component, ("query", "key", "value"))
         layers = as_integers("receivers", list(circuit))
         circuits[component] = {layer: as_integers("receivers", circuit[layer]) for layer in layers}
@@ -76,9 +73,8 @@ class Paths:
         for layer, indices in by_layer.items():
             later = [place for place in self.receivers if place.sites[0].layer > layer]
             if later:
-                for index, variant in zip(
-                    indices, self._received(jobs, [direct[i] for i in indices], later), strict=True
-                ):
+                variants = self._received(jobs, [direct[index] for index in indices], later)
+                for index, variant in zip(indices, variants, strict=True):
                     received[index] = variant
         return received
 
@@ -101,13 +97,15 @@ class Paths:
 
     def _received(self, jobs: Sequence[Job], direct: Sequence[Variant], receivers: Sequence[Place]) -> list[Variant]:
         """Record what the receivers get along those paths, and give it to them in an otherwise ordinary pass."""
-        reads = [self._positions(jobs[own.job], own.effects.first_position(len(jobs[own.job].ids))) for own in direct]
-        watched = [Variant(own.job, own.effects, positions) for own, positions in zip(direct, reads, strict=True)]
+        watched = []
+        for path in direct:
+            job = jobs[path.job]
+            reads = self._positions(job, path.effects.first_position(len(job.ids)))
+            watched.append(Variant(path.job, path.effects, reads))
         recorded = record_variants(self.session.runner, jobs, watched, [place.sites for place in receivers])
         variants = []
-        for own, positions, stacks in zip(direct, reads, recorded, strict=True):
-            patches = [
-                Patch(at.sites, positions, values, at.units) for at, values in zip(receivers, stacks, strict=True)
-            ]
-            variants.append(Variant(own.job, Effects(tuple(patches))))
+        for path, stacks in zip(watched, recorded, strict=True):
+            pairs = zip(receivers, stacks, strict=True)
+            patches = tuple(Patch(place.sites, path.reads, values, place.units) for place, values in pairs)
+            variants.append(Variant(path.job, Effects(patches)))
         return variants

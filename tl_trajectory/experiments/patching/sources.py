@@ -31,28 +31,28 @@ class Pair:
     """A prompt, and how its source lies against it.
 
     Attributes:
-        origin: For each position, the source's row of values, or `ABSENT`.
+        source_rows: For each position, the source's row of values, or `ABSENT`.
         n_alike: How many leading tokens are the source's own, so that a patch there changes nothing.
     """
 
     encoded: Encoded
-    origin: Array
+    source_rows: Array
     source: Encoded | None = None
     n_alike: int = 0
 
 
-def _origin(alignment: Alignment, encoded: Encoded, row_of: dict[Hashable, int]) -> Array:
-    origin = np.full(1 if alignment.net.single_step else len(encoded.ids), ABSENT)
+def _source_rows(alignment: Alignment, encoded: Encoded, row_of: dict[Hashable, int]) -> Array:
+    source_rows = np.full(1 if alignment.net.single_step else len(encoded.ids), ABSENT)
     for position, slot in alignment.slots(encoded).items():
-        origin[position] = row_of.get(slot, ABSENT)
-    return origin
+        source_rows[position] = row_of.get(slot, ABSENT)
+    return source_rows
 
 
-def _by_site(groups: Sequence[SiteGroup], stacks: Sequence[Tensor], origin: Array) -> Values:
-    pairs = zip(groups, stacks, strict=True)
-    return {
-        site: values for group, stack in pairs for site, values in zip(group, stack[:, origin.clip(0)], strict=True)
-    }
+def _by_site(groups: Sequence[SiteGroup], stacks: Sequence[Tensor], source_rows: Array) -> Values:
+    values: dict[Site, Tensor] = {}
+    for group, stack in zip(groups, stacks, strict=True):
+        values.update(zip(group, stack[:, source_rows.clip(0)], strict=True))
+    return values
 
 
 class Zeros:
@@ -64,8 +64,10 @@ class Zeros:
 
     def __init__(self, session: Session) -> None:
         self.session = session
-        lengths = [1 if session.net.single_step else len(encoded.ids) for encoded in session.encoded]
-        self.pairs = [Pair(own, np.arange(length)) for own, length in zip(session.encoded, lengths, strict=True)]
+        self.pairs = []
+        for encoded in session.encoded:
+            length = 1 if session.net.single_step else len(encoded.ids)
+            self.pairs.append(Pair(encoded, np.arange(length)))
 
     def record(self, pairs: Sequence[Pair], groups: Sequence[SiteGroup]) -> tuple[list[Values], Array | None]:
         """Each pair's values, and the sources' final scores on their prompts' options, if they are prompts."""
@@ -89,12 +91,12 @@ class Mean(Zeros):
             alignment.require_fit(encoded, self.reference[0], "reference")
         slots = dict.fromkeys(slot for encoded in self.reference for slot in alignment.slots(encoded).values())
         self.row_of = {slot: row for row, slot in enumerate(slots)}
-        self.pairs = [Pair(encoded, _origin(alignment, encoded, self.row_of)) for encoded in session.encoded]
+        self.pairs = [Pair(encoded, _source_rows(alignment, encoded, self.row_of)) for encoded in session.encoded]
         self.means: list[Tensor] = []
 
     def record(self, pairs: Sequence[Pair], groups: Sequence[SiteGroup]) -> tuple[list[Values], Array | None]:
         self.means = self.means or self._means(groups)
-        return [_by_site(groups, self.means, pair.origin) for pair in pairs], None
+        return [_by_site(groups, self.means, pair.source_rows) for pair in pairs], None
 
     def lengths(self, pair: Pair) -> set[int]:
         return {len(encoded.ids) for encoded in self.reference}
@@ -108,9 +110,9 @@ class Mean(Zeros):
             jobs = [source_job(encoded, list(slots)) for encoded, slots in zip(some, all_slots, strict=True)]
             for slots, stacks in zip(all_slots, record(self.session.runner, jobs, groups), strict=True):
                 rows = [self.row_of[slot] for slot in slots.values()]
-                totals = totals or [
-                    own.new_zeros(len(own), len(counts), *own.shape[2:], dtype=torch.float64) for own in stacks
-                ]
+                if not totals:
+                    shapes = [(len(stack), len(counts), *stack.shape[2:]) for stack in stacks]
+                    totals = [torch.zeros(shape, dtype=torch.float64, device="cpu") for shape in shapes]
                 counts[rows] += 1
                 for total, stack in zip(totals, stacks, strict=True):
                     total[:, rows] += stack
@@ -125,24 +127,22 @@ class Prompted(Zeros):
         source_of = source_finder(sources, session.scene.ids, "patch_sweep")
         encode = cache(session.scene.encoder.encode)
         self.pairs = []
+        equal = []
         for encoded in session.encoded:
             source = encode(_asking_the_same(source_of(encoded.prompt.id), encoded.prompt))
             alignment.require_fit(encoded, source, "source")
-            origin = _origin(alignment, encoded, {slot: at for at, slot in alignment.slots(source).items()})
-            self.pairs.append(Pair(encoded, origin, source, self._n_alike(encoded, source, origin)))
-        equal = [
-            pair.encoded.prompt.id
-            for pair in self.pairs
-            if pair.source and np.array_equal(pair.source.ids, pair.encoded.ids)
-        ]
+            source_rows = _source_rows(alignment, encoded, {slot: at for at, slot in alignment.slots(source).items()})
+            self.pairs.append(Pair(encoded, source_rows, source, self._n_alike(encoded, source, source_rows)))
+            if np.array_equal(source.ids, encoded.ids):
+                equal.append(encoded.prompt.id)
         if equal and not session.edits:
             warn(f"{len(equal)} source(s) equal their prompts, so patching them changes nothing: {listing(equal)}.")
 
-    def _n_alike(self, encoded: Encoded, source: Encoded, origin: Array) -> int:
+    def _n_alike(self, encoded: Encoded, source: Encoded, source_rows: Array) -> int:
         if not self.session.net.causal or self.session.user_hooks:
             return 0
         length = min(len(encoded.ids), len(source.ids))
-        is_in_place = (origin[:length] == np.arange(length)) | (origin[:length] == ABSENT)
+        is_in_place = (source_rows[:length] == np.arange(length)) | (source_rows[:length] == ABSENT)
         return int(np.cumprod(is_in_place & (encoded.ids[:length] == source.ids[:length])).sum())
 
     def record(self, pairs: Sequence[Pair], groups: Sequence[SiteGroup]) -> tuple[list[Values], Array | None]:
@@ -151,19 +151,20 @@ class Prompted(Zeros):
         parts = session.scorer.parts(sources, [NO_EFFECTS] * len(sources))
         sheet = ScoreSheet(session.scorer, parts, session.scene.wiring.sites.of("output")[-1:])
         # A source's first pass is also read at every position that its prompt takes values from.
-        n_extra = [0 if part.number else int(pairs[part.row].origin.max()) + 1 for part in parts]
+        n_extra = [0 if part.number else int(pairs[part.row].source_rows.max()) + 1 for part in parts]
         jobs = [replace(part.job, reads=[*part.job.reads, *range(n)]) for part, n in zip(parts, n_extra, strict=True)]
         recorded: dict[int, list[Tensor]] = {}
         recorder = recording(groups, [len(sources[part.row].ids) for part in parts], recorded)
 
         def consume(captured: Captured) -> None:
             n_own = [len(parts[member].job.reads) for member in captured.members]
-            sheet.consume(replace(captured, places=[own[:n] for own, n in zip(captured.places, n_own, strict=True)]))
-            recorder.consume(replace(captured, places=[own[n:] for own, n in zip(captured.places, n_own, strict=True)]))
+            by_member = list(zip(captured.places, n_own, strict=True))
+            sheet.consume(replace(captured, places=[places[:n] for places, n in by_member]))
+            recorder.consume(replace(captured, places=[places[n:] for places, n in by_member]))
 
         session.runner.run(jobs, Reading({**sheet.reading.reads, **recorder.reads}, consume))
         firsts = [recorded[index] for index, part in enumerate(parts) if part.number == 0]
-        values = [_by_site(groups, stacks, pair.origin) for pair, stacks in zip(pairs, firsts, strict=True)]
+        values = [_by_site(groups, stacks, pair.source_rows) for pair, stacks in zip(pairs, firsts, strict=True)]
         return values, sheet.scores[:, 0]
 
 

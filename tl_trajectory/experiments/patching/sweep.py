@@ -11,7 +11,7 @@ from ...analysis.patching import PATCH_SWEEP
 from ...edits.base import Edits, as_edits
 from ...edits.places import COMPONENTS, WITH_HEADS, Component
 from ...edits.positions import Position, as_position
-from ...edits.sources import Sources, as_sources, described, described_sources
+from ...edits.sources import Sources, as_sources, described, described_sources, listed_sources
 from ...errors import TrajectoryError, check_choice, check_count, listing, warn
 from ...models.loading import Model, ModelOrName
 from ...prompts.collection import Prompts, as_prompts
@@ -99,9 +99,8 @@ def patch_sweep(
     kind = sources if isinstance(sources, str) and sources in ("zeros", "mean") else "prompts"
     if reference is not None and kind != "mean":
         raise TrajectoryError('reference= is for sources="mean".')
-    checked_sources = as_sources(
-        paired_sources(prompts) if isinstance(sources, str) and sources == "paired" else sources
-    )
+    is_paired = isinstance(sources, str) and sources == "paired"
+    checked_sources = as_sources(paired_sources(prompts) if is_paired else sources)
     references = prompts if reference is None else as_prompts(reference)
     circuits = None if receivers is None else as_circuits(receivers)
     if circuits is not None and (component not in SENDERS or method != "exact" or width != 1):
@@ -117,18 +116,10 @@ def patch_sweep(
     }
 
     def build(model: Model) -> Task:
-        session = open_session(
-            model, prompts, settings, edits, needs_rows="patterns are patched" * (component == "pattern")
-        )
+        needs_rows = "patterns are patched" if component == "pattern" else ""
+        session = open_session(model, prompts, settings, edits, needs_rows=needs_rows)
         grid = Grid.of(session, component, over, positions, layers, width, from_the_end=align == "end")
-        if kind == "mean":
-            source_prompts = list(references)
-        elif isinstance(checked_sources, Prompt):
-            source_prompts = [checked_sources]
-        elif isinstance(checked_sources, dict):
-            source_prompts = list(checked_sources.values())
-        else:
-            source_prompts = list(checked_sources)
+        source_prompts = references if kind == "mean" else listed_sources(checked_sources)
         alignment = _alignment(session, align, over, positions, source_prompts)
         if kind == "prompts":
             values: Zeros = Prompted(session, checked_sources, alignment)
@@ -197,12 +188,16 @@ def _check_pairs(grid: Grid, sources: Zeros, component: str) -> None:
     partly = []
     for pair in sources.pairs:
         name = pair.encoded.prompt.name
-        origin = pair.origin[grid.wanted(pair.encoded)]
-        if (origin == ABSENT).all():
+        source_rows = pair.source_rows[grid.wanted(pair.encoded)]
+        if (source_rows == ABSENT).all():
             raise TrajectoryError(f"No token of {name} that is to be patched has a counterpart in its source.")
-        if (origin == ABSENT).any():
+        if (source_rows == ABSENT).any():
             partly.append(pair.encoded.prompt.id)
-        if component == "pattern" and not grid.session.net.single_step and sources.lengths(pair) - {len(pair.origin)}:
+        if (
+            component == "pattern"
+            and not grid.session.net.single_step
+            and sources.lengths(pair) - {len(pair.source_rows)}
+        ):
             raise TrajectoryError(f"{name} and its source differ in length, so no pattern fits both.")
     if partly:
         warn(f"In {len(partly)} prompt(s), tokens with no counterpart in the source stay unpatched: {listing(partly)}.")
@@ -218,6 +213,6 @@ def _with_axes(frame: xr.Dataset, grid: Grid) -> xr.Dataset:
     tokenizer = grid.session.scene.encoder.tokenizer
     tokens = np.full((frame.sizes["prompt"], len(grid.columns)), "", object)
     for row, encoded in zip(tokens, grid.session.encoded, strict=True):
-        own = slice(-len(encoded.ids), None) if grid.columns[0] < 0 else slice(len(encoded.ids))
-        row[own] = [tokenizer.decode([token]) for token in encoded.ids.tolist()]
+        columns = slice(-len(encoded.ids), None) if grid.columns[0] < 0 else slice(len(encoded.ids))
+        row[columns] = [tokenizer.decode([token]) for token in encoded.ids.tolist()]
     return with_variables(frame, {"token": (("prompt", "position"), tokens)})
