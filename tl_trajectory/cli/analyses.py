@@ -91,13 +91,15 @@ def token_map(
 @click.option("--groups", help="A field whose prompts stay in one fold.")
 @flags.center
 @flags.saving
-def probe(run: Path, test: Path | None, positive: Any, out: Path | None, overwrite: bool, **arguments: Any) -> None:
+def probe(
+    run: Path, test: Path | None, positive: str | None, out: Path | None, overwrite: bool, **arguments: Any
+) -> None:
     """How early a label can be read from the updates."""
     from ..analysis.groups import Groups
 
     loaded = tlt.load(run)
     classes = {str(name): name for name in Groups.of(loaded, arguments["label"]).names}
-    arguments |= {"test": tlt.load(test) if test else None, "positive": classes.get(positive, positive)}
+    arguments |= {"test": tlt.load(test) if test else None, "positive": positive and classes.get(positive, positive)}
     save_and_publish(tlt.probe(loaded, **arguments), out, overwrite)
 
 
@@ -144,8 +146,11 @@ def replay(
     from ..analysis.replay import wrong_and_settled
 
     loaded = tlt.load(run)
-    targets, sources = (loaded["prompt"], None) if remove else wrong_and_settled(loaded, tail, floor)
-    save_and_publish(tlt.replay(loaded, targets=targets, sources=sources, **arguments), out, overwrite)
+    if remove:
+        arguments["targets"] = loaded["prompt"]
+    else:
+        arguments["targets"], arguments["sources"] = wrong_and_settled(loaded, tail, floor)
+    save_and_publish(tlt.replay(loaded, **arguments), out, overwrite)
 
 
 @click.command()

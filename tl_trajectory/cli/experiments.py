@@ -24,10 +24,9 @@ baseline = click.option("--run", type=Path, help="A run of the same prompts; by 
 def skip_sweep(windows: str, run: Path | None, **flag_values: Any) -> None:
     """Skip windows of blocks, and count flipped choices."""
     model, prompts, options = flags.work_of(flag_values)
-    chosen: Any = windows if windows in ("all", "paper") else flags.integers(None, None, windows) or ()
-    result = tlt.skip_sweep(
-        model, prompts, windows=chosen, run=tlt.load(run) if run else None, seed=flag_values["seed"], **options
-    )
+    chosen: Any = windows if windows in ("all", "paper") else flags.integers_in(windows)
+    traced = tlt.load(run) if run else None
+    result = tlt.skip_sweep(model, prompts, windows=chosen, run=traced, seed=flag_values["seed"], **options)
     publish(result, options["out"])
 
 
@@ -86,11 +85,11 @@ def _field(prompts: "list[tlt.Prompt]", name: str) -> list[Any]:
     return [prompt.meta[name.lower()] for prompt in prompts]
 
 
-def _patched_positions(ctx: Any, param: Any, texts: tuple[str, ...]) -> Any:
+def _patched_positions(ctx: click.Context, param: click.Parameter, texts: tuple[str, ...]) -> list[int | str] | None:
     return [flags.index_or_name(text) for text in texts] or None
 
 
-def _receivers(ctx: Any, param: Any, texts: tuple[str, ...]) -> Any:
+def _receivers(ctx: click.Context, param: click.Parameter, texts: tuple[str, ...]) -> object:
     if texts in ((), ("logits",)):
         return texts[0] if texts else None
     circuits: dict[str, dict[int, list[int]]] = {}
@@ -119,7 +118,7 @@ def _receivers(ctx: Any, param: Any, texts: tuple[str, ...]) -> Any:
 @click.option("--audit", default=20, show_default=True, help="Exact cells for each prompt, with --method gradient.")
 @click.option("--noise", help="Add noise to this span. Without sources, this is causal tracing.")
 @flags.by
-def patch_sweep(sources: Any, over: Any, noise: str | None, by: tuple[str, ...], **flag_values: Any) -> None:
+def patch_sweep(sources: Any, over: str, noise: str | None, by: tuple[str, ...], **flag_values: Any) -> None:
     """Patch each cell of a map from a source, and see what restores the answer."""
     if not (sources or flag_values["paired_with"] or noise):
         raise click.UsageError("Pass --paired-column or --sources.")
@@ -127,7 +126,7 @@ def patch_sweep(sources: Any, over: Any, noise: str | None, by: tuple[str, ...],
     if sources is None:
         sources = "paired" if flag_values["paired_with"] else prompts
     elif sources not in ("zeros", "mean", "paired"):
-        sources = flags.work_of(flag_values | {"data": sources, "paired_with": None})[1]
+        _, sources, _ = flags.work_of(flag_values | {"data": sources, "paired_with": None})
     options |= {
         "over": None if over == "layer" else over,
         "edits": [tlt.Noise(noise, seed=flag_values["seed"])] if noise else [],

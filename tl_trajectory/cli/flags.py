@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -27,32 +27,44 @@ def together(*decorators: Decorator) -> Decorator:
     return apply
 
 
-def integers(ctx: Any, param: Any, text: str | None) -> list[int] | None:
+def integers_in(text: str) -> list[int]:
     """``16-19,23`` as integers; as in the papers, a range includes its end."""
+    listed = []
+    for part in map(str.strip, text.split(",")):
+        ends = re.fullmatch(r"(\d+)-(\d+)", part)
+        if re.fullmatch(r"-?\d+", part):
+            listed.append(int(part))
+        elif ends and int(ends[1]) <= int(ends[2]):
+            listed += range(int(ends[1]), int(ends[2]) + 1)
+        else:
+            raise click.BadParameter(f"{text!r} is not a list such as 16-19,23.")
+    return listed
+
+
+def integers(ctx: click.Context, param: click.Parameter, text: str | None) -> list[int] | None:
+    """The callback of a flag that takes such a list."""
+    return None if text is None else integers_in(text)
+
+
+def _shard(ctx: click.Context, param: click.Parameter, text: str | None) -> tuple[int, int] | None:
     if text is None:
         return None
-    matches = [re.fullmatch(r"(-?\d+)|(\d+)-(\d+)", part.strip()) for part in text.split(",")]
-    if not all(part and (part[1] or int(part[2]) <= int(part[3])) for part in matches):
-        raise click.BadParameter(f"{text!r} is not a list such as 16-19,23.")
-    return [i for p in matches if p for i in ([int(p[1])] if p[1] else range(int(p[2]), int(p[3]) + 1))]
-
-
-def _shard(ctx: Any, param: Any, text: str | None) -> tuple[int, int] | None:
-    if text is not None and not re.fullmatch(r"\d+/\d+", text):
+    if not (match := re.fullmatch(r"(\d+)/(\d+)", text)):
         raise click.BadParameter(f"{text!r} is not of the form i/n, such as 0/4.")
-    return None if text is None else (int(text.split("/")[0]), int(text.split("/")[1]))
+    return int(match[1]), int(match[2])
 
 
-def _where(ctx: Any, param: Any, pairs: tuple[str, ...]) -> dict[str, list[str]] | None:
+def _where(ctx: click.Context, param: click.Parameter, pairs: tuple[str, ...]) -> dict[str, list[str]] | None:
     where: dict[str, list[str]] = {}
     for pair in pairs:
         if "=" not in pair:
             raise click.BadParameter(f"{pair!r} is not of the form FIELD=VALUE.")
-        where.setdefault(pair.split("=")[0], []).append(pair.split("=", 1)[1])
+        field, value = pair.split("=", 1)
+        where.setdefault(field, []).append(value)
     return where or None
 
 
-def _json(ctx: Any, param: Any, text: str | None) -> Any:
+def _json(ctx: click.Context, param: click.Parameter, text: str | None) -> object:
     try:
         return None if text is None else json.loads(text)
     except ValueError as error:
@@ -172,7 +184,7 @@ def index_or_name(text: str) -> int | str:
     return int(text) if re.fullmatch(r"-?\d+", text) else text
 
 
-def take(flags: Flags, names: Any) -> Flags:
+def take(flags: Flags, names: Iterable[str]) -> Flags:
     """Remove these flags, and return those that were given."""
     return {name: value for name in names if (value := flags.pop(name, None)) is not None and value != ()}
 
@@ -182,14 +194,16 @@ def prompts_of(flags: Flags) -> "list[tlt.Prompt]":
     data = flags.pop("data")
     instruction = flags.pop("instruction")
     reading = take(flags, READING)
-    reading |= {name: reading[name][0] for name in ("choices", "options") if len(reading.get(name, ())) == 1}
+    for name in ("choices", "options"):
+        if len(reading.get(name, ())) == 1:  # one column that lists them
+            (reading[name],) = reading[name]
     reading["seed"] = flags.pop("seed")
     if instruction is not None:
         reading["template"] = tlt.Template(instruction)
-    is_sample = data.startswith("sample:")
-    prompts = (
-        tlt.sample_prompts(data.removeprefix("sample:"), **reading) if is_sample else tlt.read_prompts(data, **reading)
-    )
+    if data.startswith("sample:"):
+        prompts = tlt.sample_prompts(data.removeprefix("sample:"), **reading)
+    else:
+        prompts = tlt.read_prompts(data, **reading)
     return [prompt.compact() for prompt in prompts] if flags.pop("compact") else prompts
 
 

@@ -25,7 +25,9 @@ def show(table: "pd.DataFrame") -> None:
     from ..analysis.tables import readable
 
     text = readable(table.head(TOP_CELLS) if "rank" in table else table)
-    click.echo((text.T if len(text) < 7 < text.shape[1] + 2 else text).to_string() + "\n")
+    n_rows, n_columns = text.shape
+    is_wide = n_rows <= 6 <= n_columns
+    click.echo((text.T if is_wide else text).to_string() + "\n")
     for note in table.attrs.get("caveats", ()):
         click.echo(note + "\n")
 
@@ -53,13 +55,8 @@ def _without_the_users(folder: Path, files: dict[str, bytes]) -> dict[str, bytes
     """Notes and redrawn figures may have the names that we would use. Only those that we wrote are replaced."""
     from ..results.outputs import is_as_written
 
-    theirs = [
-        name
-        for name in files
-        if name.endswith((".md", ".tex", ".pdf", ".svg"))
-        and (folder / name).exists()
-        and not is_as_written(folder, name)
-    ]
+    editable = [name for name in files if name.endswith((".md", ".tex", ".pdf", ".svg"))]
+    theirs = [name for name in editable if (folder / name).exists() and not is_as_written(folder, name)]
     if theirs:
         click.echo(f"Kept your own {', '.join(theirs)}.", err=True)
     return {name: content for name, content in files.items() if name not in theirs}

@@ -45,10 +45,9 @@ def trace(
     """Trace prompts through a model; write the run, its summary and its figures."""
     model, prompts, options = flags.work_of(flag_values)
     edits = [*map(tlt.DeleteSpan, delete_span), *map(tlt.MaskSpan, mask_span)]
-    edits += [tlt.SkipBlocks(skip_blocks)] if skip_blocks else []
-    run = tlt.trace(
-        model, prompts, edits=edits, keep=[name for name in keep or ["states"] if name != "none"], **options
-    )
+    skips = [tlt.SkipBlocks(skip_blocks)] if skip_blocks else []
+    kept = [name for name in keep or ["states"] if name != "none"]
+    run = tlt.trace(model, prompts, edits=[*edits, *skips], keep=kept, **options)
     publish(run, options["out"], by)
 
 
@@ -93,9 +92,8 @@ def summary(
 ) -> None:
     """Print the headline table of one result, or of several of one kind."""
     loaded = [tlt.load(path) for path in results]
-    headline = tlt.summary(
-        _named(loaded, names) or (loaded if len(loaded) > 1 else loaded[0]), by=by or None, **settling
-    )
+    unnamed = loaded if len(loaded) > 1 else loaded[0]
+    headline = tlt.summary(_named(loaded, names) or unnamed, by=by or None, **settling)
     if table:
         click.echo(getattr(headline, table)(), nl=False)
     else:
@@ -128,7 +126,7 @@ def report(
     by: tuple[str, ...],
     **arguments: Any,
 ) -> None:
-    """Write one self-contained HTML page for a result, or for several runs side by side."""
+    """Write one self-contained HTML page for a result, or for several of one kind side by side."""
     paths = [run, *others]
     loaded = [tlt.load(path) for path in paths]
     conditions = _named(loaded, names or (tuple(map(str, paths)) if others else ()))
