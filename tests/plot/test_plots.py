@@ -10,7 +10,7 @@ from matplotlib.text import Text
 from oracle import close
 
 import tl_trajectory as tlt
-from tl_trajectory.plot import style
+from tl_trajectory.plot import labels
 from tl_trajectory.plot.gallery import plots_of
 
 ODD = ["$x^$", "_猫 \\frac", "नमस्ते \U00013000", "a\tb"]
@@ -127,8 +127,8 @@ def test_signed_values_diverge_about_zero(run):
 
 
 def test_a_mark_without_its_letter_is_escaped(monkeypatch):
-    monkeypatch.setattr(style, "_fonts", lambda: ([], range(0x10000)))
-    assert style.drawable("##\u0e48 \u0e01\u0e48 e\u0301") == "##\\u0e48 \u0e01\u0e48 e\u0301"
+    monkeypatch.setattr(labels, "fonts", lambda: ([], range(0x10000)))
+    assert labels.drawable("##\u0e48 \u0e01\u0e48 e\u0301") == "##\\u0e48 \u0e01\u0e48 e\u0301"
 
 
 def test_an_axis_names_the_unit_of_its_margins(model, run):
@@ -148,7 +148,7 @@ def test_an_axis_names_the_unit_of_its_margins(model, run):
 
 def test_a_group_of_a_truth_value_names_its_field(run):
     n_right = int(run.correct.sum())
-    _, labels = tlt.plot.margins(run, by="correct").get_legend_handles_labels()
-    assert labels == [f"correct: False ({40 - n_right})", f"correct: True ({n_right})"]
+    _, titles = tlt.plot.margins(run, by="correct").get_legend_handles_labels()
+    assert titles == [f"correct: False ({40 - n_right})", f"correct: True ({n_right})"]
     panels = plots_of(run, by="correct")["contributions"]()
-    assert [panel.get_title() for panel in panels] == labels
+    assert [panel.get_title() for panel in panels] == titles

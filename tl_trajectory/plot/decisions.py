@@ -15,8 +15,9 @@ from ..analysis.statistics import mean_interval
 from ..errors import TrajectoryError, check_choice
 from ..results.selection import conditions_of
 from . import style
+from .labels import group_titles, in_margin_units, label, literal, model_name
 from .series import Look, Pen, overlaid, side_by_side
-from .style import band, finish, in_margin_units, label, line, literal, styled
+from .style import Panels, band, finish, line, styled
 
 
 @overlaid
@@ -66,10 +67,9 @@ def scores(run: xr.Dataset, prompt: str | None = None, *, ax: Axes | None = None
     for i, option in enumerate(score["option"].values):
         is_answer = option == run["answer"].item()
         text = run["choice_text"].sel(option=option).item() if "choice_text" in run else option
-        name = literal(text, 32) + " (answer)" * is_answer
-        ax.plot(
-            run["layer"], score[:, i] - score.mean("option"), label=name, linewidth=1.2 + is_answer, **line(None, i)
-        )
+        name = f"{literal(text, 32)} (answer)" if is_answer else literal(text, 32)
+        centered = score[:, i] - score.mean("option")
+        ax.plot(run["layer"], centered, label=name, linewidth=2.2 if is_answer else 1.2, **line(None, i))
     ax.set_title(literal(run["prompt"].item()))
     return finish(ax, in_margin_units("Score − mean", run), zero=True)
 
@@ -94,7 +94,7 @@ def margins(
     groups = Groups.to_pool(run, by)
     ax = style.axes(ax)
     pen = Pen.on(ax, len(groups.names), **look)
-    titles = style.group_titles(groups)
+    titles = group_titles(groups)
     for index, rows in enumerate(groups.members()):
         quartiles = np.quantile(run[variable].values[rows], [0.5, 0.25, 0.75], axis=0)
         band(ax, run["layer"], quartiles, **pen(titles[index], index, groups.names[index]))
@@ -104,7 +104,7 @@ def margins(
 
 
 @side_by_side
-def state_motion(run: xr.Dataset, *, by: By = None, ax: Any = None) -> Any:
+def state_motion(run: xr.Dataset, *, by: By = None, ax: Panels = None) -> Any:
     """The margin entering each block against what the block does to it, with a panel for each group.
 
     Example:
@@ -115,7 +115,7 @@ def state_motion(run: xr.Dataset, *, by: By = None, ax: Any = None) -> Any:
     state = run["margin"].values[:, :-1]
     motion = run["drift"].values[:, 1:]
     drawn, axs, _ = style.panels(ax, len(groups.names), (2.9, 2.4))
-    for panel, title, rows in zip(axs, style.group_titles(groups), groups.members(), strict=True):
+    for panel, title, rows in zip(axs, group_titles(groups), groups.members(), strict=True):
         layer = np.tile(run["layer"].values[1:], len(rows))
         points = panel.scatter(state[rows], motion[rows], c=layer, s=6, alpha=0.7, linewidths=0, rasterized=True)
         panel.axvline(0, color=style.BLACK, linewidth=0.6)
@@ -130,7 +130,7 @@ def state_motion(run: xr.Dataset, *, by: By = None, ax: Any = None) -> Any:
 
 
 @side_by_side
-def contributions(terms: xr.DataArray, *, by: By = None, ax: Any = None) -> Any:
+def contributions(terms: xr.DataArray, *, by: By = None, ax: Panels = None) -> Any:
     """The mean of each term from `decompose` by layer, with 95% intervals and a panel for each group.
 
     Layer 0 mostly cancels the embeddings' arbitrary readout. Net terms are drawn without it, and step terms with it
@@ -141,13 +141,14 @@ def contributions(terms: xr.DataArray, *, by: By = None, ax: Any = None) -> Any:
     """
     if not (isinstance(terms, xr.DataArray) and {"layer", "component"} <= set(terms.dims)):
         raise TrajectoryError("contributions draws the result of tlt.decompose(run).")
-    terms = (terms if "prompt" in terms.dims else terms.expand_dims("prompt")).transpose("prompt", "layer", "component")
+    terms = terms if "prompt" in terms.dims else terms.expand_dims("prompt")
+    terms = terms.transpose("prompt", "layer", "component")
     method = terms.attrs.get("method")
     if method in ("net", "written") and terms.sizes["layer"] > 1:
         terms = terms.drop_sel(layer=0, errors="ignore")
     groups = Groups.to_pool(terms, by)
     drawn, axs, columns = style.panels(ax, len(groups.names), (3.1, 2.3))
-    titles = style.group_titles(groups)
+    titles = group_titles(groups)
     for place, (panel, rows) in enumerate(zip(axs, groups.members(), strict=True)):
         estimate = mean_interval(terms.values[rows], parents_of(terms.isel(prompt=rows)))
         for i, component in enumerate(terms["component"].values):
@@ -181,7 +182,7 @@ def regimes(
     """
     conditions = conditions_of(run)
     runs = [run] if isinstance(run, xr.Dataset) else list(conditions.values() if conditions else run)
-    titles = map(literal, conditions) if conditions else map(style.model_name, runs)
+    titles = map(literal, conditions) if conditions else map(model_name, runs)
     bars = []
     for part, title in zip(map(with_margins, runs), titles, strict=True):
         groups = Groups.to_pool(part, by)
@@ -189,7 +190,7 @@ def regimes(
         if by is None:
             bars.append((f"{title} ({len(regime)})", regime))
             continue
-        for group, rows in zip(style.group_titles(groups), groups.members(), strict=True):
+        for group, rows in zip(group_titles(groups), groups.members(), strict=True):
             bars.append((f"{title}, {group}" if len(runs) > 1 else group, regime[rows]))
     ax = style.axes(ax, (6.4, 1.1 + 0.3 * len(bars)))
     left = np.zeros(len(bars))

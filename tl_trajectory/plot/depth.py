@@ -9,8 +9,9 @@ from ..analysis.catalog import current
 from ..errors import check_choice
 from ..results.selection import require
 from . import style
+from .labels import label
 from .series import Look, Pen, overlaid, side_by_side
-from .style import band, bounds, finish, label, line
+from .style import band, bounds, finish, line
 
 
 @overlaid

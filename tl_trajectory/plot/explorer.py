@@ -14,6 +14,7 @@ from ..errors import TrajectoryError, listing
 from ..results.provenance import differences
 from ..results.schema import Array
 from . import style
+from .labels import visible
 from .series import condition_colors
 
 SAME_AS_THE_RUN = ("weights", "dtype", "stack", "lens", "tokenization", "edits", "user_hooks")
@@ -63,7 +64,7 @@ def explorer_data(run: xr.Dataset, conditions: dict[Any, xr.Dataset], effects: x
     if "top_token" in run:
         top = run[["top_token", "top_probability"]].isel(rank=slice(TOP_TOKENS))
         tokens, numbers = np.unique(top["top_token"].values, return_inverse=True)
-        data |= {"tokens": list(map(style.visible, tokens)), "top": numbers.reshape(top["top_token"].shape).tolist()}
+        data |= {"tokens": list(map(visible, tokens)), "top": numbers.reshape(top["top_token"].shape).tolist()}
         data["percent"] = (100 * top["top_probability"].values).round().astype(int).tolist()
     return data
 
@@ -106,9 +107,8 @@ def _pieces(run: xr.Dataset, effects: xr.Dataset | None) -> list[Any]:
     if effects is not None:
         columns = (effects[name].values for name in ("prompt", "span_start", "span_end", "effect"))
         for id, starts, ends, values in zip(*columns, strict=True):
-            spans[id] = sorted(
-                own for own in zip(starts, ends, effects["span"].values, values, strict=True) if own[0] >= 0
-            )
+            of_prompt = zip(starts, ends, effects["span"].values, values, strict=True)
+            spans[id] = sorted((start, *rest) for start, *rest in of_prompt if start >= 0)
     pieces = []
     for id, text, cut in zip(run["prompt"].values, run["text"].values, _question_starts(run), strict=True):
         pieces.append([_marked(text, *bounds, spans.get(id, [])) for bounds in ((0, cut), (cut, len(text)))])
@@ -118,7 +118,9 @@ def _pieces(run: xr.Dataset, effects: xr.Dataset | None) -> list[Any]:
 def _marked(text: str, first: int, last: int, spans: list[Any]) -> list[Any]:
     pieces: list[Any] = []
     for start, end, name, effect in spans:
-        if (start := max(start, first)) < (end := min(end, last)):
+        start = max(start, first)
+        end = min(end, last)
+        if start < end:
             pieces += [[text[first:start]], [text[start:end], name, _numbers(effect)]]
             first = end
     return [piece for piece in (*pieces, [text[first:last]]) if piece[0]]

@@ -13,8 +13,9 @@ from ..errors import TrajectoryError, check_choice
 from ..results.schema import Array
 from ..results.selection import require
 from . import style
+from .labels import label, model_name
 from .series import Look, Pen, overlaid, side_by_side
-from .style import band, bounds, finish, label, line
+from .style import Panels, band, bounds, finish, line
 
 Geometries = xr.Dataset | Iterable[xr.Dataset]
 MapKind = Literal["magnitude", "cosine", "mean", "token_mean", "token_variance"]
@@ -25,8 +26,11 @@ MAPS: dict[MapKind, str] = {
     "token_mean": "Mean change per layer (logits)",
     "token_variance": "Variance of change per layer",
 }
-BASELINES = {"kl": "KL of adjacent layers (nats)", "hidden_cosine": "Cosine of adjacent states"}
-BASELINES["logit_cosine"] = "Cosine of adjacent logits"
+BASELINES = {
+    "kl": "KL of adjacent layers (nats)",
+    "hidden_cosine": "Cosine of adjacent states",
+    "logit_cosine": "Cosine of adjacent logits",
+}
 
 
 def _groups(geometry: xr.Dataset) -> list[xr.Dataset]:
@@ -43,14 +47,16 @@ def _curves(geometries: Geometries, ax: Axes, look: Look) -> tuple[list[tuple[Ar
     curves = []
     for index, part in enumerate(parts):
         name = part["group"].item()
-        words = [style.model_name(part)] * has_models + [label(name)] * (not has_models or name != "all")
+        words = [model_name(part)] if has_models else []
+        if not has_models or name != "all":
+            words.append(label(name))
         x = part["layer"].values / (part.attrs["n_layers"] - 1) if is_relative else part["layer"].values
         curves.append((x, part, pen(", ".join(words), index, name)))
     return curves, "Relative depth" if is_relative else "Layer"
 
 
 @side_by_side
-def span_map(geometry: xr.Dataset, kind: MapKind = "cosine", *, ax: Any = None) -> Any:
+def span_map(geometry: xr.Dataset, kind: MapKind = "cosine", *, ax: Panels = None) -> Any:
     """A layer × layer map for each group, on one scale. Two fields give rows and columns.
 
     `kind` is ``"cosine"``, ``"magnitude"`` or ``"mean"``; for the result of `token_span_map` it is
@@ -68,14 +74,15 @@ def span_map(geometry: xr.Dataset, kind: MapKind = "cosine", *, ax: Any = None) 
     columns = None
     fields = geometry.attrs["by"]
     if len(fields) == 2 and len(parts) > 1 and all(field in geometry.coords for field in fields):
-        row, column = (np.unique(geometry[field].values.astype(str), return_inverse=True)[1] for field in fields)
-        row, column = (row, column) if row.max() <= column.max() else (column, row)
+        codes = [np.unique(geometry[field].values.astype(str), return_inverse=True)[1] for field in fields]
+        row, column = sorted(codes, key=np.max)  # the field with more values runs across
         columns = int(column.max()) + 1
         places = (row * columns + column).tolist()
     drawn, axs, columns = style.panels(ax, max(places) + 1, (2.0, 2.2) if len(parts) > 4 else (2.6, 2.6), columns)
     scale = style.scale_of(values)
     if kind == "mean":
-        low, high = (reduce.reduce(values, axis=(1, 2), keepdims=True) for reduce in (np.fmin, np.fmax))
+        low = np.fmin.reduce(values, axis=(1, 2), keepdims=True)
+        high = np.fmax.reduce(values, axis=(1, 2), keepdims=True)
         values = (values - low) / np.where(high > low, high - low, 1)
         scale = {"vmin": 0, "vmax": 1}
     elif kind in ("cosine", "token_mean"):
@@ -85,7 +92,10 @@ def span_map(geometry: xr.Dataset, kind: MapKind = "cosine", *, ax: Any = None) 
     for place, part, matrix in zip(places, parts, values, strict=True):
         panel = axs[place]
         image = panel.imshow(matrix, interpolation="nearest", **scale)
-        panel.set(xlabel="End layer" * (place + columns not in places), ylabel="Start layer" * (place % columns == 0))
+        if place + columns not in places:
+            panel.set_xlabel("End layer")
+        if place % columns == 0:
+            panel.set_ylabel("Start layer")
         panel.set_title("\n".join(map(label, str(part["group"].item()).split(" / "))))
         for axis in (panel.xaxis, panel.yaxis):
             axis.set_major_locator(MaxNLocator(4, integer=True))
@@ -112,7 +122,8 @@ def coherence(
     """
     if held_out and corrected:
         raise TrajectoryError("Choose either held_out=True or corrected=True.")
-    variable = "corrected_coherence" if corrected else "held_out_coherence" if held_out else "coherence"
+    uncorrected = "held_out_coherence" if held_out else "coherence"
+    variable = "corrected_coherence" if corrected else uncorrected
     ax = style.axes(ax)
     curves, x_label = _curves(geometry, ax, look)
     for x, part, series in curves:
@@ -121,7 +132,7 @@ def coherence(
 
 
 @overlaid
-def baselines(geometry: xr.Dataset, *, ax: Any = None, **look: Unpack[Look]) -> Any:
+def baselines(geometry: xr.Dataset, *, ax: Panels = None, **look: Unpack[Look]) -> Any:
     """Coherence beside the scalar baselines, a panel for each.
 
     Example:
@@ -130,14 +141,14 @@ def baselines(geometry: xr.Dataset, *, ax: Any = None, **look: Unpack[Look]) -> 
     names = [name for name in BASELINES if name in current(geometry, kind="geometry")]
     first = "corrected_coherence" if "corrected_coherence" in geometry else "coherence"
     drawn, axs, columns = style.panels(ax, 1 + len(names), (3.1, 2.3))
-    for x, part, series in _curves(geometry, axs[0], look)[0]:
+    curves, _ = _curves(geometry, axs[0], look)
+    for x, part, series in curves:
         band(axs[0], x, bounds(part, first), **series)
         for panel, baseline in zip(axs[1:], names, strict=True):
             panel.plot(x, part[baseline], **series)
-    for i, (panel, name) in enumerate(
-        zip(axs, [label(first).capitalize(), *map(BASELINES.__getitem__, names)], strict=True)
-    ):
-        finish(panel, name, legend=i == columns - 1)
+    y_labels = [label(first).capitalize(), *(BASELINES[name] for name in names)]
+    for place, panel in enumerate(axs):
+        finish(panel, y_labels[place], legend=place == columns - 1)
     return drawn
 
 
@@ -229,7 +240,7 @@ def layer_gap(result: xr.Dataset, *, ax: Axes | None = None, **look: Unpack[Look
 
 
 @side_by_side
-def similarity_by_layer(result: xr.Dataset, *, ax: Any = None) -> Any:
+def similarity_by_layer(result: xr.Dataset, *, ax: Panels = None) -> Any:
     """Similarity within and between groups by layer, with a panel for each metric that has layers.
 
     Example:
@@ -242,7 +253,8 @@ def similarity_by_layer(result: xr.Dataset, *, ax: Any = None) -> Any:
         for name, color in (("within", style.BLUE), ("between", style.ORANGE)):
             band(panel, result["layer"], bounds(result.sel(metric=metric), f"{name}_by_layer"), label=name, color=color)
         panel.ticklabel_format(axis="y", useOffset=False)
-        finish(panel, "" if place % columns else "Similarity", legend=place == columns - 1).set_title(label(metric))
+        finish(panel, "" if place % columns else "Similarity", legend=place == columns - 1)
+        panel.set_title(label(metric))
     return drawn
 
 

@@ -13,8 +13,9 @@ from ..analysis.statistics import mean_interval
 from ..errors import check_choice
 from ..results.selection import require
 from . import style
+from .labels import in_margin_units, label, literal
 from .series import Look, Pen, overlaid, side_by_side
-from .style import band, bounds, finish, in_margin_units, label, line, literal
+from .style import band, bounds, finish, line
 
 
 @overlaid
@@ -38,7 +39,9 @@ def skip_sweep(sweep: xr.Dataset, *, ax: Axes | None = None, **look: Unpack[Look
         ax.errorbar(x, estimate[0], style.whiskers(estimate), markersize=4, linewidth=1, **series)
     # Each kind has half of the height, so that a window of both kinds shows both.
     for name, color, bottom in (("fragile", style.RED, 0.5), ("critical", style.GREEN, 0)):
-        for start in starts[sweep[name].values] if name in sweep and is_first else ():
+        if name not in sweep or not is_first:
+            continue
+        for start in starts[sweep[name].values]:
             ax.axvspan(
                 start - 0.45, start + 0.45, bottom, bottom + 0.5, color=color, alpha=0.18, linewidth=0, label=name
             )
@@ -60,7 +63,8 @@ def substitution(result: xr.Dataset, *, ax: Axes | None = None) -> Axes:
     for i, (name, marker) in enumerate((("same_answer", "o"), ("other_answer", "x"), ("control", "^"))):
         if (inside := result["pair"].values == name).any():
             text = f"{label(name)} (r = {result['correlation'].sel(pairs=name).item():.2f})"
-            x, y = (result[shift].values[inside] for shift in ("replay_shift", "live_shift"))
+            x = result["replay_shift"].values[inside]
+            y = result["live_shift"].values[inside]
             ax.scatter(
                 x,
                 y,
@@ -91,10 +95,9 @@ def replay(result: xr.Dataset, *, ax: Axes | None = None, **look: Unpack[Look]) 
     pen = Pen.on(ax, 2, **look)
     ax.plot(result["layer"], result["margin"], **pen("recorded"))
     ax.plot(result["layer"], result["replayed_margin"], **pen("replayed", 1, linestyle="--"))
-    ax.set_title(
-        f"{'Removing' if result.attrs['pairing'] == 'removal' else 'Substituting'} {label(result.attrs['component'])}"
-        f" ({result.attrs.get('method', 'step')} terms)"
-    )
+    action = "Removing" if result.attrs["pairing"] == "removal" else "Substituting"
+    method = result.attrs.get("method", "step")
+    ax.set_title(f"{action} {label(result.attrs['component'])} ({method} terms)")
     return finish(ax, in_margin_units("Mean margin", result), zero=True)
 
 
@@ -160,7 +163,7 @@ def heads(run: xr.Dataset, *, span: str | None = None, ax: Axes | None = None) -
     layers, unsure = np.nonzero((low <= 0) & (high >= 0) & (np.abs(values) > 0.02 * image.get_clim()[1]))
     ax.scatter(unsure, layers, 5, style.BLACK, linewidths=0)
     ax.set(
-        xlabel="Head" + "  (· interval holds 0)" * bool(len(unsure)),
+        xlabel="Head  (· interval holds 0)" if len(unsure) else "Head",
         ylabel="Layer",
         title="" if span is None else f"From the span {literal(span)}",
     )

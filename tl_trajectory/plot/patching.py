@@ -1,5 +1,6 @@
 """Figures of `patch_sweep`."""
 
+import math
 from typing import Literal, get_args
 
 import numpy as np
@@ -11,8 +12,9 @@ from ..analysis.catalog import current
 from ..analysis.patching import map_dims
 from ..errors import TrajectoryError, check_choice, check_count
 from . import style
+from .labels import in_margin_units, label, literal
 from .series import side_by_side
-from .style import bounds, finish, in_margin_units, label, literal
+from .style import bounds, finish
 
 Value = Literal["recovery", "mean_shift"]
 
@@ -74,14 +76,17 @@ def patch_map(sweep: xr.Dataset, value: Value | None = None, *, ax: Axes | None 
     rows, columns = np.nonzero((low <= 0) & (high >= 0) & (np.abs(estimate) > 0.02 * scale["vmax"]))
     ax.scatter(columns, rows, 5, style.BLACK, linewidths=0)
     width, height = style.inches(ax)
-    step = -(-n_rows // min(16, max(2, int(4 * height))))
+    most_rows = min(16, max(2, int(4 * height)))
+    step = math.ceil(n_rows / most_rows)
     ax.set_yticks(range(0, n_rows, step), _layer_labels(sweep)[::step])
     ax.set(ylabel="Layer", title=_title(sweep), xticks=[])
     if len(dims) > 1:
-        step = -(-n_columns // max(2, int((width - 1.2) / (0.2 if dims[1] == "head" else 0.12))))
+        label_width = 0.2 if dims[1] == "head" else 0.12
+        most_columns = max(2, int((width - 1.2) / label_width))
+        step = math.ceil(n_columns / most_columns)
         labels = _column_labels(sweep, dims[1])
         ax.set_xticks(range(0, n_columns, step), labels[::step], rotation=0 if dims[1] == "head" else 90)
-        notes = ["* varies"] if dims[1] == "position" and any("* " in own for own in labels) else []
+        notes = ["* varies"] if dims[1] == "position" and any("* " in text for text in labels) else []
         notes += ["· interval holds 0"] if len(rows) else []
         ax.set_xlabel(dims[1].capitalize() + (f"\n{';  '.join(notes)}" if notes else ""))
     style.colorbar(image, ax, [ax], _scale_label(sweep, name))

@@ -1,5 +1,7 @@
 """Figures of runs whose rows are the positions, or the reasoning steps, of their parents."""
 
+import math
+
 import numpy as np
 import xarray as xr
 from matplotlib.axes import Axes
@@ -9,8 +11,8 @@ from ..analysis.steps import whole_chains
 from ..errors import TrajectoryError, check_choice
 from ..results.selection import require, require_one_setup
 from . import style
+from .labels import in_margin_units, literal, visible
 from .series import side_by_side
-from .style import in_margin_units, literal
 from .text import ink
 
 MOST_TOKENS = 40
@@ -33,7 +35,7 @@ def _one_parent(run: xr.Dataset, parent: str | None) -> xr.Dataset:
 
 
 def _visible(token: str) -> str:
-    return literal(style.visible(token), 10)
+    return literal(visible(token), 10)
 
 
 @side_by_side
@@ -58,9 +60,8 @@ def token_grid(run: xr.Dataset, parent: str | None = None, *, ax: Axes | None = 
     n_layers, n_tokens = top.shape
     ax = style.axes(ax, (2.0 + 0.68 * n_tokens, 1.5 + 0.2 * n_layers))
     width, height = style.inches(ax)
-    size = style.fitting(
-        (width - 1.3) / n_tokens, (height - 1.0) / n_layers, max(len(_visible(own)) for own in top.flat)
-    )
+    longest = max(len(_visible(token)) for token in top.flat)
+    size = style.fitting((width - 1.3) / n_tokens, (height - 1.0) / n_layers, longest)
     image = ax.imshow(probability, aspect="auto", origin="lower", interpolation="nearest", cmap="Blues", vmin=0, vmax=1)
     for (layer, column), token in np.ndenumerate(top):
         color = ink(image.to_rgba(probability[layer, column]))
@@ -90,7 +91,8 @@ def steps(run: xr.Dataset, parent: str | None = None, *, ax: Axes | None = None)
         most = 36 if style.inches(ax)[0] > style.NARROW else 12
         pairs = zip(run["step"].values, run["sentence"].values, strict=True)
         labels = [f"{literal(sentence, most) or '(no reasoning)'}  {step}" for step, sentence in pairs]
-        names = ("Sentences read", in_margin_units("Margin", run), literal(run["parent"].values[0]))
+        texts = {"ylabel": "Sentences read", "title": literal(run["parent"].values[0])}
+        quantity = "Margin"
     else:
         chains = whole_chains(run)
         if not chains:
@@ -98,12 +100,13 @@ def steps(run: xr.Dataset, parent: str | None = None, *, ax: Axes | None = None)
         nearest = [rows[np.round(SHARES * (len(rows) - 1)).astype(int)] for rows in chains]
         margin = run["margin"].values[nearest].mean(0)
         labels = [f"{share:.0%}" for share in SHARES]
-        names = ("Share of the chain read", in_margin_units("Mean margin", run), f"{len(chains)} chains")
+        texts = {"ylabel": "Share of the chain read", "title": f"{len(chains)} chains"}
+        quantity = "Mean margin"
     ax = style.axes(ax, (4.8 + 0.06 * max(map(len, labels)), 1.6 + 0.19 * min(len(labels), 40)))
     image = ax.imshow(margin, aspect="auto", interpolation="nearest", **style.about_zero(margin))
-    stride = -(-len(labels) // 40)
+    stride = math.ceil(len(labels) / 40)
     ax.set_yticks(range(0, len(labels), stride), labels[::stride], fontsize="small")
     ax.xaxis.set_major_locator(MaxNLocator("auto", integer=True))
-    ax.set(xlabel="Layer", ylabel=names[0], title=names[2])
-    style.colorbar(image, ax, [ax], names[1])
+    ax.set(xlabel="Layer", **texts)
+    style.colorbar(image, ax, [ax], in_margin_units(quantity, run))
     return ax

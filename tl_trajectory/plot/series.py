@@ -15,6 +15,7 @@ from matplotlib.typing import ColorType
 from ..errors import TrajectoryError, listing
 from ..results.selection import conditions_of
 from . import style
+from .labels import literal
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -44,13 +45,17 @@ class Pen:
             raise TypeError(f"This figure takes no argument {listing(sorted(unknown))}.")
         return cls(n_series, max(len(ax.get_legend_handles_labels()[0]), len(ax.collections)), **look)
 
-    def __call__(self, text: str | None, index: int = 0, name: object = None, **own: Any) -> dict[str, Any]:
+    def __call__(self, text: str | None, index: int = 0, name: object = None, **overrides: Any) -> dict[str, Any]:
         """The keywords of one series. A `name` that has a colour of its own, as a regime's does, gets that."""
         if self.label is not None:
-            text = style.literal(self.label) + (f", {text}" if self.n_series > 1 and text else "")
+            text = literal(self.label) + (f", {text}" if self.n_series > 1 and text else "")
         if self.color is not None:
-            return {"label": text, "color": self.color, "linestyle": style.DASHES[index % len(style.DASHES)]} | own
-        return {"label": text, **style.line(None if self.n_earlier else name, self.n_earlier + index)} | own
+            return {
+                "label": text,
+                "color": self.color,
+                "linestyle": style.DASHES[index % len(style.DASHES)],
+            } | overrides
+        return {"label": text, **style.line(None if self.n_earlier else name, self.n_earlier + index)} | overrides
 
 
 def condition_colors(names: list[Any]) -> list[ColorType]:
@@ -107,7 +112,7 @@ def side_by_side(plot: Callable[Concatenate[T, P], R]) -> Callable[Concatenate[T
         drawn, panels, _ = style.panels(ax, len(conditions), (4.2, 3.2))
         for panel, (name, result) in zip(panels, conditions.items(), strict=True):
             draw(result, *args, ax=panel, **kwargs)
-            panel.set_title(style.literal(name), pad=18 if panel.child_axes else None)
+            panel.set_title(literal(name), pad=18 if panel.child_axes else None)
         _share_scales([inner for panel in panels for inner in (panel, *panel.child_axes) if inner.has_data()])
         return drawn
 

@@ -1,8 +1,7 @@
-"""The look of every figure, and how users' text gets into one unharmed."""
+"""The look of every figure: colours, axes, panels and legends."""
 
 import functools
 import math
-import unicodedata
 from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec, TypeVar, cast
 
@@ -10,49 +9,41 @@ import matplotlib as mpl
 import matplotlib.pyplot as plt
 import numpy as np
 import xarray as xr
-from matplotlib import font_manager
 from matplotlib.axes import Axes
+from matplotlib.cm import ScalarMappable
 from matplotlib.ticker import MaxNLocator
 from matplotlib.transforms import offset_copy
+from numpy.typing import ArrayLike
 
-from ..analysis.groups import Groups
-from ..analysis.margins import margin_unit
 from ..errors import TrajectoryError
-from ..results.schema import Array, Result
+from ..results.schema import Array
 from ..results.selection import require
+from .labels import fonts
 
 # Okabe and Ito's colours, which stay apart under colour blindness.
-BLUE, RED, SKY, ORANGE, GREEN, PINK, BLACK, GREY = (
-    "#0072B2 #D55E00 #56B4E9 #E69F00 #009E73 #CC79A7 #222222 #888888".split()
-)
+BLUE = "#0072B2"
+RED = "#D55E00"
+SKY = "#56B4E9"
+ORANGE = "#E69F00"
+GREEN = "#009E73"
+PINK = "#CC79A7"
+BLACK = "#222222"
+GREY = "#888888"
 CYCLE = (BLUE, ORANGE, GREEN, RED, SKY, PINK, BLACK)
 NAMED = {
     **{"stable_correct": BLUE, "stable_wrong": RED, "unstable_correct": SKY, "unstable_wrong": ORANGE},
     **{"stable": GREEN, "unstable": PINK, "shuffled": GREY},
     **{"attention": BLUE, "cross_attention": GREEN, "mlp": ORANGE, "switch": GREY, "edit": PINK, "lens": SKY},
 }
-WORDS = {"mlp": "MLP", "mlp_rescale": "MLP rescale", "kl": "KL", "kl_to_last": "KL to last"}
-LAST_LATIN_MARK = "\u036f"
-FALLBACK_FONTS = (
-    "Noto Sans CJK JP,Noto Sans Devanagari,Noto Sans Arabic,Noto Sans Thai,Arial Unicode MS,Hiragino Sans,"
-    "Apple SD Gothic Neo,Yu Gothic,Malgun Gothic,Microsoft YaHei,Nirmala UI"
-).split(",")
 DASHES = ("-", "--", ":", "-.")
 DEFAULTS = {"font.size": 9, "axes.titlesize": "medium", "legend.frameon": False, "legend.fontsize": "small"}
 DEFAULTS |= {"axes.spines.top": False, "axes.spines.right": False}
 NARROW = 4.5  # inches, below which a legend no longer fits beside its axes
 
+# What a figure of several panels draws on: one axes, which is divided, or one for each panel.
+Panels = Axes | Sequence[Axes] | Array | None
 P = ParamSpec("P")
 R = TypeVar("R")
-
-
-@functools.cache
-def _fonts() -> tuple[list[str], frozenset[int]]:
-    """The installed fonts to use, and the characters that they cover."""
-    installed = {font.name for font in font_manager.fontManager.ttflist}
-    names = ["DejaVu Sans", *(name for name in FALLBACK_FONTS if name in installed)]
-    paths = (font_manager.findfont(font_manager.FontProperties(family=[name])) for name in names)
-    return names, frozenset(code for path in paths for code in font_manager.get_font(path).get_charmap())
 
 
 def _is_users(setting: Any) -> bool:
@@ -65,7 +56,8 @@ def styled(plot: Callable[P, R]) -> Callable[P, R]:
     @functools.wraps(plot)
     def draw(*args: P.args, **kwargs: P.kwargs) -> R:
         settings: Any = {name: value for name, value in DEFAULTS.items() if not _is_users(name)}
-        settings["font.family"] = list(dict.fromkeys([*mpl.rcParams["font.family"], *_fonts()[0]]))
+        fallbacks, _ = fonts()
+        settings["font.family"] = list(dict.fromkeys([*mpl.rcParams["font.family"], *fallbacks]))
         settings |= {"text.usetex": False, "text.parse_math": True}  # a prompt's text must never be run as TeX
         # Not `rc_context`: it would also undo a notebook's switch to showing figures, which the first one makes.
         before: Any = {name: mpl.rcParams[name] for name in settings}
@@ -76,51 +68,6 @@ def styled(plot: Callable[P, R]) -> Callable[P, R]:
             mpl.rcParams.update(before)
 
     return draw
-
-
-def drawable(text: object) -> str:
-    """Text with an escape for each character that is invisible or that no font has."""
-    covered = _fonts()[1]
-    shown = ""
-    for character in str(text):
-        # A mark needs a font that has its base too, which fails for word pieces such as "##" and a Thai vowel.
-        is_mark = unicodedata.category(character).startswith("M") and character > LAST_LATIN_MARK
-        is_stranded = is_mark and shown[-1:].isascii()
-        can_draw = character.isprintable() and ord(character) in covered and not is_stranded
-        shown += character if can_draw else ascii(character)[1:-1]
-    return shown
-
-
-def literal(text: object, most: int = 48) -> str:
-    """A user's text as a label: never mathematics, and never hidden from a legend."""
-    shown = drawable(text)
-    shown = (shown if len(shown) <= most else shown[: most - 1] + "…").replace("$", r"\$")
-    return " " + shown if shown.startswith("_") else shown
-
-
-def label(name: object) -> str:
-    """The name of a group, a component or a metric, for a reader."""
-    return literal(WORDS.get(str(name), str(name).replace("_", " ")))
-
-
-def in_margin_units(quantity: str, result: Result) -> str:
-    """The label of an axis that shows margins, or changes of them."""
-    return f"{quantity} ({margin_unit(result)})"
-
-
-def group_titles(groups: Groups) -> list[str]:
-    """Each group's name and size. A number or a truth value says little without its field."""
-    titles = []
-    for name, size in zip(groups.names, groups.sizes, strict=True):
-        field = "" if isinstance(name, str) else f"{label(next(iter(groups.fields)))}: "
-        titles.append(f"{field}{label(name)} ({size})")
-    return titles
-
-
-def visible(token: str) -> str:
-    """A token in which blanks can be seen."""
-    shown = token.replace(" ", "·").replace("\n", "↵")
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in shown) or "∅"
 
 
 def line(name: object, index: int) -> dict[str, Any]:
@@ -175,9 +122,12 @@ def panels(ax: Any, n: int, size: tuple[float, float], columns: int | None = Non
         if len(ax.child_axes) == n:  # it was divided for an earlier condition
             return ax, cast("list[Axes]", ax.child_axes), columns
         ax.set_axis_off()
-        cells = (divmod(i, columns) for i in range(n))
-        boxes = (((c + 0.15) / columns, (rows - r - 0.85) / rows, 0.8 / columns, 0.7 / rows) for r, c in cells)
-        return ax, [ax.inset_axes(box) for box in boxes], columns
+        insets = []
+        for place in range(n):
+            row, column = divmod(place, columns)
+            corner = ((column + 0.15) / columns, (rows - row - 0.85) / rows)
+            insets.append(ax.inset_axes((*corner, 0.8 / columns, 0.7 / rows)))
+        return ax, insets, columns
     if ax is None:
         ax = plt.subplots(rows, columns, figsize=(width, size[1] * rows + 0.3), layout="constrained")[1]
         for spare in np.ravel(ax)[n:]:
@@ -214,7 +164,7 @@ def _add_legend(ax: Any) -> None:
         ax.legend(loc="upper center", bbox_to_anchor=(0.45, 0), bbox_transform=below, ncols=columns, **compact)
 
 
-def band(ax: Axes, x: Any, estimate: Sequence[Array] | Array, **style: Any) -> None:
+def band(ax: Axes, x: ArrayLike, estimate: Sequence[Array] | Array, **style: Any) -> None:
     """A line and its interval, from (value, low, high)."""
     ax.plot(x, estimate[0], **style)
     ax.fill_between(x, estimate[1], estimate[2], color=style["color"], alpha=0.18, linewidth=0)
@@ -243,27 +193,23 @@ def one_prompt(result: xr.Dataset, prompt: str | None, *names: str, kind: str = 
     return result.sel(prompt=[prompt])
 
 
-def model_name(result: xr.Dataset) -> str:
-    """A result's model, without its organisation or folder."""
-    return literal(str(result.attrs["model"]).rstrip("/").rsplit("/", 1)[-1])
-
-
-def colorbar(image: Any, drawn: Any, axs: Sequence[Axes], name: str, integer: bool = False) -> None:
+def colorbar(image: ScalarMappable, drawn: Any, axs: Sequence[Axes], name: str, integer: bool = False) -> None:
     """One colour scale for all panels."""
     beside = [drawn] if isinstance(drawn, Axes) else list(np.ravel(drawn))
     ticks = MaxNLocator(6, integer=True) if integer else None
-    axs[0].figure.colorbar(image, ax=beside, label=name, ticks=ticks, shrink=0.9, aspect=28).outline.set_visible(False)
+    bar = axs[0].figure.colorbar(image, ax=beside, label=name, ticks=ticks, shrink=0.9, aspect=28)
+    bar.outline.set_visible(False)
 
 
-def about_zero(values: Any) -> dict[str, Any]:
+def about_zero(values: ArrayLike) -> dict[str, Any]:
     """A colour scale that is white at 0, blue above it and red below."""
-    extent = float(np.abs(np.nan_to_num(values)).max()) or 1.0
+    extent = float(np.abs(np.nan_to_num(np.asarray(values))).max()) or 1.0
     return {"cmap": "RdBu", "vmin": -extent, "vmax": extent}
 
 
-def scale_of(values: Any) -> dict[str, Any]:
+def scale_of(values: Array) -> dict[str, Any]:
     """The user's colour map over the values' range, or a diverging one if any is negative."""
-    defined = np.asarray(values)[~np.isnan(values)]
+    defined = values[~np.isnan(values)]
     if not defined.size or defined.min() < 0:
         return about_zero(values)
     return {"vmin": defined.min(), "vmax": defined.max()}

@@ -1,5 +1,6 @@
 """Figures that are made of tokens and text."""
 
+import math
 import re
 import unicodedata
 from itertools import groupby
@@ -12,8 +13,8 @@ from matplotlib.axes import Axes
 
 from ..errors import check_choice
 from . import style
+from .labels import drawable, in_margin_units, literal, visible
 from .series import side_by_side
-from .style import drawable, literal
 
 COLUMNS = 72
 
@@ -59,18 +60,11 @@ def top_tokens(
     size = style.fitting(cell, (height - 0.7) / len(tokens), most)
     image = ax.imshow(values, aspect="auto", origin="lower", interpolation="nearest", **scale)
     for (row, column), token in np.ndenumerate(tokens):
-        text = literal(style.visible(token), most)
-        ax.text(
-            column,
-            row,
-            text,
-            ha="center",
-            va="center",
-            fontsize=size,
-            color=ink(image.to_rgba(np.nan_to_num(values[row, column]))),
-        )
+        text = literal(visible(token), most)
+        shade = image.to_rgba(np.nan_to_num(values[row, column]))
+        ax.text(column, row, text, ha="center", va="center", fontsize=size, color=ink(shade))
     ax.set_xticks(range(tokens.shape[1]), [str(rank + 1) for rank in range(tokens.shape[1])])
-    stride = -(-len(tokens) // max(2, int(5 * height)))
+    stride = math.ceil(len(tokens) / max(2, int(5 * height)))
     ax.set_yticks(range(0, len(tokens), stride), [str(layer) for layer in part["layer"].values[::stride]])
     ax.set(xlabel="Rank", ylabel="Layer", title=literal(title, int(11 * width)))
     style.colorbar(image, ax, [ax], name)
@@ -89,7 +83,8 @@ def _wrapped(text: str, columns: int) -> list[list[tuple[int, str]]]:
 
 
 def _width(cells: list[tuple[int, str]]) -> int:
-    return sum(2 if unicodedata.east_asian_width(c) in "WF" else 1 for _, shown in cells for c in shown)
+    text = "".join(shown for _, shown in cells)
+    return sum(2 if unicodedata.east_asian_width(character) in "WF" else 1 for character in text)
 
 
 @side_by_side
@@ -128,5 +123,5 @@ def span_text(result: xr.Dataset, prompt: str | None = None, *, ax: Axes | None 
         title=f"Answer: {literal(part['answer'].item() or 'unknown')}",
     )
     ax.set_axis_off()
-    style.colorbar(colors, ax, [ax], style.in_margin_units("Effect", result))
+    style.colorbar(colors, ax, [ax], in_margin_units("Effect", result))
     return ax

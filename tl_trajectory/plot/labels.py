@@ -1,0 +1,79 @@
+"""The text of figures, and how users' text gets into one unharmed."""
+
+import functools
+import unicodedata
+
+import xarray as xr
+from matplotlib import font_manager
+
+from ..analysis.groups import Groups
+from ..analysis.margins import margin_unit
+from ..results.schema import Result
+
+WORDS = {"mlp": "MLP", "mlp_rescale": "MLP rescale", "kl": "KL", "kl_to_last": "KL to last"}
+LAST_LATIN_MARK = "\u036f"
+FALLBACK_FONTS = (
+    "Noto Sans CJK JP,Noto Sans Devanagari,Noto Sans Arabic,Noto Sans Thai,Arial Unicode MS,Hiragino Sans,"
+    "Apple SD Gothic Neo,Yu Gothic,Malgun Gothic,Microsoft YaHei,Nirmala UI"
+).split(",")
+
+
+@functools.cache
+def fonts() -> tuple[list[str], frozenset[int]]:
+    """The installed fonts to use, and the characters that they cover."""
+    installed = {font.name for font in font_manager.fontManager.ttflist}
+    names = ["DejaVu Sans", *(name for name in FALLBACK_FONTS if name in installed)]
+    paths = (font_manager.findfont(font_manager.FontProperties(family=[name])) for name in names)
+    return names, frozenset(code for path in paths for code in font_manager.get_font(path).get_charmap())
+
+
+def drawable(text: object) -> str:
+    """Text with an escape for each character that is invisible or that no font has."""
+    _, covered = fonts()
+    shown = ""
+    for character in str(text):
+        # A mark needs a font that has its base too, which fails for word pieces such as "##" and a Thai vowel.
+        is_mark = unicodedata.category(character).startswith("M") and character > LAST_LATIN_MARK
+        is_stranded = is_mark and shown[-1:].isascii()
+        can_draw = character.isprintable() and ord(character) in covered and not is_stranded
+        shown += character if can_draw else ascii(character)[1:-1]
+    return shown
+
+
+def literal(text: object, most: int = 48) -> str:
+    """A user's text as a label: never mathematics, and never hidden from a legend."""
+    shown = drawable(text)
+    if len(shown) > most:
+        shown = shown[: most - 1] + "…"
+    shown = shown.replace("$", r"\$")
+    return " " + shown if shown.startswith("_") else shown
+
+
+def label(name: object) -> str:
+    """The name of a group, a component or a metric, for a reader."""
+    return literal(WORDS.get(str(name), str(name).replace("_", " ")))
+
+
+def in_margin_units(quantity: str, result: Result) -> str:
+    """The label of an axis that shows margins, or changes of them."""
+    return f"{quantity} ({margin_unit(result)})"
+
+
+def group_titles(groups: Groups) -> list[str]:
+    """Each group's name and size. A number or a truth value says little without its field."""
+    titles = []
+    for name, size in zip(groups.names, groups.sizes, strict=True):
+        field = "" if isinstance(name, str) else f"{label(next(iter(groups.fields)))}: "
+        titles.append(f"{field}{label(name)} ({size})")
+    return titles
+
+
+def visible(token: str) -> str:
+    """A token in which blanks can be seen."""
+    shown = token.replace(" ", "·").replace("\n", "↵")
+    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in shown) or "∅"
+
+
+def model_name(result: xr.Dataset) -> str:
+    """A result's model, without its organisation or folder."""
+    return literal(str(result.attrs["model"]).rstrip("/").rsplit("/", 1)[-1])
