@@ -8,7 +8,7 @@ from torch import Tensor
 from ..errors import TrajectoryError
 from ..models.examining import wiring_of
 from ..models.loading import Model
-from ..models.network import Network, taking_turns
+from ..models.network import Network, Stack, taking_turns
 from ..models.origins import plain_tokenizer
 from ..models.tokenization import Tokenization, TokenOptions, with_chat
 from ..models.tokens import Encoder
@@ -38,7 +38,7 @@ class Edit:
         *,
         tokens: Tensor | None = None,
         attention_mask: Tensor | None = None,
-        stack: str | None = None,
+        stack: Stack | None = None,
         **tokenization: Unpack[TokenOptions],
     ) -> list[tuple[str, Callable[..., Any]]]:
         """This edit as ``(hook name, function)`` pairs for ``model.run_with_hooks``.

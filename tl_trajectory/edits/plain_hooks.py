@@ -101,7 +101,7 @@ def _taps_for_batch(
         later = _taps_for_any_batch(edit, plan, reach, scene)
         return [_either((len(rows), width), first, second) for first, second in zip(taps, later, strict=True)]
 
-    def check_shape(stream: Tensor, hook: Any) -> None:
+    def check_shape(stream: Tensor, hook: object) -> None:
         if len(stream) != len(rows) or (stream.shape[1] != width and not net.single_step):
             raise TrajectoryError(
                 f"These hooks were made for a batch of shape {(len(rows), width)}, "
@@ -112,7 +112,7 @@ def _taps_for_batch(
 
 
 def _either(shape: tuple[int, int], on_the_batch: Tap, on_later_steps: Tap) -> Tap:
-    def apply(activation: Tensor, hook: Any) -> Tensor | None:
+    def apply(activation: Tensor, hook: object) -> Tensor | None:
         tap = on_the_batch if activation.shape[:2] == shape else on_later_steps
         return tap.function(activation, hook)
 
@@ -128,7 +128,7 @@ def _taps_for_any_batch(edit: str, plan: Plan, reach: Reach, scene: Scene) -> li
     any_prompt = Encoded(Prompt("any", id=""), np.zeros(1, np.int32), 0, {})
     (effects,) = plan.effects([any_prompt], Runner(net, scene.wiring, most=1))
 
-    def apply(patch: Patch, site: Site, activation: Tensor, hook: Any) -> Tensor | None:
+    def apply(patch: Patch, site: Site, activation: Tensor, hook: object) -> Tensor | None:
         n_rows, width = by_position(activation, site).shape[:2]
         column = 0 if net.single_step and not reach.generates else width - 1
         positions = range(width) if reach.position == "all" else [column]

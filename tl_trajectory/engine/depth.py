@@ -32,7 +32,7 @@ def birth_taps(wiring: Wiring, batch: Batch, trunk: Kept) -> list[Tap]:
         n_older = int((batch.starts < start).sum())
         origins = OnDevice(batch.origins[batch.starts == start])
 
-        def add_rows(stream: Tensor, hook: Any) -> Tensor:
+        def add_rows(stream: Tensor, hook: object) -> Tensor:
             kept = trunk.outputs[start - 1]
             newborn = kept[origins.like(kept)[0], : stream.shape[1]]
             return torch.cat([stream[:n_older].to(newborn.device), newborn]) if n_older else newborn

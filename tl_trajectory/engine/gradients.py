@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -77,7 +77,7 @@ def _slopes(
     activations: dict[Site, Tensor] = {}
 
     def watching(site: Site) -> Tap:
-        def watch(activation: Tensor, hook: Any) -> Tensor:
+        def watch(activation: Tensor, hook: object) -> Tensor:
             activations[site] = activation.clone() if activation.requires_grad else activation.detach().requires_grad_()
             return activations[site].clone()
 

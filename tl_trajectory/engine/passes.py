@@ -3,7 +3,6 @@
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 from torch import Tensor
 
@@ -97,5 +96,5 @@ class Pass:
             raise TrajectoryError(f"{error}, which no layer can show. Move it to the last block.") from None
 
 
-def _keep(batch: Batch, layer: int, stream: Tensor, hook: Any) -> None:
+def _keep(batch: Batch, layer: int, stream: Tensor, hook: object) -> None:
     batch.keep_output(layer, stream)

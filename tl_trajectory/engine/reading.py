@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 import torch
@@ -107,7 +106,7 @@ def reading_taps(reads: Mapping[str, Read], cells: Cells, into: Captured, ids: T
     """The hooks that fill `into`, for a batch whose traced stack is fed `ids`."""
 
     def tap(name: str, read: Read, site: Site) -> Tap:
-        def keep(activation: Tensor, hook: Any) -> None:
+        def keep(activation: Tensor, hook: object) -> None:
             if site.component == OTHER and getattr(activation, "shape", ())[:2] != ids.shape:
                 raise TrajectoryError(f"{site.point} does not run over the traced positions. Read it with a Hook.")
             view = by_position(activation, site)

@@ -170,5 +170,5 @@ class RowLayout:
         batch.size = cost * batch.tokens.shape[1]
         return batch
 
-    def finish(self, trunk: Any) -> None:
+    def finish(self, trunk: RowBatch) -> None:
         """Nothing passes from one batch of rows to the next."""

@@ -95,7 +95,7 @@ class TreeBatch:
         heads = sites.at("heads", layer)
         taken: dict[str, Tensor] = {}
 
-        def take(component: str, activation: Tensor, hook: Any) -> Tensor | None:
+        def take(component: str, activation: Tensor, hook: object) -> Tensor | None:
             taken[component] = activation
             if not self.layout.hollow or component == "value":
                 return None
@@ -104,7 +104,7 @@ class TreeBatch:
         def by_head(component: str, like: Tensor) -> Tensor:
             return taken.pop(component).reshape(len(like), -1, heads.shape[-1]).to(like.dtype)
 
-        def attend(z: Tensor, hook: Any) -> Tensor:
+        def attend(z: Tensor, hook: object) -> Tensor:
             q = by_head("query", z)
             k = by_head("key", z)
             v = by_head("value", z)
@@ -122,10 +122,10 @@ class TreeBatch:
         n_rows = int((self.starts <= layer).sum())
         read_rows = OnDevice(self.cells.rows[self.cells.rows < n_rows])
 
-        def narrow(activation: Tensor, hook: Any) -> Tensor:
+        def narrow(activation: Tensor, hook: object) -> Tensor:
             return activation[read_rows.like(activation)[0]]
 
-        def widen(activation: Tensor, hook: Any) -> Tensor:
+        def widen(activation: Tensor, hook: object) -> Tensor:
             wide = activation.new_zeros(n_rows, *activation.shape[1:])
             return wide.index_copy_(0, read_rows.like(activation)[0], activation)
 

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -78,7 +78,7 @@ def _writing_taps(sites: Sequence[Site], action: Action, placements: Sequence[Pl
     data = OnDevice(torch.zeros(len(sites), 1, device="cpu") if values is None else values, *index)
 
     def tap(number: int, site: Site) -> Tap:
-        def write(activation: Tensor, hook: Any) -> Tensor | None:
+        def write(activation: Tensor, hook: object) -> Tensor | None:
             n_present = int((index[0] < len(activation)).sum())
             if n_present == 0:
                 return None
@@ -126,7 +126,7 @@ def _combined(action: Action, view: Tensor, cells: tuple[Tensor, ...], new: Tens
 def _calling_tap(site: Site, call: Call, placements: Sequence[Placement], unfired: set[str]) -> Tap:
     cells = [OnDevice(placement.rows, placement.columns) for placement in placements]
 
-    def apply(activation: Tensor, hook: Any) -> Tensor:
+    def apply(activation: Tensor, hook: object) -> Tensor:
         unfired.discard(call.label)
         # A copy, since working in place would also change tensors that the model still needs.
         edited = activation.clone()
@@ -147,10 +147,10 @@ def skip_taps(wiring: Wiring, layers: Iterable[int]) -> list[Tap]:
     held: dict[int, Tensor] = {}
 
     def taps(layer: int) -> list[Tap]:
-        def hold(stream: Tensor, hook: Any) -> None:
+        def hold(stream: Tensor, hook: object) -> None:
             held[layer] = stream.clone()
 
-        def restore(stream: Tensor, hook: Any) -> Tensor:
+        def restore(stream: Tensor, hook: object) -> Tensor:
             return held.pop(layer).to(stream.device)
 
         return [
@@ -162,5 +162,5 @@ def skip_taps(wiring: Wiring, layers: Iterable[int]) -> list[Tap]:
     return [tap for layer in layers for tap in taps(layer)]
 
 
-def _zero(activation: Tensor, hook: Any) -> Tensor:
+def _zero(activation: Tensor, hook: object) -> Tensor:
     return torch.zeros_like(activation)

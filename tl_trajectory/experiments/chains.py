@@ -7,11 +7,11 @@ from contextlib import suppress
 from dataclasses import dataclass
 from itertools import accumulate
 from pathlib import Path
-from typing import Any
 
 import torch
 from filelock import FileLock, Timeout
 from tqdm import tqdm
+from transformers import PreTrainedTokenizerBase
 
 from ..errors import TrajectoryError
 from ..models.hooks import evaluating
@@ -32,7 +32,9 @@ class Chain:
     is_unfinished: bool = False
 
     @classmethod
-    def written(cls, tokenizer: Any, ids: list[int], end_ids: set[int], cue: str, most: int) -> "Chain":
+    def written(
+        cls, tokenizer: PreTrainedTokenizerBase, ids: list[int], end_ids: set[int], cue: str, most: int
+    ) -> "Chain":
         """What the model wrote, up to the end of its turn, or to where it gives the cue itself."""
         length = next((index for index, id in enumerate(ids) if id in end_ids), len(ids))
         text = tokenizer.decode(ids[:length])
@@ -120,7 +122,7 @@ class ChainWriter:
         return list(whole[0, len(start.ids) :].tolist())
 
 
-def end_ids_of(net: Network, tokenizer: Any) -> set[int]:
+def end_ids_of(net: Network, tokenizer: PreTrainedTokenizerBase) -> set[int]:
     """The tokens with which a model ends its turn."""
     config = getattr(getattr(net.model, "original_model", None), "generation_config", None)
     declared = getattr(config, "eos_token_id", None)

@@ -6,8 +6,7 @@ import pandas as pd
 
 from ..engine.selfcheck import checked
 from ..models.loading import ModelOrName, load_model
-from ..models.network import Network, taking_turns
-from .settings import Stack
+from ..models.network import Network, Stack, taking_turns
 
 
 @taking_turns

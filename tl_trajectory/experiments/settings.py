@@ -6,14 +6,16 @@ from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any, Literal
 
+from transformers import PreTrainedTokenizerBase
+
 from ..errors import TrajectoryError, check_choice, check_count, listing
 from ..models.lens import LensChoice, check_lens
+from ..models.network import Stack
 from ..models.tokenization import TextOptions, Tokenization, with_chat
 from ..prompts.prompt import Prompt
 from ..results.folder import RunFolder
 from ..work.options import WorkOptions
 
-Stack = Literal["decoder", "encoder"]
 TEMPLATE_HINT = " Arguments of a chat template go in chat_template_kwargs={…}."
 
 
@@ -21,7 +23,7 @@ class ModelOptions(TextOptions, total=False):
     """The keywords that `trace` takes besides those that it names. It documents them."""
 
     stack: Stack | None
-    tokenizer: Any
+    tokenizer: PreTrainedTokenizerBase | None
     option_tokens: Mapping[str, int | Iterable[int]] | None
     load: Mapping[str, Any] | None
     layout: Literal["auto", "plain"]
@@ -46,11 +48,11 @@ class Settings(Tokenization, WorkOptions):
     """Those keywords, checked."""
 
     lens: LensChoice = "norm"
-    stack: str | None = None
-    tokenizer: Any = None
+    stack: Stack | None = None
+    tokenizer: PreTrainedTokenizerBase | None = None
     option_tokens: Mapping[str, int | Iterable[int]] | None = None
     load: Mapping[str, Any] | None = None
-    layout: str = "auto"
+    layout: Literal["auto", "plain"] = "auto"
     batch_size: int | None = None
 
     def __post_init__(self) -> None:

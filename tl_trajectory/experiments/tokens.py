@@ -3,7 +3,6 @@
 import json
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -49,7 +48,7 @@ class _Vocabulary:
 
 @taking_turns
 def centroid_tokens(
-    model: ModelOrName, result: xr.Dataset, n: int = 10, *, contrast: tuple[Any, Any] | None = None
+    model: ModelOrName, result: xr.Dataset, n: int = 10, *, contrast: tuple[str | float, str | float] | None = None
 ) -> xr.Dataset:
     """The tokens that each centroid raises and lowers most, over (group, layer, side, rank).
 

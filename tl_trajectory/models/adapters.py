@@ -32,7 +32,7 @@ def base_of(name: str, revision: str | None, token: str | None) -> str | None:
     return str(base)
 
 
-def with_adapter(model: Any, adapter: str, revision: str | None, token: str | None) -> Any:
+def with_adapter(model: nn.Module, adapter: str, revision: str | None, token: str | None) -> Any:
     """A freshly loaded base model with an adapter merged in."""
     try:
         import peft

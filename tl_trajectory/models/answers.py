@@ -1,9 +1,9 @@
 """The tokens of answers that are scored whole, as lm-evaluation-harness cuts them."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
+from transformers import PreTrainedTokenizerBase
 
 from ..errors import TrajectoryError, warn
 from ..prompts.prompt import Prompt, joined
@@ -41,7 +41,7 @@ def is_scored_whole(prompt: Prompt) -> bool:
 
 
 def answer_tokens(
-    net: Network, tokenizer: Any, prompt: Prompt, context: str, gap: str, space: str
+    net: Network, tokenizer: PreTrainedTokenizerBase, prompt: Prompt, context: str, gap: str, space: str
 ) -> list[AnswerTokens]:
     """The tokens of each choice, or of the open answer.
 

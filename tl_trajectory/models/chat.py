@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from transformers import PreTrainedTokenizerBase
+
 from ..errors import TrajectoryError, warn
 from ..prompts.prompt import Prompt
 from ..prompts.turns import SYSTEM_ROLES, Turn
@@ -70,7 +72,7 @@ class Chat:
 
     def __init__(
         self,
-        tokenizer: Any,
+        tokenizer: PreTrainedTokenizerBase,
         model_name: str,
         system: str | None,
         arguments: Mapping[str, Any],

@@ -43,7 +43,7 @@ def _watch(net: Network, ids: Tensor, points: Iterable[Point], taps: Sequence[Ta
     seen: Seen = {}
 
     def watching(point: Point) -> Tap:
-        def keep(activation: Any, hook: Any) -> None:
+        def keep(activation: Any, hook: object) -> None:
             if isinstance(activation, Tensor):
                 seen[point] = activation[0].to("cpu", copy=True)
 

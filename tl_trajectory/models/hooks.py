@@ -31,7 +31,7 @@ class Tap(NamedTuple):
     first: bool = False
 
 
-def unwrapped(module: Any) -> Any:
+def unwrapped(module: object) -> Any:
     """The Hugging Face module inside a bridge component; any other module as it is."""
     return getattr(module, "original_component", module)
 
@@ -40,7 +40,7 @@ class StopPass(Exception):  # noqa: N818
     """Ends a forward pass once all that is wanted has been read."""
 
 
-def stop(activation: Tensor, hook: Any) -> None:
+def stop(activation: Tensor, hook: object) -> None:
     """A hook function that ends the pass."""
     raise StopPass
 

@@ -1,7 +1,7 @@
 """Hiding tokens of padded rows from attention, without moving any position."""
 
 from collections.abc import Iterable
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 from jaxtyping import Bool, Int
@@ -17,7 +17,7 @@ def masking_taps(scores: Iterable[Site], hidden: Bool[Tensor, "row position"]) -
     """Hooks by which, at these sites, no position outside the hidden ones attends to them."""
     blocked = hidden[:, None, None, :] & ~hidden[:, None, :, None]
 
-    def hide(activation: Tensor, hook: Any) -> Tensor:
+    def hide(activation: Tensor, hook: object) -> Tensor:
         own_rows = blocked[: len(activation)].to(activation.device)
         return activation.masked_fill(own_rows, torch.finfo(activation.dtype).min)
 

@@ -8,7 +8,7 @@ import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import cached_property, wraps
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, Literal, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -21,6 +21,7 @@ from .origins import origin_of
 from .sites import INPUT, OUTPUT, hook_name
 from .splices import spliced
 
+Stack = Literal["decoder", "encoder"]
 Arguments = ParamSpec("Arguments")
 Returned = TypeVar("Returned")
 

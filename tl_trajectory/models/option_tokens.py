@@ -2,7 +2,8 @@
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from itertools import combinations
-from typing import Any
+
+from transformers import PreTrainedTokenizerBase
 
 from ..errors import TrajectoryError, listing, warn
 from ..prompts.prompt import Prompt
@@ -21,7 +22,7 @@ def option_words(prompt: Prompt) -> tuple[str, ...]:
     return tuple(prompt.choices or prompt.options)
 
 
-def token_group(tokenizer: Any, label: str) -> list[int]:
+def token_group(tokenizer: PreTrainedTokenizerBase, label: str) -> list[int]:
     """The tokens that spell a label whole; for a word of several tokens, its first that has content."""
     word = label.strip()
     encodings = [tokenizer.encode(form.replace("{}", word), add_special_tokens=False) for form in FORMS]
@@ -43,7 +44,7 @@ def token_group(tokenizer: Any, label: str) -> list[int]:
 
 
 def token_groups(
-    tokenizer: Any,
+    tokenizer: PreTrainedTokenizerBase,
     prompts: Iterable[Prompt],
     users_tokens: Mapping[str, int | Iterable[int]] | None,
     vocabulary_size: int,
@@ -69,7 +70,7 @@ def token_groups(
     return groups
 
 
-def single_token(tokenizer: Any, token: str | int, vocabulary_size: int) -> int:
+def single_token(tokenizer: PreTrainedTokenizerBase, token: str | int, vocabulary_size: int) -> int:
     """The id of a token that is given as an id or as its text."""
     ids = tokenizer.encode(token, add_special_tokens=False) if isinstance(token, str) else as_integers("token", token)
     if len(ids) != 1 or not 0 <= ids[0] < vocabulary_size:
@@ -107,5 +108,5 @@ def warn_of_misread_options(
             return
 
 
-def _pieces(tokenizer: Any, text: str) -> list[str]:
+def _pieces(tokenizer: PreTrainedTokenizerBase, text: str) -> list[str]:
     return [tokenizer.decode([token]) for token in tokenizer.encode(text, add_special_tokens=False)]

@@ -8,6 +8,7 @@ from typing import Any
 
 import transformers
 from huggingface_hub import try_to_load_from_cache
+from transformers import PreTrainedTokenizerBase
 
 from ..errors import TrajectoryError, warn
 from .guards import quietly
@@ -58,12 +59,12 @@ def origin_of(model: Any) -> Origin:
     return Origin(str(name), None, bool(getattr(model.cfg, "trust_remote_code", False)))
 
 
-def is_tekken(tokenizer: Any) -> bool:
+def is_tekken(tokenizer: PreTrainedTokenizerBase) -> bool:
     """Whether this is Mistral's own tokenizer, which has no offsets and no template."""
     return type(tokenizer).__name__ == "MistralCommonBackend"
 
 
-def plain_tokenizer(model: Any) -> Any:
+def plain_tokenizer(model: Any) -> PreTrainedTokenizerBase:
     """The model's Hugging Face tokenizer as published: TransformerLens's own copy is made to add BOS."""
     wrapped = model.tokenizer
     if wrapped is None:

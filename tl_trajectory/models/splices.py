@@ -53,7 +53,7 @@ def _through(taps: Sequence[Tap]) -> Through:
 def _before_projection(module: Any, through: Through) -> Iterator[None]:
     """The heads of a linear attention."""
 
-    def split_heads(projection: Any, inputs: tuple[Tensor, ...]) -> Tensor:
+    def split_heads(projection: object, inputs: tuple[Tensor, ...]) -> Tensor:
         heads = inputs[0].unflatten(-1, (module.num_v_heads, -1))
         return through("heads", heads).flatten(-2)
 

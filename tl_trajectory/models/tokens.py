@@ -4,9 +4,9 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
-from typing import Any
 
 import numpy as np
+from transformers import PreTrainedTokenizerBase
 
 from ..errors import TrajectoryError, listing, warn
 from ..prompts.prompt import Prompt
@@ -64,7 +64,7 @@ class FixedIds:
 class Encoder:
     """Tokenises prompts for one model."""
 
-    def __init__(self, net: Network, tokenizer: Any, settings: Tokenization) -> None:
+    def __init__(self, net: Network, tokenizer: PreTrainedTokenizerBase, settings: Tokenization) -> None:
         self.net = net
         self.tokenizer = tokenizer
         self.settings = settings

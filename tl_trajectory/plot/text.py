@@ -3,6 +3,7 @@
 import math
 import re
 import unicodedata
+from collections.abc import Sequence
 from itertools import groupby
 from typing import Any, Literal
 
@@ -12,6 +13,7 @@ import xarray as xr
 from matplotlib.axes import Axes
 
 from ..errors import check_choice
+from ..results.schema import Array
 from . import style
 from .labels import drawable, in_margin_units, literal, visible
 from .series import side_by_side
@@ -19,14 +21,18 @@ from .series import side_by_side
 COLUMNS = 72
 
 
-def ink(color: Any) -> str:
+def ink(color: Sequence[float] | Array) -> str:
     """The colour of text that can be read on this one."""
     return "white" if np.dot(color[:3], [0.299, 0.587, 0.114]) < 0.5 else "black"
 
 
 @side_by_side
 def top_tokens(
-    result: xr.Dataset, item: Any = None, *, side: Literal["top", "bottom"] = "top", ax: Axes | None = None
+    result: xr.Dataset,
+    item: Any = None,
+    *,
+    side: Literal["top", "bottom"] = "top",
+    ax: Axes | None = None,
 ) -> Axes:
     """Layer × top token: a prompt's logit lens, or a group's tokens from `centroid_tokens`.
 

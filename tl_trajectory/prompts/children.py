@@ -9,7 +9,7 @@ from .frozen import FrozenDict
 from .prompt import Prompt
 
 
-def child_of(parent: Prompt, number: int, own_fields: dict[str, Any], **changes: Any) -> Prompt:
+def child_of(parent: Prompt, number: int, own_fields: dict[str, Any], **changes: object) -> Prompt:
     """A changed copy, unchecked: one token, unlike a user's text, may be blank. `own_fields` join its metadata."""
     child = copy.copy(parent)
     meta = FrozenDict({"parent": parent.id, **own_fields, **parent.meta})

@@ -1,9 +1,8 @@
 """From scores and token ids to a run's margins and decisions, in NumPy."""
 
-from typing import Any
-
 import numpy as np
 import xarray as xr
+from transformers import PreTrainedTokenizerBase
 
 from ..analysis.margins import Contest, answer_index, final_margin, margin_variables, path_variables
 from ..errors import TrajectoryError
@@ -13,13 +12,15 @@ from .measures import LAYERS, PROMPTS
 SCORES = ("score", "embedding_score", "stage_score")
 
 
-def token_texts(tokenizer: Any, ids: Array) -> Array:
+def token_texts(tokenizer: PreTrainedTokenizerBase, ids: Array) -> Array:
     """The text of each token."""
     distinct, inverse = np.unique(ids, return_inverse=True)
     return objects(tokenizer.decode([int(id)]) for id in distinct)[inverse].reshape(ids.shape)
 
 
-def with_outcomes(measured: Variables, frame: xr.Dataset, tokenizer: Any, all_answered: bool) -> Variables:
+def with_outcomes(
+    measured: Variables, frame: xr.Dataset, tokenizer: PreTrainedTokenizerBase, all_answered: bool
+) -> Variables:
     """The variables of some rows of a run, whose scores are still in each prompt's own order."""
     variables = dict(measured)
     if not (is_finite := np.isfinite(variables["final_lead"][1])).all():
@@ -40,7 +41,7 @@ def with_outcomes(measured: Variables, frame: xr.Dataset, tokenizer: Any, all_an
     return outcome | variables
 
 
-def _top_token_outcome(variables: Variables, frame: xr.Dataset, tokenizer: Any) -> Variables:
+def _top_token_outcome(variables: Variables, frame: xr.Dataset, tokenizer: PreTrainedTokenizerBase) -> Variables:
     """Without options, the final top token is followed against all others, if the vocabulary was kept."""
     shape = (frame.sizes["prompt"], frame.sizes["layer"] + 1)
     path = np.full(shape, np.nan)
@@ -58,7 +59,7 @@ def _top_token_outcome(variables: Variables, frame: xr.Dataset, tokenizer: Any) 
     }
 
 
-def _option_outcome(variables: Variables, frame: xr.Dataset, tokenizer: Any) -> Variables:
+def _option_outcome(variables: Variables, frame: xr.Dataset, tokenizer: PreTrainedTokenizerBase) -> Variables:
     rank = frame["option_rank"].values
     labels = frame["option"].values
     answer = answer_index(frame)

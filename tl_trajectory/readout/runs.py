@@ -3,12 +3,12 @@
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 import torch
 import xarray as xr
 from torch import Tensor
+from transformers import PreTrainedTokenizerBase
 
 from ..engine.reading import Captured, Read, Reading
 from ..models.sites import Sites
@@ -34,7 +34,7 @@ class Readout:
     scorer: Scorer
     stages: Stages | None
     measures: Sequence[Measure]
-    tokenizer: Any
+    tokenizer: PreTrainedTokenizerBase
     all_answered: bool
 
     def reads(self) -> dict[str, Read]:

@@ -1,15 +1,13 @@
 """Tables for spreadsheets."""
 
-from typing import Any
-
 import pandas as pd
 
 
-def _as_text(cell: Any) -> Any:
+def _as_text(cell: object) -> object:
     starts_formula = isinstance(cell, str) and (
         cell.lstrip().startswith(tuple("=+-@＝＋－＠")) or cell.startswith(("\t", "\r"))
     )
-    return "'" + cell if starts_formula else cell
+    return f"'{cell}" if starts_formula else cell
 
 
 def as_csv(table: pd.DataFrame) -> bytes:

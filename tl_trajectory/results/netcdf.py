@@ -29,7 +29,7 @@ def _is_plain(value: object) -> bool:
     return isinstance(value, str) and not UNWRITABLE.search(value)
 
 
-def _tagged(value: Any) -> Any:
+def _tagged(value: object) -> object:
     """A value as JSON data, with a tag on what JSON would confuse."""
     if isinstance(value, np.generic | np.ndarray):
         value = value.tolist()
@@ -46,7 +46,7 @@ def _tagged(value: Any) -> Any:
     )
 
 
-def to_json(value: Any) -> str:
+def to_json(value: object) -> str:
     """A value as the text that `_from_json` restores."""
     return json.dumps(_tagged(value))
 

@@ -29,7 +29,7 @@ def _versions() -> str:
     return ", ".join(versions)
 
 
-def provenance(kind: str, source: xr.Dataset | None = None, **settings: Any) -> dict[str, Any]:
+def provenance(kind: str, source: xr.Dataset | None = None, **settings: object) -> dict[str, Any]:
     """Attributes for a new result: those of its source, then its own settings."""
     inherited = source.attrs if source is not None else {}
     return {**inherited, "kind": kind, "format_version": FORMAT_VERSION, "versions": _versions(), **settings}

@@ -53,7 +53,7 @@ REMEDIES = {
 }
 
 
-def objects(values: Iterable[Any]) -> Array:
+def objects(values: Iterable[object]) -> Array:
     """A 1-D object array, so that one long string does not widen all the others."""
     return np.fromiter(values, dtype=object)
 

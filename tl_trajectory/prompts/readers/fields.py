@@ -93,7 +93,7 @@ def as_text(value: object, what: str) -> str:
     return value.text if isinstance(value, Number) else str(value)
 
 
-def as_metadata(value: Any) -> Any:
+def as_metadata(value: object) -> object:
     """A metadata value that can be saved."""
     value = value.value if isinstance(value, Formatted) else value
     value = value.tolist() if isinstance(value, np.ndarray | np.generic) else value

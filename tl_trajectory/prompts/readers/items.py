@@ -94,7 +94,7 @@ def _optional_text(column: Field | None, values: Mapping[str, Any], what: str) -
     return None if is_missing(value) else as_text(value, what)
 
 
-def _named(table: Table, column: str, value: Any) -> Any:
+def _named(table: Table, column: str, value: object) -> object:
     names = table.class_names.get(column, ())
     return names[as_index(value)] if 0 <= as_index(value) < len(names) else as_metadata(value)
 

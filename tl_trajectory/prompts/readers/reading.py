@@ -38,7 +38,7 @@ def read_prompts(
     choices: Field | Sequence[Field] | None = None,
     options: Field | Sequence[Field] | None = None,
     answer: Field | None = None,
-    answer_key: str | Path | Iterable[Any] | None = None,
+    answer_key: str | Path | Iterable[object] | None = None,
     id: Field | None = None,
     messages: Field | None = None,
     paired_with: Field | None = None,
