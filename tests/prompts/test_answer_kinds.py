@@ -141,3 +141,14 @@ def test_deleting_the_context_of_whole_answers_leaves_the_choices():
 def test_refusals(make, message):
     with pytest.raises(tlt.TrajectoryError, match=message):
         make()
+
+
+def test_the_sample_of_indirect_objects_keeps_its_names_in_every_wording():
+    _, *examples = tlt.sample_prompts("indirect_object", first=3)
+    (whole,) = tlt.sample_prompts("indirect_object", first=1, score_by="texts")
+    (taught,) = tlt.sample_prompts("indirect_object", first=1, examples=examples, shots=2)
+    (chat,) = tlt.sample_prompts("indirect_object", first=1, examples=examples, shots=2, examples_as_turns=True)
+    assert (whole.choices, whole.answer, len(chat.history)) == (("Tom", "Laura"), "B", 4)
+    for prompt in (whole, taught, chat):
+        names = [prompt.text[slice(*prompt.spans[name])] for name in ("subject", "indirect_object", "repeated_subject")]
+        assert names == ["Tom", "Laura", "Tom"]

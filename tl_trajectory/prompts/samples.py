@@ -1,5 +1,6 @@
 """The samples that ship with the package. All are model-written."""
 
+from dataclasses import replace
 from importlib import resources
 from typing import Any, Literal
 
@@ -28,12 +29,17 @@ def sample_prompts(
     check_choice("name", name, FILES)
     with resources.as_file(resources.files(__package__) / "data" / FILES[name]) as path:
         if name == "indirect_object":
-            read = read_prompts(path, options="options", **options)
-            prompts = [
-                Prompt(prompt.text, prompt.options, prompt.answer, prompt.id, spans=prompt.meta["spans"])
-                for prompt in read
-            ]
+            prompts = list(map(_with_listed_spans, read_prompts(path, options="options", **options)))
         else:
             prompts = read_prompts(path, **options)
     name_data(prompts, f"the built-in, model-written sample {name!r}")
     return prompts
+
+
+def _with_listed_spans(prompt: Prompt) -> Prompt:
+    """The file gives spans within the sentence, which follows any examples."""
+    spans = {name: span for name, span in prompt.spans.items() if name == "examples"}
+    _, offset = spans.get("examples", (0, 0))
+    for name, (start, end) in prompt.meta["spans"].items():
+        spans[name] = (offset + start, offset + end)
+    return replace(prompt, spans=spans, meta={})
