@@ -1,4 +1,4 @@
-"""Programs that were written against the first release keep working."""
+"""Programs that were written against any release keep working."""
 
 import json
 from operator import attrgetter
@@ -10,11 +10,15 @@ import pytest
 import tl_trajectory as tlt
 from tl_trajectory.cli import main
 
-RELEASE = Path(__file__).parents[1] / "fixtures" / "release_1"
-NAMES, SIGNATURES, COMMANDS = (
-    json.loads((RELEASE / f"{name}.json").read_text()) for name in ("names", "signatures", "commands")
-)
-# What the release took through **options, with a value of each.
+
+def promised(part):
+    """Each entry of each release, as (name, description)."""
+    files = sorted((Path(__file__).parents[1] / "fixtures").glob(f"release_*/{part}.json"))
+    entries = [(file.parent.name, *entry) for file in files for entry in json.loads(file.read_text()).items()]
+    return [pytest.param(name, described, id=f"{release}-{name}") for release, name, described in entries]
+
+
+# What the first release took through **options, with a value of each.
 OPTIONS = dict(
     position=-1,
     bos=True,
@@ -60,12 +64,12 @@ def broken_calls(released, current):
 
 def test_every_name_is_still_there():
     current = {*tlt.__all__, *(f"plot.{name}" for name in tlt.plot.__all__)}
-    assert NAMES.keys() - current == set()
+    assert {entry.values[0] for entry in promised("names")} - current == set()
 
 
-@pytest.mark.parametrize("name", SIGNATURES)
-def test_every_call_still_fits(name):
-    assert broken_calls(SIGNATURES[name], frozen.signature(attrgetter(name)(tlt))) == []
+@pytest.mark.parametrize(("name", "released"), promised("signatures"))
+def test_every_call_still_fits(name, released):
+    assert broken_calls(released, frozen.signature(attrgetter(name)(tlt))) == []
 
 
 @pytest.mark.parametrize(
@@ -94,10 +98,10 @@ def test_the_shared_options_are_still_taken(model, questions):
     assert tlt.Ablate("mlp", [1]).hooks(model, questions, **tokenization)
 
 
-@pytest.mark.parametrize("command", COMMANDS)
-def test_every_flag_still_means_the_same(command):
+@pytest.mark.parametrize(("command", "flags"), promised("commands"))
+def test_every_flag_still_means_the_same(command, flags):
     current = json.loads(json.dumps(frozen.flags(main.commands[command])))
-    for flag, released in COMMANDS[command].items():
+    for flag, released in flags.items():
         assert set(released["choices"]) <= set(current[flag]["choices"])
         assert current[flag] | {"choices": None} == released | {"choices": None}
-    assert [flag for flag in current.keys() - COMMANDS[command].keys() if current[flag]["required"]] == []
+    assert [flag for flag in current.keys() - flags.keys() if current[flag]["required"]] == []
