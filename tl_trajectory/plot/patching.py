@@ -80,15 +80,18 @@ def patch_map(sweep: xr.Dataset, value: Value | None = None, *, ax: Axes | None 
     step = math.ceil(n_rows / most_rows)
     ax.set_yticks(range(0, n_rows, step), _layer_labels(sweep)[::step])
     ax.set(ylabel="Layer", title=_title(sweep), xticks=[])
+    notes = ["· interval holds 0"] if len(rows) else []
+    x_label = ""
     if len(dims) > 1:
         label_width = 0.2 if dims[1] == "head" else 0.12
         most_columns = max(2, int((width - 1.2) / label_width))
         step = math.ceil(n_columns / most_columns)
         labels = _column_labels(sweep, dims[1])
         ax.set_xticks(range(0, n_columns, step), labels[::step], rotation=0 if dims[1] == "head" else 90)
-        notes = ["* varies"] if dims[1] == "position" and any("* " in text for text in labels) else []
-        notes += ["· interval holds 0"] if len(rows) else []
-        ax.set_xlabel(dims[1].capitalize() + (f"\n{';  '.join(notes)}" if notes else ""))
+        x_label = dims[1].capitalize()
+        if dims[1] == "position" and any("* " in text for text in labels):
+            notes.insert(0, "* varies")
+    ax.set_xlabel(f"{x_label}\n{';  '.join(notes)}".strip())
     style.colorbar(image, ax, [ax], _scale_label(sweep, name))
     return ax
 
