@@ -238,6 +238,8 @@ def test_the_cautions_name_a_skipped_tail_and_the_pull_of_short_choices(model, q
     for block, is_told in ((1, False), (3, True)):
         skipped = tlt.trace(model, questions, edits=tlt.SkipBlocks([block]), keep=())
         assert (f"Block {block} of the tail is skipped" in tlt.report(skipped).html) == is_told
+    page = tlt.report({"plain": tlt.trace(model, questions, keep=()), "pruned": skipped}).html
+    assert "<li>pruned: Block 3 of the tail" in page and page.count("<li>The plain lens reads") == 1
     choices = [["yes", "what is the sum of all"], ["what is the sum of all", "no"], ["yes", "yes"]]
     whole = tlt.trace(model, [tlt.Prompt.cloze("Which?", pair, 0) for pair in choices], keep=())
     whole["score"][1, -1] = [0, -1]
@@ -246,3 +248,12 @@ def test_the_cautions_name_a_skipped_tail_and_the_pull_of_short_choices(model, q
         "Of the 2 prompts whose choices differ in length, a shortest one leads in 100% at layer 0, and in 50%" in page
     )
     assert "favours short" not in tlt.report(tlt.margins(whole, normalize="tokens")).html
+
+
+def test_a_legend_of_long_choices_is_whole(page, model, tmp_path):
+    choices = ["the cat is the sum of all", "what is the sum of all", "who is the cat of Mary", "is Mary John or both"]
+    run = tlt.trace(model, tlt.Prompt.cloze("Which?", choices, 0), keep=())
+    page.goto(tlt.report(run, tmp_path / "report.html").path.as_uri())
+    top = page.locator("#scores").bounding_box()["y"]
+    entries = page.locator("#scores .legendtext").all()
+    assert len(entries) == 4 and all(entry.bounding_box()["y"] >= top for entry in entries)

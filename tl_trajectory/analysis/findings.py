@@ -83,24 +83,23 @@ def _what_moves(run: xr.Dataset) -> list[str]:
     return sentences + ([f"No clear total effect is seen for {' or '.join(unclear)}."] if unclear else [])
 
 
-def cautions(run: xr.Dataset, row: pd.Series, condition: str = "") -> list[str]:
+def cautions(run: xr.Dataset, row: pd.Series) -> list[str]:
     """What to distrust, besides the warnings of `summary`."""
     sentences = []
-    where = f" in {condition}" if condition else ""
     if present := [name for name in regime_names(map(str, row.index)) if name in row]:
         largest = max(present, key=lambda name: row[name])
         sentences.append(
-            f"Regimes depend on the tail and the floor. The largest{where}, "
+            f"Regimes depend on the tail and the floor. The largest, "
             f"{largest.replace('_', '-')}, has {row[largest]:,.0f} here, and from {row[largest + '_fewest']:,.0f} to "
             f"{row[largest + '_most']:,.0f} under other reasonable settings."
         )
         if skipped := skipped_in_tail(run, default_tail(run.sizes["layer"])):
             sentences.append(
-                f"Block {listing(skipped)} of the tail is skipped{where}. The margin cannot move there, which makes "
+                f"Block {listing(skipped)} of the tail is skipped. The margin cannot move there, which makes "
                 "prompts look stable."
             )
     if "choice_tokens" in run and "normalize" not in run.attrs:
-        sentences += _length_bias(run, where)
+        sentences += _length_bias(run)
     if (n := row.get("n_parents", row["n"])) < FEW:
         sentences.append(f"With {n:.0f} independent prompt(s), the intervals may be too narrow.")
     lens = run.attrs.get("lens", "")
@@ -113,7 +112,7 @@ def cautions(run: xr.Dataset, row: pd.Series, condition: str = "") -> list[str]:
     return sentences
 
 
-def _length_bias(run: xr.Dataset, where: str) -> list[str]:
+def _length_bias(run: xr.Dataset) -> list[str]:
     lengths = np.where(run["option_rank"].values >= 0, run["choice_tokens"].values, np.nan)
     shortest = np.nanmin(lengths, 1, keepdims=True)
     are_unequal = (lengths > shortest).any(1)
@@ -124,7 +123,7 @@ def _length_bias(run: xr.Dataset, where: str) -> list[str]:
     shares = is_shortest[are_unequal].mean(0)
     return [
         f"A summed log-probability favours short choices. Of the {are_unequal.sum():,} prompts whose choices differ in "
-        f"length{where}, a shortest one leads in {shares[0]:.0%} at layer 0, and in {shares[-1]:.0%} at the last. "
+        f"length, a shortest one leads in {shares[0]:.0%} at layer 0, and in {shares[-1]:.0%} at the last. "
         'To see whether regimes follow length, compare margins(run, normalize="tokens").'
     ]
 

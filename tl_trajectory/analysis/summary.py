@@ -1,7 +1,7 @@
 """The headline table of any result."""
 
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -22,7 +22,7 @@ from .regimes import FLOOR, counts_by_setting, regime_sensitivity, regime_shares
 from .shares import share_interval
 from .statistics import mean_interval, nanmean
 from .steps import step_summary
-from .tables import Table
+from .tables import Table, attributed
 
 # A run's variables in its table of prompt × layer.
 TIDY = "margin drift boundary competitor answer_rank answer_log_probability entropy kl kl_to_last hidden_cosine".split()
@@ -78,15 +78,14 @@ def summary(
     return printable
 
 
-def _stacked(parts: list[pd.DataFrame], names: Iterable[Any], level: str) -> pd.DataFrame:
+def _stacked(parts: list[pd.DataFrame], names: Collection[Any], level: str) -> pd.DataFrame:
     """Tables under their names, with all of their notes. A model's name is no longer needed beside those."""
     table = pd.concat(parts, keys=names, names=[level])
     if "model" in table.index.names[1:] and level != "group":
         table = table.droplevel(table.index.names.index("model", 1))
     table.attrs = {}
     for key in parts[0].attrs:
-        notes = [note for part in parts for note in part.attrs[key]]
-        table.attrs[key] = list(dict.fromkeys(notes))
+        table.attrs[key] = attributed({name: part.attrs[key] for name, part in zip(names, parts, strict=True)})
     return table
 
 

@@ -1,7 +1,7 @@
 """Tables in which each estimate stands with its interval: on screen, in LaTeX and in Markdown."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -91,3 +91,13 @@ def _formatter(values: pd.DataFrame, digits: int) -> Callable[[Any], str]:
         return f"{value:.1e}" if 0 < abs(float(value)) < 0.5 * 10**-digits else f"{value:z.{digits}f}"
 
     return text
+
+
+def attributed(notes_by_name: Mapping[Any, Sequence[str]]) -> list[str]:
+    """Each note once, behind the name of its result unless all results have it."""
+    notes = []
+    for name, of_result in notes_by_name.items():
+        for note in of_result:
+            is_of_all = all(note in others for others in notes_by_name.values())
+            notes.append(note if is_of_all else f"{name}: {note}")
+    return list(dict.fromkeys(notes))

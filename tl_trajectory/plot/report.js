@@ -116,8 +116,9 @@ function draw(id, traces, yaxis) {
   $(id).hidden = !traces.length;
   if (!traces.length) return;
   const nLayers = Math.max(data.layers, ...(data.conditions ?? []).map(([, , margins]) => margins[0].length));
-  const perLine = $(id).clientWidth < 500 ? 2 : 3;
-  const top = 14 + 20 * Math.min(4, Math.ceil(traces.length / perLine));
+  const entryWidth = 50 + 6.5 * Math.max(...traces.map(({ name }) => name.length)); // Plotly makes all equally wide
+  const perLine = Math.max(1, Math.floor(($(id).clientWidth - 60) / entryWidth));
+  const top = 14 + 20 * Math.min(8, Math.ceil(traces.length / perLine));
   const layout = {
     height: 205 + top, margin: { l: 52, r: 8, t: top, b: 36, autoexpand: false }, font: { size: 11 },
     barmode: "relative", hovermode: "x unified", dragmode: false, showlegend: true,

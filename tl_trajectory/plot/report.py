@@ -20,7 +20,7 @@ from ..analysis.findings import cautions, contrasts, findings
 from ..analysis.groups import By
 from ..analysis.regimes import FLOOR, default_tail
 from ..analysis.summary import summary
-from ..analysis.tables import readable
+from ..analysis.tables import attributed, readable
 from ..errors import check_count, refuse_mapping
 from ..results.atomic import refuse_existing, write_bytes
 from ..results.schema import FORMAT_VERSION, Result
@@ -146,12 +146,12 @@ def _of_runs(first: xr.Dataset, conditions: dict[Any, xr.Dataset], by: By) -> di
     table = summary(conditions or first)
     runs = conditions or {"": first}
     told = []
-    doubted = []
+    doubted = {}
     for (name, run), (_, row) in zip(runs.items(), table.iterrows(), strict=True):
         of_other_runs = [column for column in row.index[row.isna()] if not column.endswith(("_low", "_high", "_layer"))]
         row = row.drop(of_other_runs)
         told.append((str(name), findings(run, row)))
-        doubted += cautions(run, row, str(name))
+        doubted[name] = cautions(run, row)
     plots = plots_of_conditions(conditions, by) if conditions else plots_of(first, by=by)
     shown = table if by is None else summary(conditions or first, by=by)
     return {
@@ -160,7 +160,7 @@ def _of_runs(first: xr.Dataset, conditions: dict[Any, xr.Dataset], by: By) -> di
         "findings": told,
         "contrasts": contrasts(runs),
         "warnings": table.attrs["warnings"],
-        "cautions": list(dict.fromkeys(doubted)),
+        "cautions": attributed(doubted),
         "margin": ANSWERS[first.attrs.get("answers", "token")],
         "tails": " or ".join(dict.fromkeys(str(default_tail(run.sizes["layer"])) for run in runs.values())),
         "floor": FLOOR,
