@@ -12,6 +12,8 @@ from ..results.kind import Kind
 from ..results.schema import OPEN_OPTIONS, Array, Result, Variables, answer_place
 from ..results.selection import require
 
+SCORES = ("score", "embedding_score", "stage_score")
+
 
 def best(score: Array, rank: Array) -> Array:
     """The top option of ``score[prompt, ..., option]``; a tie goes to the prompt's first."""

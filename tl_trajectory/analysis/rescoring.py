@@ -9,13 +9,12 @@ from ..errors import TrajectoryError, check_choice, check_flags, is_integer, lis
 from ..results.schema import SETUP, Array, objects, with_variables
 from ..results.selection import is_described, require_one_setup, with_setup
 from .groups import field_values
-from .margins import Contest, decision_variables, margin_variables, with_options
+from .margins import SCORES, Contest, decision_variables, margin_variables, with_options
 from .order import averaged_run
 from .statistics import nanmean
 
 Normalize = Literal["characters", "tokens"]
 PROMPTS = ("prompt",)
-SCORES = ("score", "embedding_score", "stage_score")
 FEWEST_TO_CALIBRATE = 4
 
 

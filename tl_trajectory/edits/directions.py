@@ -16,7 +16,7 @@ from ..models.hooks import unwrapped
 from ..models.network import Network, tensor_bytes
 from ..models.tokens import Encoded
 from ..models.unembedding import tensors
-from ..prompts.hashing import digest
+from ..prompts.hashing import prompt_rng
 from ..results.schema import Layers, as_integers
 from .base import Edit
 from .places import Place, footprint, sites_of
@@ -200,7 +200,7 @@ class Noise(Edit):
 
         def effects_on(encoded: Encoded) -> Effects:
             positions = positions_in(net, encoded, self._position, with_answers=False)
-            rng = np.random.default_rng([self.seed, int(digest(encoded.prompt.id), 16)])
+            rng = prompt_rng(self.seed, encoded.prompt.id)
             noise = deviation * rng.standard_normal((1, len(positions), *site.shape), np.float32)
             return Effects((Patch((site,), positions, torch.from_numpy(noise), action="add"),))
 

@@ -83,7 +83,7 @@ def _slopes(
 
         return Tap(site.point, watch)
 
-    reads = {"output": Read(one_pass.wiring.sites.of("output")[-1:])}
+    reads = {"output": Read(one_pass.wiring.sites.last_output)}
     captured = one_pass.run(batch, reads, after_edits=[watching(site) for site in sites])
     gradients = torch.autograd.grad(objective(captured), list(activations.values()), materialize_grads=True)
     return {

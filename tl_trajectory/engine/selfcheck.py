@@ -63,7 +63,7 @@ class _LayoutCheck:
 
     def same_variants(self, runners: list[Runner], all_effects: list[Effects], otherwise: str) -> None:
         variants = [Variant(0, effects) for effects in all_effects]
-        last_output = self.wiring.sites.of("output")[-1:]
+        last_output = self.wiring.sites.last_output
 
         def final(runner: Runner) -> Tensor:
             return torch.cat([values for (values,) in record_variants(runner, self.jobs[:1], variants, [last_output])])

@@ -80,7 +80,7 @@ def prepare_run(
     wiring = session.scene.wiring
     scorer = session.scorer
     if edited is None:
-        edited = session.plan.edits_stream or bool(session.user_hooks)
+        edited = session.stream_is_edited
     branches = wiring.branches if with_branches else []
     stages = None
     if branches and scorer.has_options:

@@ -23,11 +23,10 @@ from ..models.network import Network, turn_on
 from ..models.tokens import Encoded, Encoder
 from ..models.tuned import TunedLens
 from ..prompts.collection import Prompts, as_prompts
-from ..prompts.prompt import Prompt
+from ..prompts.prompt import Prompt, without_answer
 from ..readout.translators import Moments, divergences, refined
 from ..results.provenance import provenance
 from ..results.schema import Array
-from .positions import UNANSWERED
 from .running import loaded
 from .session import Session, open_session
 from .settings import Options, Settings
@@ -113,7 +112,7 @@ def fit_lens(
 def _rows(encoder: Encoder, prompts: Sequence[Prompt], row_tokens: int | None) -> list[Encoded]:
     rows = []
     for prompt in prompts:
-        bare = replace(prompt, answer=None, **UNANSWERED)
+        bare = without_answer(prompt)
         if row_tokens is None or prompt.options or encoder.chat or not encoder.net.causal:
             rows.append(encoder.encode(bare))
             continue

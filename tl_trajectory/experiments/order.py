@@ -76,8 +76,7 @@ def order_control(
         wiring = session.scene.wiring
         stages = None
         if wiring.branches:
-            is_edited = session.plan.edits_stream or bool(session.user_hooks)
-            stages = Stages.of(session.net, wiring, session.scorer.lens, is_edited, session.plan.skipped)
+            stages = Stages.of(session.net, wiring, session.scorer.lens, session.stream_is_edited, session.plan.skipped)
             frame = frame.assign_coords(stage=objects(stages.names))
         readout = Readout(wiring.sites, session.scorer, stages, [], None, False)
 

@@ -23,7 +23,7 @@ from ..models.tokens import Encoded, Encoder
 from ..prompts.children import child_of, require_free
 from ..prompts.collection import Prompts, as_prompts
 from ..prompts.hashing import digest
-from ..prompts.prompt import Prompt
+from ..prompts.prompt import Prompt, without_answer
 from ..readout.runs import RunSheet
 from ..readout.vocabulary import TOP
 from ..results.schema import Array
@@ -36,7 +36,6 @@ from .settings import ModelOptions, Settings
 TokenIds = Tensor | Array | Sequence[int] | Sequence[Sequence[int]]
 NO_ANSWER = -1
 SHOWN = 12  # the tokens, up to its own, that a row's text shows
-UNANSWERED: dict[str, Any] = {"options": (), "choices": (), "ending": "", "first_token": False}
 
 
 def trace_tokens(
@@ -123,7 +122,7 @@ def _from_ids(encoder: Encoder, prompt: Prompt, ids: Array) -> Encoded:
 
 
 def _open_or_bare(prompt: Prompt) -> Prompt:
-    return prompt if prompt.answer_kind == "open" else replace(prompt, answer=None, **UNANSWERED)
+    return prompt if prompt.answer_kind == "open" else without_answer(prompt)
 
 
 def _rows(encoder: Encoder, parent: Encoded, span: str | None, shares_row: bool) -> list[Encoded]:

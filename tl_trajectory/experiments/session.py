@@ -59,6 +59,11 @@ class Session:
         """The model."""
         return self.scene.net
 
+    @property
+    def stream_is_edited(self) -> bool:
+        """Whether an edit or a hook of the user's may write to the stream."""
+        return self.plan.edits_stream or bool(self.user_hooks)
+
     @cached_property
     def noise(self) -> float:
         """How far rounding alone can move a margin of these prompts."""

@@ -181,7 +181,7 @@ class _NextTokens:
 def _skipping(session: Session, skips: Sequence[Effects], rows: Array, tick: Tick) -> Variables:
     parts = session.parts(session.rows(rows))
     variants, varied_parts = variants_of(parts, [(row, skip) for row in range(len(rows)) for skip in skips])
-    last_output = session.scene.wiring.sites.of("output")[-1:]
+    last_output = session.scene.wiring.sites.last_output
     before = ScoreSheet(session.scorer, parts, last_output)
     after = ScoreSheet(session.scorer, varied_parts, last_output, share_of(tick, len(rows), len(variants)))
     tokens = _NextTokens(session.scorer.lens, len(rows), len(skips))

@@ -21,7 +21,7 @@ from ..models.origins import plain_tokenizer
 from ..models.tokens import Encoded, Encoder, FixedIds
 from ..prompts.children import child_of, require_free
 from ..prompts.collection import Prompts, as_prompts
-from ..prompts.prompt import Prompt
+from ..prompts.prompt import Prompt, without_answer
 from ..readout.vocabulary import TOP
 from ..results.folder import RunFolder
 from ..results.writer import refuse_foreign
@@ -176,9 +176,7 @@ class _Question:
             raise TrajectoryError(f"{prompt.name} has no text before its cue, so there is nothing to reason about.")
         spans = {name: span for name, span in prompt.spans.items() if span[1] <= cue_start and name != "cue"}
         text = text if text[-1].isspace() else text + "\n"
-        asked = replace(
-            prompt, text=text, spans=spans, options=(), answer=None, choices=(), ending="", first_token=False
-        )
+        asked = replace(without_answer(prompt), text=text, spans=spans)
         rendered = encoder.chat.render(asked) if encoder.chat else Rendered.as_it_is(text)
         return cls(encoder, prompt, asked, rendered, cue or prompt.text[cue_start:] or CUE, opening)
 

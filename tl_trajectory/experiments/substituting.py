@@ -119,7 +119,7 @@ def _frozen_scores(
     session = tracer.session
     stages = tracer.readout.stages
     assert stages is not None and isinstance(session.scorer, TokenScorer)
-    later_scales = np.cumprod(stages.scales[::-1])[::-1][[site.layer for site in place.sites]]
+    later_scales = stages.later_scales[[site.layer for site in place.sites]]
     of_targets = np.einsum("psd,s->pd", targets["outputs"].values, later_scales)
     of_sources = np.einsum("psd,s->pd", sources["outputs"].values, later_scales)
     without_own = targets["last_stream"].values - of_targets
@@ -170,7 +170,7 @@ class _Tracer:
         variants, varied_parts = variants_of(parts, changes)
         tick = share_of(tick, len(rows), len(parts) + len(variants))
         sheet = RunSheet(self.readout, parts, tick)
-        patched = ScoreSheet(session.scorer, varied_parts, session.scene.wiring.sites.of("output")[-1:], tick)
+        patched = ScoreSheet(session.scorer, varied_parts, session.scene.wiring.sites.last_output, tick)
         session.runner.run([part.job for part in parts], sheet.reading, variants, patched.reading)
         frame = self.frame.isel(prompt=rows)
         return with_variables(frame, sheet.variables(frame)), patched.scores[:, 0]

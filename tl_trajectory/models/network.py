@@ -110,6 +110,10 @@ class Network:
         if first.type != "meta" and model.cfg.n_devices == 1:  # `cfg.device` misses a plain `.to`
             self.device = first
 
+    def n_positions(self, n_tokens: int) -> int:
+        """How many positions the traced stack has for a prompt of this length."""
+        return 1 if self.single_step else n_tokens
+
     def hook(self, layer: int, suffix: str) -> str:
         """The full name of a hook point in a block of the traced stack."""
         return hook_name(self.prefix, layer, suffix)

@@ -81,6 +81,11 @@ class Sites:
     n_layers: int
     by_component: Mapping[str, Mapping[int, Site]]
 
+    @property
+    def last_output(self) -> tuple[Site, ...]:
+        """The last block's output alone, which is all that final scores need."""
+        return self.of("output")[-1:]
+
     def has(self, component: str) -> bool:
         """Whether every block has this component."""
         return len(self.by_component.get(component, ())) == self.n_layers

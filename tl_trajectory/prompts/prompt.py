@@ -442,6 +442,11 @@ def joined(first: str, second: str) -> str:
     return f"{first} {second}" if needs_space else first + second
 
 
+def without_answer(prompt: Prompt) -> Prompt:
+    """The prompt with nothing to score: no options, choices or answer."""
+    return replace(prompt, options=(), answer=None, choices=(), ending="", first_token=False)
+
+
 def prompt_hash(prompt: Prompt) -> str:
     """A hash of all in a prompt that affects its numbers."""
     return digest(prompt.text, prompt.options, prompt.answer, prompt.spans, *prompt._optional_fields().items())

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
 
-import numpy as np
 import torch
 import xarray as xr
 from torch import Tensor
@@ -176,8 +175,7 @@ def final_direction(decisions: Decisions, table: OptionTable, contest: Contest, 
     last = decisions.outputs.shape[1] - 1
     in_features = table.direction(decisions.features[:, -1:], contest.target, contest.competitor[:, -1:])
     in_stream = decisions.lens.pull_back(in_features, decisions.outputs[:, -1:], last)
-    later_scales = np.cumprod(stages.scales[::-1])[::-1].copy()
-    return in_stream * decisions.lens.unembedding.widen(torch.as_tensor(later_scales))[:, None]
+    return in_stream * decisions.lens.unembedding.widen(torch.as_tensor(stages.later_scales))[:, None]
 
 
 class DirectTerms(Measure):

@@ -80,7 +80,7 @@ def final_scores(
     runner: Runner, scorer: Scorer, parts: Sequence[Part], changes: Sequence[Change] = (), tick: Tick = ignore
 ) -> tuple[Array, Array]:
     """The last layer's scores of each prompt and of each change, over (…, option). `tick` takes shares of the work."""
-    last_output = runner.wiring.sites.of("output")[-1:]
+    last_output = runner.wiring.sites.last_output
     variants, varied_parts = variants_of(parts, changes)
     tick = share_of(tick, 1, len(parts) + len(variants))
     before = ScoreSheet(scorer, parts, last_output, tick)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -11,6 +12,7 @@ from ..models.lens import Lens, Streams
 from ..models.network import Network
 from ..models.outputs import layer_scales
 from ..models.wiring import Wiring
+from ..results.schema import Array
 
 MIDPOINTS = ("after_attention", "after_mlp")
 
@@ -55,6 +57,11 @@ class Stages:
             names += steps[steps.index("mlp") :]
         scales = [1.0 if layer in skipped else scale for layer, scale in enumerate(own_scales)]
         return cls(wiring, names, edited, scales)
+
+    @property
+    def later_scales(self) -> Array:
+        """For each block, what its own scale and all later ones multiply a vector by that is added within it."""
+        return np.cumprod(self.scales[::-1])[::-1].copy()
 
     def reads(self) -> dict[str, Read]:
         """What must be read besides the blocks' outputs and the embeddings."""

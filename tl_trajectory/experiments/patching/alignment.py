@@ -34,7 +34,7 @@ class Alignment:
         if self.rule == "named":
             named = positions_in(self.net, encoded, self.positions, with_answers=False)
             return {position: number for number, position in enumerate(named)}
-        length = 1 if self.net.single_step else len(encoded.ids)
+        length = self.net.n_positions(len(encoded.ids))
         if self.rule == "spans" and not self.net.single_step:
             return _span_slots(encoded)
         return {position: position - length if self.rule == "end" else position for position in range(length)}

@@ -11,7 +11,7 @@ from ...analysis.margins import Contest
 from ...engine.gradients import Slope, run_with_gradients
 from ...engine.reading import Captured
 from ...models.sites import OVER_KEYS, Site
-from ...prompts.hashing import digest
+from ...prompts.hashing import prompt_rng
 from ...readout.scorers import Part
 from ...results.schema import Array
 from .grid import Cell, Grid
@@ -98,5 +98,5 @@ def audited(estimates: Array, distances: Array, count: int, seed: int, prompt_id
     """Which of a prompt's cells are also patched exactly. A gradient errs most where the activation moves farthest."""
     top = np.argsort(-np.abs(estimates))[: round(TOP_SHARE * count)]
     farthest = [cell for cell in np.argsort(-distances) if cell not in top][: round(FARTHEST_SHARE * count)]
-    shuffled = np.random.default_rng([seed, int(digest(prompt_id), 16)]).permutation(len(estimates))
+    shuffled = prompt_rng(seed, prompt_id).permutation(len(estimates))
     return list(dict.fromkeys([*top, *farthest, *shuffled]))[:count]

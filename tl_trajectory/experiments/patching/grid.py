@@ -96,7 +96,7 @@ class Grid:
     def wanted(self, encoded: Encoded) -> Array:
         """For each position of a prompt, whether the user wants it patched."""
         net = self.session.net
-        is_wanted = np.zeros(1 if net.single_step else len(encoded.ids), bool)
+        is_wanted = np.zeros(net.n_positions(len(encoded.ids)), bool)
         is_wanted[list(positions_in(net, encoded, self.positions, with_answers=False))] = True
         if self.over == "span":
             is_wanted &= np.isin(np.arange(len(is_wanted)), [at for tokens in encoded.spans.values() for at in tokens])
@@ -137,7 +137,7 @@ def _columns(session: Session, over: Over | None, sites: Sequence[Site], from_th
         if not names:
             raise TrajectoryError('over="span" needs prompts with spans. Give them spans=, or pass over="position".')
         return names
-    lengths = {1} if session.net.single_step else {len(encoded.ids) for encoded in session.encoded}
+    lengths = {session.net.n_positions(len(encoded.ids)) for encoded in session.encoded}
     if from_the_end:
         return range(-max(lengths), 0)
     if len(lengths) > 1:

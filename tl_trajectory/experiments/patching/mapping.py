@@ -102,7 +102,7 @@ class Mapper:
         senders, sender_parts = variants_of(parts, changes)
         reached = [pair for pair in zip(self.paths.variants(parts, senders), sender_parts, strict=True) if pair[0]]
         variants: list[Variant] = [variant for variant, _ in reached if variant]
-        last_output = session.scene.wiring.sites.of("output")[-1:]
+        last_output = session.scene.wiring.sites.last_output
         unpatched = ScoreSheet(session.scorer, parts, last_output)
         reached_parts = [part for _, part in reached]
         patched = ScoreSheet(session.scorer, reached_parts, last_output, share_of(tick, 1, len(variants)))

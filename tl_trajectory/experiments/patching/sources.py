@@ -42,7 +42,7 @@ class Pair:
 
 
 def _source_rows(alignment: Alignment, encoded: Encoded, row_of: dict[Hashable, int]) -> Array:
-    source_rows = np.full(1 if alignment.net.single_step else len(encoded.ids), ABSENT)
+    source_rows = np.full(alignment.net.n_positions(len(encoded.ids)), ABSENT)
     for position, slot in alignment.slots(encoded).items():
         source_rows[position] = row_of.get(slot, ABSENT)
     return source_rows
@@ -66,7 +66,7 @@ class Zeros:
         self.session = session
         self.pairs = []
         for encoded in session.encoded:
-            length = 1 if session.net.single_step else len(encoded.ids)
+            length = session.net.n_positions(len(encoded.ids))
             self.pairs.append(Pair(encoded, np.arange(length)))
 
     def record(self, pairs: Sequence[Pair], groups: Sequence[SiteGroup]) -> tuple[list[Values], Array | None]:
@@ -149,7 +149,7 @@ class Prompted(Zeros):
         session = self.session
         sources = [pair.source for pair in pairs if pair.source]
         parts = session.scorer.parts(sources, [NO_EFFECTS] * len(sources))
-        sheet = ScoreSheet(session.scorer, parts, session.scene.wiring.sites.of("output")[-1:])
+        sheet = ScoreSheet(session.scorer, parts, session.scene.wiring.sites.last_output)
         # A source's first pass is also read at every position that its prompt takes values from.
         n_extra = [0 if part.number else int(pairs[part.row].source_rows.max()) + 1 for part in parts]
         jobs = [replace(part.job, reads=[*part.job.reads, *range(n)]) for part, n in zip(parts, n_extra, strict=True)]

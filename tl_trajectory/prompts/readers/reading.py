@@ -7,10 +7,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
-import numpy as np
-
 from ...errors import TrajectoryError, check_choice, check_count, check_flags, listing, refuse_mapping, warn
-from ..hashing import digest
+from ..hashing import prompt_rng
 from ..prompt import Prompt
 from ..spans import rotate_options
 from ..template import Template
@@ -216,7 +214,7 @@ def _read(source: Any, opener: Opener, reader: TableReader, first: int | None, l
 
 
 def _order(id: object, size: int, seed: int) -> list[int]:
-    return np.random.default_rng([seed, int(digest(id), 16)]).permutation(size).tolist()
+    return prompt_rng(seed, id).permutation(size).tolist()
 
 
 def _shuffle(item: Item, seed: int) -> None:
