@@ -145,9 +145,9 @@ def _trajectory_shifts(before: xr.Dataset, after: xr.Dataset, tail: int | None, 
         "regime_after": settled_after["regime"].values,
     }
     if margin.shape == later.shape:
-        shifts["commitment_shift"] = (
-            settled_after["commitment_layer"].values - settled_before["commitment_layer"].values
-        )
+        layer_before = settled_before["commitment_layer"].values
+        layer_after = settled_after["commitment_layer"].values
+        shifts["commitment_shift"] = layer_after - layer_before
         shifts["margin_shift"] = later - margin
     return shifts
 

@@ -76,9 +76,9 @@ def _units(run: xr.Dataset, groups: Groups, center: bool) -> Iterator[_Units]:
 def _coherence(across: Array, with_itself: Array) -> Array:
     """−log(1 − coherence²), from the products between prompts and those of each with itself."""
     agreement, energy, n_pairs = np.moveaxis(across, 1, 0)
-    inverse_size = ratio(
-        agreement.clip(0) + STEADYING * with_itself[:, 0], energy.clip(0) + STEADYING * with_itself[:, 1]
-    )
+    steadied_agreement = agreement.clip(0) + STEADYING * with_itself[:, 0]
+    steadied_energy = energy.clip(0) + STEADYING * with_itself[:, 1]
+    inverse_size = ratio(steadied_agreement, steadied_energy)
     return np.asarray(-np.log1p(-np.minimum(ratio(agreement, n_pairs) * inverse_size, 1 - 1e-12)))
 
 
@@ -145,9 +145,8 @@ def corrected_geometry(run: xr.Dataset, groups: Groups, center: bool, total: Arr
         with_total = with_total + with_total.mT
         mixed = np.vecdot(units.total, direction[group]) + np.vecdot(units.direction, total[group])
         with_all = np.stack([mixed, np.diagonal(with_total, 0, 1, 2), 2 * units.n_moving * counts.total[group]], 1)
-        coherence.add(
-            group, _coherence(across[group] - with_all + 2 * with_itself, own_products.total[group] - with_itself)
-        )
+        across_without = across[group] - with_all + 2 * with_itself
+        coherence.add(group, _coherence(across_without, own_products.total[group] - with_itself))
         gram_without = np.where(counts.count[group, None, None] > 2, gram[group] - with_total + 2 * own_gram, np.nan)
         neighbours.add(group, _neighbours(gram_without))
         spans.add(group, _spans(gram_without))

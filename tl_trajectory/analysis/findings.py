@@ -89,7 +89,7 @@ def cautions(run: xr.Dataset, row: pd.Series) -> list[str]:
     if present := [name for name in regime_names(map(str, row.index)) if name in row]:
         largest = max(present, key=lambda name: row[name])
         sentences.append(
-            f"Regimes depend on the tail and the floor. The largest, "
+            "Regimes depend on the tail and the floor. The largest, "
             f"{largest.replace('_', '-')}, has {row[largest]:,.0f} here, and from {row[largest + '_fewest']:,.0f} to "
             f"{row[largest + '_most']:,.0f} under other reasonable settings."
         )

@@ -38,9 +38,8 @@ def averaged_run(result: xr.Dataset) -> xr.Dataset:
     result = with_prompt_dimension(require(result, "averaged_score", kind="order_control"))
     require_one_setup(result)
     of_rotations = [name for name in ORDER_CONTROL.variables if name not in AVERAGED]
-    run = result.drop_vars(of_rotations, errors="ignore").rename(
-        {old: new for old, new in AVERAGED.items() if old in result}
-    )
+    names_in_a_run = {old: new for old, new in AVERAGED.items() if old in result}
+    run = result.drop_vars(of_rotations, errors="ignore").rename(names_in_a_run)
     run.attrs = {name: value for name, value in provenance("run", result).items() if name not in ("tail", "floor")}
     run.attrs["method"] = "averaged over rotations"
     variables = decision_variables(run, run.attrs["noise"]) | {"final_lead": (("prompt",), choice_leads(run))}

@@ -50,9 +50,8 @@ def separation(read: Reader, groups: Groups, total: Array, energy: Array) -> Sep
         own_energy = squares(vectors)
         products = (vectors.transpose(1, 0, 2) @ total.transpose(1, 2, 0)).transpose(1, 2, 0)
         n_left = sizes[group] - 1
-        scale_without = np.sqrt((n_left - 1) / n_left) / root(
-            across[group] - 2 * products[in_own_group] + 2 * own_energy
-        )
+        across_without = across[group] - 2 * products[in_own_group] + 2 * own_energy
+        scale_without = np.sqrt((n_left - 1) / n_left) / root(across_without)
         share = (products * scale).sum(1) - products[in_own_group] * scale[group]
         change = (with_others[group] - share) * scale_without - with_others[group] * scale[group]
         without[rows] = between + 2 * change / n_pairs

@@ -64,9 +64,10 @@ class _Overwrite(Edit):
         units = getattr(self, self._unit_name)
         if not isinstance(units, Mapping):
             return places_of(scene, self.component, self.layers, units)
-        return [
-            place for layer, of_layer in units.items() for place in places_of(scene, self.component, layer, of_layer)
-        ]
+        places: list[Place] = []
+        for layer, of_layer in units.items():
+            places += places_of(scene, self.component, layer, of_layer)
+        return places
 
 
 class _Circuit(dict[int, tuple[int, ...]]):

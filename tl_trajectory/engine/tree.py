@@ -195,9 +195,9 @@ class TreeTrunk(TreeBatch):
         for together in alike.values():
             fork = _fork(together)
             routes = [self.routes[twig.trunk_job][: path_length(twig.job)] for twig in together]
-            if together[0].start > last and not any(
-                twig.job.effects.called_spans() for twig in together
-            ):  # no attention follows
+            calls_spans = any(twig.job.effects.called_spans() for twig in together)
+            attention_follows = together[0].start <= last or calls_spans
+            if not attention_follows:
                 copied = [route[np.asarray(twig.job.reads)] for twig, route in zip(together, routes, strict=True)]
             else:
                 copied = [route[fork:] for route in routes]

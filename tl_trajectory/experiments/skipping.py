@@ -108,9 +108,8 @@ def skip_sweep(
             )
         frame = frame_of(session, "skip_sweep", SKIP_SWEEP.variables, width=width, seed=seed)
         frame = frame.assign_coords(window=starts)
-        frame = with_variables(
-            frame, {name: (("window",), np.isin(starts, of_kind)) for name, of_kind in kinds.items()}
-        )
+        is_of_kind: Variables = {name: (("window",), np.isin(starts, of_kind)) for name, of_kind in kinds.items()}
+        frame = with_variables(frame, is_of_kind)
         if geometry is not None:
             for name in ("rotation", "update_size"):
                 means = [geometry[name].values[start : start + width].mean() for start in starts]

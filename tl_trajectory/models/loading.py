@@ -49,9 +49,8 @@ def require_working_version() -> None:
 def is_out_of_memory(error: BaseException) -> bool:
     """Whether an error says that memory ran out, on any device."""
     phrases = ("out of memory", "can't allocate memory", "cannot allocate memory", "not enough memory")
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(
-        phrase in str(error).lower() for phrase in phrases
-    )
+    says_so = any(phrase in str(error).lower() for phrase in phrases)
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or says_so
 
 
 def best_device() -> str:

@@ -153,9 +153,8 @@ def candidates(prefix: str, layer: int, single_step: bool) -> dict[str, list[Poi
     for side, module in attention_modules(single_step).items():
         for part, names in ATTENTION.items():
             hook_names = [hook_name(prefix, layer, f"{module}.{name}") for name in names]
-            points[side + part] = (
-                [*hook_names] if part in ("heads", "gate") else [Spliced(layer, module, part), *hook_names]
-            )
+            spliced = [] if part in ("heads", "gate") else [Spliced(layer, module, part)]
+            points[side + part] = [*spliced, *hook_names]
     points["heads"].append(Spliced(layer, "linear_attn", "heads"))
     if layer == 0:
         points["embedding"] = [hook_name(prefix, 0, INPUT) if prefix else EMBEDDING]

@@ -50,11 +50,8 @@ class Pen:
         if self.label is not None:
             text = literal(self.label) + (f", {text}" if self.n_series > 1 and text else "")
         if self.color is not None:
-            return {
-                "label": text,
-                "color": self.color,
-                "linestyle": style.DASHES[index % len(style.DASHES)],
-            } | overrides
+            dashes = style.DASHES[index % len(style.DASHES)]
+            return {"label": text, "color": self.color, "linestyle": dashes} | overrides
         return {"label": text, **style.line(None if self.n_earlier else name, self.n_earlier + index)} | overrides
 
 

@@ -193,11 +193,8 @@ def _check_pairs(grid: Grid, sources: Zeros, component: str) -> None:
             raise TrajectoryError(f"No token of {name} that is to be patched has a counterpart in its source.")
         if (source_rows == ABSENT).any():
             partly.append(pair.encoded.prompt.id)
-        if (
-            component == "pattern"
-            and not grid.session.net.single_step
-            and sources.lengths(pair) - {len(pair.source_rows)}
-        ):
+        needs_equal_lengths = component == "pattern" and not grid.session.net.single_step
+        if needs_equal_lengths and sources.lengths(pair) - {len(pair.source_rows)}:
             raise TrajectoryError(f"{name} and its source differ in length, so no pattern fits both.")
     if partly:
         warn(f"In {len(partly)} prompt(s), tokens with no counterpart in the source stay unpatched: {listing(partly)}.")
