@@ -203,23 +203,32 @@ def write_json(path, entries):
     path.write_text("{\n" + ",\n".join(lines) + "\n}\n")
 
 
-def freeze(target, models):
-    for name, entries in interface().items():
+def write_interface(target, described):
+    for name, entries in described.items():
         write_json(target / f"{name}.json", entries if isinstance(entries, dict) else dict.fromkeys(entries, True))
+
+
+def freeze(target):
+    write_interface(target, interface())
     for family, stack in MODELS:
-        write_json(target / "numbers" / f"{family}_{stack or 'default'}.json", numbers(load(family, models), stack))
-    model = load("llama", models)
+        write_json(target / "numbers" / f"{family}_{stack or 'default'}.json", numbers(load(family, "models"), stack))
+    model = load("llama", "models")
     for name, result in analyses(model).items():
         tlt.save(result.assign_attrs(model="llama"), target / "results" / f"{name}.nc")
     for name, work in resumable(model).items():
         tlt.save(work().assign_attrs(model="llama"), target / "results" / f"{name}.nc")
         work(out=target / "unfinished" / name, shard=(0, 2))
+
+
+def run_as_script(write_fixtures):
+    """Write fixtures to the folder that the command line names. The models go to a scratch folder."""
+    warnings.simplefilter("ignore", tlt.TrajectoryWarning)
+    target = Path(sys.argv[1]).resolve()
+    with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
+        write_fixtures(target)
     for lock in target.rglob(".*.lock"):
         lock.unlink()
 
 
 if __name__ == "__main__":
-    warnings.simplefilter("ignore", tlt.TrajectoryWarning)
-    destination = Path(sys.argv[1]).resolve()
-    with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
-        freeze(destination, "models")
+    run_as_script(freeze)

@@ -5,10 +5,6 @@
 Its fixtures are never written again.
 """
 
-import contextlib
-import sys
-import tempfile
-import warnings
 from pathlib import Path
 
 import frozen
@@ -54,22 +50,14 @@ def resumable(model, lens):
 
 
 def freeze(target):
-    for name, entries in interface().items():
-        frozen.write_json(
-            target / f"{name}.json", entries if isinstance(entries, dict) else dict.fromkeys(entries, True)
-        )
+    frozen.write_interface(target, interface())
     model = frozen.load("llama", "models")
     lens = tlt.fit_lens(model, frozen.QUESTIONS).save(target / "lens")
     tlt.save(tlt.early_exit(tlt.trace(model, SOME)), target / "results" / "early_exit.nc")
     for name, work in resumable(model, lens).items():
         tlt.save(work(), target / "results" / f"{name}.nc")
         work(out=target / "unfinished" / name, shard=(0, 2))
-    for lock in target.rglob(".*.lock"):
-        lock.unlink()
 
 
 if __name__ == "__main__":
-    warnings.simplefilter("ignore", tlt.TrajectoryWarning)
-    destination = Path(sys.argv[1]).resolve()
-    with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
-        freeze(destination)
+    frozen.run_as_script(freeze)
