@@ -152,3 +152,21 @@ def test_a_group_of_a_truth_value_names_its_field(run):
     assert titles == [f"correct: False ({40 - n_right})", f"correct: True ({n_right})"]
     panels = plots_of(run, by="correct")["contributions"]()
     assert [panel.get_title() for panel in panels] == titles
+
+
+def test_a_dot_shows_on_a_dark_cell_and_on_a_pale_one(model, questions):
+    run = tlt.trace(model, questions, keep="heads")
+    run["head_term"][:] = 0
+    run["head_term"][0, 0, :2] = [10, 1]  # one prompt alone, so both intervals hold 0
+    sweep = tlt.patch_sweep(model, questions, "mlp", sources="zeros", over=None)
+    sweep["shift"][:] = 0
+    sweep["shift"][0, :2] = [-10, 1]
+    paled, _ = tlt.plot.heads({"small": run, "large": run.assign(head_term=100 * run.head_term)})
+    for ax in (tlt.plot.heads(run), tlt.plot.patch_map(sweep, "mean_shift"), paled):
+        ax.figure.set_dpi(200)
+        ax.figure.canvas.draw()
+        brightness = np.asarray(ax.figure.canvas.buffer_rgba())[::-1, :, :3].mean(-1)
+        dots = ax.transData.transform(ax.collections[0].get_offsets()).astype(int)
+        assert len(dots) == 2
+        for x, y in dots:
+            assert np.ptp(brightness[y - 8 : y + 8, x - 8 : x + 8]) > 150

@@ -160,10 +160,9 @@ def heads(run: xr.Dataset, *, span: str | None = None, ax: Axes | None = None) -
     values, low, high = mean_interval(terms.values, parents_of(run))
     ax = style.axes(ax, (5.0, 3.9))
     image = ax.imshow(values, aspect="auto", interpolation="nearest", **style.about_zero(values))
-    layers, unsure = np.nonzero((low <= 0) & (high >= 0) & (np.abs(values) > 0.02 * image.get_clim()[1]))
-    ax.scatter(unsure, layers, 5, style.BLACK, linewidths=0)
+    has_dots = style.dot_unsure(ax, image, values, low, high)
     ax.set(
-        xlabel="Head  (· interval holds 0)" if len(unsure) else "Head",
+        xlabel="Head  (· interval holds 0)" if has_dots else "Head",
         ylabel="Layer",
         title="" if span is None else f"From the span {literal(span)}",
     )

@@ -71,16 +71,14 @@ def patch_map(sweep: xr.Dataset, value: Value | None = None, *, ax: Axes | None 
     n_rows, n_columns = estimate.shape
     ax = style.axes(ax, (float(np.clip(2.6 + 0.24 * n_columns, 3.6, 11)), 4.2))
     ax.set_facecolor("#E4E4E4")  # shows through where no prompt has a cell
-    scale = style.about_zero(estimate)
-    image = ax.imshow(estimate, aspect="auto", interpolation="nearest", **scale)
-    rows, columns = np.nonzero((low <= 0) & (high >= 0) & (np.abs(estimate) > 0.02 * scale["vmax"]))
-    ax.scatter(columns, rows, 5, style.BLACK, linewidths=0)
+    image = ax.imshow(estimate, aspect="auto", interpolation="nearest", **style.about_zero(estimate))
+    has_dots = style.dot_unsure(ax, image, estimate, low, high)
     width, height = style.inches(ax)
     most_rows = min(16, max(2, int(4 * height)))
     step = math.ceil(n_rows / most_rows)
     ax.set_yticks(range(0, n_rows, step), _layer_labels(sweep)[::step])
     ax.set(ylabel="Layer", title=_title(sweep), xticks=[])
-    notes = ["· interval holds 0"] if len(rows) else []
+    notes = ["· interval holds 0"] if has_dots else []
     x_label = ""
     if len(dims) > 1:
         label_width = 0.2 if dims[1] == "head" else 0.12

@@ -207,6 +207,14 @@ def about_zero(values: ArrayLike) -> dict[str, Any]:
     return {"cmap": "RdBu", "vmin": -extent, "vmax": extent}
 
 
+def dot_unsure(ax: Axes, image: ScalarMappable, estimate: Array, low: Array, high: Array) -> bool:
+    """Put a dot on each visibly coloured cell whose interval holds 0, and tell whether there is any."""
+    is_visible = np.abs(estimate) > 0.02 * image.get_clim()[1]
+    rows, columns = np.nonzero((low <= 0) & (high >= 0) & is_visible)
+    ax.scatter(columns, rows, 14, BLACK, edgecolors="white", linewidths=0.8)  # the rim shows on a dark cell
+    return len(rows) > 0
+
+
 def scale_of(values: Array) -> dict[str, Any]:
     """The user's colour map over the values' range, or a diverging one if any is negative."""
     defined = values[~np.isnan(values)]
