@@ -1,4 +1,4 @@
-"""What a release promises: its interface, its stored files and its numbers.
+"""What a release promises: its stored files and its numbers.
 
 Run with a release on the path, this writes the fixtures that `tests/release` holds later code to:
 
@@ -8,7 +8,6 @@ A release's fixtures are never written again.
 """
 
 import contextlib
-import inspect
 import json
 import sys
 import tempfile
@@ -22,7 +21,6 @@ import tiny
 import torch
 
 import tl_trajectory as tlt
-from tl_trajectory.cli import main
 
 MODELS = [
     *((family, None) for family in "gpt2 llama qwen2 mistral pythia gemma2 olmo2 mixtral bert t5 flan".split()),
@@ -53,38 +51,6 @@ def portable_weights(name, weight):
 
 def load(family, root):
     return tlt.load_model(tiny.build(family, Path(root) / family, portable_weights))
-
-
-def signature(function):
-    parameters = inspect.signature(function).parameters.values()
-    return {p.name: [p.kind.name, None if p.default is p.empty else repr(p.default)] for p in parameters}
-
-
-def interface():
-    """Every public name with its arguments, and every command with its flags."""
-    public = {name: getattr(tlt, name) for name in tlt.__all__ if name != "plot"}
-    public |= {f"plot.{name}": getattr(tlt.plot, name) for name in tlt.plot.__all__}
-    functions = {name: item for name, item in public.items() if not name.endswith(("Error", "Warning"))}
-    functions["Prompt.multiple_choice"] = tlt.Prompt.multiple_choice
-    functions["Template.render"] = tlt.Template.render
-    for edit in ("Ablate", "Substitute", "SkipBlocks", "MaskSpan", "DeleteSpan", "Hook"):
-        functions[f"{edit}.hooks"] = getattr(tlt, edit).hooks
-    commands = {name: flags(command) for name, command in main.commands.items()}
-    return {
-        "names": sorted(public),
-        "signatures": {name: signature(function) for name, function in functions.items()},
-        "commands": commands,
-    }
-
-
-def flags(command):
-    described = {}
-    for parameter in command.params:
-        about = parameter.to_info_dict()
-        for flag in [*about["opts"], *about["secondary_opts"]]:
-            described[flag] = {name: about[name] for name in ("required", "nargs", "multiple", "default")}
-            described[flag]["choices"] = list(about["type"].get("choices", ()))
-    return described
 
 
 def steer(x, hook):
@@ -203,13 +169,7 @@ def write_json(path, entries):
     path.write_text("{\n" + ",\n".join(lines) + "\n}\n")
 
 
-def write_interface(target, described):
-    for name, entries in described.items():
-        write_json(target / f"{name}.json", entries if isinstance(entries, dict) else dict.fromkeys(entries, True))
-
-
 def freeze(target):
-    write_interface(target, interface())
     for family, stack in MODELS:
         write_json(target / "numbers" / f"{family}_{stack or 'default'}.json", numbers(load(family, "models"), stack))
     model = load("llama", "models")

@@ -1,29 +1,25 @@
-"""What the second release adds to the promises of `frozen`: its interface, and its new kinds of stored work.
+"""What the second release adds to the promises of `frozen`: its manual, and every kind of work that it stored.
 
     PYTHONPATH=CHECKOUT_OF_THE_RELEASE python tests/frozen_2.py tests/fixtures/release_2
 
 Its fixtures are never written again.
 """
 
+import doctest
+import inspect
+import re
 from pathlib import Path
 
 import frozen
 import numpy as np
 
 import tl_trajectory as tlt
+from tl_trajectory.cli import main
 
 RELEASE = Path(__file__).parent / "fixtures" / "release_2"
 SOME = frozen.QUESTIONS[2:6]
 WHOLE = [tlt.Prompt.cloze(prompt.text, ["yes no", "both"], 0, id=prompt.id) for prompt in SOME]
 OPEN = [tlt.Prompt.chat([("user", prompt.text)], answer="yes no", id=prompt.id) for prompt in SOME]
-
-
-def interface():
-    described = frozen.interface()
-    methods = {f"Prompt.{name}": getattr(tlt.Prompt, name) for name in vars(tlt.Prompt) if name[0] != "_"}
-    methods |= {f"{edit}.hooks": getattr(tlt, edit).hooks for edit in ("Steer", "ProjectOut", "Noise")}
-    described["signatures"] |= {name: frozen.signature(method) for name, method in methods.items() if callable(method)}
-    return described
 
 
 def resumable(model, lens):
@@ -49,9 +45,52 @@ def resumable(model, lens):
     }
 
 
+def manual():
+    """The user's pages and docstrings, each as its examples. The page for contributors promises nothing."""
+    root = Path(tlt.__file__).parents[1]
+    examples = {}
+    for page in [root / "README.md", *sorted(root.glob("docs/*.md"))]:
+        text = page.read_text("utf-8")
+        blocks = re.findall(r"```python\n(.*?)```", text, re.DOTALL)
+        if page.stem == "recipes":
+            examples |= {f"recipe {number}": [block] for number, block in enumerate(blocks, 1)}
+        elif blocks and page.stem != "architecture":
+            examples[page.name] = blocks
+    public = {name: getattr(tlt, name) for name in tlt.__all__ if name != "plot"}
+    public |= {f"plot.{name}": getattr(tlt.plot, name) for name in tlt.plot.__all__}
+    public |= {f"Prompt.{name}": getattr(tlt.Prompt, name) for name in vars(tlt.Prompt) if name[0] != "_"}
+    public["SkipBlocks.hooks"] = tlt.SkipBlocks.hooks
+    for name, item in public.items():
+        if sources := [example.source for example in doctest.DocTestParser().get_examples(inspect.getdoc(item) or "")]:
+            examples[name] = ["".join(sources)]
+    return examples
+
+
+def freeze_the_other_kinds(model, target):
+    """What the first release stored too, as this one writes it, and the kinds of folder besides unfinished ones."""
+    stored = frozen.analyses(model) | {name: work() for name, work in frozen.resumable(model).items()}
+    stored["full_run"] = stored.pop("whole_run")
+    stored["head_terms"] = tlt.decompose(stored["full_run"], "heads")
+    stored["averaged_run"] = tlt.margins(stored["order_control"])
+    stored["targeted_run"] = tlt.margins(stored["run"], target="B")
+    stored["gradient_map"] = tlt.patch_sweep(model, SOME, "attention", sources="zeros", over="head", method="gradient")
+    for name, result in stored.items():
+        tlt.save(result, target / "results" / f"{name}.nc")
+    for name in ("run", "substitution_sweep"):
+        frozen.resumable(model)[name](out=target / "unfinished" / name, shard=(0, 2))
+    for name in ("run", "substitution_sweep", "skip_sweep"):
+        frozen.resumable(model)[name](out=target / "finished" / name)
+    tlt.trace_steps(model, SOME[:2], max_new_tokens=6, out=target / "finished" / "written_chains")
+    analysis = target / "finished" / "analysis"
+    main(["early-exit", str(target / "finished" / "run"), "--out", str(analysis)], standalone_mode=False)
+    for output in [*analysis.glob("figures/*"), *analysis.glob("*.csv"), *analysis.glob("summary.*")]:
+        output.unlink(missing_ok=True)
+
+
 def freeze(target):
-    frozen.write_interface(target, interface())
+    frozen.write_json(target / "manual.json", manual())
     model = frozen.load("llama", "models")
+    freeze_the_other_kinds(model, target)
     lens = tlt.fit_lens(model, frozen.QUESTIONS).save(target / "lens")
     tlt.save(tlt.early_exit(tlt.trace(model, SOME)), target / "results" / "early_exit.nc")
     for name, work in resumable(model, lens).items():

@@ -5,8 +5,6 @@ import shutil
 from pathlib import Path
 
 import frozen
-import h5py
-import numpy as np
 import pytest
 import xarray as xr
 from oracle import close, same_numbers
@@ -39,20 +37,6 @@ def holds_the_released_numbers(result, name):
         result, released = result.to_dataset(), released.to_dataset()
     released = released.drop_vars(CORRECTED, errors="ignore")
     same_numbers(result.drop_vars(result.variables.keys() - released.variables.keys()), released)
-
-
-@pytest.mark.parametrize("name", RESULTS)
-def test_a_file_opens_whole(name, tmp_path):
-    path = RELEASE / "results" / f"{name}.nc"
-    result = tlt.load(path)
-    dataset = result.to_dataset(name="data_array") if isinstance(result, xr.DataArray) else result
-    with h5py.File(path) as file:
-        stored = {key: item for key, item in file.items() if "tlt_variable" in item.attrs}
-        assert stored.keys() <= dataset.variables.keys()
-        for key, item in stored.items():
-            if item.dtype.kind == "f":
-                np.testing.assert_array_equal(dataset[key], item[...])
-    assert tlt.load(tlt.save(result, tmp_path / "again.nc")).identical(result)
 
 
 @pytest.mark.parametrize("name", sorted(set(RESULTS) - set(UNFINISHED)))

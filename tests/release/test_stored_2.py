@@ -26,7 +26,8 @@ def test_an_unfinished_folder_resumes(llama, name, tmp_path):
     finished = list(folder.glob("shards/*.nc"))
     with pytest.raises(tlt.TrajectoryError, match="unfinished"):
         tlt.load(folder)
-    holds_the_released_numbers(resumable(llama, RELEASE / "lens")[name](out=folder), name)
+    work = (frozen.resumable(llama) | resumable(llama, RELEASE / "lens"))[name]
+    holds_the_released_numbers(work(out=folder), name)
     assert finished and all(path.exists() for path in finished)
 
 

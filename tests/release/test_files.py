@@ -1,0 +1,62 @@
+"""Every file and folder that a release stored opens whole."""
+
+import json
+import shutil
+from pathlib import Path
+
+import h5py
+import numpy as np
+import pytest
+import xarray as xr
+
+import tl_trajectory as tlt
+from tl_trajectory.analysis.catalog import kinds
+
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+FILES = sorted([*FIXTURES.glob("*.nc"), *FIXTURES.glob("*/results/*.nc"), *FIXTURES.glob("*/lens/*.nc")])
+FOLDERS = sorted([FIXTURES / "folder_v1", *FIXTURES.glob("*/finished/*")])
+
+
+def named(path):
+    return path.relative_to(FIXTURES).as_posix()
+
+
+def stored_in(path):
+    """Each variable's name and values, read without the package."""
+    with h5py.File(path) as file:
+        for item in file.values():
+            if "tlt_variable" in item.attrs:
+                name, _, encoding, _ = json.loads(item.attrs["tlt_variable"])
+                yield name, item.asstr()[...] if encoding == "text" else item[...] if encoding == "number" else None
+
+
+def holds_all_of(path, result, rows=None):
+    dataset = result.to_dataset(name="data_array") if isinstance(result, xr.DataArray) else result
+    dataset = dataset if rows is None else dataset.isel(prompt=rows).assign(prompt_row=("prompt", rows))
+    for name, values in stored_in(path):
+        assert name in dataset.variables
+        if values is not None:
+            np.testing.assert_array_equal(dataset[name], values)
+
+
+@pytest.mark.parametrize("path", FILES, ids=named)
+def test_a_file_opens_whole(path, tmp_path):
+    result = tlt.load(path)
+    holds_all_of(path, result)
+    assert tlt.load(tlt.save(result, tmp_path / "again.nc")).identical(result)
+    assert len(tlt.summary(result)) > 0
+
+
+@pytest.mark.parametrize("path", FOLDERS, ids=named)
+def test_a_finished_folder_opens_whole(path, tmp_path):
+    result = tlt.load(shutil.copytree(path, tmp_path / "copy"))
+    for file in path.glob("*.nc"):
+        holds_all_of(file, result)
+    for shard in path.glob("shards/*.nc"):
+        holds_all_of(shard, result, dict(stored_in(shard))["prompt_row"])
+    assert len(tlt.summary(result)) > 0
+
+
+def test_every_kind_has_a_file_of_the_last_release():
+    stored = {tlt.load(path).attrs["kind"] for path in FILES if "release_2" in path.parts}
+    assert stored == set(kinds())
