@@ -5,6 +5,7 @@ from .analysis.drift import drift_regression as drift_regression
 from .analysis.exits import early_exit as early_exit
 from .analysis.external import from_table as from_table
 from .analysis.geometry import aggregate as aggregate
+from .analysis.loading import load as load
 from .analysis.merging import merge as merge
 from .analysis.probing import fit_probe as fit_probe
 from .analysis.probing import probe as probe
@@ -49,7 +50,6 @@ from .prompts.prompt import Prompt as Prompt
 from .prompts.readers.reading import read_prompts as read_prompts
 from .prompts.samples import sample_prompts as sample_prompts
 from .prompts.template import Template as Template
-from .results.files import load as load
 from .results.files import save as save
 
 __version__: str

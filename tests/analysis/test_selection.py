@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import frozen
 import numpy as np
 import pandas as pd
 import pytest
@@ -20,6 +21,7 @@ MAKERS = {
     "substitution_sweep": lambda model, some: tlt.substitution_sweep(
         model, "mlp", [2], targets=some, sources=tlt.sample_prompts(first=3)
     ),
+    "patch_sweep": lambda model, some: tlt.patch_sweep(model, some, "mlp", sources="zeros", over=None),
     "comparison": lambda model, some: tlt.compare(tlt.trace(model, some), tlt.trace(model, some, edits=STEER)),
     "stability": lambda model, some: tlt.stability(tlt.trace(model, some)),
     "regimes": lambda model, some: tlt.regimes(tlt.trace(model, some)),
@@ -43,6 +45,9 @@ def test_statistics_are_those_of_the_prompts_that_are_held(model, questions, kin
     same_table(tlt.summary(whole.isel(prompt=[0, 2, 4])), tlt.summary(first))
     same_table(tlt.summary(whole.sel(prompt="q3")), tlt.summary(MAKERS[kind](model, questions[3:4])))
     same_table(tlt.summary(join(first, second)), tlt.summary(whole.isel(prompt=[0, 2, 4, 1, 3, 5])))
+    is_even = whole.prompt.isin(["q0", "q2", "q4"])
+    same_table(tlt.summary(whole.where(is_even)), tlt.summary(first))
+    same_table(tlt.summary(whole.where(is_even, drop=True)), tlt.summary(first))
     by = tlt.trace(model, questions).kind if isinstance(whole, xr.DataArray) else "kind"
     same_table(tlt.summary(whole, by=by).xs("b", level="group"), tlt.summary(second))
     assert len(tlt.summary([first, second])) == len(tlt.summary(first)) + len(tlt.summary(second))
@@ -122,3 +127,52 @@ def test_selections_of_options_and_axes_are_refused(run):
     for axes in (np.arange(8), 0):
         with pytest.raises(tlt.TrajectoryError, match="lacks some of its 'axis'"):
             tlt.aggregate(run.isel(axis=axes))
+
+
+def zeros(model, some, **options):
+    return tlt.patch_sweep(model, some, "mlp", **{"sources": "zeros", "over": None, "align": "end", **options})
+
+
+SETTINGS = {
+    "sources: zeros against mean": (zeros, {"sources": "mean"}),
+    "align: end against spans": (zeros, {"align": "spans"}),
+    '"chat": false.* against .*"chat": true': (tlt.trace, {"chat": True}),
+    '"position": null.* against .*"position": 3': (tlt.trace, {"position": 3}),
+    '"bos": null.* against .*"bos": false': (tlt.order_control, {"bos": False}),
+    "given_option_tokens": (tlt.trace, {"option_tokens": {"A": 9}}),
+    "threshold": (tlt.span_effects, {"threshold": 1}),
+    "lens: norm against raw": (lambda *args, **options: tlt.decompose(tlt.trace(*args, **options)), {"lens": "raw"}),
+    "tail: 2 against 3": (lambda *args, **options: tlt.stability(tlt.trace(*args), **options), {"tail": 3}),
+    "floor": (lambda *args, **options: tlt.regimes(tlt.trace(*args), **options), {"floor": 1}),
+}
+
+
+@pytest.mark.parametrize("named", SETTINGS)
+def test_joined_results_of_any_other_setting_are_refused_by_name(model, questions, named):
+    make, other = SETTINGS[named]
+    first = make(model, questions[::3])
+    assert len(tlt.summary(join(first, make(model, questions[1::3]))))
+    with pytest.raises(tlt.TrajectoryError, match=named):
+        tlt.summary(join(first, make(model, questions[1::3], **other)))
+
+
+def test_what_is_derived_from_joined_runs_keeps_them_apart(model, questions):
+    both = join(tlt.trace(model, questions[:3]), tlt.trace(model, questions[3:], chat=True))
+    for derived in (tlt.margins(both, "soft"), tlt.stability(both), tlt.regimes(both), tlt.decompose(both)):
+        with pytest.raises(tlt.TrajectoryError, match="different models, edits or settings"):
+            tlt.summary(derived)
+    assert "attributes miss" in " ".join(tlt.summary(both.isel(prompt=[3, 4])).attrs["warnings"])
+    assert "attributes miss" not in " ".join(
+        tlt.summary(both.isel(prompt=[0, 1]).assign_attrs(note="x")).attrs["warnings"]
+    )
+
+
+@pytest.mark.parametrize("release", ["release_1", "release_2"])
+def test_released_runs_join_by_their_settings(release, tmp_path):
+    stored = RELEASED[0].parents[2] / release / "results"
+    plain, chat = (tlt.load(stored / f"{name}.nc") for name in ("run", "chat_run"))
+    today = tlt.trace(frozen.load("llama", tmp_path), frozen.QUESTIONS[4:6], keep=("states", "vocabulary"))
+    table = tlt.summary(join(plain, today))
+    assert table.n.item() == 6 and "attributes miss" not in " ".join(table.attrs["warnings"])
+    with pytest.raises(tlt.TrajectoryError, match='"chat": true'):
+        tlt.summary(join(plain.isel(prompt=[0, 1]), chat.isel(prompt=[2, 3])))

@@ -8,6 +8,7 @@ import h5py
 import numpy as np
 import pytest
 import xarray as xr
+from oracle import close
 
 import tl_trajectory as tlt
 from tl_trajectory.analysis.catalog import kinds
@@ -35,7 +36,7 @@ def holds_all_of(path, result, rows=None):
     dataset = dataset if rows is None else dataset.isel(prompt=rows).assign(prompt_row=("prompt", rows))
     for name, values in stored_in(path):
         assert name in dataset.variables
-        if values is not None:
+        if values is not None and name != "setup_hash":  # which is made again, from all the settings
             np.testing.assert_array_equal(dataset[name], values)
 
 
@@ -55,6 +56,21 @@ def test_a_finished_folder_opens_whole(path, tmp_path):
     for shard in path.glob("shards/*.nc"):
         holds_all_of(shard, result, dict(stored_in(shard))["prompt_row"])
     assert len(tlt.summary(result)) > 0
+
+
+@pytest.mark.parametrize("path", sorted(FIXTURES.glob("*/unfinished/*")), ids=named)
+def test_an_unfinished_folder_opens_on_request(path):
+    before = {file: file.read_bytes() for file in path.rglob("*") if file.is_file()}
+    with pytest.raises(tlt.TrajectoryError, match="unfinished.*partial=True"):
+        tlt.load(path)
+    part, whole = tlt.load(path, partial=True), tlt.load(path.parents[1] / "results" / f"{path.name}.nc")
+    n, total = part.sizes["prompt"], whole.sizes["prompt"]
+    assert 0 < n < total and part.attrs["unfinished"] == f"{n} of {total}"
+    for name in kinds()[whole.attrs["kind"]].evidence:
+        if name in whole:
+            close(part[name], whole[name][:n])
+    assert len(tlt.summary(part)) > 0
+    assert before == {file: file.read_bytes() for file in path.rglob("*") if file.is_file()}
 
 
 def test_every_kind_has_a_file_of_the_last_release():

@@ -11,7 +11,8 @@ import xarray as xr
 from ..errors import TrajectoryError, warn
 from ..results.kind import Kind
 from ..results.schema import Result
-from ..results.selection import require, require_distinct, require_one_setup, with_prompt_dimension
+from ..results.selection import require, require_distinct, with_prompt_dimension
+from ..results.setups import require_one_setup
 
 
 @cache

@@ -9,7 +9,8 @@ from ..errors import TrajectoryError, listing, warn
 from ..results.kind import Kind
 from ..results.provenance import differences, provenance
 from ..results.schema import Array, Variables, objects, with_variables
-from ..results.selection import require, require_distinct, require_one_setup
+from ..results.selection import require, require_distinct
+from ..results.setups import require_one_setup
 from .margins import Contest, has_target
 from .parents import derived_from, parents_of
 from .regimes import FLOOR, regime_names, skipped_in_tail, stability
@@ -86,9 +87,7 @@ def _choice_margins(before: xr.Dataset, after: xr.Dataset) -> tuple[Array, Array
     return np.where(np.isnan(leads[0]), top_token_lead, leads[0]), leads[1]
 
 
-def compare(
-    before: xr.Dataset, after: xr.Dataset, *, tail: int | None = None, floor: float = FLOOR, seed: int = 0
-) -> xr.Dataset:
+def compare(before: xr.Dataset, after: xr.Dataset, *, tail: int | None = None, floor: float = FLOOR) -> xr.Dataset:
     """Pair two runs by prompt id. They may differ in edits, template or model; every shift is after − before.
 
     For each prompt: `flipped` (the final choice changed), `choice_margin` (the earlier choice's lead),
@@ -124,9 +123,7 @@ def compare(
         by_prompt |= _trajectory_shifts(before, after, tail, floor)
     if "margin_shift" in by_prompt:
         coords["layer"] = before["layer"].values
-    attrs = provenance(
-        "comparison", before, differences="; ".join(told), after=json.dumps(after.attrs, default=str), seed=seed
-    )
+    attrs = provenance("comparison", before, differences="; ".join(told), after=json.dumps(after.attrs, default=str))
     variables: Variables = {name: (("prompt", "layer")[: values.ndim], values) for name, values in by_prompt.items()}
     result = with_variables(xr.Dataset(coords=coords, attrs=attrs), variables)
     return derived_from(before, result, comparison_statistics)

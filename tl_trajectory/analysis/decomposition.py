@@ -10,6 +10,7 @@ from ..results.kind import Kind
 from ..results.provenance import provenance
 from ..results.schema import Array, objects
 from ..results.selection import require
+from ..results.setups import with_setup
 from .margins import Contest, require_traced_margin, with_options
 from .parents import parents_of, prompt_coords
 from .ranking import rank_interval
@@ -102,13 +103,15 @@ def decompose(run: xr.Dataset, method: Method = "step") -> xr.DataArray:
     if method == "heads":
         values = require(run, "head_term", "head_direct_term")["head_direct_term"].values.astype(float)
         attrs = provenance("head_terms", run, method=method)
-        return xr.DataArray(values, coords | {"head": run["head"].values}, ("prompt", "layer", "head"), "term", attrs)
+        coords["head"] = run["head"].values
+        return with_setup(xr.DataArray(values, coords, ("prompt", "layer", "head"), "term", attrs), run)
     terms = _terms(run, method)
     values = np.stack(list(terms.values()), -1)
     if "table_term" not in run and np.isnan(values).any():
         raise TrajectoryError("These prompts were joined from runs whose blocks have different parts. Decompose each.")
     attrs = provenance("terms", run, method=method)
-    return xr.DataArray(values, coords | {"component": objects(terms)}, ("prompt", "layer", "component"), "term", attrs)
+    coords["component"] = objects(terms)
+    return with_setup(xr.DataArray(values, coords, ("prompt", "layer", "component"), "term", attrs), run)
 
 
 def _require_linear_margin(run: xr.Dataset, method: str) -> None:

@@ -7,7 +7,8 @@ from ..errors import TrajectoryError
 from ..results.kind import Kind
 from ..results.provenance import provenance
 from ..results.schema import Array, objects
-from ..results.selection import require, require_distinct, require_one_setup
+from ..results.selection import require, require_distinct
+from ..results.setups import require_one_setup
 from .decomposition import decompose
 from .parents import parents_of
 from .statistics import Spread, by_parent, holding, jackknife_parts, ratio, with_bounds

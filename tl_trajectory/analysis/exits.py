@@ -7,7 +7,8 @@ from ..errors import TrajectoryError
 from ..results.kind import Kind, with_intervals
 from ..results.provenance import provenance
 from ..results.schema import Array, Variables, objects, with_variables
-from ..results.selection import require, require_distinct, require_one_setup
+from ..results.selection import require, require_distinct
+from ..results.setups import require_one_setup
 from .margins import best, with_options
 from .parents import derived_from, parents_of
 from .regimes import checked_tail

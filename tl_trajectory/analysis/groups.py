@@ -10,7 +10,8 @@ import xarray as xr
 
 from ..errors import TrajectoryError, listing
 from ..results.schema import Array, Result, objects
-from ..results.selection import require_distinct, require_one_setup
+from ..results.selection import require_distinct
+from ..results.setups import require_one_setup
 
 By = str | xr.DataArray | Sequence[str | xr.DataArray] | None
 REGIMES = ("stable_correct", "stable_wrong", "unstable_correct", "unstable_wrong", "stable", "unstable")

@@ -7,7 +7,8 @@ from ..errors import TrajectoryError
 from ..results.kind import Kind, with_intervals
 from ..results.provenance import provenance
 from ..results.schema import Variables, with_variables
-from ..results.selection import require, require_one_setup, with_prompt_dimension, with_setup
+from ..results.selection import require, with_prompt_dimension
+from ..results.setups import require_one_setup, with_setup
 from .margins import choice_leads, decision_variables
 from .shares import share_interval
 from .statistics import with_bounds

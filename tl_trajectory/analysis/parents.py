@@ -8,7 +8,7 @@ import xarray as xr
 
 from ..errors import TrajectoryError
 from ..results.schema import Array, Result, with_metadata
-from ..results.selection import with_setup
+from ..results.setups import with_setup
 
 
 def parents_of(result: Result) -> Array | None:

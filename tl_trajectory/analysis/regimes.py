@@ -12,6 +12,7 @@ from ..errors import TrajectoryError, check_count, warn
 from ..results.kind import Kind
 from ..results.provenance import provenance
 from ..results.schema import NOTICEABLE, Array, Result, Variables, with_metadata, with_variables
+from ..results.setups import with_setup
 from .groups import REGIMES, Groups
 from .margins import has_target, with_margins
 from .parents import parents_of, prompt_coords
@@ -101,7 +102,7 @@ def stability(run: xr.Dataset, *, tail: int | None = None, floor: float = FLOOR)
         coords={"prompt": run["prompt"].values}, attrs=provenance("stability", run, tail=tail, floor=floor)
     )
     result = with_variables(result, {name: (("prompt",), array) for name, array in values.items()})
-    return with_metadata(result, run)
+    return with_metadata(with_setup(result, run), run)
 
 
 def _warn_of_noise(run: xr.Dataset, tail_boundary: Array, floor: float) -> None:
@@ -124,7 +125,8 @@ def regimes(run: xr.Dataset, *, tail: int | None = None, floor: float = FLOOR) -
         >>> unsettled = run.sel(prompt=tlt.regimes(run) == "unstable_correct")
     """
     settled = stability(run, tail=tail, floor=floor)
-    return settled["regime"].assign_coords(prompt_coords(settled)).assign_attrs(settled.attrs, kind="regimes")
+    regime = settled["regime"].assign_coords(prompt_coords(settled)).assign_attrs(settled.attrs, kind="regimes")
+    return with_setup(regime, settled)
 
 
 def regime_sensitivity(

@@ -13,7 +13,8 @@ from ..prompts.prompt import Prompt
 from ..results.kind import Kind
 from ..results.provenance import provenance
 from ..results.schema import Array, Layers, resolve_layers
-from ..results.selection import require, require_distinct, require_one_setup
+from ..results.selection import require, require_distinct
+from ..results.setups import require_one_setup
 from .catalog import warned
 from .decomposition import BIASED, decompose
 from .parents import parents_of, require_independent

@@ -6,8 +6,8 @@ import numpy as np
 import xarray as xr
 
 from ..errors import TrajectoryError, check_choice, check_flags, is_integer, listing
-from ..results.schema import SETUP, Array, objects, with_variables
-from ..results.selection import is_described, require_one_setup, with_setup
+from ..results.schema import Array, objects, with_variables
+from ..results.setups import require_one_setup, with_setup
 from .groups import field_values
 from .margins import SCORES, Contest, decision_variables, margin_variables, with_options
 from .order import averaged_run
@@ -60,7 +60,6 @@ def margins(
                 "An open answer keeps only its own logit and the best other, so it has no other margin."
             )
         return run
-    was_described = SETUP in run and is_described(run)
     if normalize:
         run = _normalized(run, normalize)
     if calibrate:
@@ -70,7 +69,7 @@ def margins(
     contest = Contest.of(run, competitor)
     variables = margin_variables(contest, run["score"].values, run["embedding_score"].values, run["option"].values)
     rescored = with_variables(run, variables).assign_attrs(competitor=competitor)
-    return with_setup(rescored) if was_described else rescored
+    return with_setup(rescored, run)
 
 
 def _normalized(run: xr.Dataset, normalize: Normalize) -> xr.Dataset:

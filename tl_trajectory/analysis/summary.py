@@ -10,7 +10,8 @@ import xarray as xr
 
 from ..errors import TrajectoryError, listing, warn
 from ..results.schema import NOTICEABLE, Result
-from ..results.selection import conditions_of, is_described, require, with_prompt_dimension
+from ..results.selection import conditions_of, require, with_prompt_dimension
+from ..results.setups import is_described
 from .catalog import kind_of, restated
 from .decomposition import decompose, has_terms, least_biased_terms
 from .doubts import ENOUGH, task_warnings

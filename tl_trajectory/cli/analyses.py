@@ -119,7 +119,6 @@ def fit_probe(run: Path, out: Path, overwrite: bool, **arguments: Any) -> None:
 @click.argument("before", type=Path)
 @click.argument("after", type=Path)
 @flags.settling
-@seed
 @flags.saving
 def compare(before: Path, after: Path, out: Path | None, overwrite: bool, **arguments: Any) -> None:
     """Pair two runs by prompt id."""

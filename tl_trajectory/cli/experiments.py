@@ -67,7 +67,7 @@ def span_effects(spans: tuple[str, ...], **flag_values: Any) -> None:
 def order_control(**flag_values: Any) -> None:
     """Rotate the options, and see whether choices and regimes survive."""
     model, prompts, options = flags.work_of(flag_values)
-    publish(tlt.order_control(model, prompts, seed=flag_values["seed"], **options), options["out"])
+    publish(tlt.order_control(model, prompts, **options), options["out"])
 
 
 @click.command("apply-probe")

@@ -171,6 +171,7 @@ saving = together(
     option("--overwrite", is_flag=True, help="Replace a result that is there."),
     formats,
 )
+partial = option("--partial", is_flag=True, help="Open the finished prompts of an unfinished folder.")
 source = click.argument("run", type=Path)
 
 LOADING = ("device", "dtype", "revision", "device_map", "trust_remote_code")

@@ -87,11 +87,17 @@ def merge(folders: tuple[Path, ...], out: Path | None) -> None:
 @click.option("--table", type=click.Choice(["latex", "markdown"]), help="Print it in this form.")
 @flags.by
 @flags.settling
+@flags.partial
 def summary(
-    results: tuple[Path, ...], names: tuple[str, ...], table: str | None, by: tuple[str, ...], **settling: Any
+    results: tuple[Path, ...],
+    names: tuple[str, ...],
+    table: str | None,
+    by: tuple[str, ...],
+    partial: bool,
+    **settling: Any,
 ) -> None:
     """Print the headline table of one result, or of several of one kind."""
-    loaded = [tlt.load(path) for path in results]
+    loaded = [tlt.load(path, partial=partial) for path in results]
     unnamed = loaded if len(loaded) > 1 else loaded[0]
     headline = tlt.summary(_named(loaded, names) or unnamed, by=by or None, **settling)
     if table:
@@ -116,6 +122,7 @@ def _named(results: list[Any], names: tuple[str, ...]) -> dict[str, Any]:
 @flags.by
 @click.option("--max-prompts", default=3000, show_default=True, help="Beyond this, the explorer shows a sample.")
 @click.option("--overwrite", is_flag=True, help="Replace the file.")
+@flags.partial
 def report(
     run: Path,
     others: tuple[Path, ...],
@@ -124,11 +131,12 @@ def report(
     effects: Path | None,
     results: tuple[Path, ...],
     by: tuple[str, ...],
+    partial: bool,
     **arguments: Any,
 ) -> None:
     """Write one self-contained HTML page for a result, or for several of one kind side by side."""
     paths = [run, *others]
-    loaded = [tlt.load(path) for path in paths]
+    loaded = [tlt.load(path, partial=partial) for path in paths]
     conditions = _named(loaded, names or (tuple(map(str, paths)) if others else ()))
     arguments |= {"effects": tlt.load(effects) if effects else None, "results": map(tlt.load, results)}
     tlt.report(conditions or loaded[0], out, by=by or None, **arguments)

@@ -12,7 +12,7 @@ from ..errors import listing, warn
 from ..models.origins import origin_of
 from ..results.provenance import provenance
 from ..results.schema import RESERVED, RESERVED_FOR_TEXTS, Variables, by_label, labels_of, prompt_frame, with_variables
-from ..results.selection import with_setup
+from ..results.setups import with_setup
 from .session import Session
 
 MANY_LABELS = 100
@@ -85,10 +85,13 @@ def _work_attrs(session: Session) -> dict[str, Any]:
         attrs["data"] = listing(sources) + ("" if all(prompt.data for prompt in session.prompts) else ", and others")
     if session.scorer.answers != "token":
         attrs["answers"] = session.scorer.answers
-    if (chat := session.scene.encoder.chat) is not None:
-        attrs["chat_cue"] = "appended" if session.settings.append_cue else "message"
-        if chat.date:
-            attrs["chat_date"] = chat.date
+    if given := session.settings.option_tokens:
+        attrs["given_option_tokens"] = json.dumps(
+            {label: session.scorer.groups[label] for label in given}, sort_keys=True
+        )
+    attrs["has_chat_template"] = int(bool(getattr(session.scene.encoder.tokenizer, "chat_template", None)))
+    if (chat := session.scene.encoder.chat) is not None and chat.date:
+        attrs["chat_date"] = chat.date
     return attrs
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..errors import TrajectoryError
 from ..results.atomic import refuse_existing, write_bytes
-from ..results.files import load, save
+from ..results.files import read, save
 
 CONFIG = "config.json"
 PARAMETERS = "params.pt"
@@ -71,7 +71,7 @@ class TunedLens:
                 f"{folder} is no tuned lens: it needs {CONFIG}, and {PARAMETERS} with plain tensors "
                 f"({type(error).__name__})."
             ) from error
-        fit = load(folder / FIT) if (folder / FIT).exists() else xr.Dataset()
+        fit = read(folder / FIT) if (folder / FIT).exists() else xr.Dataset()
         return cls(str(config.get("base_model_name_or_path")), weights, biases, fit)
 
 

@@ -9,7 +9,8 @@ from matplotlib.ticker import MaxNLocator
 
 from ..analysis.steps import whole_chains
 from ..errors import TrajectoryError, check_choice
-from ..results.selection import require, require_one_setup
+from ..results.selection import require
+from ..results.setups import require_one_setup
 from . import style
 from .labels import in_margin_units, literal, visible
 from .series import side_by_side

@@ -1,4 +1,4 @@
-"""`save` and `load`."""
+"""Writing a result to a file, and reading it back."""
 
 import shutil
 from pathlib import Path
@@ -9,7 +9,6 @@ import xarray as xr
 from ..errors import TrajectoryError
 from . import netcdf
 from .atomic import refuse_existing, replacing
-from .folder import RunFolder
 
 # A DataArray is stored as the one variable of a Dataset, whose attribute of this name holds its name.
 ARRAY = "data_array"
@@ -34,27 +33,7 @@ def save(result: xr.Dataset | xr.DataArray, path: str | Path, *, overwrite: bool
     return path
 
 
-def load(path: str | Path) -> Any:
-    """Open a saved result or a finished run folder. No code is run, and torch is not imported.
-
-    A file is read whole. Of a folder, the large variables stay on disk until they are used.
-
-    Example:
-        >>> tlt.load(tlt.save(run, "copy.nc")).identical(run)
-        True
-    """
-    path = Path(path).expanduser()
-    if not path.exists():
-        raise TrajectoryError(f"{path} does not exist.")
-    folder = RunFolder(path)
-    if folder.result.is_file() and not (folder.is_started() or folder.shards()):  # an analysis from the CLI
-        path = folder.result
-    elif path.is_dir():
-        result: xr.Dataset = folder.assemble()
-        if result.attrs["kind"] == "run":
-            return result
-        if not folder.result.exists():
-            raise TrajectoryError(f"{path} has all its shards but no statistics yet. Run merge on it.")
-        path = folder.result
+def read(path: Path) -> Any:
+    """The result in a file that `save` wrote."""
     result = netcdf.read(path)
     return result[ARRAY].rename(result.attrs[ARRAY]) if ARRAY in result.attrs else result

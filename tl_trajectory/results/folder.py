@@ -22,6 +22,7 @@ from .schema import LARGE, Array, Variables, fill, with_variables
 ROW = "prompt_row"
 HASH_LENGTH = 24
 SHARD_NAME = re.compile(rf"[0-9a-f]{{{HASH_LENGTH}}}\.nc")
+OPEN_PARTLY = "To open the finished prompts, load it with partial=True."
 
 
 @dataclass(frozen=True)
@@ -105,8 +106,8 @@ class RunFolder:
                 )
             yield shard, content
 
-    def assemble(self, rows: Array | None = None) -> xr.Dataset:
-        """All prompts, or those at `rows`, as one Dataset whose large variables stay on disk."""
+    def assemble(self, rows: Array | None = None, partial: bool = False) -> xr.Dataset:
+        """All prompts, those at `rows`, or the finished ones, as one Dataset whose large variables stay on disk."""
         frame = self.frame()
         n = frame.sizes["prompt"]
         shard_of = np.full(n, -1)
@@ -130,11 +131,15 @@ class RunFolder:
                 raise TrajectoryError(f"The shards in {self.path} are from different runs. Start it again.")
             large |= {name: item for name, item in variables.items() if name in LARGE}
             fill(small, n, shard.rows, {name: item for name, item in variables.items() if name not in LARGE})
+        if partial and paths and (shard_of < 0).any():
+            rows = np.flatnonzero(shard_of >= 0)
+            frame.attrs["unfinished"] = f"{len(rows)} of {n}"
         wanted = np.arange(n) if rows is None else rows
         if missing := int((shard_of[wanted] < 0).sum()):
             raise TrajectoryError(
                 f"{self.path} is unfinished: {missing} of {len(wanted)} prompts are missing. "
                 "Run the same command again to resume, or merge the other shards into it."
+                + (f" {OPEN_PARTLY}" if paths else "")
             )
         result = with_variables(frame, small).assign_attrs(layout="+".join(sorted(layouts)))
         for name, (dims, like) in large.items():

@@ -19,6 +19,8 @@ import xarray as xr
 from ..errors import TrajectoryError
 from . import sealing
 from .schema import FORMAT_VERSION, Array, objects, prompt_chunks, variable
+from .setups import note_settings
+from .upgrades import upgraded
 
 SEALED = "tlt_sealed"  # says that a checksum follows, so that losing it is noticed too
 UNWRITABLE = re.compile("[\0\ud800-\udfff]")
@@ -163,4 +165,6 @@ def read(path: Path, shape_only: Collection[str] = ()) -> xr.Dataset:
                     (coords if is_coord else data)[name] = item
     except (OSError, KeyError, ValueError) as error:
         raise TrajectoryError(f"{path} is damaged, or is no saved result: {error}") from error
-    return xr.Dataset(data, coords, attrs)
+    result = upgraded(xr.Dataset(data, coords, attrs))
+    note_settings(result)
+    return result

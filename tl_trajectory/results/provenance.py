@@ -12,10 +12,15 @@ from .schema import FORMAT_VERSION
 
 # These may differ between the parts of one result, since they do not define its numbers.
 INCIDENTAL = frozenset(
-    {"versions", "layout", "layout_reason", "device", "noise", "model", "revision", "format_version", "doubts", "data"}
+    """versions layout layout_reason device noise model revision format_version doubts data has_chat_template
+    chat_cue setup""".split()
 )
-# The first release did not record these, so they count only where both results have them.
-LATER = frozenset({"sizes", "weights_checksum", "chat_cue", "chat_date", "mixers"})
+# Not every release recorded these, so they count only where both results have them.
+LATER = frozenset({"sizes", "weights_checksum", "chat_date", "mixers", "given_option_tokens", "seed"})
+IN_WORDS = {
+    "tokens": "the tokens that are fed (by other texts, another tokenizer or chat template, or another release's rule "
+    "for where the cue and the answers go)"
+}
 
 
 @cache
@@ -41,7 +46,7 @@ def differences(first: Mapping[str, Any], second: Mapping[str, Any], names: Iter
         unknown_to_one = LATER & (first.keys() ^ second.keys())
         names = sorted((first.keys() | second.keys()) - INCIDENTAL - unknown_to_one)
     return [
-        f"{name}: {str(first.get(name))[:200]} against {str(second.get(name))[:200]}"
+        IN_WORDS.get(name) or f"{name}: {str(first.get(name))[:200]} against {str(second.get(name))[:200]}"
         for name in names
         if first.get(name) != second.get(name)
     ]

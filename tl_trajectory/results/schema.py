@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from ..errors import TrajectoryError, is_integer, listing, refuse_mapping, warn
 from ..prompts.prompt import Prompt, prompt_hash
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 Array = NDArray[Any]
 # Variables by name, each as (dimensions, values). The first dimension is `prompt`.

@@ -2,22 +2,16 @@
 
 import json
 from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import pandas as pd
 import xarray as xr
 
 from ..errors import TrajectoryError, listing
-from ..prompts.hashing import digest
-from .schema import REMEDIES, SETUP, Result, objects, with_variables
+from .schema import REMEDIES, Array, Result
+from .setups import AnyResult
 
-AnyResult = TypeVar("AnyResult", bound=Result)
-
-# The attributes that say what was measured. xarray keeps those of the first result when it joins several.
-DEFINING = """weights dtype stack lens competitor edits user_hooks
-width method component layers tail floor differences over positions receivers answers target normalize
-calibrate""".split()
 # Variables that are of use only with all of one dimension.
 NEEDS_ALL = {"state": "axis", "stage_score": "stage", "head_term": "head"}
 
@@ -29,20 +23,6 @@ def conditions_of(value: object) -> dict[Any, Any] | None:
     if not value:
         raise TrajectoryError('There are no conditions. Name each result, as in {"plain": a, "hint": b}.')
     return dict(value)
-
-
-def with_setup(result: xr.Dataset) -> xr.Dataset:
-    """The result with a hash of its defining attributes on every prompt, where it survives joining."""
-    return with_variables(result, {SETUP: (("prompt",), objects([_setup(result)] * result.sizes["prompt"]))})
-
-
-def _setup(result: xr.Dataset) -> str:
-    return digest({name: result.attrs.get(name) for name in DEFINING})
-
-
-def is_described(result: xr.Dataset) -> bool:
-    """Whether the attributes are those under which all the prompts were run."""
-    return SETUP not in result or bool((result[SETUP].dropna("prompt") == _setup(result)).all())
 
 
 def require(result: xr.Dataset, *names: str, kind: str = "run") -> xr.Dataset:
@@ -70,13 +50,29 @@ def require(result: xr.Dataset, *names: str, kind: str = "run") -> xr.Dataset:
 
 
 def with_prompt_dimension(result: AnyResult) -> AnyResult:
-    """The result with `prompt` as its first dimension, also if one prompt was selected."""
+    """The result with `prompt` as its first dimension, also if one prompt was selected.
+
+    The prompts that `.where` has blanked are left out.
+    """
     if "prompt" not in result.coords:
         raise TrajectoryError("This result has lost its prompts. Select from it with .sel or .isel, which keep them.")
     whole = result if "prompt" in result.dims else result.expand_dims("prompt")
+    if (is_blank := _blank_rows(whole)).any():
+        whole = whole.isel(prompt=~is_blank)
     if whole.sizes["prompt"] == 0:
         raise TrajectoryError("This result has no prompts.")
     return whole.transpose("prompt", ...)  # type: ignore[return-value]
+
+
+def _blank_rows(result: Result) -> Array:
+    if isinstance(result, xr.DataArray):
+        is_blank: Array = result.isnull().all(set(result.dims) - {"prompt"}).values
+        return is_blank
+    columns = [values.values for values in result.data_vars.values() if values.dims == ("prompt",)]
+    is_blank = np.full(result.sizes["prompt"], bool(columns))
+    for values in columns:
+        is_blank[is_blank] = pd.isna(values[is_blank])
+    return is_blank
 
 
 def _with_its_options(run: xr.Dataset) -> xr.Dataset:
@@ -106,17 +102,4 @@ def require_distinct(result: Result) -> None:
         raise TrajectoryError(
             f"These prompt ids repeat: {listing(ids[ids.duplicated()].unique())}. To set runs of the same prompts "
             "side by side, use compare, or give summary a list of them."
-        )
-
-
-def require_one_setup(result: Result, group: np.ndarray | None = None) -> None:
-    """Refuse to pool prompts from different models, edits or settings; with `group`, within any one group."""
-    if not isinstance(result, xr.Dataset) or SETUP not in result:
-        return
-    setups = pd.Series(result[SETUP].values)
-    if setups.groupby(np.zeros(len(setups)) if group is None else group).nunique().max() > 1:
-        raise TrajectoryError(
-            "These prompts were joined from results with different models, edits or settings, and the attributes "
-            f"describe only the first. Analyse each on its own, or split them with by={SETUP!r}. "
-            f"To pool them on purpose, use .drop_vars({SETUP!r})."
         )

@@ -13,7 +13,7 @@ from ..analysis.catalog import kind_of
 from ..errors import TrajectoryError, warn
 from ..results import netcdf
 from ..results.atomic import write_bytes
-from ..results.folder import Shard, rows_of
+from ..results.folder import OPEN_PARTLY, Shard, rows_of
 from ..results.sameness import Evidence, mismatches
 from ..results.schema import Array
 from ..results.writer import Writer, rows_of_part
@@ -21,7 +21,7 @@ from .tasks import Chunks, Pool
 
 N_CHECKED = 4
 HOOK_FINGERPRINT = re.compile(r"<[0-9a-f]{8}>")
-START_AGAIN = "Use another folder, or pass overwrite=True (--overwrite) to start again."
+START_AGAIN = f"Nothing in it was changed. {OPEN_PARTLY} Use another folder, or pass overwrite=True to start again."
 KEEP_PARTS = "Other parts are stored there, so it is not overwritten. Use another folder, or delete this one."
 RANDOM = (
     "Computing the same prompts twice gave different numbers, so a hook is random or keeps a state. "

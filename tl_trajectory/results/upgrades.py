@@ -1,0 +1,24 @@
+"""Bringing a file of an earlier format up to date when it is opened. The file itself is never changed."""
+
+import xarray as xr
+
+from ..prompts.hashing import digest
+from .schema import FORMAT_VERSION, SETUP
+from .setups import OWN, with_setup
+
+# Version 1 hashed only these attributes, so results that differed in others could be joined.
+HASHED_IN_1 = """weights dtype stack lens competitor edits user_hooks width method component layers tail floor
+differences over positions receivers answers target normalize calibrate""".split()
+
+
+def upgraded(stored: xr.Dataset) -> xr.Dataset:
+    """A file's content as this release would hold it. Every number stays."""
+    if stored.attrs["format_version"] == FORMAT_VERSION:
+        return stored
+    result = stored.assign_attrs(format_version=FORMAT_VERSION)
+    if result.attrs.get("kind") == "substitution_sweep":
+        result.attrs["method"] = "step"  # its replay had no other terms
+    if "prompt" not in result.dims or not (SETUP in result or "prompt_hash" in result):
+        return result
+    earlier_hash = digest({name: stored.attrs.get(name) for name in HASHED_IN_1})
+    return with_setup(result, stored.assign_attrs({OWN: earlier_hash}))
