@@ -106,7 +106,7 @@ def wisdom(
         chosen = [by_id[id] for id in drawn(regime.index, n_spans, seed)]
         step("Span deletion", tlt.span_effects(model, chosen, seed=seed, out=out / "spans", **options), out / "spans")
     if n_orders:
-        order = tlt.order_control(model, drawn(prompts, n_orders, seed), seed=seed, out=out / "order", **options)
+        order = tlt.order_control(model, drawn(prompts, n_orders, seed), out=out / "order", **options)
         step("Order control", order, out / "order")
         step("Averaged over rotations", tlt.margins(order))
         step("Its terms", terms_by_regime(tlt.margins(order)))

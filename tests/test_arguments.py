@@ -19,7 +19,10 @@ CALLS = {
     "overwrite='no' must be True or False": lambda model, some: tlt.trace(model, some, overwrite="no"),
     "center='no' must be True or False": lambda model, some: tlt.aggregate(tlt.trace(model, some), center="no"),
     "sources='zero' is not known": lambda model, some: tlt.patch_sweep(model, some, "mlp", sources="zero", align="end"),
-    "lens='bogus' is not known": lambda model, some: tlt.tokenize(model, some, lens="bogus"),
+    "lens='bogus' is not known": lambda model, some: tlt.trace(model, some, lens="bogus"),
+    "no option batch_size, lens, out": lambda model, some: tlt.tokenize(model, some, lens="raw", out="x", batch_size=2),
+    "no option layout": lambda model, some: tlt.from_cache(model, {}, some, tokens=None, layout="plain"),
+    "no option seed": lambda model, some: tlt.order_control(model, some, seed=1),
 }
 
 
@@ -37,3 +40,16 @@ def test_a_report_shows_only_its_own_runs_effects(load, model, questions):
     ):
         with pytest.raises(tlt.TrajectoryError, match=f"not measured as this run was.*{message}"):
             tlt.report(run, effects=effects)
+
+
+def test_a_comparison_takes_no_seed(run):
+    with pytest.raises(TypeError, match="seed"):
+        tlt.compare(run, run, seed=1)
+
+
+def test_a_warning_is_given_once_in_each_call(model):
+    skipped = tlt.trace(model, tlt.sample_prompts(first=4), edits=tlt.SkipBlocks([3]))
+    with pytest.warns(tlt.TrajectoryWarning) as caught:
+        for _ in range(2):
+            tlt.compare(skipped, skipped)
+    assert [("tail is skipped" in str(item.message), item.filename) for item in caught] == [(True, __file__)] * 2

@@ -2,6 +2,8 @@
 
 import inspect
 import numbers
+import os
+import traceback
 import warnings
 from collections.abc import Collection, Iterable, Mapping
 from itertools import islice
@@ -17,14 +19,15 @@ class TrajectoryWarning(UserWarning):
 
 
 def warn(message: str) -> None:
-    """Issue a `TrajectoryWarning` that points at the first caller outside the package."""
-    package = str(Path(__file__).parent)
-    frame = inspect.currentframe()
-    level = 1
-    while frame is not None and frame.f_code.co_filename.startswith(package):
-        frame = frame.f_back
-        level += 1
-    warnings.warn(message, TrajectoryWarning, stacklevel=level)
+    """Issue a `TrajectoryWarning` at the user's line, once in each of their calls."""
+    package = str(Path(__file__).parent) + os.sep
+    stack = [frame for frame, _ in traceback.walk_stack(inspect.currentframe())]
+    depth = max(number for number, frame in enumerate(stack) if frame.f_code.co_filename.startswith(package))
+    # The outermost of our frames lives just as long as the call, so it keeps what has been said.
+    said = stack[depth].f_locals.setdefault("warnings given", set())
+    if message not in said:
+        said.add(message)
+        warnings.warn(message, TrajectoryWarning, stacklevel=depth + 2)
 
 
 def listing(items: Iterable[object], most: int = 8) -> str:

@@ -1,7 +1,6 @@
 """The decision is read where the model makes it, or `trace` says that it is not."""
 
 import dataclasses
-import datetime
 import json
 import pickle
 import re
@@ -75,23 +74,23 @@ def test_template_arguments(model, tmp_path):
         tlt.trace(model, QUESTION, chat=True, enable_thinking=False)
 
 
-def test_a_template_with_the_date_resumes_on_another_day(model, questions, tmp_path):
+def test_a_template_gets_a_fixed_date_and_a_folder_keeps_its_own(model, questions, tmp_path):
     dated = with_template("{{ strftime_now('%d %b %Y') }}" + template())
-    assert datetime.date.today().strftime("%Y") in "".join(tlt.tokenize(model, QUESTION, **dated).pieces[0])
+    assert "26 Jul 2024" in "".join(tlt.tokenize(model, QUESTION, **dated).pieces[0])
     tlt.trace(model, questions, **dated, chat_date="2001-02-03", out=tmp_path, shard=(0, 2))
     resumed = tlt.trace(model, questions, **dated, out=tmp_path)
     same_numbers(resumed, tlt.trace(model, questions, **dated, chat_date="2001-02-03"))
     assert abs(resumed.score - tlt.trace(model, questions, **dated).score).max() > 1e-3
 
 
-def test_a_released_folder_is_finished_with_the_cue_where_it_was(tmp_path):
+def test_a_released_folder_with_the_cue_elsewhere_is_refused_and_kept(tmp_path):
     """This template opens a reply as the fixture's did, but writes one otherwise."""
     released = Path(__file__).parents[1] / "fixtures" / "release_1"
     folder = shutil.copytree(released / "unfinished" / "chat_run", tmp_path / "run")
     options = with_template("{{ bos_token }}" + template("<final>"))
-    with pytest.warns(tlt.TrajectoryWarning, match="misplaced the cue"):
-        run = tlt.trace(frozen.load("llama", tmp_path), frozen.QUESTIONS[:4], keep=(), out=folder, **options)
-    close(run.score, tlt.load(released / "results" / "chat_run.nc").score)
+    with pytest.raises(tlt.TrajectoryError, match="the tokens that are fed.*where the cue.*partial=True"):
+        tlt.trace(frozen.load("llama", tmp_path), frozen.QUESTIONS[:4], keep=(), out=folder, **options)
+    close(tlt.load(folder, partial=True).score, tlt.load(released / "results" / "chat_run.nc").score[:2])
 
 
 def test_a_closing_space_is_named(load):

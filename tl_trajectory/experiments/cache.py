@@ -1,7 +1,7 @@
 """`from_cache`: a run from activations that the user has already cached."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Unpack
 
 import numpy as np
@@ -24,16 +24,16 @@ from ..prompts.collection import Prompts, as_prompts
 from ..readout.runs import RunSheet
 from ..readout.stages import MIDPOINTS, Stages
 from ..results.schema import with_variables
-from ..results.selection import with_setup
+from ..results.setups import with_setup
 from .keeping import Keep, Keeping, Vocabulary, prepare_run
 from .session import Session, open_session
-from .settings import ModelOptions, Settings
+from .settings import Settings, TokenizerOptions, refuse_unknown
 
 
-class CacheOptions(ModelOptions, total=False):
+class CacheOptions(TokenizerOptions, total=False):
     """The keywords that `from_cache` takes besides those that it names."""
 
-    position: int | str | None
+    option_tokens: Mapping[str, int | Iterable[int]] | None
 
 
 @taking_turns
@@ -63,7 +63,7 @@ def from_cache(
         keep: See `trace`; ``"heads"`` and hook points are not offered.
         lens: See `trace`.
         vocabulary: See `trace`.
-        **options: See `trace`; for instance `position`, `stack` and `chat`.
+        **options: Those of `trace` for tokens; for instance `position`, `stack` and `chat`.
 
     Example:
         >>> ids = tlt.tokenize(model, prompts[0]).ids
@@ -72,10 +72,9 @@ def from_cache(
     """
     prompt_list = as_prompts(prompts)
     keeping = Keeping.of(keep, vocabulary)
-    if "heads" in keeping.entries or keeping.hook_points or options.keys() & {"out", "workers", "shard"}:
-        raise TrajectoryError(
-            'from_cache takes no keep="heads", hook point, out, workers or shard. Use trace for those.'
-        )
+    refuse_unknown(options, CacheOptions.__annotations__)
+    if "heads" in keeping.entries or keeping.hook_points:
+        raise TrajectoryError('from_cache takes no keep="heads" and no hook point. Use trace for those.')
     offsets: list[int] = []
 
     def align(encoder: Encoder) -> list[Encoded]:

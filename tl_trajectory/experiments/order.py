@@ -30,7 +30,6 @@ def order_control(
     *,
     tail: int | None = None,
     floor: float = FLOOR,
-    seed: int = 0,
     edits: Edits = (),
     **options: Unpack[Options],
 ) -> xr.Dataset:
@@ -50,7 +49,6 @@ def order_control(
         prompts: Multiple-choice prompts.
         tail: See `stability`.
         floor: See `stability`.
-        seed: Recorded; nothing here is random.
         edits: Applied in every rotation.
         **options: See `trace`.
 
@@ -71,7 +69,7 @@ def order_control(
         n_layers = session.net.n_layers
         counts = np.array([len(prompt.options) for prompt in session.prompts])
         used_tail = checked_tail(n_layers, tail, floor)
-        frame = frame_of(session, "order_control", ORDER_CONTROL.variables, tail=used_tail, floor=floor, seed=seed)
+        frame = frame_of(session, "order_control", ORDER_CONTROL.variables, tail=used_tail, floor=floor)
         frame = frame.assign_coords(rotation=np.arange(counts.max()), layer=np.arange(n_layers))
         wiring = session.scene.wiring
         stages = None

@@ -1,7 +1,6 @@
 """The keyword options that `trace` and every experiment share."""
 
-import datetime
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any, Literal
@@ -11,12 +10,19 @@ from transformers import PreTrainedTokenizerBase
 from ..errors import TrajectoryError, check_choice, check_count, listing
 from ..models.lens import LensChoice, check_lens
 from ..models.network import Stack
-from ..models.tokenization import TextOptions, Tokenization, with_chat
+from ..models.tokenization import TextOptions, Tokenization, TokenOptions, with_chat
 from ..prompts.prompt import Prompt
 from ..results.folder import RunFolder
 from ..work.options import WorkOptions
 
 TEMPLATE_HINT = " Arguments of a chat template go in chat_template_kwargs={…}."
+
+
+class TokenizerOptions(TokenOptions, total=False):
+    """The keywords that decide which tokens are fed, and where they are read."""
+
+    stack: Stack | None
+    tokenizer: PreTrainedTokenizerBase | None
 
 
 class ModelOptions(TextOptions, total=False):
@@ -67,21 +73,20 @@ class Settings(Tokenization, WorkOptions):
     @classmethod
     def of(cls, options: Mapping[str, Any], prompts: Sequence[Prompt] = ()) -> "Settings":
         """Settings from keyword arguments; a misspelt one is an error."""
-        known = [field.name for field in fields(cls) if field.name != "append_cue"]
-        if unknown := options.keys() - set(known):
-            hint = TEMPLATE_HINT if "enable_thinking" in unknown else ""
-            raise TrajectoryError(
-                f"There is no option {listing(sorted(unknown))}.{hint} They are: {listing(known, 30)}."
-            )
+        refuse_unknown(options, [field.name for field in fields(cls)])
         settings = cls(**with_chat(options, prompts))
-        return settings._with_the_folders_chat() if settings.chat else settings
+        return settings._with_the_folders_date() if settings.chat and not settings.chat_date else settings
 
-    def _with_the_folders_chat(self) -> "Settings":
-        """A template may hold the date. That of a folder stays the day on which it was begun."""
-        folder = None if self.out is None or (self.overwrite and self.shard is None) else RunFolder(self.out)
-        if folder is None or not folder.is_started():
-            return replace(self, chat_date=self.chat_date or datetime.date.today().isoformat())
-        attrs = folder.frame().attrs
-        begun = attrs.get("chat_date") or datetime.date.fromtimestamp(folder.prompts.stat().st_mtime).isoformat()
-        is_first_release = "chat_cue" not in attrs and not self.overwrite
-        return replace(self, chat_date=self.chat_date or begun, append_cue=is_first_release)
+    def _with_the_folders_date(self) -> "Settings":
+        """A template may hold the date. That of a folder stays the one with which it was begun."""
+        starts_anew = self.overwrite and self.shard is None
+        if self.out is None or starts_anew or not RunFolder(self.out).is_started():
+            return self
+        return replace(self, chat_date=RunFolder(self.out).frame().attrs.get("chat_date"))
+
+
+def refuse_unknown(options: Mapping[str, Any], known: Collection[str]) -> None:
+    """Refuse keywords that would have no effect."""
+    if unknown := options.keys() - set(known):
+        hint = TEMPLATE_HINT if "enable_thinking" in unknown else ""
+        raise TrajectoryError(f"There is no option {listing(sorted(unknown))}.{hint} They are: {listing(known, 30)}.")

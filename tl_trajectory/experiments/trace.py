@@ -22,7 +22,7 @@ from ..work.tasks import Task
 from .keeping import Keep, Keeping, Vocabulary, prepare_run, run_task_of
 from .running import run_task
 from .session import open_session
-from .settings import ModelOptions, Options, Settings
+from .settings import ModelOptions, Settings, TokenizerOptions, refuse_unknown
 
 
 def trace(
@@ -65,8 +65,8 @@ def trace(
         chat: Apply the chat template. The span ``cue`` is then the start of the assistant's message.
         system: A system message, with `chat`.
         chat_template_kwargs: Arguments of the template, such as ``{"enable_thinking": False}``.
-        chat_date: The date for a template that holds one, such as ``"2026-01-31"``. By default today,
-            or the day on which `out` was begun.
+        chat_date: The date for a template that holds one, such as ``"2026-01-31"``. By default it is
+            2024-07-26, or the one with which `out` was begun.
         max_tokens: A limit below the model's own.
         too_long: ``"error"``, ``"cut"`` (from the left), ``"cut_end"`` or ``"skip"``.
         option_tokens: Token ids by option label, in place of the automatic groups.
@@ -112,13 +112,14 @@ class Tokens(NamedTuple):
     pieces: list[list[str]]
 
 
-def tokenize(model: Model, prompts: Prompts, **options: Unpack[Options]) -> Tokens:
+def tokenize(model: Model, prompts: Prompts, **options: Unpack[TokenizerOptions]) -> Tokens:
     """The token ids, mask, decision positions and token texts that `trace` uses under these options.
 
     Example:
         >>> batch = tlt.tokenize(model, prompts[:2])
         >>> logits = model(batch.ids, attention_mask=batch.attention_mask)
     """
+    refuse_unknown(options, TokenizerOptions.__annotations__)
     prompts = as_prompts(prompts)
     settings = Settings.of(options, prompts)
     with turn_on(model):

@@ -20,6 +20,7 @@ USER = "\ue000"
 ASSISTANT = "\ue001"
 THINKING = (("<think>", "</think>"), ("[THINK]", "[/THINK]"), ("<|channel>thought", "<channel|>"))
 TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
+DEFAULT_DATE = "2024-07-26"  # which Llama's templates write where they are not told the day
 LOOKS_LIKE_A_CUE = re.compile(r"\n(.{1,30}[:：] ?)\Z")
 # Arguments of `apply_chat_template` that decide where the prompt ends, or what it returns.
 OURS = frozenset({"add_generation_prompt", "continue_final_message", "tokenize", "conversation", "return_tensors"})
@@ -77,7 +78,6 @@ class Chat:
         system: str | None,
         arguments: Mapping[str, Any],
         date: str | None,
-        append_cue: bool,
     ) -> None:
         if is_tekken(tokenizer):
             raise TrajectoryError(
@@ -91,7 +91,7 @@ class Chat:
             raise TrajectoryError(f"chat_template_kwargs cannot set {min(refused)}. End the prompt with a cue instead.")
         if unused := [name for name in arguments if name != "chat_template" and name not in template]:
             warn(f"The chat template of {model_name} does not use {unused[0]}, so that argument has no effect.")
-        day = datetime.date.fromisoformat(date) if date else datetime.date.today()
+        day = datetime.date.fromisoformat(date or DEFAULT_DATE)
         self.date = day.isoformat() if "strftime_now" in template else None
         self.tokenizer = tokenizer
         self.model_name = model_name
@@ -103,9 +103,6 @@ class Chat:
         self.starts: dict[Sequence[Turn], int] = {}
         self.generation = self._apply(USER)[self._start(()) + 1 :]
         self.answer = self._answer_opening()
-        if append_cue and self.answer != self.generation:
-            warn("An earlier release began this folder, and misplaced the cue in this template. Start it again.")
-            self.answer = self.generation
         self.notes: set[str] = set()
 
     def _apply(self, message: str, reply: str | None = None, history: Sequence[Turn] = ()) -> str:

@@ -39,11 +39,7 @@ def with_chat(options: Mapping[str, Any], prompts: Sequence[Prompt]) -> dict[str
 
 @dataclass(frozen=True, kw_only=True)
 class Tokenization:
-    """How text becomes tokens, and where it is read. `trace` documents the fields.
-
-    Attributes:
-        append_cue: Not for users: the first release's place for a cue, by which its folders are finished.
-    """
+    """How text becomes tokens, and where it is read. `trace` documents the fields."""
 
     position: int | str | None = None
     bos: bool | None = None
@@ -54,7 +50,6 @@ class Tokenization:
     too_long: TooLong = "error"
     chat_template_kwargs: Mapping[str, Any] | None = None
     chat_date: str | None = None
-    append_cue: bool = False
 
     def __post_init__(self) -> None:
         check_choice("too_long", self.too_long, ("error", "cut", "cut_end", "skip"))

@@ -74,7 +74,7 @@ class Encoder:
         self.chat: Chat | None = None
         if settings.chat:
             arguments = settings.chat_template_kwargs or {}
-            self.chat = Chat(tokenizer, net.name, settings.system, arguments, settings.chat_date, settings.append_cue)
+            self.chat = Chat(tokenizer, net.name, settings.system, arguments, settings.chat_date)
         for name in ("bos", "eos"):
             if getattr(settings, name) and getattr(tokenizer, f"{name}_token_id") is None:
                 raise TrajectoryError(f"{net.name} has no {name.upper()} token. Leave out {name}=True.")
