@@ -121,12 +121,13 @@ def test_a_lost_cue_and_a_second_template_are_named(model):
     assert warnings_of(tlt.tokenize, model, [QUESTION, UNCUED], chat=True) == ""
 
 
-def test_a_changed_text_moves_its_spans_or_warns():
+def test_a_changed_text_moves_its_spans_or_is_refused():
     def parts(prompt):
         return {name: prompt.text[start:end] for name, (start, end) in prompt.spans.items()}
 
     for prompt in (QUESTION, pickle.loads(pickle.dumps(QUESTION))):
-        assert "old spans" in warnings_of(dataclasses.replace, prompt, text="Think. " + prompt.text)
+        with pytest.raises(tlt.TrajectoryError, match="old spans"):
+            dataclasses.replace(prompt, text="Think. " + prompt.text)
     assert warnings_of(dataclasses.replace, QUESTION, answer="B") == ""
     assert QUESTION.replace_text("Why?", "Why not?") == tlt.Prompt.multiple_choice(
         "Why not?", ["x", "y"], "A", template=tlt.Template("")

@@ -6,7 +6,8 @@ import numpy as np
 from transformers import PreTrainedTokenizerBase
 
 from ..errors import TrajectoryError, warn
-from ..prompts.prompt import Prompt, joined
+from ..prompts.joining import joined
+from ..prompts.prompt import Prompt
 from ..results.schema import Array
 from .network import Network
 
@@ -75,7 +76,7 @@ def answer_tokens(
         raise TrajectoryError(f"{prompt.name} has an ending, which {net.name} cannot score. Put a mask in the blank.")
     answers = []
     for choice in prompt.choices:
-        filled = joined(context + gap, choice).rstrip()
+        filled = joined(prompt.name, context + gap, choice, prompt.join).rstrip()
         filled_tokens = encode(filled)
         scored = after(filled, len(filled_tokens), spaced(prompt.ending, " "))
         answers.append(AnswerTokens(filled_tokens[n_context:], scored))

@@ -3,16 +3,17 @@
 import datetime
 import json
 import re
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
 from ..errors import TrajectoryError, warn
+from ..prompts.hashing import digest
 from ..prompts.prompt import Prompt
-from ..prompts.turns import SYSTEM_ROLES, Turn
+from ..prompts.turns import SYSTEM_ROLES
 from .origins import is_tekken
 
 # Private characters that stand in for the two messages.
@@ -100,27 +101,40 @@ class Chat:
             own_template = tokenizer.get_chat_template(arguments.get("chat_template"))
             self.arguments["chat_template"] = TODAY.sub(lambda call: json.dumps(day.strftime(call[2])), own_template)
         self.system = [] if system is None else [{"role": "system", "content": system}]
-        self.starts: dict[Sequence[Turn], int] = {}
-        self.generation = self._apply(USER)[self._start(()) + 1 :]
+        self.starts: dict[str, int] = {}
+        asked = self._apply(USER)
+        self.generation = asked[asked.rfind(USER) + 1 :]
         self.answer = self._answer_opening()
         self.notes: set[str] = set()
 
-    def _apply(self, message: str, reply: str | None = None, history: Sequence[Turn] = ()) -> str:
-        earlier = [{"role": role, "content": content} for role, content in history]
+    def _apply(self, message: str, reply: str | None = None, prompt: Prompt | None = None) -> str:
+        """The template around a message, with the earlier turns and the tools of `prompt`."""
+        earlier = [{"role": role, "content": content} for role, content in prompt.history] if prompt else []
+        arguments = self.arguments | {"tools": list(prompt.tools)} if prompt and prompt.tools else self.arguments
         messages = [*self.system, *earlier, {"role": "user", "content": message}]
         if reply is not None:
             messages.append({"role": "assistant", "content": reply})
         ending = {"add_generation_prompt" if reply is None else "continue_final_message": True}
         try:
-            return str(self.tokenizer.apply_chat_template(messages, tokenize=False, **ending, **self.arguments))
+            return str(self.tokenizer.apply_chat_template(messages, tokenize=False, **ending, **arguments))
         except Exception as error:  # templates raise their own errors, such as for a system role
             raise TrajectoryError(f"The chat template of {self.model_name} refused a prompt: {error}") from error
 
-    def _start(self, history: Sequence[Turn]) -> int:
+    def _start(self, prompt: Prompt) -> int:
         """Where the user's last message begins in the templated text."""
-        if history not in self.starts:
-            self.starts[history] = self._apply(USER, history=history).rfind(USER)
-        return self.starts[history]
+        key = digest(prompt.history, prompt.tools)
+        if key not in self.starts:
+            self.starts[key] = self._apply(USER, prompt=prompt).rfind(USER)
+        return self.starts[key]
+
+    def _check_tools(self, prompt: Prompt) -> None:
+        if "tools" in self.arguments:
+            raise TrajectoryError(f"{prompt.name} has tools of its own. Leave them out of chat_template_kwargs=.")
+        if self._apply(USER, prompt=prompt) == self._apply(USER, prompt=replace(prompt, tools=())):
+            raise TrajectoryError(
+                f"{prompt.name} has tools, which the chat template of {self.model_name} does not write. Leave them "
+                'out, or pass a template that does as chat_template_kwargs={"chat_template": …}.'
+            )
 
     def _answer_opening(self) -> str:
         try:
@@ -140,10 +154,12 @@ class Chat:
             cue_start = len(text)
         if self.system and any(role in SYSTEM_ROLES for role, _ in prompt.history):
             raise TrajectoryError(f"{prompt.name} has a system message of its own. Leave out system=.")
+        if prompt.tools:
+            self._check_tools(prompt)
         message = text[:cue_start].strip()
         cue = text[cue_start:]
-        templated = self._apply(message, history=prompt.history)
-        start = self._start(prompt.history)
+        templated = self._apply(message, prompt=prompt)
+        start = self._start(prompt)
         if start < 0 or not (templated.startswith(message, start) and templated.endswith(self.generation)):
             raise TrajectoryError(f"The chat template rewrites {prompt.name}. Apply it yourself, without chat=True.")
         opening = self.answer if cue else self.answer.rstrip(" ")

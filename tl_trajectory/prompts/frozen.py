@@ -1,6 +1,10 @@
-"""The read-only mappings that a prompt holds."""
+"""The read-only collections that a prompt holds."""
 
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NoReturn
+
+WordSet = tuple[str | int, ...]  # words and token ids
+Options = Sequence[str] | Mapping[str, Iterable[str | int]]
 
 
 class FrozenDict(dict[str, Any]):
@@ -19,3 +23,16 @@ class Spans(FrozenDict):
     """Spans that remember the text in which they were placed."""
 
     text: str | None = None
+
+
+class SetNames(tuple[str, ...]):
+    """The names of options that are sets. They carry the members, so a prompt that is given them has the same sets."""
+
+    sets: tuple[WordSet, ...]
+
+    @classmethod
+    def of(cls, names: Iterable[str], sets: Iterable[WordSet]) -> "SetNames":
+        """These names, for these sets."""
+        named = cls(names)
+        named.sets = tuple(sets)
+        return named

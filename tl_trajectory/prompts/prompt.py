@@ -1,20 +1,30 @@
 """The `Prompt`."""
 
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, Literal
 
-from ..errors import TrajectoryError, check_flags, listing, warn
-from .checks import MAX_OPTIONS, answer_label, checked_options, checked_spans, choice_texts
-from .frozen import FrozenDict, Spans
+from ..errors import TrajectoryError, check_flags, listing
+from .checks import (
+    MAX_OPTIONS,
+    answer_label,
+    check_answer,
+    check_unicode,
+    checked_choices,
+    checked_options,
+    checked_spans,
+    choice_texts,
+)
+from .examples import after_examples, example_text
+from .frozen import FrozenDict, Options, SetNames, Spans, WordSet
 from .hashing import digest
+from .rewriting import with_inserted, with_replaced
 from .template import Template, letters
-from .turns import Message, Turn, as_turns, insert_after_system
+from .turns import Message, Tool, Turn, as_tools, as_turns
 
 AnswerKind = Literal["none", "token", "whole", "open"]
 # These enter a prompt's repr, id and hash only where they are set, so that those of stored runs stay valid.
-OPTIONAL_FIELDS = ("choices", "ending", "first_token", "history", "is_chat")
+OPTIONAL_FIELDS = ("choices", "ending", "first_token", "history", "is_chat", "tools", "join")
 
 
 @dataclass(frozen=True, repr=False)
@@ -23,7 +33,8 @@ class Prompt:
 
     Attributes:
         text: Fed to the model verbatim.
-        options: The labels to read, letters or words; none, or at least two.
+        options: The labels to read, letters or words; none, or at least two. A dictionary from names to lists of
+            words or token ids makes each option a set, which scores the log-sum-exp of its tokens.
         answer: The correct one of `options`, if it is known. Without options, an open answer: the text
             that should follow, against the whole vocabulary.
         id: Unique within a run. Without one, a run uses a hash of the content.
@@ -32,14 +43,21 @@ class Prompt:
         meta: Fields such as subject or language. Each becomes a variable of the run.
         choices: One text for each of `options`, which is scored in place of that label. See `cloze`.
         ending: Scored in place of the choices, after the text and each choice in turn.
-        first_token: Whether a choice is scored by its first token alone, as an option is. See `compact`.
+        first_token: Whether the choices are scored as word options are. See `compact`.
         history: The (role, content) turns before `text`. See `chat`.
         is_chat: Whether `text` is a turn of a conversation, and so needs the model's chat template.
+        tools: The functions that a conversation offers, each as a JSON schema. The chat template writes them.
+        join: What stands between the text and an answer, and is scored with it. By default that is a space, except
+            after white space, in scripts such as Chinese, and where the assistant's turn starts.
+        word_sets: The members of each option, where the options are sets.
 
     Example:
         >>> prompt = tlt.Prompt("John gave the bag to", ["Mary", "John"], "Mary", spans={"giver": "John"})
         >>> prompt.spans["giver"]
         (0, 4)
+        >>> years = {"later": ["98", "99"], "earlier": ["95", "96"]}
+        >>> tlt.Prompt("It ran from 1797 to 17", years, "later", join="").options
+        ('later', 'earlier')
     """
 
     text: str
@@ -53,6 +71,9 @@ class Prompt:
     first_token: bool = field(default=False, repr=False, kw_only=True)
     history: Sequence[Turn] = field(default=(), repr=False, kw_only=True)
     is_chat: bool = field(default=False, repr=False, kw_only=True)
+    tools: Sequence[Tool] = field(default=(), repr=False, hash=False, kw_only=True)
+    join: str | None = field(default=None, repr=False, kw_only=True)
+    word_sets: tuple[WordSet, ...] = field(default=(), repr=False, init=False)
     # Set by `multiple_choice`: the wording, and a hash of the question that does not depend on it.
     template: Template | None = field(default=None, repr=False, compare=False, kw_only=True)
     # Set by `read_prompts`: the name of the file or dataset.
@@ -65,16 +86,17 @@ class Prompt:
         if not isinstance(self.text, str):
             raise TrajectoryError(f"A prompt's text must be a string, not {type(self.text).__name__}.")
         check_flags(first_token=self.first_token, is_chat=self.is_chat)
-        object.__setattr__(self, "choices", self._checked_choices())
+        object.__setattr__(self, "choices", checked_choices(_name(self.id, self.text), self))
         has_empty_context = self.answer_kind == "whole" and not self.text
         if not self.text.strip() and not has_empty_context:
             raise TrajectoryError(f"{self.name} is empty. Give it text or leave it out.")
         object.__setattr__(self, "options", checked_options(self.name, self.options))
+        object.__setattr__(self, "word_sets", self.options.sets if isinstance(self.options, SetNames) else ())
         object.__setattr__(self, "history", as_turns(self.history))
-        object.__setattr__(self, "is_chat", bool(self.is_chat or self.history))
-        self._check_answer()
-        self._check_unicode()
-        self._warn_of_stale_spans()
+        object.__setattr__(self, "tools", as_tools(self.name, self.tools))
+        object.__setattr__(self, "is_chat", bool(self.is_chat or self.history or self.tools))
+        check_answer(self)
+        check_unicode(self)
         spans = Spans(checked_spans(self.name, self.text, self.spans))
         spans.text = self.text
         object.__setattr__(self, "spans", spans)
@@ -84,14 +106,20 @@ class Prompt:
 
     def __repr__(self) -> str:
         shown = {item.name: getattr(self, item.name) for item in fields(self) if item.repr}
+        if self.word_sets:
+            shown["options"] = dict(zip(self.options, self.word_sets, strict=True))
         arguments = ", ".join(f"{name}={value!r}" for name, value in (shown | self._optional_fields()).items())
         return f"{type(self).__qualname__}({arguments})"
 
     def _optional_fields(self) -> dict[str, object]:
-        return {name: value for name in OPTIONAL_FIELDS if (value := getattr(self, name))}
+        values = {name: getattr(self, name) for name in OPTIONAL_FIELDS}
+        return {name: value for name, value in values.items() if value or (name == "join" and value is not None)}
+
+    def _hashed_fields(self) -> list[object]:
+        return [*self._optional_fields().items(), *self.word_sets]
 
     def _content_hash(self) -> str:
-        return self._content or digest(self.text, self.options, *self._optional_fields().items())
+        return self._content or digest(self.text, self.options, *self._hashed_fields())
 
     def _with_content(self, content: str) -> "Prompt":
         """This new prompt, marked as asking the question that has this hash."""
@@ -112,59 +140,10 @@ class Prompt:
         """How messages refer to this prompt."""
         return _name(self.id, self.text or next(iter(self.choices), ""))
 
-    def _checked_choices(self) -> tuple[str, ...]:
-        name = _name(self.id, self.text)
-        choices = choice_texts(name, self.choices)
-        if choices and len(choices) != len(self.options):
-            raise TrajectoryError(
-                f"{name} has {len(choices)} choices but {len(self.options)} options. Prompt.cloze labels them for you."
-            )
-        if not isinstance(self.ending, str) or self.ending.isspace():
-            raise TrajectoryError(f"{name} has ending={self.ending!r}. Give the text that follows every choice.")
-        if (self.ending or self.first_token) and not choices:
-            raise TrajectoryError(f"{name} has no choices, so it takes neither ending= nor first_token=.")
-        if self.ending and self.first_token:
-            raise TrajectoryError(f"{name} has an ending, which is scored whole. Leave out first_token=.")
-        if self.first_token and len(set(choices)) < len(choices):
-            raise TrajectoryError(f"{name} lists an option twice: {listing(choices)}.")
-        return choices
-
-    def _check_answer(self) -> None:
-        if self.answer is None:
-            return
-        if self.options and self.answer not in self.options:
-            raise TrajectoryError(
-                f"{self.name} has answer {self.answer!r}, but its options are {listing(self.options, 12)}. "
-                "Correct the answer or add the option."
-            )
-        if not (isinstance(self.answer, str) and self.answer.strip()):
-            raise TrajectoryError(
-                f"{self.name} has answer {self.answer!r} and no options. Give the answer's text, or add the options."
-            )
-
-    def _check_unicode(self) -> None:
-        turns = [content for _, content in self.history]
-        for text in (self.text, self.answer or "", self.ending, *self.choices, *turns):
-            try:
-                text.encode()
-            except UnicodeEncodeError as error:
-                raise TrajectoryError(f"{self.name} has invalid Unicode at character {error.start}.") from None
-
     def _cue_start(self) -> int:
         """Where the assistant's turn opens: at a ``cue`` span that closes the text, or else at the end."""
         start, end = self.spans.get("cue", (0, 0))
         return int(start) if end == len(self.text) else len(self.text)
-
-    def _warn_of_stale_spans(self) -> None:
-        """`dataclasses.replace` with a new text hands on the spans of the old one."""
-        old = getattr(self.spans, "text", None)
-        if old is None or old == self.text:
-            return
-        if stale := [name for name, (start, end) in self.spans.items() if old[start:end] != self.text[start:end]]:
-            warn(
-                f"{self.name} has a new text but the old spans, so {listing(stale)} now hold other characters. "
-                "Use replace_text or insert_text, which move the spans, or pass spans= too."
-            )
 
     def replace_text(self, old: str, new: str) -> "Prompt":
         """A copy with every `old` in the text replaced by `new`. The spans move, grow and shrink with it.
@@ -174,18 +153,7 @@ class Prompt:
             >>> prompt.replace_text("John", "Elizabeth").spans
             {'giver': (0, 9), 'gift': (19, 22)}
         """
-        starts = [match.start() for match in re.finditer(re.escape(old), self.text)]
-        if not old or not starts:
-            raise TrajectoryError(f"{self.name} does not hold {old!r}, so there is nothing to replace.")
-
-        def moved(name: str, edge: int) -> int:
-            if any(start < edge < start + len(old) for start in starts):
-                raise TrajectoryError(f"{self.name}: {old!r} crosses an edge of the span {name!r}. Replace less.")
-            return edge + (len(new) - len(old)) * sum(start < edge for start in starts)
-
-        spans = {name: (moved(name, start), moved(name, end)) for name, (start, end) in self.spans.items()}
-        kept = {name: (start, end) for name, (start, end) in spans.items() if start < end}
-        return replace(self, text=self.text.replace(old, new), spans=kept)
+        return with_replaced(self, old, new)
 
     def insert_text(self, text: str, *, before: str | None = None, span: str | None = None) -> "Prompt":
         """A copy with more text in front of the span `before`, or of everything. `span` names the new text.
@@ -201,14 +169,7 @@ class Prompt:
                 "before= must be one of them, and span= a new name."
             )
         at = 0 if before is None else self.spans[before][0]
-        return self._inserted(at, text, span, self.spans)
-
-    def _inserted(self, at: int, text: str, span: str | None, old_spans: Mapping[str, Any]) -> "Prompt":
-        spans = {} if span is None else {span: (at, at + len(text))}
-        for name, (start, end) in old_spans.items():
-            spans[name] = (start + len(text), end + len(text)) if start >= at else (start, end)
-        in_order = dict(sorted(spans.items(), key=lambda item: item[1]))
-        return replace(self, text=self.text[:at] + text + self.text[at:], spans=in_order)
+        return with_inserted(self, at, text, span, self.spans)
 
     @classmethod
     def multiple_choice(
@@ -223,6 +184,7 @@ class Prompt:
         examples: Sequence["Prompt"] = (),
         labels: Sequence[str] | None = None,
         passage: str = "",
+        join: str | None = None,
     ) -> "Prompt":
         """Write out a question, with the spans ``instruction``, ``question``, ``option_A`` … and ``cue``.
 
@@ -236,6 +198,7 @@ class Prompt:
             examples: Answered prompts to show first (few-shot). They form the span ``examples``.
             labels: The options' labels; by default A, B, C, …
             passage: Shown before the question, as the span ``passage``.
+            join: See `Prompt`.
 
         Example:
             >>> prompt = tlt.Prompt.multiple_choice("2 + 2?", ["3", "4"], 1)
@@ -255,10 +218,10 @@ class Prompt:
         template = template or Template()
         meta = meta or {}
         texts = [str(choice) for choice in choices]
-        shots = [example._as_example() for example in examples]
+        shots = [example_text(example) for example in examples]
         listed = dict(zip(labels, texts, strict=True))
         text, spans = template.render(question, listed, shots, meta.get("subject"), passage)
-        prompt = cls(text, labels, answer_label(name, answer, labels), id, spans, meta, template=template)
+        prompt = cls(text, labels, answer_label(name, answer, labels), id, spans, meta, template=template, join=join)
         return prompt._with_content(digest(question, texts, *([passage] if passage else [])))
 
     @classmethod
@@ -269,6 +232,7 @@ class Prompt:
         answer: str | int | None = None,
         *,
         ending: str = "",
+        join: str | None = None,
         id: str | None = None,
         spans: Mapping[str, Any] | None = None,
         meta: Mapping[str, Any] | None = None,
@@ -281,6 +245,7 @@ class Prompt:
             choices: The continuations, of any length.
             answer: A label, or an index from 0.
             ending: The text after a blank. The choices then fill the blank unscored, and this is scored.
+            join: See `Prompt`. With an ending, it stands on both sides of the blank.
             id: See `Prompt`.
             spans: See `Prompt`.
             meta: See `Prompt`.
@@ -297,18 +262,20 @@ class Prompt:
             raise TrajectoryError(f"{name} has {len(texts)} choice(s), but needs from 2 to {MAX_OPTIONS}.")
         labels = letters(len(texts))
         label = answer_label(name, answer, labels)
-        prompt = cls(context, labels, label, id, spans or {}, meta or {}, choices=texts, ending=ending)
+        prompt = cls(context, labels, label, id, spans or {}, meta or {}, choices=texts, ending=ending, join=join)
         return prompt.with_examples(examples)
 
     @classmethod
     def chat(
         cls,
         messages: Sequence[Message],
-        options: Sequence[str] = (),
+        options: Options = (),
         answer: str | int | None = None,
         *,
         choices: Sequence[str] = (),
         opening: str = "",
+        join: str | None = None,
+        tools: Sequence[Tool] = (),
         id: str | None = None,
         spans: Mapping[str, Any] | None = None,
         meta: Mapping[str, Any] | None = None,
@@ -318,10 +285,12 @@ class Prompt:
 
         Args:
             messages: Each ``{"role": …, "content": …}`` or a pair. A last one of the assistant is the opening.
-            options: Labels or words, each scored by one token.
+            options: Labels, words or sets of words. See `Prompt`.
             answer: A label or an index from 0; with neither options nor choices, the text of an open answer.
             choices: In place of options, texts that are scored whole, as in `cloze`.
             opening: What the assistant has written so far. It is the span ``cue``.
+            join: See `Prompt`.
+            tools: See `Prompt`.
             id: See `Prompt`.
             spans: Parts of the user's last turn. By default all of it is the span ``question``.
             meta: See `Prompt`.
@@ -348,20 +317,20 @@ class Prompt:
         texts = choice_texts(name, choices)
         if texts and len(options):
             raise TrajectoryError(f"{name} has options and choices. Give options for one token, or choices for texts.")
-        labels = letters(len(texts)) if texts else options
+        labels = letters(len(texts)) if texts else checked_options(name, options)
         label = answer_label(name, answer, labels)
         turn = cls(message + "\n" if opening else message, id=id, spans=spans or {})
         placed = dict(turn.spans or {"question": (0, len(turn.text))})
         if opening:
             placed["cue"] = (len(turn.text), len(turn.text) + len(opening))
         prompt = cls(turn.text + opening, labels, label, id, placed, meta or {}, choices=texts, is_chat=True)
-        return replace(prompt, history=turns).with_examples(examples, as_turns=True)
+        return replace(prompt, history=turns, tools=tools, join=join).with_examples(examples, as_turns=True)
 
     def compact(self) -> "Prompt":
         """This prompt with the labels A, B, C, …, and its option words in `choices`, scored as before.
 
         A run has a column for every label of any prompt. Where each prompt has words of its own, this form
-        keeps the run's size linear in the prompts.
+        keeps the run's size linear in the prompts. A run with more than a hundred labels takes it by itself.
 
         Example:
             >>> prompt = tlt.Prompt("John gave the bag to", ["John", "Mary"], "Mary").compact()
@@ -374,7 +343,8 @@ class Prompt:
             raise TrajectoryError(f"{self.name} has no options, so it has no compact form and needs none.")
         labels = letters(len(self.options))
         label = self.answer and labels[self.options.index(self.answer)]
-        prompt = replace(self, options=labels, answer=label, choices=self.options, first_token=True)
+        options = SetNames.of(labels, self.word_sets) if self.word_sets else labels
+        prompt = replace(self, options=options, answer=label, choices=self.options, first_token=True)
         return prompt._with_content(self._content_hash())
 
     def with_examples(self, examples: Sequence["Prompt"], *, as_turns: bool = False) -> "Prompt":
@@ -394,59 +364,18 @@ class Prompt:
             raise TrajectoryError(f"{self.name}: examples must be a list of prompts. read_prompts makes them.")
         if not examples:
             return self
-        if "examples" in self.spans:
-            raise TrajectoryError(f"{self.name} has examples already. Give all of them at once.")
-        if as_turns:
-            turns = [turn for example in examples for turn in example._as_turns()]
-            prompt = replace(self, history=insert_after_system(self.history, turns))
-            return prompt._with_content(self._content_hash())
-        shots = "".join(example._as_example() + "\n\n" for example in examples)
-        _, at = self.spans.get("instruction", (0, 0))
-        own_spans = self.spans or ({"question": (0, len(self.text))} if self.text else {})
-        return self._inserted(at, shots, "examples", own_spans)._with_content(self._content_hash())
-
-    def _reply(self) -> str:
-        """The right continuation of the text."""
-        if self.answer is None:
-            raise TrajectoryError(f"{self.name} has no answer, so it cannot be a few-shot example.")
-        if any(role == "user" for role, _ in self.history):
-            raise TrajectoryError(f"{self.name} has earlier turns, so it cannot be a few-shot example.")
-        if not self.choices:
-            return self.answer
-        return joined(self.choices[self.options.index(self.answer)], self.ending)
-
-    def _question_start(self) -> int:
-        """Where the prompt's own question starts, behind any instruction and examples."""
-        starts = [self.spans[name][0] for name in ("passage", "question") if name in self.spans]
-        return int(min(starts, default=self.spans.get("examples", (0, 0))[1]))
-
-    def _as_example(self) -> str:
-        question = self.text[self._question_start() :]
-        return f"{question} {self._reply()}" if question else self._reply()
-
-    def _as_turns(self) -> list[Turn]:
-        start, end = self.spans.get("examples", (0, 0))
-        message = (self.text[:start] + self.text[end : self._cue_start()]).strip()
-        if not message:
-            raise TrajectoryError(f"{self.name} has no context, so it cannot be a turn. Show the examples as text.")
-        return [("user", message), ("assistant", joined(self.text[self._cue_start() :], self._reply()))]
+        return after_examples(self, examples, as_turns)._with_content(self._content_hash())
 
 
 def _name(id: object, text: object) -> str:
     return f"Prompt {id if id is not None else str(text)[:40]!r}"
 
 
-def joined(first: str, second: str) -> str:
-    """Two texts with a space between them, unless one is empty or brings its own."""
-    needs_space = first and second and not first[-1].isspace() and not second[0].isspace()
-    return f"{first} {second}" if needs_space else first + second
-
-
 def without_answer(prompt: Prompt) -> Prompt:
     """The prompt with nothing to score: no options, choices or answer."""
-    return replace(prompt, options=(), answer=None, choices=(), ending="", first_token=False)
+    return replace(prompt, options=(), answer=None, choices=(), ending="", first_token=False, join=None)
 
 
 def prompt_hash(prompt: Prompt) -> str:
     """A hash of all in a prompt that affects its numbers."""
-    return digest(prompt.text, prompt.options, prompt.answer, prompt.spans, *prompt._optional_fields().items())
+    return digest(prompt.text, prompt.options, prompt.answer, prompt.spans, *prompt._hashed_fields())

@@ -1,5 +1,6 @@
 """The turns of a conversation."""
 
+import json
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -7,6 +8,7 @@ from ..errors import TrajectoryError, listing
 
 Turn = tuple[str, str]
 Message = Mapping[str, Any] | Sequence[str]
+Tool = Mapping[str, Any]
 # Roles that set the scene, and so stay in front of few-shot examples.
 SYSTEM_ROLES = ("system", "developer")
 
@@ -41,6 +43,17 @@ def _as_turn(number: int, message: Message) -> Turn:
 
 def _is_text_part(part: object) -> bool:
     return isinstance(part, Mapping) and part.get("type") == "text" and isinstance(part.get("text"), str)
+
+
+def as_tools(name: str, tools: Sequence[Tool]) -> tuple[Tool, ...]:
+    """A copy of the tools' schemas. `name` is the prompt's."""
+    refusal = TrajectoryError(f"{name} has tools={tools!r:.80}. Give a list of JSON schemas, each a dictionary.")
+    if not isinstance(tools, list | tuple) or not all(isinstance(tool, Mapping) for tool in tools):
+        raise refusal
+    try:
+        return tuple(json.loads(json.dumps(tool)) for tool in tools)
+    except TypeError:
+        raise refusal from None
 
 
 def insert_after_system(history: Sequence[Turn], turns: Sequence[Turn]) -> tuple[Turn, ...]:
