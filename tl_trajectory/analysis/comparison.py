@@ -13,6 +13,7 @@ from ..results.selection import require, require_distinct
 from ..results.setups import require_one_setup
 from .margins import Contest, has_target
 from .parents import derived_from, parents_of
+from .predictions import predictions_of
 from .regimes import FLOOR, regime_names, skipped_in_tail, stability
 from .shares import share_interval, shift_of_share
 from .statistics import mean_interval, nanmean, with_bounds
@@ -113,7 +114,7 @@ def compare(before: xr.Dataset, after: xr.Dataset, *, tail: int | None = None, f
         )
     lead, later_lead = _choice_margins(before, after)
     by_prompt = {
-        "flipped": before["prediction"].values != after["prediction"].values,
+        "flipped": predictions_of(before, after) != predictions_of(after, before),
         "choice_margin": lead,
         "choice_shift": later_lead - lead,
         "correct_shift": after["correct"].values.astype(float) - before["correct"].values,

@@ -42,6 +42,8 @@ def findings(run: xr.Dataset, row: pd.Series) -> list[str]:
         sentences.append(f"The model is right on {_share(row, 'accuracy')} of the {unit} that have an answer.")
     if "settling_step" in row:
         sentences.append(f"Its final answer holds from sentence {row['settling_step']:.1f} of the chain on average.")
+    if (n_broken := row.get("empty_chains", 0) + row.get("unfinished_chains", 0)) > 0:
+        sentences.append(f"{n_broken:,.0f} chain(s) are empty or unfinished, and no evidence of when answers settle.")
     if "commitment_layer" in row:
         sentences += _where_answers_form(run, unit)
     if has_terms(run) and run.sizes["layer"] > 1:

@@ -1,13 +1,13 @@
-"""Chains of thought: generating each once, and finding its sentences."""
+"""Chains of thought: letting a model write each once, and finding it again."""
 
 import json
-from bisect import bisect_left
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import accumulate
+from functools import cached_property
 from pathlib import Path
 
+import numpy as np
 import torch
 from filelock import FileLock, Timeout
 from tqdm import tqdm
@@ -18,39 +18,11 @@ from ..models.hooks import evaluating
 from ..models.network import Network
 from ..models.tokens import Encoded
 from ..prompts.hashing import digest
-from ..prompts.spans import SENTENCE
 from ..results.atomic import write_bytes
 
-
-@dataclass(frozen=True)
-class Chain:
-    """A chain's text, and for a generated one its ids with the characters between them."""
-
-    text: str
-    ids: Sequence[int] | None = None
-    edges: Sequence[int] = ()
-    is_unfinished: bool = False
-
-    @classmethod
-    def written(
-        cls, tokenizer: PreTrainedTokenizerBase, ids: list[int], end_ids: set[int], cue: str, most: int
-    ) -> "Chain":
-        """What the model wrote, up to the end of its turn, or to where it gives the cue itself."""
-        length = next((index for index, id in enumerate(ids) if id in end_ids), len(ids))
-        text = tokenizer.decode(ids[:length])
-        lengths = [len(tokenizer.decode(ids[:end])) for end in range(length + 1)]
-        edges = [min(edge, len(text)) for edge in accumulate(lengths, max)]
-        is_unfinished = length == most and cue.strip() not in text
-        if cue.strip() in text:
-            length = bisect_left(edges, text.index(cue.strip()) + 1) - 1
-        return cls(text[: edges[length]], ids[:length], edges[: length + 1], is_unfinished)
-
-    def cuts(self) -> list[int]:
-        """The character at which each sentence ends, after 0. A generated chain is cut between tokens."""
-        ends = [match.start() + len(match[0].rstrip()) for match in SENTENCE.finditer(self.text)]
-        if self.ids is not None:
-            ends = [self.edges[bisect_left(self.edges, end)] for end in ends]
-        return sorted({0, *ends})
+N_LOGITS = 32  # kept with a chain, as evidence of the model that wrote it
+# Entries of a configuration that say where and how a model was loaded, and not what it computes.
+PLACEMENT = frozenset("_name_or_path transformers_version device n_devices model_name tokenizer_name".split())
 
 
 @dataclass(frozen=True)
@@ -80,21 +52,37 @@ class ChainWriter:
                         bar.update()
         return [written[index] for index in range(len(starts))]
 
+    @cached_property
+    def _writer_hash(self) -> str:
+        """The weights, the configuration and the rule for stopping."""
+        entries = {name: value for name, value in self.net.config.to_dict().items() if name not in PLACEMENT}
+        return digest(self.net.checksum, entries, sorted(self.end_ids), self.max_new_tokens)
+
     def _stored_or_new(self, start: Encoded, patience: float) -> list[int]:
         if self.folder is None or self.net.user_hooks():
             return self._new(start)
         sampling = None if self.seed is None else (self.seed, self.temperature, start.prompt.id)
-        path = self.folder / f"{digest(self.net.checksum, start.ids.tolist(), self.max_new_tokens, sampling)}.json"
+        path = self.folder / f"{digest(self._writer_hash, start.ids.tolist(), sampling)}.json"
         self.folder.mkdir(parents=True, exist_ok=True)
         with FileLock(self.folder / f".{path.stem}.lock", timeout=patience):
-            if not path.exists():
-                ids = self._new(start)
-                write_bytes(path, json.dumps({"ids": ids, "checksum": digest(ids)}).encode())
-            with suppress(ValueError, KeyError, TypeError):
-                stored = json.loads(path.read_bytes())
-                if stored["checksum"] == digest(stored["ids"]):
-                    return list(stored["ids"])
-        raise TrajectoryError(f"{path} is damaged. Delete it, and that chain is written again.")
+            if path.exists():
+                ids, logits = _read(path)
+                # A hash misses what was changed in the modules themselves, such as their rotary frequencies.
+                change = np.linalg.norm(np.subtract(self._logits(start, ids), logits))
+                if change <= self.net.tolerance * np.linalg.norm(logits):
+                    return ids
+            ids = self._new(start)
+            logits = self._logits(start, ids)
+            write_bytes(path, json.dumps({"ids": ids, "logits": logits, "checksum": digest(ids, logits)}).encode())
+        return ids
+
+    def _logits(self, start: Encoded, ids: list[int]) -> list[float]:
+        """Some of the logits that follow a chain."""
+        whole = torch.tensor([[*start.ids.tolist(), *ids]], device=self.net.device)
+        with evaluating(self.net.modules):
+            logits = self.net.forward(whole, last_only=True)
+        assert logits is not None
+        return list(logits[0, -1, :N_LOGITS].tolist())
 
     def _new(self, start: Encoded) -> list[int]:
         net = self.net
@@ -120,6 +108,14 @@ class ChainWriter:
                 verbose=False,
             )
         return list(whole[0, len(start.ids) :].tolist())
+
+
+def _read(path: Path) -> tuple[list[int], list[float]]:
+    with suppress(ValueError, KeyError, TypeError):
+        stored = json.loads(path.read_bytes())
+        if stored["checksum"] == digest(stored["ids"], stored["logits"]):
+            return stored["ids"], stored["logits"]
+    raise TrajectoryError(f"{path} is damaged. Delete it, and that chain is written again.")
 
 
 def end_ids_of(net: Network, tokenizer: PreTrainedTokenizerBase) -> set[int]:

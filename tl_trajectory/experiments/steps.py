@@ -1,6 +1,7 @@
 """`trace_steps`: a row for every cut of a chain of thought."""
 
-from bisect import bisect_right
+import re
+from bisect import bisect_left
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,7 +14,7 @@ from ..edits.base import Edits, as_edits, rewriting_of
 from ..edits.plan import Scene
 from ..engine.selfcheck import checked
 from ..errors import TrajectoryError, check_count, listing, warn
-from ..models.chat import Rendered, thinking_end
+from ..models.chat import THINKING, Rendered, thinking_end
 from ..models.lens import LensChoice
 from ..models.loading import Model, ModelOrName
 from ..models.network import Network
@@ -26,14 +27,17 @@ from ..readout.vocabulary import TOP
 from ..results.folder import RunFolder
 from ..results.writer import refuse_foreign
 from ..work.tasks import Task
-from .chains import Chain, ChainWriter, end_ids_of
+from .chains import ChainWriter, end_ids_of
+from .cuts import Chain, Reply
 from .keeping import Keep, Keeping, prepare_run, run_task_of
 from .running import run_task
 from .session import open_session, require_options
 from .settings import ModelOptions, Settings
 
 CUE = "Answer:"
-OWN_FIELDS = ("step", "n_steps", "sentence")
+OWN_FIELDS = ("step", "n_steps", "sentence", "chain_status")
+# A last line such as "A:" or "Réponse :" asks for the answer, unless it asks for the reasoning.
+CUE_LINE = re.compile(r"(?<=\n)(?!.*(think|thought|reason|step|solution|expla|work))\w+( \w+){0,2} ?[:：]\s*\Z", re.I)
 
 
 def trace_steps(
@@ -56,15 +60,16 @@ def trace_steps(
     """Cut a chain of thought after 0, 1, 2, … sentences, close any thinking block, add the cue, and read the answer.
 
     The result is a run with a row for each cut. `parent` is the prompt's id, `step` counts the sentences out of
-    `n_steps`, and `sentence` is the last of them. The chain is the span ``reasoning``. `summary` says when the
-    answers settle.
+    `n_steps`, and `sentence` is the last of them. The chain is the span ``reasoning``. `chain_status` is ``"whole"``,
+    ``"empty"`` or ``"unfinished"``, and `summary` says when the answers of the whole chains settle.
 
     Args:
         model: See `trace`.
-        prompts: With options or an answer. The chain comes before their span ``cue``, or else after their text.
+        prompts: With options or an answer. The chain comes before any cue that closes their text.
         reasoning: One text for each prompt, in order or by id. Without it the model writes each chain, unedited,
-            until it ends its turn or gives the cue itself. With `out`, each is stored at once, and never written twice.
-        cue: What asks for the answer after each cut; by default the prompt's own span ``cue``, or else ``"Answer:"``.
+            until it ends its turn or starts a line with the cue. Closing sentences that give the answer are no steps.
+            With `out`, each chain is stored at once, and never written twice.
+        cue: What asks for the answer after each cut; by default the prompt's own, or else ``"Answer:"``.
         opening: Starts every chain, such as ``"Let's think step by step."``. It is in every cut.
         max_new_tokens: The longest chain that the model writes.
         seed: Samples the chains; by default they are greedy.
@@ -99,7 +104,8 @@ def trace_steps(
             writer = ChainWriter(net, end_ids_of(net, encoder.tokenizer), max_new_tokens, seed, temperature, folder)
             chains = _written(writer, encoder, questions, settings.progress)
         else:
-            chains = [Chain(text.strip()) for text in texts]
+            chains = [Chain.given(text, prompt) for text, prompt in zip(texts, prompts, strict=True)]
+        _warn_of_broken_chains(prompts, chains, max_new_tokens)
         rows = [row for question, chain in zip(questions, chains, strict=True) for row in question.rows(chain)]
         children = [row.prompt for row in rows]
         session = open_session(net, children, settings, edits, tokenise=lambda _: rows, needs_rows=keeping.needs_rows)
@@ -122,6 +128,8 @@ def _as_texts(reasoning: str | Iterable[str] | Mapping[str, str], prompts: Seque
     texts = [reasoning] if isinstance(reasoning, str) else list(reasoning)
     if len(texts) != len(prompts) or not all(isinstance(text, str) for text in texts):
         raise TrajectoryError(f"reasoning= has {len(texts)} item(s) for {len(prompts)} prompt(s). Give one text each.")
+    if broken := [prompt.id for prompt, text in zip(prompts, texts, strict=True) if re.search("[\ud800-\udfff]", text)]:
+        raise TrajectoryError(f"reasoning= has invalid Unicode for {listing(broken)}. Mend or remove those characters.")
     return texts
 
 
@@ -142,14 +150,34 @@ def _check(settings: Settings, generates: bool, cue: str | None, seed: int | Non
 
 def _written(writer: ChainWriter, encoder: Encoder, questions: Sequence["_Question"], progress: bool) -> list[Chain]:
     all_ids = writer.write_all([question.start() for question in questions], progress)
-    chains = [
-        Chain.written(encoder.tokenizer, ids, writer.end_ids, question.cue, writer.max_new_tokens)
-        for ids, question in zip(all_ids, questions, strict=True)
-    ]
-    pairs = zip(questions, chains, strict=True)
-    if unfinished := [question.prompt.id for question, chain in pairs if chain.is_unfinished]:
-        warn(f"{len(unfinished)} chain(s) stop at max_new_tokens={writer.max_new_tokens}: {listing(unfinished)}.")
+    chains = []
+    for ids, question in zip(all_ids, questions, strict=True):
+        reply = Reply.of(encoder.tokenizer, ids, writer.end_ids, writer.max_new_tokens)
+        chains.append(reply.chain(question.prompt, question.cue, question.turn, question.opening))
     return chains
+
+
+def _warn_of_broken_chains(prompts: Sequence[Prompt], chains: Sequence[Chain], max_new_tokens: int) -> None:
+    causes = {
+        "unfinished": (f"stop at max_new_tokens={max_new_tokens}", "Raise it."),
+        "empty": ("have no reasoning ahead of the answer", 'Ask for it in the prompt, or pass opening="Let me think."'),
+    }
+    for status, (cause, remedy) in causes.items():
+        if ids := [prompt.id for prompt, chain in zip(prompts, chains, strict=True) if chain.status == status]:
+            warn(
+                f"{len(ids)} chain(s) {cause}: {listing(ids)}. Their chain_status is {status!r}, and they are left out "
+                f"of when answers settle. {remedy if chains[0].ids is not None else ''}".rstrip()
+            )
+
+
+def _cue_start(prompt: Prompt, cue: str | None) -> int:
+    """Where the prompt's own cue starts, with or without a span; the text's end if it has none."""
+    text = prompt.text
+    if prompt._cue_start() < len(text):
+        return prompt._cue_start()
+    closing = re.compile(rf"(?<!\w)(final )?({re.escape((cue or CUE).strip())}|{CUE})\s*\Z", re.IGNORECASE)
+    match = (None if cue else CUE_LINE.search(text)) or closing.search(text)
+    return match.start() if match else len(text)
 
 
 @dataclass(frozen=True)
@@ -170,11 +198,12 @@ class _Question:
 
     @classmethod
     def of(cls, encoder: Encoder, prompt: Prompt, cue: str | None, opening: str) -> "_Question":
-        cue_start = prompt._cue_start()
+        cue_start = _cue_start(prompt, cue)
         text = prompt.text[:cue_start]
         if not text.strip():
             raise TrajectoryError(f"{prompt.name} has no text before its cue, so there is nothing to reason about.")
-        spans = {name: span for name, span in prompt.spans.items() if span[1] <= cue_start and name != "cue"}
+        before_the_cue = {name: span for name, span in prompt.spans.items() if span[0] < cue_start and name != "cue"}
+        spans = {name: (start, min(end, cue_start)) for name, (start, end) in before_the_cue.items()}
         text = text if text[-1].isspace() else text + "\n"
         asked = replace(without_answer(prompt), text=text, spans=spans)
         rendered = encoder.chat.render(asked) if encoder.chat else Rendered.as_it_is(text)
@@ -184,21 +213,27 @@ class _Question:
         """What the model continues."""
         return self.encoder.encode_rendered(self.asked, replace(self.rendered, text=self.rendered.text + self.opening))
 
+    @property
+    def turn(self) -> str:
+        """What opens the model's turn, and may open a thinking block."""
+        if self.encoder.chat:
+            return self.encoder.chat.generation
+        return next((start for start, _ in THINKING if self.asked.text.rstrip().endswith(start)), "")
+
     def rows(self, chain: Chain) -> list[Encoded]:
         """One for each cut."""
-        cuts = chain.cuts()
         rows = []
-        for step, cut in enumerate(cuts):
-            sentence = chain.text[cuts[max(0, step - 1)] : cut].strip()
-            rows.append(self._row(chain, cut, {"step": step, "n_steps": len(cuts) - 1, "sentence": sentence}))
+        for step, (cut, sentence) in enumerate([(0, ""), *chain.steps]):
+            own_fields = dict(zip(OWN_FIELDS, (step, len(chain.steps), sentence, chain.status), strict=True))
+            rows.append(self._row(chain, step, cut, own_fields))
         return rows
 
-    def _row(self, chain: Chain, cut: int, own_fields: dict[str, int | str]) -> Encoded:
+    def _row(self, chain: Chain, step: int, cut: int, own_fields: dict[str, object]) -> Encoded:
         chat = self.encoder.chat
         space = " " if chain.ids is None and cut and self.opening and not self.opening[-1].isspace() else ""
         reasoning = self.opening + space + chain.text[:cut]
         before = self.rendered.text
-        end = thinking_end((chat.generation if chat else "") + reasoning)
+        end = thinking_end(self.turn + reasoning)
         if chat and not end and (not reasoning or chain.ids is None) and not thinking_end(chat.generation):
             before = before.removesuffix(chat.generation) + chat.answer  # as `trace` opens a written answer
         joint = end or ("\n" if reasoning and not reasoning.endswith("\n") else "")
@@ -207,11 +242,11 @@ class _Question:
         spans = dict(self.asked.spans) | ({"reasoning": (start, start + len(reasoning))} if reasoning else {})
         spans["cue"] = (start + len(reasoning + joint), start + len(written))
         whole = replace(self.prompt, text=self.asked.text + written, spans=spans)
-        prompt = child_of(whole, int(own_fields["step"]), own_fields)
+        prompt = child_of(whole, step, own_fields)
         own_part = (len(before), len(before) + len(written), start - len(before))
         rendered = Rendered(before + written, (self.rendered.parts[0], own_part))
         if chain.ids is None or not cut:
             return self.encoder.encode_rendered(prompt, rendered)
-        n_edges = bisect_right(chain.edges, cut)
+        n_edges = bisect_left(chain.edges, cut) + 1
         edges = [len(before + self.opening) + edge for edge in chain.edges[:n_edges]]
         return self.encoder.encode_rendered(prompt, rendered, FixedIds(chain.ids[: n_edges - 1], edges))

@@ -79,7 +79,7 @@ def token_grid(run: xr.Dataset, parent: str | None = None, *, ax: Axes | None = 
 
 @side_by_side
 def steps(run: xr.Dataset, parent: str | None = None, *, ax: Axes | None = None) -> Axes:
-    """The margin by reasoning step and layer: of one prompt, or its mean over all chains by the share that is read.
+    """The margin by reasoning step and layer: of one prompt, or its mean over whole chains by the share that is read.
 
     Example:
         >>> ax = tlt.plot.steps(tlt.trace_steps(model, prompts[0], "It is not A. It is not C."))
@@ -92,16 +92,20 @@ def steps(run: xr.Dataset, parent: str | None = None, *, ax: Axes | None = None)
         most = 36 if style.inches(ax)[0] > style.NARROW else 12
         pairs = zip(run["step"].values, run["sentence"].values, strict=True)
         labels = [f"{literal(sentence, most) or '(no reasoning)'}  {step}" for step, sentence in pairs]
-        texts = {"ylabel": "Sentences read", "title": literal(run["parent"].values[0])}
+        status = run["chain_status"].values[0] if "chain_status" in run else ""
+        mark = f" ({status} chain)" if status in ("empty", "unfinished") else ""
+        texts = {"ylabel": "Sentences read", "title": literal(run["parent"].values[0]) + mark}
         quantity = "Margin"
     else:
         chains = whole_chains(run)
         if not chains:
-            raise TrajectoryError("No prompt has all of its steps. Select parents, not steps.")
+            raise TrajectoryError("Every chain is empty, unfinished or lacks some steps. Draw one with parent=.")
         nearest = [rows[np.round(SHARES * (len(rows) - 1)).astype(int)] for rows in chains]
         margin = run["margin"].values[nearest].mean(0)
         labels = [f"{share:.0%}" for share in SHARES]
-        texts = {"ylabel": "Share of the chain read", "title": f"{len(chains)} chains"}
+        n_left_out = len(set(run["parent"].values)) - len(chains)
+        title = f"{len(chains)} whole chains, {n_left_out} left out" if n_left_out else f"{len(chains)} chains"
+        texts = {"ylabel": "Share of the chain read", "title": title}
         quantity = "Mean margin"
     ax = style.axes(ax, (4.8 + 0.06 * max(map(len, labels)), 1.6 + 0.19 * min(len(labels), 40)))
     image = ax.imshow(margin, aspect="auto", interpolation="nearest", **style.about_zero(margin))

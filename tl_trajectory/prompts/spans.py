@@ -1,14 +1,12 @@
 """Changed copies of a prompt that keep its spans in place."""
 
-import re
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from itertools import pairwise
 
 from ..errors import TrajectoryError, listing
 from .prompt import Prompt
-
-# A sentence ends at a line end, at a stop followed by space, or at a full-width or Devanagari stop.
-SENTENCE = re.compile(r"\S.*?(?:[.!?][\"')\]”’]*\s+|[。！？।]\s*|\n\s*|\Z)", re.DOTALL)
+from .sentences import sentence_spans
 
 
 def span_of(prompt: Prompt, name: str) -> tuple[int, int]:
@@ -51,8 +49,10 @@ def split_sentences(prompt: Prompt) -> Prompt:
     whole = (0, prompt._cue_start() if prompt.is_chat else len(prompt.text))
     start, end = prompt.spans.get("question", whole)
     kept = {name: span for name, span in prompt.spans.items() if span[1] <= start or span[0] >= end}
-    sentences = SENTENCE.finditer(prompt.text, start, end)
-    return replace(prompt, spans=kept | {f"sentence_{i}": match.span() for i, match in enumerate(sentences, 1)})
+    sentences = sentence_spans(prompt.text[start:end], prompt.options)
+    first = end - len(prompt.text[start:end].lstrip())
+    edges = [first, *(start + sentence_start for sentence_start, _ in sentences[1:]), end]
+    return replace(prompt, spans=kept | {f"sentence_{i}": span for i, span in enumerate(pairwise(edges), 1)})
 
 
 def rotate_options(prompt: Prompt, steps: int) -> Prompt:

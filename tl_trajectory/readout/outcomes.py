@@ -71,7 +71,9 @@ def _option_outcome(variables: Variables, frame: xr.Dataset, tokenizer: PreTrain
     is_correct = outcome["margin"][1][:, -1] > 0
     prediction = labels[contest.choice]
     if "competitor_id" in variables:
-        competitor = token_texts(tokenizer, variables.pop("competitor_id")[1])
+        competitor_id = variables.pop("competitor_id")[1]
+        variables["prediction_id"] = (PROMPTS, np.where(is_correct, -1, competitor_id[:, -1]))
+        competitor = token_texts(tokenizer, competitor_id)
         outcome["competitor"] = (LAYERS, competitor)
         own_text = np.where(answer >= 0, frame["answer"].values, variables["final_token"][1])
         prediction = np.where(is_correct, own_text, competitor[:, -1])

@@ -35,7 +35,9 @@ RESERVED = LARGE | frozenset(
     question_start""".split()
 )
 # Reserved only in runs that have them, since earlier runs stored such metadata fields under their own names.
-RESERVED_FOR_TEXTS = frozenset("choice_text choice_tokens choice_characters answer_rank answer_log_probability".split())
+RESERVED_FOR_TEXTS = frozenset(
+    "choice_text choice_tokens choice_characters answer_rank answer_log_probability prediction_id".split()
+)
 # An open answer competes with the best other token.
 OPEN_OPTIONS = ("answer", "other")
 REMEDIES = {

@@ -1,5 +1,6 @@
 """Bringing a file of an earlier format up to date when it is opened. The file itself is never changed."""
 
+import numpy as np
 import xarray as xr
 
 from ..prompts.hashing import digest
@@ -18,7 +19,18 @@ def upgraded(stored: xr.Dataset) -> xr.Dataset:
     result = stored.assign_attrs(format_version=FORMAT_VERSION)
     if result.attrs.get("kind") == "substitution_sweep":
         result.attrs["method"] = "step"  # its replay had no other terms
+    if "reasoning" in result.attrs and "n_steps" in result and "chain_status" not in result:
+        result = _with_chain_status(result)
     if "prompt" not in result.dims or not (SETUP in result or "prompt_hash" in result):
         return result
     earlier_hash = digest({name: stored.attrs.get(name) for name in HASHED_IN_1})
     return with_setup(result, stored.assign_attrs({OWN: earlier_hash}))
+
+
+def _with_chain_status(steps: xr.Dataset) -> xr.Dataset:
+    """Version 1 did not record whether the model finished a chain that it wrote."""
+    with_steps = "whole" if steps.attrs["reasoning"] == "given" else "unknown"
+    status = np.where(steps["n_steps"].values > 0, with_steps, "empty").astype(object)
+    fields = list(steps.attrs.get("metadata", ()))
+    fields.insert(fields.index("sentence") + 1 if "sentence" in fields else len(fields), "chain_status")
+    return steps.assign(chain_status=(steps["n_steps"].dims, status)).assign_attrs(metadata=fields)
