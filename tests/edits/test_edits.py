@@ -146,7 +146,7 @@ def test_hooks_in_run_with_hooks_give_the_same_logits(load, folder, questions, f
 
 def test_hooks_without_prompts_and_with_the_users_tokens(load, folder, questions):
     model, oracle, prompt = load("gpt2"), oracle_of(folder("gpt2"), None), questions[0]
-    ids = model.to_tokens(prompt.text)  # TransformerLens adds BOS
+    ids = model.to_tokens(prompt.text, prepend_bos=True)
     for edit, arguments in (
         (tlt.Ablate("mlp", [1]), {}),
         (tlt.MaskSpan("question"), {"prompts": prompt, "tokens": ids}),

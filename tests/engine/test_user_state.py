@@ -128,8 +128,7 @@ def test_offloaded_blocks(folder, questions, model, tmp_path):
     placement |= dict.fromkeys(["model.layers.1", "model.layers.2", "model.norm", "lm_head"], "disk")
     split = tlt.load_model(folder("llama"), device_map=placement, offload_folder=str(tmp_path))
     for options in ({"edits": tlt.SkipBlocks([1])}, {"keep": "heads"}):
-        # Offloaded weights are not in the fingerprint, so the two count as different setups.
-        same_numbers(*(tlt.trace(own, questions, **options).drop_vars("setup_hash") for own in (split, model)))
+        same_numbers(*(tlt.trace(own, questions, **options) for own in (split, model)))
 
 
 def test_threads_take_turns(model, prompts):

@@ -81,7 +81,9 @@ def test_a_bridge_around_adapters_is_refused(folder, family):
 def test_a_loaded_model_is_neither_cast_nor_wrapped(folder):
     theirs = tf.AutoModelForCausalLM.from_pretrained(folder("llama"), dtype=torch.bfloat16)
     before = repr(theirs), theirs.config._attn_implementation
-    assert tlt.trace(tlt.load_model(folder("llama"), hf_model=theirs), PROMPT).attrs["dtype"] == "float32"
+    assert (
+        tlt.trace(tlt.load_model(folder("llama"), hf_model=theirs, dtype="float32"), PROMPT).attrs["dtype"] == "float32"
+    )
     assert (repr(theirs), theirs.config._attn_implementation) == before
     assert {weight.dtype for weight in theirs.parameters()} == {torch.bfloat16}
 
@@ -159,5 +161,5 @@ def test_a_model_that_cannot_fit_gets_advice_before_any_weight_is_read(tmp_path,
     with pytest.raises(tlt.TrajectoryError, match="no file named"):  # the advice gets past the check
         tlt.load_model(tmp_path, device="cpu", dtype="bfloat16")
     monkeypatch.setattr("tl_trajectory.models.sizes.memory_of", lambda device: 8e9)
-    with pytest.raises(tlt.TrajectoryError, match='device_map="auto"'):
+    with pytest.raises(tlt.TrajectoryError, match="8 GB. Use a quantised or smaller model"):
         tlt.load_model(tmp_path, device="cpu", dtype="bfloat16")

@@ -12,8 +12,8 @@ from ..errors import TrajectoryError
 from ..models.attention import packing_limit, rotary_limit
 from ..models.hooks import evaluating, replaced_forwards
 from ..models.kernels import faster_forwards
-from ..models.loading import is_out_of_memory
 from ..models.network import Network
+from ..models.sizes import is_out_of_memory
 from ..models.wiring import Wiring
 from .batches import MOST_READS, Batch, Branch, Layout, Trunk, Twig
 from .jobs import Call, Job, Patch, Variant
@@ -173,7 +173,7 @@ class Runner:
             raise error
         if len(batch.members) == 1 or self.tokens == 1:
             raise TrajectoryError(
-                f"Memory ran out on {batch.jobs[0].name} alone. Use a smaller dtype, device_map=, or max_tokens=."
+                f"Memory ran out on {batch.jobs[0].name} alone. Use a shorter prompt, or a smaller dtype or model."
             ) from error
         self.tokens = max(1, int(min(batch.size, self.tokens)) // 2)
 

@@ -15,6 +15,7 @@ from ..engine.reading import Captured
 from ..engine.selfcheck import checked
 from ..errors import TrajectoryError, is_integer
 from ..models.answers import Continuation
+from ..models.first_token import require_clear_start
 from ..models.lens import LensChoice
 from ..models.loading import Model, ModelOrName
 from ..models.network import Network
@@ -85,6 +86,7 @@ def trace_tokens(
             parents = [_from_ids(encoder, prompt, ids) for prompt, ids in zip(prompts, rows_of_ids, strict=True)]
             left_out: list[str] = []
         else:
+            require_clear_start(encoder)
             parents, left_out = encoder.encode_all([_open_or_bare(rewrite(prompt)) for prompt in prompts])
         shares_row = not (edits or net.user_hooks())  # a function could look at the tokens after a position
         rows = [row for parent in parents for row in _rows(encoder, parent, span, shares_row)]

@@ -10,7 +10,7 @@ import xarray as xr
 from ..errors import TrajectoryError
 from ..models.loading import Model, ModelOrName, load_model
 from ..models.network import Network, turn_on
-from ..models.origins import origin_of
+from ..models.origins import is_tekken, origin_of, plain_tokenizer
 from ..work.execute import execute
 from ..work.placement import Needs
 from ..work.tasks import Local, Task
@@ -63,6 +63,9 @@ def worker_recipe(model: ModelOrName, settings: Settings) -> tuple[str, dict[str
             if net.user_hooks():
                 raise TrajectoryError("Hooks on the model cannot be sent to workers. Pass them as tlt.Hook edits.")
             weights = {"weights": net.fingerprint, "weights_checksum": net.checksum}
+            # The user may have changed it. One with code of its own can be loaded, but not sent.
+            if model.tokenizer is not None and not (origin.trust_remote_code or is_tekken(model.tokenizer)):
+                load.setdefault("tokenizer", plain_tokenizer(model))
         # Each worker numbers its own GPUs from 0, so only the type of device carries over.
         placement = {"device_map": "auto"} if model.cfg.n_devices > 1 else {"device": net.device.type}
         if load.keys() & {"device", "device_map"}:

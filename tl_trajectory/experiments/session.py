@@ -15,6 +15,7 @@ from ..engine.paths import sort_key
 from ..engine.runner import Runner
 from ..engine.selfcheck import checked
 from ..errors import TrajectoryError, warn
+from ..models.first_token import require_clear_start
 from ..models.lens import Lens
 from ..models.loading import Model
 from ..models.network import Network
@@ -118,6 +119,7 @@ def open_session(
     plan = plan_of(edits, scene)
     answers_of(prompts)  # refuses a mixture before any prompt is tokenised
     if tokenise is None:
+        require_clear_start(encoder)
         encoded, left_out = encoder.encode_all([plan.rewrite(prompt) for prompt in prompts])
     else:
         encoded = tokenise(encoder)

@@ -15,6 +15,7 @@ from ..edits.plan import Scene
 from ..engine.selfcheck import checked
 from ..errors import TrajectoryError, check_count, listing, warn
 from ..models.chat import THINKING, Rendered, thinking_end
+from ..models.first_token import require_clear_start
 from ..models.lens import LensChoice
 from ..models.loading import Model, ModelOrName
 from ..models.network import Network
@@ -97,6 +98,7 @@ def trace_steps(
         encoder = Encoder(net, settings.tokenizer or plain_tokenizer(model), settings)
         if net.kind == "encoder" or (texts is None and not net.causal):
             raise TrajectoryError(f"{net.name} cannot continue a text. Use a decoder, or give T5 its reasoning=.")
+        require_clear_start(encoder)
         rewrite = rewriting_of(edits, Scene(net, checked(net), encoder))
         questions = [_Question.of(encoder, rewrite(prompt), cue, opening) for prompt in prompts]
         if texts is None:

@@ -8,12 +8,13 @@ import torch
 import transformers
 from huggingface_hub import errors as hub_errors
 from huggingface_hub import get_token
+from transformers.utils import has_file
 
 from ..errors import TrajectoryError, check_choice, check_flags
-from .adapters import base_of, private_copy, with_adapter
+from .adapters import base_of, has_adapters, private_copy, refuse_quantized, with_adapter
 from .guards import guarded, quietly
-from .origins import remember
-from .sizes import require_room
+from .origins import adopt_tokenizer, remember, unchanging_copy
+from .sizes import is_out_of_memory, memory_advice, require_room
 
 # Under TransformerLens 3.9 a model is a HookedTransformer, a name that later versions refuse to give.
 if TYPE_CHECKING:
@@ -24,11 +25,7 @@ else:  # importing it takes seconds
 ModelOrName: TypeAlias = Model | str | Path
 DTYPES = ("float32", "bfloat16", "float16", "float64")
 # Arguments of TransformerLens that change the model, and that a worker must therefore pass too.
-REPEATABLE = frozenset({"hf_config_overrides", "n_ctx", "code_revision"})
-OUT_OF_MEMORY = (
-    'it ran out of memory. Pass dtype="bfloat16" (--dtype bfloat16), which takes 2 GB for each billion parameters '
-    'where float32 takes 4. With several GPUs, device_map="auto" spreads it over them.'
-)
+REPEATABLE = frozenset({"hf_config_overrides", "n_ctx", "code_revision", "tokenizer"})
 
 
 def _lens_version() -> tuple[int, ...]:
@@ -46,13 +43,6 @@ def require_working_version() -> None:
         raise TrajectoryError("TransformerLens 4.0 to 4.4 cannot be traced. Upgrade it to 4.5 or later.")
 
 
-def is_out_of_memory(error: BaseException) -> bool:
-    """Whether an error says that memory ran out, on any device."""
-    phrases = ("out of memory", "can't allocate memory", "cannot allocate memory", "not enough memory")
-    says_so = any(phrase in str(error).lower() for phrase in phrases)
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or says_so
-
-
 def best_device() -> str:
     """The accelerator if there is one, else the CPU. MPS has given wrong results, so it must be asked for."""
     accelerator = torch.accelerator.current_accelerator(check_available=True)
@@ -63,7 +53,7 @@ def load_model(
     name_or_folder: str | Path,
     *,
     device: str | torch.device | None = None,
-    dtype: Literal["float32", "bfloat16", "float16", "float64"] | torch.dtype = "float32",
+    dtype: Literal["float32", "bfloat16", "float16", "float64"] | torch.dtype | None = None,
     revision: str | None = None,
     device_map: str | dict[str, Any] | None = None,
     trust_remote_code: bool = False,
@@ -77,21 +67,24 @@ def load_model(
     ever installed, and a checkpoint that lacks weights is refused.
 
     Args:
-        name_or_folder: A hub name or a local folder. A LoRA adapter is merged into its base model.
+        name_or_folder: A hub name or a local folder. A LoRA adapter is merged into its base model, and its own
+            tokenizer is used if it has one.
         device: By default the accelerator if there is one, except for MPS.
-        dtype: ``"float32"``, ``"bfloat16"``, ``"float16"`` or ``"float64"``.
+        dtype: ``"float32"``, ``"bfloat16"``, ``"float16"`` or ``"float64"``. By default float32, but an ``hf_model``
+            without adapters keeps its own.
         revision: A hub branch, tag or commit.
         device_map: Spreads the blocks over several devices, for instance ``"auto"``.
         trust_remote_code: Allows the model's repository to run its own code.
         token: For a gated or private model; by default that of ``hf auth login``.
         quantization_config: Passed to Hugging Face.
         **kwargs: Passed to TransformerLens. Of a loaded ``hf_model``, also a `PeftModel`, a copy is used.
+            A ``tokenizer`` replaces the published one, and the model's `to_tokens` gives the ids that `trace` feeds.
 
     Example:
         >>> gpt2 = tlt.load_model("openai-community/gpt2")
     """
     name = str(name_or_folder)
-    dtype_name = str(dtype).removeprefix("torch.")
+    dtype_name = str(dtype or _default_dtype(kwargs.get("hf_model"))).removeprefix("torch.")
     check_choice("dtype", dtype_name, DTYPES)
     check_flags(trust_remote_code=trust_remote_code)
     require_working_version()
@@ -102,45 +95,67 @@ def load_model(
     elif device is None:
         device = best_device()
     kwargs.update(device=device, dtype=getattr(torch, dtype_name), trust_remote_code=trust_remote_code)
-    has_published_size = not (for_hugging_face or kwargs.keys() & {"hf_model", "hf_config_overrides", "n_devices"})
     hub_token = get_token() if token is True else token or None
     try:
         with quietly():
-            if device is not None and has_published_size:
-                require_room(name, kwargs["dtype"], device, revision=revision, token=token)
-            model = _load(name, revision, hub_token, for_hugging_face, kwargs)
+            model, tokenizer = _load(name, revision, hub_token, for_hugging_face, dict(kwargs))
+            remember(model, name, revision, trust_remote_code, to_load_again)
+            adopt_tokenizer(model, tokenizer)
     except (OSError, ValueError, KeyError, RuntimeError, AssertionError, ImportError, MemoryError) as error:
-        raise TrajectoryError(f"Could not load the model {name!r}: {_explained(error)}") from error
-    remember(model, name, revision, trust_remote_code, to_load_again)
+        raise TrajectoryError(f"Could not load the model {name!r}: {_explained(error, kwargs['dtype'])}") from error
+    if str(model.cfg.device) == "meta":  # what TransformerLens reports when the embeddings lie on disk
+        model.cfg.device = "cpu"
     return model.eval()
+
+
+def _default_dtype(hf_model: transformers.PreTrainedModel | None) -> torch.dtype:
+    if hf_model is None:
+        return torch.float32
+    return torch.promote_types(hf_model.dtype, torch.float32) if has_adapters(hf_model) else hf_model.dtype
 
 
 def _load(
     name: str, revision: str | None, token: str | None, for_hugging_face: dict[str, Any], kwargs: dict[str, Any]
-) -> Any:
+) -> tuple[Any, transformers.PreTrainedTokenizerBase | None]:
+    """The model, and any tokenizer that was asked for in place of its own."""
     # TransformerLens would take a folder such as "gpt2" for its own short name of a hub model.
     name = str(Path(name).resolve()) if Path(name).is_dir() else name
+    hf_model = kwargs.get("hf_model")
+    tokenizer = kwargs.get("tokenizer")
+    base = base_of(name, revision, token) if hf_model is None or tokenizer is None else None
+    weights_name, weights_revision = base or (name, revision)
+    has_published_size = not (for_hugging_face or kwargs.keys() & {"hf_config_overrides", "n_devices"})
+    if tokenizer is None and base and has_file(name, "tokenizer_config.json", revision=revision, token=token):
+        remote = kwargs["trust_remote_code"]
+        tokenizer = transformers.AutoTokenizer.from_pretrained(
+            name, revision=revision, token=token, trust_remote_code=remote
+        )
+    if tokenizer is not None:
+        kwargs["tokenizer"] = unchanging_copy(tokenizer)
+    if weights_revision is not None:
+        kwargs["revision"] = weights_revision
+    if hf_model is not None:
+        if for_hugging_face:
+            raise TrajectoryError("quantization_config= is for loading weights, but hf_model= is already loaded.")
+        if base and not has_adapters(hf_model):
+            raise TrajectoryError(f"{name!r} is an adapter, but hf_model= has none. Leave that out, or name its base.")
+        kwargs["hf_model"] = private_copy(hf_model, kwargs["dtype"])
+        if kwargs["dtype"] == hf_model.dtype and not has_hooked_transformer():
+            kwargs["dtype"] = None  # a cast would also round the rotary frequencies
+    elif base and for_hugging_face:
+        refuse_quantized()
+    elif has_published_size and kwargs.get("device_map", "auto") in ("auto", "balanced", "sequential"):
+        require_room(weights_name, kwargs["dtype"], kwargs["device"], weights_revision, token)
 
     def finish(model: Any) -> Any:
         return model if base is None else with_adapter(model, name, revision, token)
 
-    base = None
-    if kwargs.get("hf_model") is not None:
-        if for_hugging_face:
-            raise TrajectoryError("quantization_config= is for loading weights, but hf_model= is already loaded.")
-        kwargs["hf_model"] = private_copy(kwargs["hf_model"])
-    else:
-        base = base_of(name, revision, token)
-    if base is None and revision is not None:
-        kwargs["revision"] = revision
-    if base is not None and (Path(name) / "tokenizer_config.json").exists():
-        kwargs.setdefault("tokenizer", transformers.AutoTokenizer.from_pretrained(name))
     with guarded(token, for_hugging_face, finish):
         load = _load_hooked if has_hooked_transformer() else _load_bridge
-        return load(base or name, kwargs)
+        return load(weights_name, kwargs), tokenizer
 
 
-def _explained(error: BaseException) -> str:
+def _explained(error: BaseException, dtype: torch.dtype) -> str:
     """The cause of a failed load, and its remedy."""
     causes = [error]
     while (cause := causes[-1].__cause__ or causes[-1].__context__) is not None and cause not in causes:
@@ -148,7 +163,7 @@ def _explained(error: BaseException) -> str:
     if any(isinstance(cause, hub_errors.GatedRepoError) for cause in causes):
         return "it is gated. Accept its terms on its Hugging Face page, then pass token= or run `hf auth login`."
     if any(map(is_out_of_memory, causes)):
-        return OUT_OF_MEMORY
+        return f"it ran out of memory. {memory_advice(dtype)}"
     if any(isinstance(cause, hub_errors.OfflineModeIsEnabled | hub_errors.LocalEntryNotFoundError) for cause in causes):
         return "the hub is offline or out of reach, and the model is not in the cache. Connect, or give its folder."
     reason = str(error).strip().split("\n")[0][:300]

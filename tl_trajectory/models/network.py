@@ -11,6 +11,7 @@ from functools import cached_property, wraps
 from typing import Any, Literal, ParamSpec, TypeVar
 
 import torch
+from accelerate.utils import align_module_device, has_offloaded_params
 from torch import Tensor, nn
 
 from ..errors import TrajectoryError, check_choice
@@ -29,6 +30,11 @@ Returned = TypeVar("Returned")
 def tensor_bytes(tensor: Tensor) -> bytes:
     """A tensor's values, the same on every device."""
     return tensor.detach().contiguous().cpu().view(torch.uint8).numpy().tobytes()
+
+
+def _fetched(module: nn.Module, name: str) -> Tensor:
+    with align_module_device(module):
+        return module.get_parameter(name).detach().flatten().cpu()
 
 
 _turns: "weakref.WeakKeyDictionary[nn.Module, threading.RLock]" = weakref.WeakKeyDictionary()
@@ -198,8 +204,24 @@ class Network:
         return "processed" if centered or str(self.model.cfg.normalization_type).endswith("Pre") else "none"
 
     def _flat_weights(self) -> Iterator[Tensor]:
-        """Every tensor of weights that is not offloaded."""
-        return (weights.detach().flatten() for weights in self.model.parameters() if weights.device.type != "meta")
+        """Every tensor of weights, once. Those that are offloaded are fetched in turn."""
+        offloaded = {
+            weights: (module, name)
+            for module in filter(has_offloaded_params, self.modules)
+            for name, weights in module.named_parameters(recurse=False)
+        }
+        for weights in list(self.model.parameters()):
+            if not weights.is_meta:
+                yield weights.detach().flatten()
+            elif weights in offloaded and not self._is_tied_copy(*offloaded[weights]):
+                yield _fetched(*offloaded[weights])
+
+    def _is_tied_copy(self, module: nn.Module, name: str) -> bool:
+        """Offloading gives an unembedding weights of its own, even where they are those of the embeddings."""
+        inner = self.model.original_model
+        if name != "weight" or module is not unwrapped(inner.get_output_embeddings()):
+            return False
+        return torch.equal(_fetched(module, name), _fetched(unwrapped(inner.get_input_embeddings()), name))
 
     @cached_property
     def fingerprint(self) -> str:
