@@ -123,7 +123,7 @@ def gold(prompt):
 @pytest.mark.parametrize("name", LAYOUTS)
 def test_a_layout_by_letters_and_by_text(name):
     row, answer, text, context = LAYOUTS[name]
-    (prompt,) = quietly([row], template=BARE)
+    (prompt,) = quietly([row], template=BARE, shuffle_options=False)
     assert (prompt.text, prompt.answer) == (text, "ABCD"[FOUR.index(answer)])
     assert ("passage" in prompt.spans) == (not text.startswith("Question"))
     (whole,) = quietly([row], score_by="texts")
@@ -163,9 +163,8 @@ def test_layouts_without_letters():
 def test_a_layout_with_one_more_column_is_not_taken_for_granted():
     with pytest.raises(tlt.TrajectoryError, match="text="):
         tlt.read_prompts([LAYOUTS["PIQA"][0] | {"hint": "x"}])
-    with pytest.warns(tlt.TrajectoryWarning) as told:
+    with pytest.raises(tlt.TrajectoryError, match="passage='premise'"):
         tlt.read_prompts([LAYOUTS["COPA"][0] | {"hint": "x", "label": 0}])
-    assert "passage='premise'" in str(told[0].message)
 
 
 def test_saying_it_in_one_call(tmp_path):
@@ -201,9 +200,8 @@ def question(answer="A", choices=FOUR, **more):
 
 
 WARNED = {
-    "passage='notes', or confirm that with ignore='notes'": [question(notes="long " * 20)],
-    "ans0, ans1 of the records look like options": [{"question": "Which?", "ans0": "a", "ans1": "b"}],
-    "options but no answers. Pass answer=.*solution": [{"question": "Which?", "choices": FOUR, "solution": 1}],
+    "passage='notes', or else drop it with ignore='notes'": [question(notes="long " * 20)],
+    "options but no answers. Pass answer=.*pick": [{"question": "Which?", "choices": FOUR, "pick": 1}],
     "ask the same as another row but have another answer": [question("A"), question("A", FOUR[::-1])],
     "another option with the text of their answer": [question("A", ["tin", "oak", "tin"])],
 }
@@ -256,7 +254,9 @@ PUBLIC = {"piqa": 1838, "aqua": 254, "blimp": 1000, "arc/ARC-Easy-Dev.jsonl": 57
 
 @pytest.mark.parametrize("name", PUBLIC)
 def test_public_datasets_by_letters_and_by_text(data, name):
-    letters, texts = (tlt.read_prompts(data / name, score_by=way) for way in ("letters", "texts"))
+    letters, texts = (
+        tlt.read_prompts(data / name, score_by=way, shuffle_options=False) for way in ("letters", "texts")
+    )
     assert len(texts) == PUBLIC[name] and [(p.id, p.answer) for p in letters] == [(p.id, p.answer) for p in texts]
     assert all(
         f"{prompt.answer}. {whole.choices[whole.options.index(whole.answer)]}\n" in prompt.text

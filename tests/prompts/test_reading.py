@@ -124,8 +124,11 @@ def test_typed_and_misnamed_tables(read):
     (spaced,) = read("typed.csv", 'question, a, b, answer, topic\n"x, y", " p", q, B, maths \n')
     assert spaced.text.endswith("x, y\nA.  p\nB. q\nAnswer:") and spaced.meta == {"topic": "maths"}
     assert content(read("quiz.txt", as_csv([HEADER, *cells()], delimiter=";"))) == content(CLEAN)
-    with pytest.warns(tlt.TrajectoryWarning, match="pass delimiter="):
-        read("labels.txt", "good;1\nbad;0\nfine;1\n")
+    labelled = "good;1\nbad;0\nfine;1\n"
+    with pytest.raises(tlt.TrajectoryError, match="Pass delimiter= for a table, or header=False"):
+        read("labels.txt", labelled)
+    assert read("labels.txt", labelled, delimiter=";")[0].text == "good"
+    assert read("labels.txt", labelled, header=False)[0].text == "good;1"
 
 
 def test_a_hub_name_with_config_and_split(tmp_path, monkeypatch):

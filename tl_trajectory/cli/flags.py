@@ -10,6 +10,7 @@ import click
 
 import tl_trajectory as tlt
 
+from ..prompts.readers.answers import FORMATS as ANSWER_FORMATS
 from .output import FORMATS, guard_folder
 
 Decorator = Callable[[Any], Any]
@@ -99,19 +100,22 @@ reading = together(
     option("--messages-column", "messages", help="The column of a conversation."),
     option("--paired-column", "paired_with", help="The column of a second text, for --sources paired."),
     option("--answer-key", help="A file with one answer on each line."),
-    option("--ignore-column", "ignore", multiple=True, help="A column that is rightly no part of the prompt; repeat."),
+    option("--ignore-column", "ignore", multiple=True, help="A column to drop, so that no result holds it; repeat."),
+    option("--ending-column", "ending", help="The column of a text that is scored after each choice."),
+    option("--join", help="What stands between the text and an answer; '' for nothing."),
+    option("--token-ids/--no-token-ids", default=None, help="Whether options that are numbers are token ids."),
     option("--verbatim/--no-verbatim", default=None, help="Whether the text lists its choices, and is fed as it is."),
     option("--choices-column", "choices", multiple=True, help="The column of the choices; repeat for one each."),
-    option("--option", "options", multiple=True, help="A word to read after the text; repeat. Alone: their column."),
+    option("--option", "options", multiple=True, help="A word to read after the text, or its column; repeat."),
     option("--answer-column", "answer", help="The column of the answer."),
     option("--id-column", "id", help="The column of ids."),
-    option("--answer-format", type=_choice("letter", "index0", "index1", "text"), help="If the data leaves it open."),
+    option("--answer-format", type=_choice(*ANSWER_FORMATS), help="If the data leaves it open."),
     option("--where", multiple=True, callback=_where, help="Keep rows with FIELD=VALUE; repeat."),
     option("--first", type=int, help="Keep only the first rows."),
     option("--limit", type=int, help="Keep a random sample of this size."),
     option("--stratify", multiple=True, help="Sample evenly from each value of this field; repeat."),
     option("--seed", default=0, help="For sampling, shuffling and statistics."),
-    option("--shuffle-options", is_flag=True, help="Put each question's choices in a random order."),
+    option("--shuffle-options/--no-shuffle-options", default=None, help="Put the choices in a random order."),
     option("--score-by", type=_choice("letters", "texts", "open"), help="Letters, whole texts or an open answer."),
     option("--compact", is_flag=True, help="Store word options under the labels A, B, …, where they are many."),
     option("--instruction", help="The template's first line; '' for none."),
@@ -124,7 +128,7 @@ reading = together(
     option("--header/--no-header", default=None, help="Whether a table has a header."),
     option("--sheet", help="Of a workbook."),
     option("--config", help="Of a hub dataset."),
-    option("--split", help="Of a hub dataset."),
+    option("--split", help="Of a hub dataset or a folder."),
     option("--stream", is_flag=True, help="Read a hub dataset without downloading it."),
 )
 tokenizing = together(
@@ -177,7 +181,7 @@ source = click.argument("run", type=Path)
 LOADING = ("device", "dtype", "revision", "device_map", "trust_remote_code")
 READING = """text choices options answer id answer_format where first limit stratify shuffle_options examples shots
 bad_rows encoding delimiter header sheet config split stream score_by passage messages paired_with answer_key ignore
-verbatim examples_as_turns""".split()
+verbatim examples_as_turns ending join token_ids""".split()
 
 
 def index_or_name(text: str) -> int | str:

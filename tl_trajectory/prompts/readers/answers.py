@@ -1,18 +1,24 @@
-"""Reading an answer column: letters, numbers from 0 or from 1, or the options' own texts."""
+"""Reading an answer column: letters, numbers from 0 or from 1, truth values, or the options' own texts."""
 
 import re
 from collections.abc import Sequence
 
-from ...errors import TrajectoryError
+from ...errors import TrajectoryError, listing
 from ..template import letters
-from .rows import BadRow
+from .faults import Ambiguous, BadRow
 
-FORMATS = ("letter", "index0", "index1", "text")
+FORMATS = ("letter", "index0", "index1", "text", "truth")
+MEANINGS = {
+    "letter": "be letters",
+    "index0": "count from 0",
+    "index1": "count from 1",
+    "text": "be the options' texts",
+    "truth": "be truth values, with 1 for true",
+}
+TRUE = "true t yes y correct right valid positive pos wahr ja oui vrai sí si sim verdadero да 是 对 正确 はい".split()
+FALSE = "false f no n incorrect wrong invalid negative neg falsch nein non faux não falso нет 否 错 错误 いいえ".split()
+TRUTH_VALUES = {"1": TRUE, "true": TRUE, "yes": TRUE, "0": FALSE, "false": FALSE, "no": FALSE}
 DECORATED = re.compile(r"[(\[]?\s*(\w+?)(?:\.0)?\s*[)\]]?[.:]?")
-
-
-class Ambiguous(TrajectoryError):  # noqa: N818
-    """The rows that were read do not settle how their answers are meant."""
 
 
 def bare(answer: object) -> str:
@@ -41,8 +47,22 @@ def readings(answer: str, choices: Sequence[str], labels: Sequence[str] = ()) ->
         "index0": number,
         "index1": None if number is None else number - 1,
         "text": matches[0] if len(matches) == 1 else None,
+        "truth": _place_of_truth(text, choices),
     }
+    if not matches and text in ("true", "false"):
+        index_by_format["text"] = index_by_format["truth"]
     return {name: index for name, index in index_by_format.items() if index is not None and 0 <= index < len(choices)}
+
+
+def _place_of_truth(answer: str, choices: Sequence[str]) -> int | None:
+    """The option that says what a truth value does, among options that affirm and deny."""
+    if answer not in TRUTH_VALUES:
+        return None
+    words = [bare(choice) for choice in choices]
+    if set(words).isdisjoint(TRUE) or set(words).isdisjoint(FALSE):
+        return None
+    places = [place for place, word in enumerate(words) if word in TRUTH_VALUES[answer]]
+    return places[0] if len(places) == 1 else None
 
 
 def formats_of(all_readings: Sequence[dict[str, int]], source: str) -> tuple[str, ...]:
@@ -51,40 +71,34 @@ def formats_of(all_readings: Sequence[dict[str, int]], source: str) -> tuple[str
     n_labels = sum("label" in index_by_format for index_by_format in all_readings)
     if 2 * n_labels >= len(all_readings) > 0 and n_labels >= counts["text"]:
         return "label", "letter", "text"
-    leaders = [name for name in FORMATS if counts[name] == max(counts.values())]
-    if counts["letter"] == len(all_readings) or not any(counts.values()):
+    if not any(counts.values()):
         return ("letter",)
-    meanings_by_row = [{name: of_row.get(name) for name in leaders} for of_row in all_readings]
-    if {"letter", "text"} <= set(leaders) and any(_is_letter_or_text(row) for row in meanings_by_row):
-        raise Ambiguous(f"The answers in {source} could be letters or the options' texts. Pass answer_format=.")
-    if "letter" not in leaders and any(len(set(row.values())) > 1 for row in meanings_by_row):
-        meanings = {"index0": "count from 0", "index1": "count from 1", "text": "be the options' texts"}
+    # A small number fits as a place by chance, but most answers do not equal an option's text by chance.
+    is_mostly_text = 2 * counts["text"] > len(all_readings)
+    rivals = [name for name in FORMATS if counts[name] == max(counts.values()) or (name == "text" and is_mostly_text)]
+    if any(len({of_row[name] for name in rivals if name in of_row}) > 1 for of_row in all_readings):
         raise Ambiguous(
-            f"The answers in {source} could {' or '.join(meanings[name] for name in leaders)}. "
-            f"Settle it with {' or '.join(f'answer_format={name!r}' for name in leaders)}."
+            f"The answers in {source} could {' or '.join(MEANINGS[name] for name in rivals)}. "
+            f"Settle it with {' or '.join(f'answer_format={name!r}' for name in rivals)}."
         )
-    if leaders[0].startswith("index"):
+    leader = max(rivals, key=counts.__getitem__)
+    if leader.startswith("index"):
         # Both a 0 and an n among n options: which rows are the bad ones depends on the format.
-        other = "index1" if leaders[0] == "index0" else "index0"
-        if any(other in index_by_format and leaders[0] not in index_by_format for index_by_format in all_readings):
+        other = "index1" if leader == "index0" else "index0"
+        if any(other in index_by_format and leader not in index_by_format for index_by_format in all_readings):
             raise TrajectoryError(
                 f"Some answers in {source} count from 0 and others from 1. "
                 "Pass answer_format='index0' or 'index1' to have the bad rows named."
             )
-        return leaders[0], "letter"
-    return ("letter", "text") if leaders[0] == "letter" else ("text", "letter")
+    return leader, "text" if leader in ("letter", "truth") else "letter"
 
 
-def _is_letter_or_text(meanings: dict[str, int | None]) -> bool:
-    """Whether an answer is one option as a letter, and another as a text."""
-    return len({meanings["letter"], meanings["text"]} - {None}) > 1
-
-
-def resolve(answer: str, index_by_format: dict[str, int], formats: Sequence[str], n_choices: int) -> int:
+def resolve(answer: str, index_by_format: dict[str, int], formats: Sequence[str], choices: Sequence[str]) -> int:
     """One row's answer as an index."""
     for name in formats:
         if name in index_by_format:
             return index_by_format[name]
     if formats[0] == "label":
         raise BadRow(f"its key {answer!r} is none of its labels; if the keys are no labels, pass answer_format=")
-    raise BadRow(f"the answer {answer!r} is not exactly one of its {n_choices} options")
+    shown = listing((f"{choice!r:.30}" for choice in choices), 4)
+    raise BadRow(f"the answer {answer!r:.60} is not exactly one of its {len(choices)} options ({shown})")

@@ -2,12 +2,14 @@
 
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from ...errors import TrajectoryError, listing
-from .fields import Field, columns_in, is_missing
-from .rows import Row, Table, field_name
+from ..template import letters
+from .fields import Field, columns_in, is_missing, parsed, value_of
+from .rows import Row, Table, Values, field_name, most
 
 ScoreBy = Literal["letters", "texts", "open"]
 TEXT = ("question", "text", "prompt", "inputs", "input", "sentence", "query")
@@ -24,10 +26,16 @@ class Columns:
     """How to read one table. `read_prompts` documents the first fields; None asks for recognition.
 
     Attributes:
+        set_names: Where the options were given as a dictionary of sets, the name of each field's.
         words: The options, where they are the same words in every row.
         context: By answer text, what precedes the choices, in place of the usual wording.
         continuation: By answer text, makes a choice fit that context.
         has_blank: By answer text, whether the choices fill the text's ``_``.
+        joins_as_harness: Whether an answer follows its context exactly as in lm-eval.
+        keeps_labels: Whether the labels that the choices carry are a part of what is scored.
+        may_be_unfinished: Whether the choices may continue the text, since nothing says that it is a question.
+        has_fixed_gold: Whether the layout always lists the right choice in the same place.
+        has_listed_answers: Whether the answers are lists, though a text file may hold them as text.
         from_zero: Whether numeric answers are known to count from 0.
         second_answers: Further columns of answers, which must agree.
         accounted: Columns that are known to be rightly left out.
@@ -44,10 +52,20 @@ class Columns:
     answer_format: str | None = None
     score_by: ScoreBy | None = None
     verbatim: bool | None = None
+    ending: Field | None = None
+    token_ids: bool | None = None
+    ignored: Collection[str] = ()
+    tools: Field | None = None
+    set_names: Sequence[str] = ()
     words: Sequence[str] = ()
     context: Field | None = None
     continuation: Callable[[str], str] | None = None
     has_blank: bool = False
+    joins_as_harness: bool = False
+    keeps_labels: bool = False
+    may_be_unfinished: bool = False
+    has_fixed_gold: bool = False
+    has_listed_answers: bool = False
     from_zero: bool = False
     second_answers: Sequence[str] = ()
     accounted: Collection[str] = ()
@@ -60,64 +78,125 @@ class Columns:
             return []
         return [named] if isinstance(named, str) or callable(named) else list(named)
 
+    @property
+    def fields(self) -> list[Field]:
+        """All that are read from a row."""
+        texts = [self.text, self.passage, self.messages, self.tools, self.paired_with, self.ending]
+        return [field for field in (*texts, self.answer, self.id, *self.option_fields) if field is not None]
+
+    def option_names(self, n: int) -> Sequence[str]:
+        """What `n` sets are called: as the user said, by their columns, or by letters."""
+        columns = [field_name(field) for field in self.option_fields if isinstance(field, str)]
+        return self.set_names[:n] or (columns[:n] if len(columns) == len(self.option_fields) > 1 else letters(n))
+
+    def place_of_answer(self, set_names: Sequence[str] = ()) -> int | None:
+        """The option that `answer` names for every row, by its column, its function or the name of its set."""
+        fields = self.option_fields if len(self.option_fields) > 1 else []
+        for names in (fields, set_names):
+            for place, name in enumerate(names):
+                if name is self.answer or (isinstance(name, str) and field_name(name) == self.answer_name):
+                    return place
+        return None
+
     def used(self, names: Collection[str]) -> set[str]:
         """The columns that go into the prompt, and so are no metadata."""
-        fields = [self.text, self.passage, self.answer, self.id, self.messages, self.paired_with, *self.option_fields]
-        return {name for field in fields if field is not None for name in columns_in(field, names)}
+        return {name for field in self.fields for name in columns_in(field, names)}
 
-    def checked(self, names: Collection[str], table: Table) -> "Columns":
+    def checked(self, names: Collection[str], first: Row, table: Table) -> "Columns":
         """The user's own columns, once the table is known to have them."""
         columns = self
-        if isinstance(self.options, Sequence) and not isinstance(self.options, str):
-            are_columns = all(set(columns_in(field, names)) <= set(names) for field in self.options)
-            are_letters = all(isinstance(field, str) and len(field.strip()) == 1 for field in self.options)
+        if len(self.option_fields) > 1 and self.options and not self.set_names:
+            are_columns = all(set(columns_in(field, names)) <= set(names) for field in self.option_fields)
+            are_letters = all(isinstance(field, str) and len(field.strip()) == 1 for field in self.option_fields)
             if are_letters or not are_columns:
-                columns = replace(self, options=None, words=tuple(map(str, self.options)))
-        if missing := sorted(columns.used(names) - set(names)):
-            raise TrajectoryError(f"{table.name} has no column {missing[0]!r}. Its columns are: {listing(names, 20)}.")
+                columns = replace(self, options=None, words=tuple(map(str, self.option_fields)))
+        missing = columns.used(names) - set(names)
+        if self.answer_name in missing and columns.place_of_answer(self._names_of_sets(first)) is not None:
+            missing -= {self.answer_name} - replace(columns, answer=None).used(names)
+        if missing:
+            raise TrajectoryError(
+                f"{table.name} has no column {min(missing)!r}. Its columns are: {listing(names, 20)}."
+            )
         return columns
+
+    def _names_of_sets(self, row: Row) -> Sequence[str]:
+        if self.options and len(self.option_fields) == 1:
+            with suppress(TrajectoryError):  # which is reported when the row is read
+                cell = parsed(value_of(self.option_fields[0], Values(row.values, set())))
+                return list(cell) if isinstance(cell, Mapping) else []
+        return self.set_names
 
     def completed(self, names: Collection[str], rows: Sequence[Row], table: Table) -> "Columns":
         """These columns, with the open ones filled in from their usual names."""
-        plain = {re.sub(r"[\s-]+", "_", name): name for name in names}
-
-        def present(candidates: Sequence[str]) -> list[str]:
-            return [plain[name] for name in candidates if name in plain]
-
-        columns = replace(self, id=self.id or next(iter(present(ID)), None))
-        if self.text is None and self.messages is None and "messages" in names and not present(TEXT):
-            columns = replace(columns, messages="messages")
-        is_open_alone = self.score_by == "open" and self.answer and not present(CHOICES)
-        if not (self.choices or self.options or self.words or is_open_alone):
-            columns = replace(columns, choices=next(iter(present(CHOICES)), None) or _option_columns(plain))
-        if columns.text is None and columns.messages is None:
-            texts = present(TEXT)
-            if len(texts) != 1 and not (columns.choices and texts[:1] == ["question"]):
-                raise TrajectoryError(
-                    f"{table.name} has the columns {listing(names, 20)}. Say which is the text with text=."
-                )
-            columns = replace(columns, text=texts[0])
-        has_options = bool(columns.option_fields or columns.words)
-        if self.answer is not None and not has_options and self.score_by is None:
-            columns = replace(columns, score_by="open")
-        if self.answer is None and (has_options or self.score_by == "open"):
-            filled = [name for name in present(ANSWER) if any(not is_missing(row.values.get(name)) for row in rows)]
-            candidates = [name for name in filled or present(ANSWER) if name not in columns.used(names)]
-            columns = replace(columns, answer=next(iter(candidates), None))
-            seconds = [name for name in present((*KEYS, "answer_idx")) if name != columns.answer]
-            columns = replace(columns, second_answers=seconds)
-        if columns.score_by == "open" and columns.answer is None and not (columns.messages or has_options):
-            raise TrajectoryError(f"{table.name} has no recognised column of answers. Pass answer=.")
-        if columns.score_by == "texts" and not has_options:
-            raise TrajectoryError(f"{table.name} has no recognised options to score. Pass choices= or options=.")
+        plain = {re.sub(r"[\s-]+", "_", name): name for name in names if name not in self.ignored}
+        columns = replace(self, id=self.id or _first(plain, ID))
+        columns = columns._with_options(plain)._with_text(plain, table)._with_answer(plain, rows, table)
         is_mmlu = set(names) == {"question", "subject", "choices", "answer"}
         counts_from_zero = self.from_zero or is_mmlu or columns.answer_name in ("answer_index", *table.class_names)
-        return replace(columns, from_zero=counts_from_zero and not self.answer_format)
+        is_arc = columns.text == "question" and columns.answer == "answerkey"
+        is_question = "question" in columns.used(names) or not isinstance(columns.text, str)
+        return replace(
+            columns,
+            from_zero=counts_from_zero and not self.answer_format,
+            joins_as_harness=self.joins_as_harness or is_arc,
+            may_be_unfinished=self.choices is None and not is_question,
+            has_listed_answers=most(_is_list_of_texts(row.values.get(columns.answer_name)) for row in rows),
+            has_fixed_gold=columns.choices == "mc1_targets" or columns.place_of_answer() is not None,
+        )
+
+    def _with_options(self, plain: Mapping[str, str]) -> "Columns":
+        is_open_alone = self.score_by == "open" and self.answer and not _first(plain, CHOICES)
+        if self.choices or self.options or self.words or is_open_alone:
+            return self
+        return replace(self, choices=_first(plain, CHOICES) or _option_columns(plain))
+
+    def _with_text(self, plain: Mapping[str, str], table: Table) -> "Columns":
+        texts = _present(plain, TEXT)
+        if self.text is not None or (self.ending is not None and not texts):
+            return self
+        if self.messages is not None or ("messages" in plain and not texts):
+            return replace(self, messages=self.messages or "messages", tools=plain.get("tools"))
+        if len(texts) != 1 and not (self.choices and texts[:1] == ["question"]):
+            names = listing(plain.values(), 20)
+            raise TrajectoryError(f"{table.name} has the columns {names}. Say which is the text with text=.")
+        return replace(self, text=texts[0])
+
+    def _with_answer(self, plain: Mapping[str, str], rows: Sequence[Row], table: Table) -> "Columns":
+        if not (self.option_fields or self.words):
+            if self.score_by in ("letters", "texts"):
+                raise TrajectoryError(f"{table.name} has no recognised options. Pass choices= or options=.")
+            if self.answer is not None and self.score_by is None:
+                return replace(self, score_by="open")
+            if self.score_by != "open":
+                return self
+        if self.answer is not None:
+            return self
+        named = _present(plain, ANSWER)
+        filled = [name for name in named if any(not is_missing(row.values.get(name)) for row in rows)]
+        answer = next((name for name in filled or named if name not in self.used(plain.values())), None)
+        if answer is None and not (self.messages or self.option_fields or self.words):
+            raise TrajectoryError(f"{table.name} has no recognised column of answers. Pass answer=.")
+        seconds = [name for name in _present(plain, (*KEYS, "answer_idx")) if name != answer]
+        return replace(self, answer=answer, second_answers=seconds)
 
     @property
     def answer_name(self) -> str:
         """The column of the answer; "" if it is none."""
         return field_name(self.answer) if isinstance(self.answer, str) else ""
+
+
+def _is_list_of_texts(cell: object) -> bool:
+    listed = parsed(cell)
+    return isinstance(listed, list) and all(isinstance(item, str) for item in listed)
+
+
+def _present(plain: Mapping[str, str], candidates: Sequence[str]) -> list[str]:
+    """Those of the candidates that are columns. `plain` maps names with underscores to the table's own."""
+    return [plain[name] for name in candidates if name in plain]
+
+
+def _first(plain: Mapping[str, str], candidates: Sequence[str]) -> str | None:
+    return next(iter(_present(plain, candidates)), None)
 
 
 def names_of(rows: Sequence[Row]) -> list[str]:

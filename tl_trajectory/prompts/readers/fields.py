@@ -5,12 +5,15 @@ import json
 import math
 import re
 from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
+from ...errors import listing
 from .answers import bare
-from .rows import BadRow, Formatted, Number, field_name
+from .faults import BadRow
+from .rows import LostCell, Number, field_name
 
 # A column, a nested field such as "a.b", a text with "{column}" in it, or a function of the row.
 Field = str | Callable[[Mapping[str, Any]], Any]
@@ -31,7 +34,8 @@ def value_of(field: Field, values: Mapping[str, Any]) -> Any:
         try:
             return field(values)
         except (KeyError, IndexError, TypeError, ValueError, AttributeError) as error:
-            raise BadRow(f"reading one of its fields raised {error!r}") from error
+            message = f"a function of the row raised {error!r}; its columns are {listing(values, 20)}"
+            raise BadRow(message, "Mend the function or the row") from error
     if field_name(field) in values or not PLACEHOLDER.search(field):
         return _nested(field_name(field), values)
     return PLACEHOLDER.sub(lambda match: as_text(_nested(field_name(match[1]), values), match[1]), field)
@@ -40,30 +44,38 @@ def value_of(field: Field, values: Mapping[str, Any]) -> Any:
 def _nested(path: str, values: Mapping[str, Any]) -> Any:
     if path in values:
         return values[path]
-    value: Any = values
-    for step in path.split("."):
+    column, *steps = path.split(".")
+    value = values.get(column)
+    for step in steps:
+        value = parsed(value)
         if isinstance(value, Mapping):
             value = next((inner for name, inner in value.items() if field_name(name) == step), None)
-        elif isinstance(value, list | np.ndarray) and step.isdecimal() and int(step) < len(value):
+        elif isinstance(value, list) and step.isdecimal() and int(step) < len(value):
             value = value[int(step)]
         else:
             return None
     return value
 
 
-def as_list(value: Any) -> list[Any]:
-    """A list, also one that a CSV cell holds as JSON or as Python prints it."""
-    if isinstance(value, str) and value.strip().startswith("["):
-        try:
-            value = json.loads(value, parse_float=Number.parse)
-        except (ValueError, RecursionError):
-            try:
-                value = ast.literal_eval(value.strip())
-            except (ValueError, SyntaxError, RecursionError, MemoryError):
-                raise BadRow("its options are no valid list") from None
-    if not isinstance(value, list | tuple):
-        raise BadRow(f"its options are {value!r:.60}, which is no list")
-    return list(value)
+def parsed(value: Any) -> Any:
+    """An array as a list, and a list or dictionary that a cell holds as JSON or as Python prints it. All else stays."""
+    if isinstance(value, np.ndarray):
+        return value.tolist()
+    if not (isinstance(value, str) and value.lstrip().startswith(("[", "{"))):
+        return value
+    with suppress(ValueError, RecursionError):
+        return json.loads(value, parse_float=Number.parse)
+    with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+        return ast.literal_eval(value.strip())
+    return value
+
+
+def as_list(value: Any, what: str = "options") -> list[Any]:
+    """The items of a cell that must hold a list."""
+    listed = parsed(value)
+    if not isinstance(listed, list | tuple):
+        raise BadRow(f"its {what} are {value!r:.60}, which is no list", "Mend the row, split the cell with a function")
+    return list(listed)
 
 
 def is_missing(value: object) -> bool:
@@ -82,20 +94,21 @@ def as_index(value: object) -> int:
 
 
 def as_text(value: object, what: str) -> str:
-    """A cell as it was typed."""
-    if isinstance(value, Formatted):
-        raise BadRow(f"the spreadsheet made its {what} a date or a formatted number; format the column as text")
+    """A cell as it was typed. A list of one is its item."""
+    if isinstance(value, list | tuple | np.ndarray) and len(value) == 1 and not isinstance(value[0], Mapping):
+        value = value[0]
     if not isinstance(value, str) and is_missing(value):
         hint = "" if value is None else " (pandas reads 'None' and 'NA' so, unless keep_default_na=False)"
         raise BadRow(f"its {what} is missing{hint}")
-    if not isinstance(value, str | int | float | np.number):
-        raise BadRow(f"its {what} is a {type(value).__name__}, not text")
+    if not isinstance(value, str | int | float | np.number | np.bool_):
+        remedy = "Name a part of it, such as 'column.0', give a conversation as messages= and sets of words as options="
+        raise BadRow(f"its {what} is a {type(value).__name__}, not text", remedy)
     return value.text if isinstance(value, Number) else str(value)
 
 
 def as_metadata(value: object) -> object:
     """A metadata value that can be saved."""
-    value = value.value if isinstance(value, Formatted) else value
+    value = value.value if isinstance(value, LostCell) else value
     value = value.tolist() if isinstance(value, np.ndarray | np.generic) else value
     if isinstance(value, Mapping):
         return {key: as_metadata(item) for key, item in value.items()}

@@ -1,23 +1,17 @@
 """Taking a row apart."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
-
-from ..checks import MAX_OPTIONS
-from ..template import letters
-from ..turns import Turn, as_turns
-from .answers import bare, readings
+from ..turns import Tool, Turn, as_turns
+from .answers import readings
 from .columns import Columns, unnested
-from .fields import Field, as_index, as_list, as_metadata, as_text, is_missing, value_of
-from .rows import BadRow, Row, Table
-
-CARRIED_LABEL = re.compile(r"\s*\(?([A-Za-z]{1,2})(?:\)\s*|[.:]\s+)(?=\S)")
-LISTED_LABEL = re.compile(r"^\s*\(?([A-Z])[).:] ", re.MULTILINE)
-TRUTH = {True: ("true", "yes"), False: ("false", "no")}
+from .faults import BadRow
+from .fields import Field, as_index, as_list, as_metadata, as_text, is_missing, parsed, value_of
+from .options import options_of
+from .rows import Row, Table, Values
 
 
 @dataclass
@@ -25,11 +19,13 @@ class Item:
     """A row whose parts are known.
 
     Attributes:
+        choices: The options' texts; where they are sets, their names, and `sets` has their members.
         labels: Those that the row itself gives its choices.
         answer: As typed. `readings` says what it would mean in each format, and `index` is set once it is understood.
         second_answers: What further columns say.
         turns: Of a conversation, without a last one of the assistant's.
         context: By answer text, what precedes the choices, if the layout has its own wording.
+        subject: Where in the text the row's subject stands, if it does.
     """
 
     place: str
@@ -38,6 +34,8 @@ class Item:
     passage: str = ""
     choices: list[str] = field(default_factory=list)
     labels: list[str] = field(default_factory=list)
+    sets: list[list[str | int]] = field(default_factory=list)
+    ending: str = ""
     meta: dict[str, Any] = field(default_factory=dict)
     id: str | None = None
     answer: str | None = None
@@ -45,41 +43,34 @@ class Item:
     index: int | None = None
     second_answers: dict[str, str] = field(default_factory=dict)
     turns: Sequence[Turn] = ()
+    tools: Sequence[Tool] = ()
     context: str | None = None
+    subject: tuple[int, int] | None = None
     paired_text: str | None = None
     notes: list[str] = field(default_factory=list)
 
-    def lists_its_choices(self) -> bool:
-        """Whether the text shows each choice on a line of its own, behind its label."""
-        if "\n" not in self.text or not self.choices:
-            return False
-        pairs = zip(self.labels or letters(len(self.choices)), self.choices, strict=False)
-        lines = (rf"^\s*\(?{re.escape(label)}[).:]\s*{re.escape(choice.strip())}\s*$" for label, choice in pairs)
-        return all(re.search(line, self.text, re.MULTILINE) for line in lines)
 
-
-def item_of(row: Row, columns: Columns, table: Table) -> Item:
-    """What is not used becomes metadata."""
+def item_of(row: Row, columns: Columns, table: Table, asked: set[str]) -> Item:
+    """What is not used becomes metadata. `asked` gains the columns that were looked at, also by functions."""
     if row.fault:
         raise BadRow(row.fault)
-    values = unnested(row.values)
+    values = Values(unnested(row.values), asked)
     item = Item(row.place, columns)
-    answer = None if columns.answer is None else value_of(columns.answer, values)
-    if columns.messages is not None:
-        held_back = _read_messages(item, value_of(columns.messages, values))
-        answer = held_back if columns.answer is None else answer
-    else:
-        item.text = as_text(value_of(columns.text or "", values), "text")
-    if not item.text.strip():
-        raise BadRow("its text is empty")
-    item.passage = _optional_text(columns.passage, values, "passage") or ""
+    held_back = _read_text(item, values)
     item.id = (_optional_text(columns.id, values, "id") or "").strip() or None
-    if columns.context is not None:
-        item.context = as_text(value_of(columns.context, values), "context")
-    if columns.paired_with is not None:
-        item.paired_text = as_text(value_of(columns.paired_with, values), "paired text")
-    _read_choices(item, values)
-    _read_answer(item, answer, table)
+    options = options_of(columns, values, item.text)
+    item.choices = options.texts
+    item.labels = options.labels
+    item.sets = options.sets
+    item.index = options.marked
+    if options.ends_in_nan:
+        item.notes.append("end in an option that is NaN, which pandas also makes of 'None' and 'NA'")
+    if columns.answer is None:
+        _read_answer(item, held_back, table)
+    elif (place := columns.place_of_answer(item.choices if item.sets else ())) is not None:
+        item.index = place if place < len(item.choices) else None
+    else:
+        _read_answer(item, value_of(columns.answer, values), table)
     for name in columns.second_answers:
         if text := _optional_text(name, values, name):
             item.second_answers[name] = text
@@ -89,7 +80,49 @@ def item_of(row: Row, columns: Columns, table: Table) -> Item:
     return item
 
 
-def _optional_text(column: Field | None, values: Mapping[str, Any], what: str) -> str | None:
+def _read_text(item: Item, values: Values) -> str | None:
+    """Read all that the model is fed. Give the assistant's last turn, which is held back."""
+    columns = item.columns
+    held_back = None
+    if columns.messages is not None:
+        turns = list(as_turns(as_list(value_of(columns.messages, values), "messages")))
+        held_back = turns.pop()[1] if turns and turns[-1][0] == "assistant" else None
+        item.turns = turns
+        item.text = turns[-1][1] if turns else ""
+    elif columns.text is not None:
+        item.text = as_text(value_of(columns.text, values), "text")
+        item.subject = _subject_span(item.text, dict(values))
+    if not item.text.strip() and (columns.text or columns.messages):
+        raise BadRow("its text is empty")
+    if columns.tools is not None and not is_missing(tools := value_of(columns.tools, values)):
+        item.tools = [parsed(tool) for tool in as_list(tools, "tools")]
+    item.passage = _optional_text(columns.passage, values, "passage") or ""
+    if columns.context is not None:
+        item.context = as_text(value_of(columns.context, values), "context")
+    if columns.ending is not None:
+        item.ending = as_text(value_of(columns.ending, values), "ending")
+        if not item.ending.strip():
+            raise BadRow("its ending is empty")
+    if columns.paired_with is not None:
+        item.paired_text = as_text(value_of(columns.paired_with, values), "paired text")
+    return held_back
+
+
+def _subject_span(text: str, values: dict[str, Any]) -> tuple[int, int] | None:
+    """Tables of facts name the subject of each. It stands at their template's ``{}``, or else where it first occurs."""
+    rewrite = values.get("requested_rewrite")
+    fact = rewrite if isinstance(rewrite, dict) else values
+    subject = fact.get("subject")
+    if not isinstance(subject, str) or not (subject := subject.strip()) or subject not in text:
+        return None
+    start = str(fact.get("template", fact.get("prompt"))).find("{}")
+    if start >= 0 and text.startswith(subject, start):
+        return start, start + len(subject)
+    found = re.search(rf"(?<!\w){re.escape(subject)}(?!\w)", text, re.ASCII)
+    return found.span() if found else None
+
+
+def _optional_text(column: Field | None, values: Values, what: str) -> str | None:
     value = None if column is None else value_of(column, values)
     return None if is_missing(value) else as_text(value, what)
 
@@ -99,84 +132,38 @@ def _named(table: Table, column: str, value: object) -> object:
     return names[as_index(value)] if 0 <= as_index(value) < len(names) else as_metadata(value)
 
 
-def _read_messages(item: Item, messages: Any) -> str | None:
-    """Give the assistant's last turn, which is held back."""
-    turns = list(as_turns(messages.tolist() if isinstance(messages, np.ndarray) else as_list(messages)))
-    held_back = turns.pop()[1] if turns and turns[-1][0] == "assistant" else None
-    item.turns = turns
-    item.text = turns[-1][1] if turns else ""
-    return held_back
-
-
-def _read_choices(item: Item, values: Mapping[str, Any]) -> None:
-    columns = item.columns
-    fields = columns.option_fields
-    if columns.words:
-        listed = set(LISTED_LABEL.findall(item.text))
-        own_words = [word for word in columns.words if word.strip() in listed]
-        is_lettered = len(own_words) > 1 and all(len(word.strip()) == 1 for word in columns.words)
-        item.choices = own_words if is_lettered else list(columns.words)
-        return
-    if not fields:
-        return
-    labels: Sequence[Any] = []
-    cell = [value_of(column, values) for column in fields] if len(fields) > 1 else value_of(fields[0], values)
-    while len(fields) > 1 and cell and is_missing(cell[-1]):
-        if isinstance(cell.pop(), float):
-            item.notes.append("end in an option that is NaN, which pandas also makes of 'None' and 'NA'")
-    if isinstance(cell, Mapping):
-        cell, labels = _from_mapping(item, cell)
-    cell = cell.tolist() if isinstance(cell, np.ndarray) else as_list(cell)
-    if cell and all(isinstance(choice, Mapping) and "text" in choice for choice in cell):
-        labels = [choice.get("label", "") for choice in cell]
-        cell = [choice["text"] for choice in cell]
-    if not 2 <= len(cell) <= MAX_OPTIONS:
-        raise BadRow(f"it has {len(cell)} option(s), but needs from 2 to {MAX_OPTIONS}")
-    item.choices = [as_text(choice, f"option {number}") for number, choice in enumerate(cell, 1)]
-    if blank := [number for number, choice in enumerate(item.choices, 1) if not choice.strip()]:
-        raise BadRow(f"its option {blank[0]} is empty")
-    own_labels = [str(label).strip() for label in labels[: len(cell)]]
-    item.labels = own_labels if len(set(own_labels) - {""}) == len(cell) else []
-
-
-def carry_labels(choices: Sequence[str]) -> bool:
-    """Whether choices begin with their own labels, A, B, C, …, in order."""
-    matches = [CARRIED_LABEL.match(choice) for choice in choices]
-    return bool(choices) and tuple(match and match[1].upper() for match in matches) == letters(len(choices))
-
-
-def strip_labels(item: Item) -> None:
-    """Take from the choices the labels that they carry. An answer may be typed with its label or without."""
-    item.choices = [CARRIED_LABEL.sub("", choice, 1) for choice in item.choices]
-    if item.answer is not None:
-        item.readings = readings(item.answer, item.choices, item.labels) | item.readings
-
-
-def _read_answer(item: Item, answer: Any, table: Table) -> None:
+def _read_answer(item: Item, cell: object, table: Table) -> None:
     columns = item.columns
     class_names = table.class_names.get(columns.answer_name)
+    answer = _only_answer(cell, item)
     if is_missing(answer) or (class_names and answer == -1):
         return
-    item.answer = as_text(bool(answer) if isinstance(answer, np.bool_) else answer, "answer")
+    item.answer = as_text(answer, "answer")
     if not item.choices:
         return
-    named_options = [column.strip().lower() if isinstance(column, str) else column for column in columns.option_fields]
-    if len(named_options) > 1 and columns.answer_name in named_options:
-        item.index = named_options.index(columns.answer_name)
-    elif class_names and (columns.words or columns.options):
+    is_class_name = class_names and (columns.words or columns.options)
+    if is_class_name:
         item.answer = str(_named(table, columns.answer_name, answer))
     elif columns.from_zero and (not isinstance(answer, str) or columns.answer_name == "answer_index"):
         if not 0 <= as_index(answer) < len(item.choices):
             raise BadRow(f"the answer {answer!r} is no index from 0 of its {len(item.choices)} options")
         item.index = as_index(answer)
     item.readings = readings(item.answer, item.choices, item.labels)
-    if "text" not in item.readings and bare(item.answer) in ("true", "false"):
-        words = TRUTH[bare(item.answer) == "true"]
-        places = [place for place, choice in enumerate(item.choices) if bare(choice) in words]
-        if len(places) == 1:
-            item.readings["text"] = places[0]
-    if class_names and (columns.words or columns.options):  # a name that looks like a number is still a name
+    if is_class_name:  # a name that looks like a number is still a name
         item.readings = {name: place for name, place in item.readings.items() if name == "text"}
+
+
+def _only_answer(cell: Any, item: Item) -> object:
+    """The item of a list of one. In a text file, an open answer or an option may itself look like a list."""
+    if isinstance(cell, str) and (cell in item.choices or not (item.choices or item.columns.has_listed_answers)):
+        return cell
+    answers = parsed(cell)
+    if not isinstance(answers, list | tuple):
+        return cell
+    if len(answers) > 1:
+        remedy = "A prompt has one, so choose it with a function as answer="
+        raise BadRow(f"it has {len(answers)} answers, {answers!r:.60}", remedy)
+    return answers[0] if answers else None
 
 
 def require_agreement(item: Item) -> None:
@@ -186,23 +173,4 @@ def require_agreement(item: Item) -> None:
         places = {meant.get("index0")} if name == "answer_index" else set(meant.values())
         is_same_text = item.index is not None and item.choices[item.index].strip() == text.strip()
         if item.index is not None and places and item.index not in places and not is_same_text:
-            raise BadRow(f"its answer is {item.answer!r}, but its {name} is {text!r}; choose one with answer=")
-
-
-def _from_mapping(item: Item, cell: Mapping[str, Any]) -> tuple[Any, list[Any]]:
-    """Options as {text: […], label: […]}, as {option: 0 or 1}, or as {label: option}."""
-    if "text" in cell and not isinstance(cell["text"], str | int | float):
-        return cell["text"], list(cell.get("label", ()))
-    if set(cell) == {"choices", "labels"}:
-        texts = list(cell["choices"])
-        marks = list(cell["labels"])
-    else:
-        cell = {key: value for key, value in cell.items() if value is not None}  # Arrow fills in other rows' keys
-        texts = list(cell)
-        marks = list(cell.values())
-    if not all(isinstance(mark, int | float | np.number) and mark in (0, 1) for mark in marks):
-        return marks, texts
-    if sum(marks) != 1:
-        raise BadRow(f"{sum(marks):.0f} of its options are marked correct, but one must be")
-    item.index = marks.index(1)
-    return texts, []
+            raise BadRow(f"its answer is {item.answer!r}, but its {name} is {text!r}", "Choose one with answer=")

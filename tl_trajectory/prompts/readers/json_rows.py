@@ -1,11 +1,21 @@
 """The rows of JSON and JSON Lines files."""
 
 import json
+import re
 from collections.abc import Iterable
 from typing import Any
 
 from ...errors import TrajectoryError, listing
-from .rows import MAX_ROW_CHARACTERS, Number, Row, field_name, numbered_rows, row_of
+from .rows import MAX_ROW_CHARACTERS, Number, Row, field_name, most, numbered_rows, row_of
+
+OPENS_RECORD = re.compile(r'\s*(\[\s*)?\{\s*"')
+LIST_OF_TEXTS = re.compile(r'\s*\[\s*".*"\s*\]\s*', re.DOTALL)
+PARTS_OF_A_RECORD = ("choices", "options", "messages", "tools")
+
+
+def looks_like_json(text: str) -> bool:
+    """Whether a file that is named otherwise holds JSON."""
+    return bool(OPENS_RECORD.match(text) or LIST_OF_TEXTS.fullmatch(text))
 
 
 def _no_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -21,17 +31,17 @@ def _loads(text: str) -> Any:
         raise ValueError("it is nested too deeply") from None
 
 
-def json_rows(text: str, name: str) -> Iterable[Row]:
+def json_rows(text: str, name: str, is_lines: bool) -> Iterable[Row]:
     """The records of one document, or else one from each line."""
     lines = [(number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
     try:
         document = _loads(text)
     except ValueError as error:
         rows = [_json_line(f"{name}, line {number}", line) for number, line in lines]
-        if name.lower().endswith(".json") and sum(bool(row.fault) for row in rows) > len(rows) / 2:
+        if not is_lines and most(row.fault for row in rows):
             raise TrajectoryError(f"{name} is not valid JSON: {error}.") from None
         return rows
-    if isinstance(document, dict) and not name.lower().endswith("l"):
+    if isinstance(document, dict) and not is_lines:
         document = _records(document, name)
     return (
         numbered_rows(f"{name}, item", document)
@@ -53,10 +63,13 @@ def _records(document: dict[str, Any], name: str) -> Any:
     """The records of a JSON object: its one list of them, its columns, its values by id, or itself."""
     values = list(document.values())
     lists = [key for key, value in document.items() if isinstance(value, list) and value and isinstance(value[0], dict)]
+    lists = [key for key in lists if field_name(key) not in PARTS_OF_A_RECORD]
     if len(lists) > 1:
         raise TrajectoryError(f"{name} holds several lists of records ({listing(lists)}). Pass the one that you mean.")
-    if lists and field_name(lists[0]) not in ("choices", "options"):
+    if lists:
         return document[lists[0]]
+    if "messages" in document:
+        return document
     if values and all(isinstance(value, list) and len(value) == len(values[0]) for value in values):
         return [dict(zip(document, row, strict=True)) for row in zip(*values, strict=True)]
     if values and all(isinstance(value, dict) for value in values):

@@ -6,8 +6,8 @@ from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from .columns import ANSWER_KEY, TEXT, Columns
-from .fields import as_list, as_text, is_missing, value_of
-from .rows import Row
+from .fields import as_list, as_text, is_missing, parsed, value_of
+from .rows import Row, most
 
 Values = Mapping[str, Any]
 BOOLQ_ANSWERS = {"true": True, "1": True, "false": False, "0": False, "-1": None}
@@ -23,6 +23,7 @@ class Layout:
         may_have: A pattern for the names of its other columns.
         fits: Where the names are too common to tell, a test that most rows must pass.
         only_for: The one way of scoring under which it is recognised, if its names are too common otherwise.
+        in_harness: Whether its answers follow their context as in lm-eval, after a space in any case.
     """
 
     name: str
@@ -31,14 +32,17 @@ class Layout:
     columns: Columns
     fits: Callable[[Values], object] = lambda values: True
     only_for: str | None = None
+    in_harness: bool = True
 
-    def matches(self, names: Collection[str], rows: Sequence[Row], score_by: str | None) -> bool:
+    def matches(self, names: Collection[str], rows: Sequence[Row], stated: Columns) -> bool:
         """Whether a table is in this layout."""
         needed = set(self.needs.split(","))
-        others = set(names) - needed - {ANSWER_KEY}
+        others = set(names) - needed - {ANSWER_KEY, *stated.ignored}
+        if self.columns.passage in stated.ignored or self.only_for not in (None, stated.score_by):
+            return False
         if not (needed <= set(names) and all(re.fullmatch(self.may_have, name) for name in others)):
             return False
-        return self.only_for in (None, score_by) and 2 * sum(bool(self.fits(row.values)) for row in rows) > len(rows)
+        return most(self.fits(row.values) for row in rows)
 
 
 def _wikihow(text: str) -> str:
@@ -127,6 +131,7 @@ LAYOUTS = (
             # The harness joins with a space, and its choices bring another.
             continuation=lambda choice: f"  {choice[0].lower()}{choice[1:]}",
         ),
+        in_harness=False,
     ),
     Layout(
         "RACE",
@@ -177,6 +182,13 @@ LAYOUTS = (
         "answer|other|explanation",
         Columns("question", "passage", "options", answer="label"),
     ),
+    Layout(
+        "AGIEval in lm-eval",
+        "query,choices,gold",
+        "",
+        Columns("query", choices="choices", answer_format="index0", score_by="texts", verbatim=True, keeps_labels=True),
+        fits=lambda row: isinstance(parsed(row.get("gold")), list),
+    ),
     Layout("AQuA", "question,options,rationale,correct", "", Columns("question", choices="options", answer="correct")),
     Layout(
         "BBH",
@@ -188,6 +200,27 @@ LAYOUTS = (
             answer="target",
         ),
         fits=_bbh_options,
+    ),
+    Layout(
+        "BBH",
+        "input,target",
+        "",
+        Columns("input", answer="target", context="Q: {input}\nA:"),
+        fits=lambda row: "\nOptions:\n- " in str(row.get("input")),
+    ),
+    Layout("BBH", "input,target", "", Columns("input", answer="target"), in_harness=False),
+    Layout(
+        "GSM8K",
+        "question,answer",
+        "id|idx",
+        Columns("question", answer="answer", context="Question: {question}\nAnswer:"),
+        fits=lambda row: "\n#### " in str(row.get("answer")),
+    ),
+    Layout(
+        "contexts with one ending",
+        "context_options,continuation",
+        "gold|id",
+        Columns(choices="context_options", ending="continuation", answer_format="index0", score_by="texts"),
     ),
     Layout(
         "BBQ",
@@ -237,6 +270,14 @@ LAYOUTS = (
         "requested_rewrite",
         "case_id|pararel_idx|(paraphrase|neighborhood|attribute|generation)_prompts",
         Columns(_counterfact_prompt, options=TRUE_AND_NEW, answer=TRUE_AND_NEW[0]),
+        in_harness=False,
+    ),
+    Layout(
+        "known_1000",
+        "prompt,subject,attribute",
+        "known_id|template|prediction|relation_id",
+        Columns("prompt", answer="attribute"),
+        in_harness=False,
     ),
 )
 
@@ -248,7 +289,7 @@ def header_names() -> list[str]:
 
 def with_layout(stated: Columns, names: Collection[str], rows: Sequence[Row]) -> Columns:
     """The user's columns, with what they leave open taken from the table's layout, unless they name the text."""
-    layout = next((layout for layout in LAYOUTS if layout.matches(names, rows, stated.score_by)), None)
+    layout = next((layout for layout in LAYOUTS if layout.matches(names, rows, stated)), None)
     if layout is None or stated.text or stated.messages:
         return stated
     has_own_options = bool(stated.option_fields or stated.words)
@@ -256,15 +297,32 @@ def with_layout(stated: Columns, names: Collection[str], rows: Sequence[Row]) ->
     has_own_words = bool(stated.words or stated.options)
     if has_own_words and not (layout.columns.words or layout.columns.options):
         return stated
-    published = replace(layout.columns, accounted=names)
+    published = replace(layout.columns, accounted=names, joins_as_harness=layout.in_harness)
     if has_own_options:
         published = replace(published, choices=None, options=None, words=())
     if stated.choices and stated.option_fields != layout.columns.option_fields:  # its numbers count its own choices
         published = replace(published, answer_format=None)
     if stated.answer not in (None, ANSWER_KEY) or stated.answer_format:
         published = replace(published, answer_format=None, second_answers=())
-    if isinstance(published.answer, str) and published.answer.split(".")[0] not in names:
+    if isinstance(published.answer, str) and published.answer.split(".")[0] not in {*names} - {*stated.ignored}:
         published = replace(published, answer=None)
     changed = [field.name for field in fields(stated) if getattr(stated, field.name) != field.default]
-    users_settings = {name: getattr(stated, name) for name in changed if name != "accounted"}
-    return replace(published, **users_settings)
+    return replace(published, **{name: getattr(stated, name) for name in changed})
+
+
+def one_for_each_question(row: Row) -> list[Row]:
+    """RACE as first published keeps all the questions on an article in one record. Any other row stays as it is."""
+    if "article" not in row.values:
+        return [row]
+    lists = [parsed(row.values.get(name)) for name in ("questions", "options", "answers")]
+    if not all(isinstance(listed, list) for listed in lists):
+        return [row]
+    if len(set(map(len, lists))) > 1:
+        return [Row(row.place, {}, "its questions, options and answers differ in number")]
+    shared = {name: value for name, value in row.values.items() if name not in ("questions", "options", "answers")}
+    if "id" in shared:  # which is the article's
+        shared["example_id"] = shared.pop("id")
+    return [
+        Row(f"{row.place}, question {number}", shared | {"question": question, "options": options, "answer": answer})
+        for number, (question, options, answer) in enumerate(zip(*lists, strict=True), 1)
+    ]

@@ -1,31 +1,32 @@
 """`read_prompts`."""
 
-import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
-from ...errors import TrajectoryError, check_choice, check_count, check_flags, listing, refuse_mapping, warn
-from ..hashing import prompt_rng
+from ...errors import TrajectoryError, check_choice, check_count, check_flags, is_integer, listing, refuse_mapping, warn
 from ..prompt import Prompt
-from ..spans import rotate_options
 from ..template import Template
-from .answers import FORMATS, Ambiguous
+from .answers import FORMATS
 from .columns import Columns, ScoreBy
+from .doubts import warn_of_doubtful_rows
+from .examples import examples_for
+from .faults import Ambiguous, Faults
 from .fields import Field, columns_in
+from .files import FileReader, read_answer_key
 from .items import Item
 from .layouts import header_names
-from .losses import warn_of_doubtful_rows
 from .rows import field_name
-from .selection import Where, examples_for, sample
-from .sources import Opener, read_answer_key
+from .selection import Where, rotated, sample, shuffle_choices
+from .sources import Source
 from .tables import TableReader
-from .wording import Wording
+from .wording import Wording, is_lettered
 
 LOOKAHEAD = 200  # rows that are read in any case, since they settle how a column is meant
-SHARED_WITH_EXAMPLES = "text passage choices options answer messages answer_format score_by verbatim".split()
+SHARED_WITH_EXAMPLES = "text passage choices answer messages ending answer_format score_by verbatim token_ids".split()
+WordOptions = Field | Sequence[Field | int] | Mapping[str, Field | Sequence[str | int]]
 
 
 def read_prompts(
@@ -34,14 +35,17 @@ def read_prompts(
     text: Field | Sequence[str] | None = None,
     passage: Field | None = None,
     choices: Field | Sequence[Field] | None = None,
-    options: Field | Sequence[Field] | None = None,
+    options: WordOptions | None = None,
     answer: Field | None = None,
     answer_key: str | Path | Iterable[object] | None = None,
     id: Field | None = None,
     messages: Field | None = None,
     paired_with: Field | None = None,
+    ending: Field | None = None,
     ignore: str | Sequence[str] = (),
-    answer_format: Literal["letter", "index0", "index1", "text"] | None = None,
+    join: str | None = None,
+    token_ids: bool | None = None,
+    answer_format: Literal["letter", "index0", "index1", "text", "truth"] | None = None,
     score_by: ScoreBy | None = None,
     verbatim: bool | None = None,
     where: Where = None,
@@ -49,7 +53,7 @@ def read_prompts(
     limit: int | None = None,
     stratify: str | Sequence[str] | None = None,
     seed: int = 0,
-    shuffle_options: bool = False,
+    shuffle_options: bool | None = None,
     template: Template | None = None,
     examples: Any = None,
     shots: int = 5,
@@ -74,14 +78,21 @@ def read_prompts(
         passage: The column of a text that comes before it, as the span ``passage``.
         choices: The column that lists the options' texts, or one column for each.
         options: Words to read after the text as it is, such as ``["yes", "no"]``; or their column, or one for each.
-        answer: The column of the answer, which may be one of the options' columns. Without options, an open answer.
+            A cell that holds a list is a set of words. A dictionary gives each set a name, and words or a column.
+        answer: The column of the answer, which may be one of the options' columns or the name of a set. Without
+            options, an open answer.
         answer_key: In its place, the answers in the rows' order, or a file with one on each line.
-        messages: The column of a conversation. A last turn of the assistant's is held back as the answer.
+        messages: The column of a conversation. A last turn of the assistant's is held back as the answer, and a
+            column ``tools`` goes to the chat template.
         paired_with: The column of a second text, such as the clean one, for ``patch_sweep(sources="paired")``.
-        ignore: Columns that are rightly no part of the prompt, and so get no warning.
+        ending: The column of a text that follows every choice, and is scored in their place.
+        ignore: Columns to drop, so that they reach no result. Filters and functions can still read them.
+        join: What stands between the text and an answer, such as ``""``. See `Prompt`.
+        token_ids: Whether options that are numbers are token ids, or numerals to be scored as text.
         verbatim: Whether the text lists its choices already, and is fed as it is. By default, if most rows' texts do.
         id: The column of ids. Without one, an id is a hash of the row's content.
-        answer_format: ``"letter"``, ``"index0"``, ``"index1"`` or ``"text"``, where the data leaves it open.
+        answer_format: ``"letter"``, ``"index0"``, ``"index1"``, ``"text"`` or ``"truth"`` (1 is true), where the data
+            leaves it open.
         score_by: ``"letters"`` lists a question's choices and reads their labels. ``"texts"`` scores each choice whole,
             after lm-eval's ``Question: …\\nAnswer:``. ``"open"`` scores the answer alone, against the vocabulary.
         where: Keeps rows whose fields have these values, or for whose fields a function is true.
@@ -89,9 +100,10 @@ def read_prompts(
         limit: Keeps a random sample of this size, in the source's order.
         stratify: Draws the sample evenly from each value of these fields.
         seed: For the sample and for shuffling.
-        shuffle_options: Puts each question's choices in a random order.
+        shuffle_options: Puts each question's choices in a random order. By default that is done where they are
+            lettered and the layout always lists the right one in the same place.
         template: The wording of multiple-choice prompts.
-        examples: Answered prompts, or a source of them, for few-shot prompts; matched by ``subject``.
+        examples: Answered prompts, or a source of them, for few-shot prompts; matched by ``subject`` or ``category``.
         shots: How many examples each prompt gets.
         examples_as_turns: Shows them as earlier turns of a conversation.
         bad_rows: ``"drop"`` leaves out unusable rows, with a warning that counts and names them.
@@ -100,7 +112,7 @@ def read_prompts(
         header: Whether a table has a header, if that is not recognised.
         sheet: Of a workbook that has several.
         config: Of a hub dataset.
-        split: Of a hub dataset.
+        split: Of a hub dataset, or of a folder whose files are named for their splits.
         stream: Reads a hub dataset without downloading it, up to `first` rows.
 
     Example:
@@ -109,7 +121,7 @@ def read_prompts(
         [('B', {'level': 'easy'})]
     """
     check_flags(shuffle_options=shuffle_options, header=header, stream=stream)
-    check_flags(verbatim=verbatim, examples_as_turns=examples_as_turns)
+    check_flags(verbatim=verbatim, examples_as_turns=examples_as_turns, token_ids=token_ids)
     check_choice("bad_rows", bad_rows, ("error", "drop"))
     check_choice("answer_format", answer_format, (None, *FORMATS))
     check_choice("score_by", score_by, (None, "letters", "texts", "open"))
@@ -121,42 +133,79 @@ def read_prompts(
         raise TrajectoryError("answer_key= stands in place of answer=, and messages= in place of the texts. Pass one.")
     if stratify and limit is None:
         raise TrajectoryError("stratify= shapes a sample. Pass its size as limit=.")
+    if ending is not None and (score_by not in (None, "texts") or messages is not None):
+        raise TrajectoryError("ending= is scored whole after each choice, so leave out score_by= and messages=.")
+    if not isinstance(join, str | None):
+        raise TrajectoryError(f'join={join!r} must be a text, such as "" or " ".')
     if not (text is None or isinstance(text, str) or callable(text)):
         text = "\n".join(f"{{{name}}}" for name in text)
-    ignored = tuple(map(field_name, [ignore] if isinstance(ignore, str) else ignore))
     columns = Columns(
-        text, passage, choices, options, answer, id, messages, paired_with, answer_format, score_by, verbatim
+        text=text,
+        passage=passage,
+        choices=choices,
+        options=_option_fields(options, token_ids),
+        set_names=tuple(options) if isinstance(options, Mapping) else (),
+        answer=answer,
+        id=id,
+        messages=messages,
+        paired_with=paired_with,
+        ending=ending,
+        answer_format=answer_format,
+        score_by="texts" if ending is not None else score_by or ("letters" if template else None),
+        verbatim=verbatim,
+        token_ids=token_ids,
+        ignored=tuple(map(field_name, [ignore] if isinstance(ignore, str) else ignore)),
     )
-    columns = replace(columns, accounted=ignored)
-    named = [*columns_in(text, ()), field_name(text)] if isinstance(text, str) else header_names()
-    opener = Opener(named, encoding, delimiter, header, sheet, config, split, stream)
+    origin = Source(source, config, split, stream)
+    files = FileReader(_header_marks(columns), any(map(callable, columns.fields)), encoding, delimiter, header, sheet)
     reader = TableReader(columns, where, bad_rows == "drop", _listed_key(answer_key))
-    reader, items = _items(source, opener, reader, first, limit)
+    reader, items = _items(origin, files, reader, first, limit)
     items = items[:first] if limit is None else sample(items[:first], limit, seed, stratify)
-    pool = [] if examples is None else _example_pool(examples, columns, template, shuffle_options, seed)
-    wording = Wording(template, shuffle_options, examples_as_turns)
-    kept = []
+    if unknown := [name for name in columns.ignored if name not in reader.names]:
+        warn(f"ignore= names {listing(unknown)}, which is none of the columns {listing(sorted(reader.names), 20)}.")
     for item in items:
-        if shuffle_options:
-            _shuffle(item, seed)
-        prompt = None
-        with reader.guard(item.place, item.id):
-            prompt = wording.prompt(item)
-        if prompt is None:
-            continue
-        if pool:
-            prompt = wording.prompt(item, examples_for(item, prompt, pool, shots))
-        kept.append((item, prompt))
-    if reader.dropped:
-        warn(f"{len(reader.dropped)} bad row(s) are dropped: {listing(reader.dropped, 5)}.")
-    if not kept:
-        raise TrajectoryError("No prompts are left. Check the source and any where= filter.")
-    prompts = [prompt for _, prompt in kept]
-    warn_of_doubtful_rows([item for item, _ in kept], prompts)
-    if isinstance(source, str | Path):
-        hub_name = "/".join(filter(None, (str(source), config, split)))
-        name_data(prompts, Path(source).resolve().name if Path(source).exists() else hub_name)
+        item.meta = {name: value for name, value in item.meta.items() if name not in columns.ignored}
+        is_telling = item.columns.has_fixed_gold and is_lettered(item)
+        if shuffle_options or (shuffle_options is None and is_telling):
+            shuffle_choices(item, seed)
+    wording = Wording(template, bool(shuffle_options), examples_as_turns, join)
+    pool: list[Prompt] = []
+    if isinstance(examples, list | tuple) and all(isinstance(example, Prompt) for example in examples):
+        pool = [rotated(example, seed) if shuffle_options else example for example in examples]
+    elif examples is not None:
+        fields: dict[str, Any] = {name: getattr(columns, name) for name in SHARED_WITH_EXAMPLES}
+        fields |= {"options": options, "ignore": ignore, "join": join, "template": template}
+        pool = _read_examples(examples, shuffle_options=shuffle_options, seed=seed, **fields)
+    prompts = _prompts(items, wording, pool, shots, reader.faults)
+    name_data(prompts, origin.name)
     return prompts
+
+
+def name_data(prompts: Sequence[Prompt], name: str) -> None:
+    """Mark prompts that were just made with their source's name, without checking each again."""
+    for prompt in prompts:
+        object.__setattr__(prompt, "data", name)
+
+
+def _option_fields(options: WordOptions | None, token_ids: bool | None) -> Field | Sequence[Field] | None:
+    """`options=` as fields, and as words that may prove to be columns."""
+    if options is None or isinstance(options, str) or callable(options):
+        return options
+    if isinstance(options, Mapping):
+        return [own if isinstance(own, str) or callable(own) else _constant(own) for own in options.values()]
+    if token_ids is None and any(map(is_integer, options)):
+        raise TrajectoryError(f"options={options!r:.60} could be token ids or numerals. Say which with token_ids=.")
+    return [field if callable(field) else str(field) for field in options]
+
+
+def _constant(value: object) -> Field:
+    return lambda row: value
+
+
+def _header_marks(columns: Columns) -> list[str]:
+    """The names that show a row to be the header."""
+    text = columns.text or columns.messages or columns.ending
+    return [*columns_in(text, ()), field_name(text)] if isinstance(text, str) else header_names()
 
 
 def _listed_key(answer_key: str | Path | Iterable[object] | None) -> Sequence[object] | None:
@@ -166,65 +215,59 @@ def _listed_key(answer_key: str | Path | Iterable[object] | None) -> Sequence[ob
     return None if answer_key is None else list(answer_key)
 
 
-def _example_pool(
-    examples: Any, columns: Columns, template: Template | None, shuffles: bool, seed: int
-) -> list[Prompt]:
-    """The examples as they are, or read as the prompts were."""
-    is_listed = isinstance(examples, Sequence) and not isinstance(examples, str)
-    if is_listed and all(isinstance(example, Prompt) for example in examples):
-        return [_rotated(example, seed) if shuffles else example for example in examples]
-    same = {name: getattr(columns, name) for name in SHARED_WITH_EXAMPLES}
-    ignore = tuple(columns.accounted)
-    return read_prompts(examples, template=template, shuffle_options=shuffles, seed=seed, ignore=ignore, **same)
-
-
-def name_data(prompts: Sequence[Prompt], name: str) -> None:
-    """Mark prompts that were just made with their source's name, without checking each again."""
-    for prompt in prompts:
-        object.__setattr__(prompt, "data", name)
+def _read_examples(examples: object, **arguments: Any) -> list[Prompt]:
+    try:
+        return read_prompts(examples, **arguments)
+    except TrajectoryError as error:
+        raise TrajectoryError(
+            f"In examples=: {error} If they need arguments of their own, read them with read_prompts first."
+        ) from error
 
 
 def _items(
-    source: Any, opener: Opener, reader: TableReader, first: int | None, limit: int | None
+    source: Source, files: FileReader, reader: TableReader, first: int | None, limit: int | None
 ) -> tuple[TableReader, list[Item]]:
     """The items, and the reader that counted their bad rows. With `first`, the start of a file is tried alone."""
-    if first is not None and reader.where is None and isinstance(source, str | Path) and Path(source).exists():
-        trial = TableReader(reader.columns, None, reader.drop, reader.answer_key)
-        with warnings.catch_warnings(record=True, action="always") as told, suppress(Ambiguous):
-            items: list[Item] = []
-            items = _read(source, replace(opener, n_rows=max(first, LOOKAHEAD)), trial, first, limit)
-        if len(items) >= first:
-            for warning in told:
-                warn(str(warning.message))
-            return trial, items
-    return reader, _read(source, opener, reader, first, limit)
+    if first is not None and reader.where is None and source.path:
+        trial = TableReader(reader.columns, None, reader.faults.drop, reader.answer_key)
+        with suppress(Ambiguous):
+            items = _read(source, replace(files, n_rows=max(first, LOOKAHEAD)), trial, first, limit)
+            if len(items) >= first:
+                return trial, items
+    return reader, _read(source, files, reader, first, limit)
 
 
-def _read(source: Any, opener: Opener, reader: TableReader, first: int | None, limit: int | None) -> list[Item]:
+def _read(source: Source, files: FileReader, reader: TableReader, first: int | None, limit: int | None) -> list[Item]:
     items: list[Item] = []
-    for table in opener.tables(source):
+    for table in source.tables(files):
         if table.is_stream and first is None and limit is not None:
-            warn(
-                f"Only the first {limit} rows of the stream are read, which is no sample. Pass a larger first= as well."
+            raise TrajectoryError(
+                f"limit={limit} draws a sample, but a stream may have no end. "
+                "Pass first= to say how many rows to draw from."
             )
-        items += reader.items(table, (first or limit) if table.is_stream else None)
+        items += reader.items(table, first if table.is_stream else None)
         if not table.is_whole or (first is not None and len(items) >= first):
             break
     return items
 
 
-def _order(id: object, size: int, seed: int) -> list[int]:
-    return prompt_rng(seed, id).permutation(size).tolist()
-
-
-def _shuffle(item: Item, seed: int) -> None:
-    order = _order(item.id, len(item.choices), seed)
-    item.choices = [item.choices[place] for place in order]
-    item.index = None if item.index is None else order.index(item.index)
-
-
-def _rotated(example: Prompt, seed: int) -> Prompt:
-    """An example that is written out already has its options moved round by a random number of places."""
-    if not any(name.startswith("option_") for name in example.spans):
-        return example
-    return rotate_options(example, _order(example.id or example.text, len(example.options), seed)[0])
+def _prompts(
+    items: Sequence[Item], wording: Wording, pool: Sequence[Prompt], shots: int, faults: Faults
+) -> list[Prompt]:
+    """The prompts of the usable items, once all that is doubtful about them has been said."""
+    kept = []
+    prompts = []
+    for item in items:
+        with faults.guard(item.place, item.id):
+            prompts.append(wording.prompt(item))
+            kept.append(item)
+    faults.settle(len(kept))
+    if faults.messages:
+        warn(f"{len(faults.messages)} bad row(s) are dropped: {listing(faults.messages, 5)}.")
+    if not kept:
+        raise TrajectoryError("No prompts are left. Check the source and any where= filter.")
+    if pool:
+        pairs = zip(kept, prompts, strict=True)
+        prompts = [wording.prompt(item, examples_for(item, prompt, pool, shots)) for item, prompt in pairs]
+    warn_of_doubtful_rows(kept, prompts)
+    return prompts

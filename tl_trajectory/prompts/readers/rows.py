@@ -1,17 +1,15 @@
 """What every source is turned into before its layout is known, and the limits on a row."""
 
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
-from ...errors import TrajectoryError
+from .faults import BadRow
 
 MAX_ROW_CHARACTERS = 1_000_000
 MAX_NESTING = 32
-
-
-class BadRow(TrajectoryError):  # noqa: N818
-    """One row is unusable, and the others may be fine."""
+# A record's first line, and its cells.
+Line = tuple[int, Sequence[Any]]
 
 
 class Number(float):
@@ -28,10 +26,11 @@ class Number(float):
 
 
 @dataclass(frozen=True)
-class Formatted:
-    """A spreadsheet date or formatted number, whose typed text is lost."""
+class LostCell:
+    """A spreadsheet cell whose text is not known. `fault` says what it is."""
 
     value: object
+    fault: str
 
 
 @dataclass(frozen=True)
@@ -56,8 +55,8 @@ class Table:
 
     name: str
     rows: Iterable[Row]
-    meta: Mapping[str, Any]
-    class_names: Mapping[str, list[str]]
+    meta: Mapping[str, str] = field(default_factory=dict)
+    class_names: Mapping[str, list[str]] = field(default_factory=dict)
     is_stream: bool = False
     is_whole: bool = True
     answer_key: list[str] | None = None
@@ -66,6 +65,36 @@ class Table:
 def field_name(name: object) -> str:
     """A column's name without regard to case or outer space."""
     return str(name).replace("\ufeff", "").strip().lower()
+
+
+def most(flags: Iterable[object]) -> bool:
+    """Whether more than half are true. That is how rows decide what holds for their column."""
+    truths = list(map(bool, flags))
+    return 2 * sum(truths) > len(truths)
+
+
+class Values(dict[str, Any]):
+    """A row as functions see it. Its columns are found by the file's own names too, and `asked` notes which were."""
+
+    def __init__(self, values: Mapping[str, Any], asked: set[str]) -> None:
+        super().__init__(values)
+        self.asked = asked
+
+    def __contains__(self, name: object) -> bool:
+        return super().__contains__(field_name(name))
+
+    def __getitem__(self, name: str) -> Any:
+        if name not in self:
+            raise KeyError(name)
+        self.asked.add(field_name(name))
+        value = super().__getitem__(field_name(name))
+        if isinstance(value, LostCell):
+            raise BadRow(f"its {name} is {value.fault}")
+        return value
+
+    def get(self, name: str, default: Any = None, /) -> Any:
+        """As for any dictionary."""
+        return self[name] if name in self else default  # noqa: SIM401
 
 
 def _items_in(value: object) -> Iterable[object]:

@@ -1,16 +1,17 @@
-"""Choosing among rows: filters, seeded samples and few-shot examples."""
+"""Choosing among rows: filters and seeded samples, and seeded orders of their choices."""
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
-from itertools import islice
 from typing import Any
 
 import numpy as np
 
 from ...errors import TrajectoryError, listing, warn
+from ..hashing import prompt_rng
 from ..prompt import Prompt
+from ..spans import rotate_options
 from .items import Item
-from .rows import field_name
+from .rows import Values, field_name
 
 Where = Mapping[str, Any] | Callable[[Mapping[str, Any]], bool] | None
 
@@ -24,7 +25,7 @@ def _field(item: Item, name: str) -> str:
 def passes(item: Item, where: Where) -> bool:
     """Whether a row passes the filter. Values compare as text, since a CSV file holds nothing else."""
     if where is None or callable(where):
-        return where is None or bool(where(item.meta))
+        return where is None or bool(where(Values(item.meta, set())))
     for name, wanted in where.items():
         is_several = isinstance(wanted, Collection) and not isinstance(wanted, str)
         allowed = wanted if is_several else [wanted]
@@ -48,22 +49,19 @@ def sample(items: list[Item], limit: int, seed: int, stratify: str | Sequence[st
     return [items[index] for index in sorted(drawn)]
 
 
-def question_of(prompt: Prompt) -> tuple[str, ...]:
-    """What a prompt asks, whatever its instruction and the order of its options."""
-    parts = {name: prompt.text[start:end] for name, (start, end) in prompt.spans.items()}
-    listed = [text[len(name) - len("option_") :] for name, text in parts.items() if name.startswith("option_")]
-    asked = parts.get("passage", "") + parts.get("question", prompt.text)
-    return " ".join(asked.split()), *sorted(text.strip() for text in [*listed, *prompt.choices])
+def shuffle_choices(item: Item, seed: int) -> None:
+    """Put an item's choices in an order that depends on its id and the seed alone."""
+    order = _order(item.id, len(item.choices), seed)
+    item.choices = [item.choices[place] for place in order]
+    item.index = None if item.index is None else order.index(item.index)
 
 
-def examples_for(item: Item, prompt: Prompt, pool: Sequence[Prompt], shots: int) -> list[Prompt]:
-    """The first `shots` examples, of the row's subject if both have one, without the question itself."""
-    subject = item.meta.get("subject")
-    same = [example for example in pool if subject is None or example.meta.get("subject", subject) == subject]
-    if len(same) < shots:
-        raise TrajectoryError(f"There are {len(same)} examples for {item.place}, but shots={shots}.")
-    question = question_of(prompt)
-    chosen = list(islice((example for example in same if question_of(example) != question), shots))
-    if len(chosen) < shots:
-        item.notes.append("are among their own examples, and so have fewer examples")
-    return chosen
+def rotated(example: Prompt, seed: int) -> Prompt:
+    """An example that is written out already has its options moved round by a random number of places."""
+    if not any(name.startswith("option_") for name in example.spans):
+        return example
+    return rotate_options(example, _order(example.id or example.text, len(example.options), seed)[0])
+
+
+def _order(id: object, size: int, seed: int) -> list[int]:
+    return prompt_rng(seed, id).permutation(size).tolist()

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import replace
 from itertools import chain, islice
 
@@ -10,69 +9,58 @@ from ...errors import TrajectoryError
 from ..hashing import digest
 from .answers import formats_of, resolve
 from .columns import ANSWER_KEY, Columns, names_of
-from .items import Item, carry_labels, item_of, require_agreement, strip_labels
-from .layouts import with_layout
-from .losses import warn_of_left_out_columns
-from .rows import BadRow, Row, Table
+from .faults import Faults
+from .items import Item, item_of, require_agreement
+from .layouts import one_for_each_question, with_layout
+from .left_out import check_left_out
+from .meanings import settle_meanings
+from .rows import Row, Table
 from .selection import Where, passes
 
 
 class TableReader:
-    """Reads the tables of one source, and keeps count of bad rows."""
+    """Reads the tables of one source. `names` collects their columns."""
 
     def __init__(self, columns: Columns, where: Where, drop: bool, answer_key: Sequence[object] | None) -> None:
         self.columns = columns
         self.where = where
-        self.drop = drop
         self.answer_key = answer_key
-        self.dropped: list[str] = []
+        self.faults = Faults(drop)
+        self.names: set[str] = set()
         self.ids: Counter[str] = Counter()
 
-    @contextmanager
-    def guard(self, place: str, id: object = None) -> Iterator[None]:
-        """Name the row behind an error, or drop it."""
-        try:
-            yield
-        except TrajectoryError as error:
-            row = place if id is None else f"{place} (id {id})"
-            message = f"{row}: {str(error).rstrip('.')}"
-            if not self.drop:
-                raise BadRow(f'{message}. Mend the row, or pass bad_rows="drop" (--bad-rows drop).') from None
-            self.dropped.append(message)
-
-    def items(self, table: Table, most: int | None) -> list[Item]:
-        """A table's rows that pass the filter. What holds for a column is decided by most of its rows."""
-        items = list(islice(self._parsed(table), most))
+    def items(self, table: Table, n_rows: int | None) -> list[Item]:
+        """A table's rows that pass the filter."""
+        asked: set[str] = set()
+        items = list(islice(self._parsed(table, asked), n_rows))
+        self.faults.settle(len(items))
         if not items:
             return []
-        columns = items[0].columns
-        labelled = [item for item in items if carry_labels(item.choices)]
-        if columns.choices and 2 * len(labelled) > len(items):
-            for item in labelled:
-                strip_labels(item)
-        if columns.choices and columns.verbatim is None:
-            n_listing = sum(item.lists_its_choices() for item in items)
-            columns = replace(columns, verbatim=2 * n_listing > len(items))
+        check_left_out(items, asked, table)
+        columns = settle_meanings(items, table.name)
         unread = [item for item in items if item.choices and item.answer and item.index is None]
         stated_format = columns.answer_format
         formats = (stated_format,) if stated_format else formats_of([item.readings for item in unread], table.name)
         usable = []
         for item in items:
             item.columns = columns
-            with self.guard(item.place, item.id):
+            with self.faults.guard(item.place, item.id):
                 if item.choices and item.answer and item.index is None:
-                    item.index = resolve(item.answer, item.readings, formats, len(item.choices))
+                    item.index = resolve(item.answer, item.readings, formats, item.choices)
                 require_agreement(item)
                 usable.append(item)
+        self.faults.settle(len(usable))
         return [item for item in usable if table.is_stream or passes(item, self.where)]
 
-    def _with_answer_key(self, table: Table) -> Iterable[Row]:
+    def _rows(self, table: Table) -> Iterable[Row]:
+        """One for each prompt, with its entry of any answer key."""
         if self.answer_key is not None and "file" in table.meta:
             raise TrajectoryError("answer_key= follows the rows of one file, but this is a folder. Read each file.")
+        questions = chain.from_iterable(map(one_for_each_question, table.rows))
         answer_key = table.answer_key if self.answer_key is None else self.answer_key
         if answer_key is None or self.columns.answer is not None:
-            return table.rows
-        rows = list(table.rows)
+            return questions
+        rows = list(questions)
         if len(rows) > len(answer_key) or (len(rows) < len(answer_key) and table.is_whole):
             raise TrajectoryError(
                 f"The answer key has {len(answer_key)} answers for the {len(rows)} rows of {table.name}."
@@ -83,23 +71,24 @@ class TableReader:
     def _recognised(self, rows: Sequence[Row], table: Table) -> Columns:
         readable = [row for row in rows if not row.fault]
         names = names_of(readable)
+        self.names.update(names, table.meta)
         if not names:
             return self.columns
         columns = replace(self.columns, answer=ANSWER_KEY) if ANSWER_KEY in names else self.columns
-        columns = columns.checked(names, table)
+        columns = columns.checked(names, readable[0], table)
         columns = with_layout(columns, names, readable)
-        columns = columns.completed(names, readable, table)
-        warn_of_left_out_columns(columns, names, readable, table)
-        return columns
+        return columns.completed(names, readable, table)
 
-    def _parsed(self, table: Table) -> Iterator[Item]:
-        rows = iter(self._with_answer_key(table))
+    def _parsed(self, table: Table, asked: set[str]) -> Iterator[Item]:
+        rows = iter(self._rows(table))
         start = list(islice(rows, 1 if table.is_stream else None))
         columns = self._recognised(start, table)
         for row in chain(start, rows):
             item = None
-            with self.guard(row.place, row.values.get(str(columns.id))):
-                item = item_of(row, columns, table)
+            with self.faults.guard(row.place, row.values.get(str(columns.id))):
+                item = item_of(row, columns, table, asked)
+            if table.is_stream:  # which may never end
+                self.faults.settle(1)
             if item is not None:
                 self._give_id(item)
                 if not table.is_stream or passes(item, self.where):
@@ -107,7 +96,7 @@ class TableReader:
 
     def _give_id(self, item: Item) -> None:
         """Ids are given before any filter or sample, so that they do not depend on those."""
-        context = [part for part in (item.passage, item.turns) if part]
+        context = [part for part in (item.passage, item.turns, item.tools, item.ending, item.sets) if part]
         base = item.id or digest(item.text, item.choices, *context)[:12]
         if self.ids[base] and item.id:
             item.notes.append("repeat an earlier row's id, and so get a suffix")
