@@ -184,7 +184,7 @@ def test_tuned_lens(model, folder, questions, tmp_path):
     [
         ({"prompts": []}, "no prompts"),
         ({"prompts": ["fine", "  "]}, "Item 1.*empty"),
-        ({"prompts": tlt.Prompt("x", ["zebra", "zoo"])}, "'zebra' and 'zoo' share the token"),
+        ({"prompts": tlt.Prompt("x", ["zebra", "zoo"]), "option_tokens": "first"}, "'zebra' and 'zoo' share the token"),
         ({"prompts": tlt.Prompt("x " * 600, id="long")}, "'long' has 1201 tokens, but the limit is 512"),
         ({"prompts": [tlt.Prompt("x", id="a"), tlt.Prompt("y", id="a")]}, "must be unique"),
         ({"edits": tlt.SkipBlocks([4])}, "Layer 4 is out of range.*0 to 3"),

@@ -16,7 +16,7 @@ from oracle import close, same_numbers
 
 import tl_trajectory as tlt
 
-GPT2, SMOL = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUESTION = tlt.Prompt.multiple_choice("Why?", ["x", "y"], "A", template=tlt.Template(""))
 UNCUED = tlt.Prompt("Is it?", ["yes", "no"])
 
@@ -93,32 +93,12 @@ def test_a_released_folder_with_the_cue_elsewhere_is_refused_and_kept(tmp_path):
     close(tlt.load(folder, partial=True).score, tlt.load(released / "results" / "chat_run.nc").score[:2])
 
 
-def test_a_closing_space_is_named(load):
-    text = "When Ben and Rose left the park, Ben threw a ball to"
-    assert "closing space" in warnings_of(tlt.trace, load(GPT2), tlt.Prompt(text + " ", ["Rose", "Ben"]))
-    assert warnings_of(tlt.trace, load(GPT2), tlt.Prompt(text, ["Rose", "Ben"])) == ""
-
-
-def test_an_option_of_several_tokens_is_named(load):
-    prompt = tlt.Prompt("The capital of Italy is", ["a small town", "Rome"])
-    assert "'a small town' is read as ' a'" in warnings_of(tlt.trace, load(GPT2), prompt)
-
-
-def test_digits_and_capitals_are_named(load):
-    told = warnings_of(tlt.trace, load(SMOL), tlt.Prompt("2 + 5 =", ["7", "4"]), keep=())
-    assert "prefers ' '" in told and "add a space" in told
+def test_capitals_are_named(load):
     assert warnings_of(tlt.trace, load(SMOL), tlt.Prompt("2 + 5 = ", ["7", "4"]), keep=()) == ""
     text = "Is snow white? Answer yes or no."
     told = warnings_of(tlt.trace, load(SMOL), tlt.Prompt(text, ["yes", "no"]), chat=True, keep=())
     assert re.search("prefers '(Yes|No)'", told) and "Capitals count" in told and "try chat=True" not in told
     assert warnings_of(tlt.trace, load(SMOL), tlt.Prompt(text, ["Yes", "No"]), chat=True, keep=()) == ""
-
-
-def test_a_lost_cue_and_a_second_template_are_named(model):
-    rebuilt = tlt.Prompt(QUESTION.text, QUESTION.options)
-    assert "span named 'cue'" in warnings_of(tlt.tokenize, model, rebuilt, chat=True)
-    assert "template already" in warnings_of(tlt.tokenize, model, "<user>Hi</s><assistant>", chat=True)
-    assert warnings_of(tlt.tokenize, model, [QUESTION, UNCUED], chat=True) == ""
 
 
 def test_a_changed_text_moves_its_spans_or_is_refused():

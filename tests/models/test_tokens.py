@@ -1,11 +1,9 @@
 import json
 
 import pytest
-import transformers
 from oracle import Oracle, close, scores_of
 
 import tl_trajectory as tlt
-from tl_trajectory.models.option_tokens import token_group
 
 
 def text(model, prompt, **options):
@@ -61,9 +59,10 @@ def test_long_prompts_are_cut_or_left_out_on_request(load):
         ("HuggingFaceTB/SmolLM2-135M-Instruct", "1", {"1"}),  # not the space that all digits share
     ],
 )
-def test_token_groups(name, label, wanted):
-    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-    assert set(tokenizer.convert_ids_to_tokens(token_group(tokenizer, label))) == wanted
+def test_token_groups(load, name, label, wanted):
+    run = tlt.trace(load(name), tlt.Prompt("It is", [label, "no"]), option_tokens="first", keep=())
+    group = json.loads(run.attrs["option_tokens"])[label]
+    assert set(load(name).tokenizer.convert_ids_to_tokens(group)) == wanted
 
 
 @pytest.mark.parametrize("name", ["google/flan-t5-small", "google-t5/t5-small", "google-bert/bert-base-cased"])

@@ -204,11 +204,11 @@ def test_margins_follow_a_target(model, questions):
 def test_storage_is_linear_in_the_compact_form(model):
     prompts = [tlt.Prompt(f"Which of {i}?", [f"a{i}", f"b{i}"], f"b{i}") for i in range(120)]
     tokens = {word: 10 + i for i, word in enumerate(word for prompt in prompts for word in prompt.options)}
-    with pytest.warns(tlt.TrajectoryWarning, match=r"240 different options.*compact\(\)"):
-        wide = tlt.trace(model, prompts, option_tokens=tokens, keep=())
-    compact = tlt.trace(model, [prompt.compact() for prompt in prompts], option_tokens=tokens, keep=())
-    close(compact.margin, wide.margin)
-    close(tlt.decompose(compact), tlt.decompose(wide))
+    wide = tlt.trace(model, prompts[:9], option_tokens=dict(list(tokens.items())[:18]), keep=())
+    compact = tlt.trace(model, prompts, option_tokens=tokens, keep=())
+    close(compact.margin[:9], wide.margin)
+    close(tlt.decompose(compact)[:9], tlt.decompose(wide))
+    assert wide.score.shape == (9, 4, 18)
     assert compact.score.shape == (120, 4, 2) and compact.choice_text[7].values.tolist() == ["a7", "b7"]
 
 

@@ -7,7 +7,7 @@ import xarray as xr
 
 from ..errors import TrajectoryError, listing, warn
 from ..results.kind import Kind
-from ..results.provenance import differences, provenance
+from ..results.provenance import differences, other_joins, provenance
 from ..results.schema import Array, Variables, objects, with_variables
 from ..results.selection import require, require_distinct
 from ..results.setups import require_one_setup
@@ -56,6 +56,8 @@ def _paired(before: xr.Dataset, after: xr.Dataset) -> xr.Dataset:
     for run in (before, after):
         require_distinct(run)
         require_one_setup(run)
+    if cause := other_joins(before.attrs, after.attrs):
+        raise TrajectoryError(f"The runs differ in {cause}. Trace the earlier one again.")
     ids = before["prompt"].values
     if odd := set(ids) ^ set(after["prompt"].values):
         raise TrajectoryError(
@@ -64,9 +66,12 @@ def _paired(before: xr.Dataset, after: xr.Dataset) -> xr.Dataset:
         )
     after = after.sel(prompt=ids)
     differs = np.array(_option_sets(before)) != np.array(_option_sets(after))
-    if "choice_text" in before and "choice_text" in after and not differs.any():
-        texts = after["choice_text"].reindex(option=before["option"].values).fillna("").values
-        differs = (before["choice_text"].fillna("").values != texts).any(1)
+    if ("option_words" in before) != ("option_words" in after):
+        raise TrajectoryError("The options are sets of words in one run only. Trace the same options in both.")
+    for name in ("choice_text", "option_words"):
+        if name in before and name in after and not differs.any():
+            texts = after[name].reindex(option=before["option"].values).fillna("").values
+            differs = (before[name].fillna("").values != texts).any(1)
     differs |= before["answer"].values != after["answer"].values
     if differs.any():
         raise TrajectoryError(f"These prompts have other options or answers in the two runs: {listing(ids[differs])}.")

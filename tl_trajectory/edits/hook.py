@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from ..engine.jobs import Call, Effects, Patch
-from ..errors import TrajectoryError, warn
+from ..errors import TrajectoryError
 from ..models.hooks import Spliced
 from ..models.sites import OVER_KEYS, Site, block_of, misses_the_stream
 from ..models.tokens import Encoded
@@ -19,6 +19,8 @@ from .places import is_branch
 from .plain_hooks import Reach
 from .plan import Plan, Scene, for_each
 from .positions import Position, as_position, positions_in
+
+Checked = Callable[[Tensor, Any, list[str]], Tensor]
 
 
 @dataclass(frozen=True, repr=False)
@@ -62,7 +64,10 @@ class Hook(Edit):
         site = scene.wiring.sites.named(self.name, net.points, net.prefix)
         is_in_block = block_of(self.name, net.prefix) is not None
         self._check(scene, site, is_in_block)
-        call = Call(_checked(self.function), repr(self))
+        function = _checked(self.function)
+        if misses_the_stream(self.name) and net.is_bridge and not net.prefix:
+            function = _only_reading(function, self.name, str(scene.wiring.sites.at("attention", site.layer).point))
+        call = Call(function, repr(self))
 
         def effects_on(encoded: Encoded) -> Effects:
             positions = None if self.position == "all" else positions_in(net, encoded, self.position)
@@ -84,11 +89,6 @@ class Hook(Edit):
             raise TrajectoryError(
                 f"{net.name} discards edits at {self.name}. Use Substitute or MaskSpan, or edit its heads."
             )
-        if misses_the_stream(self.name) and net.is_bridge and not net.prefix:
-            warn(
-                f"On a bridge, an edit at {self.name} reaches only the next norm, not the stream. "
-                f"Use {scene.wiring.sites.at('attention', site.layer).point}."
-            )
         if self.position != "all" and (is_over_keys or (net.prefix and not is_in_block)):
             raise TrajectoryError(f'{self.name} does not run over the traced positions. Pass position="all".')
 
@@ -99,7 +99,7 @@ def _takes_ids(function: Callable[..., Any]) -> bool:
     return False
 
 
-def _checked(function: Callable[..., Tensor | None]) -> Callable[[Tensor, Any, list[str]], Tensor]:
+def _checked(function: Callable[..., Tensor | None]) -> Checked:
     """A user's function, which may return a new activation or work in place."""
     takes_ids = _takes_ids(function)
 
@@ -113,5 +113,19 @@ def _checked(function: Callable[..., Tensor | None]) -> Callable[[Tensor, Any, l
                 "Return that shape or None."
             )
         return activation if result is None else result
+
+    return call
+
+
+def _only_reading(function: Checked, name: str, instead: str) -> Checked:
+    """A function at a point that can be read, but at which an edit would miss the stream."""
+
+    def call(activation: Tensor, hook: Any, prompt_ids: list[str]) -> Tensor:
+        if not function(activation.clone(), hook, prompt_ids).equal(activation):
+            raise TrajectoryError(
+                f"On a bridge, an edit at {name} reaches only the next norm, not the stream. "
+                f"Make the change at {instead}."
+            )
+        return activation
 
     return call

@@ -1,7 +1,7 @@
 """`from_cache`: a run from activations that the user has already cached."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Unpack
 
 import numpy as np
@@ -17,8 +17,9 @@ from ..models.aligning import find_prompts
 from ..models.lens import LensChoice
 from ..models.loading import Model
 from ..models.network import Network, taking_turns
+from ..models.option_tokens import GivenTokens
 from ..models.sites import Site
-from ..models.tokens import Encoded, Encoder
+from ..models.tokens import OR_FIRST, Encoded, Encoder
 from ..models.wiring import CheckFailed, expect_equal
 from ..prompts.collection import Prompts, as_prompts
 from ..readout.runs import RunSheet
@@ -33,7 +34,7 @@ from .settings import Settings, TokenizerOptions, refuse_unknown
 class CacheOptions(TokenizerOptions, total=False):
     """The keywords that `from_cache` takes besides those that it names."""
 
-    option_tokens: Mapping[str, int | Iterable[int]] | None
+    option_tokens: GivenTokens
 
 
 @taking_turns
@@ -78,6 +79,12 @@ def from_cache(
     offsets: list[int] = []
 
     def align(encoder: Encoder) -> list[Encoded]:
+        if found := encoder.of_several_tokens(prompt_list):
+            prompt, word = found
+            raise TrajectoryError(
+                f"{prompt.name} has the option {word!r} of several tokens, which needs a pass of its own. "
+                f"Use trace{OR_FIRST}"
+            )
         rows = find_prompts(encoder, prompt_list, tokens, attention_mask)
         offsets.extend(0 if encoder.net.single_step else offset for _, offset in rows)
         return [encoded for encoded, _ in rows]

@@ -3,40 +3,51 @@
 import hashlib
 import json
 from collections.abc import Iterable
+from functools import cache
 from typing import Any
 
 import numpy as np
 import xarray as xr
 
-from ..errors import listing, warn
+from ..errors import listing
+from ..models.option_tokens import option_words
 from ..models.origins import origin_of
-from ..results.provenance import provenance
-from ..results.schema import RESERVED, RESERVED_FOR_TEXTS, Variables, by_label, labels_of, prompt_frame, with_variables
+from ..models.tokens import Encoded
+from ..prompts.prompt import Prompt
+from ..results.provenance import REJOINED, provenance
+from ..results.schema import (
+    RESERVED,
+    RESERVED_FOR_TEXTS,
+    Array,
+    Variables,
+    by_label,
+    labels_of,
+    prompt_frame,
+    with_variables,
+)
 from ..results.setups import with_setup
 from .session import Session
 
-MANY_LABELS = 100
+BY_OPTION = ("prompt", "option")
 
 
 def frame_of(
     session: Session, kind: str, reserved: Iterable[str] = (), *, with_metadata: bool = True, **settings: Any
 ) -> xr.Dataset:
     """`reserved` names the result's own variables, and `settings` its own attributes."""
-    has_texts = session.scorer.answers != "token" or any(prompt.choices for prompt in session.prompts)
-    taken = RESERVED.union(reserved, RESERVED_FOR_TEXTS if has_texts else ())
+    has_texts = session.scorer.answers != "token" or any(map(_has_texts, session.prompts))
+    sets = _word_sets(session)
+    taken = RESERVED.union(reserved, RESERVED_FOR_TEXTS if has_texts else (), () if sets is None else ["option_words"])
     attrs = provenance(kind, **_model_attrs(session), **_work_attrs(session), **settings)
     frame = with_setup(prompt_frame(session.prompts, attrs, taken, with_metadata))
-    if frame.sizes.get("option", 0) > max(MANY_LABELS, 4 * session.scorer.width):
-        warn(
-            f"The prompts have {frame.sizes['option']} different options, and a result has a column for each, "
-            "nearly all NaN. Pass [prompt.compact() for prompt in prompts] (--compact), whose size is linear."
-        )
     counts = {
         "n_tokens": session.lengths(),
         "n_cut": [encoded.n_cut for encoded in session.encoded],
         "position": [encoded.position for encoded in session.encoded],
     }
     frame = with_variables(frame, {name: (("prompt",), np.array(values, np.int32)) for name, values in counts.items()})
+    if sets is not None:
+        frame = with_variables(frame, {"option_words": (BY_OPTION, by_label(sets, frame["option_rank"].values, ""))})
     return with_variables(frame, _choices(session, frame))
 
 
@@ -61,16 +72,23 @@ def _model_attrs(session: Session) -> dict[str, Any]:
 
 def _work_attrs(session: Session) -> dict[str, Any]:
     tokens = hashlib.sha256()
-    for encoded in session.encoded:
+    by_word: dict[str, set[int]] = {label: set() for prompt in session.prompts for label in labels_of(prompt)}
+    for encoded, groups in zip(session.encoded, session.groups, strict=True):
         tokens.update(encoded.ids.tobytes() + b"\xff")
+        if encoded.prompt.word_sets:
+            tokens.update(repr(groups).encode())
+        else:
+            for word, group in zip(option_words(encoded.prompt), groups, strict=False):
+                by_word.setdefault(word, set()).update(group)
         for answer in encoded.continuations:
             tokens.update(answer.ids[len(encoded.ids) :].tobytes() + repr(answer.targets).encode())
-    labels: dict[str, list[int]] = {label: [] for prompt in session.prompts for label in labels_of(prompt)}
+    rejoined = [encoded.prompt.id for encoded in session.encoded if _is_rejoined(session, encoded)]
     attrs = {
         "competitor": "strongest",
-        "option_tokens": json.dumps(labels | dict(session.scorer.groups)),
+        "option_tokens": json.dumps({word: sorted(group) for word, group in by_word.items()}),
         "tokenization": json.dumps(session.settings.record(), default=_plain),
         "tokens": tokens.hexdigest()[:16],
+        REJOINED: listing(rejoined) if rejoined else "",
         "template": "; ".join(dict.fromkeys(repr(prompt.template) for prompt in session.prompts if prompt.template)),
         "edits": json.dumps([repr(edit) for edit in session.edits]),
         "skipped_layers": json.dumps(sorted(session.plan.skipped)),
@@ -85,34 +103,72 @@ def _work_attrs(session: Session) -> dict[str, Any]:
         attrs["data"] = listing(sources) + ("" if all(prompt.data for prompt in session.prompts) else ", and others")
     if session.scorer.answers != "token":
         attrs["answers"] = session.scorer.answers
-    if given := session.settings.option_tokens:
-        attrs["given_option_tokens"] = json.dumps(
-            {label: session.scorer.groups[label] for label in given}, sort_keys=True
-        )
+    if (options := session.scene.encoder.options).one_each:
+        attrs["given_option_tokens"] = json.dumps(options.given or "first", sort_keys=True)
     attrs["has_chat_template"] = int(bool(getattr(session.scene.encoder.tokenizer, "chat_template", None)))
     if (chat := session.scene.encoder.chat) is not None and chat.date:
         attrs["chat_date"] = chat.date
     return attrs
 
 
+def _is_rejoined(session: Session, encoded: Encoded) -> bool:
+    """Whether releases up to 0.2, which joined every answer with a space, fed or scored other tokens."""
+    encoder = session.scene.encoder
+    prompt = encoded.prompt
+    if not encoded.is_plain or encoder.scores_whole:
+        return True
+    if encoder.chat and not encoded.continuations and encoder.chat.cue_start(prompt) != prompt._cue_start():
+        return True
+    if prompt.answer_kind != "token":
+        return False
+    seam = encoder.seam(prompt)
+    options = encoder.options
+    earlier = tuple(options.given.get(word) or options.first_tokens(word) for word in option_words(prompt))
+    has_other_end = seam.tail.endswith(" ") if seam.opens_turn else seam.n_moved > 0
+    return has_other_end or encoder.groups(prompt) != earlier
+
+
+def _word_sets(session: Session) -> Array | None:
+    """The members of each set as one text, in each prompt's own order; None if no option is a set."""
+    if not any(prompt.word_sets for prompt in session.prompts):
+        return None
+    decode = cache(session.scene.encoder.tokenizer.decode)
+    texts = np.full((len(session.prompts), session.scorer.width), "", object)
+    for row, prompt in zip(texts, session.prompts, strict=True):
+        for place, members in enumerate(prompt.word_sets):
+            row[place] = ", ".join(word if isinstance(word, str) else f"{decode(word)}<{word}>" for word in members)
+    return texts
+
+
+def _lone_ids(prompt: Prompt) -> list[int]:
+    """The token id of each option, if each is just one. Such an option is a word under a label, more than a set."""
+    members = [member for members in prompt.word_sets for member in members]
+    ids = [member for member in members if isinstance(member, int)]
+    return ids if len(ids) == len(members) == len(prompt.options) else []
+
+
+def _has_texts(prompt: Prompt) -> bool:
+    return bool(prompt.choices or _lone_ids(prompt))
+
+
 def _choices(session: Session, frame: xr.Dataset) -> Variables:
     """The texts behind the labels, and the lengths of whole ones."""
-    if not any(prompt.choices for prompt in session.prompts):
+    if session.scorer.answers != "whole" and not any(map(_has_texts, session.prompts)):
         return {}
     shape = (len(session.prompts), session.scorer.width)
+    decode = session.scene.encoder.tokenizer.decode
     texts = np.full(shape, "", object)
     n_tokens, n_characters = np.zeros((2, *shape), np.int32)
     for row, encoded in enumerate(session.encoded):
-        choices = encoded.prompt.choices or encoded.prompt.options
+        choices = [decode([id]) for id in _lone_ids(encoded.prompt)] or option_words(encoded.prompt)
         texts[row, : len(choices)] = choices
         n_tokens[row, : len(encoded.continuations)] = [len(answer.targets) for answer in encoded.continuations]
         n_characters[row, : len(choices)] = [len(encoded.prompt.ending or choice) for choice in choices]
     rank = frame["option_rank"].values
-    dims = ("prompt", "option")
-    variables: Variables = {"choice_text": (dims, by_label(texts, rank, ""))}
+    variables: Variables = {"choice_text": (BY_OPTION, by_label(texts, rank, ""))}
     if session.scorer.answers == "whole":
-        variables["choice_tokens"] = (dims, by_label(n_tokens, rank, 0))
-        variables["choice_characters"] = (dims, by_label(n_characters, rank, 0))
+        variables["choice_tokens"] = (BY_OPTION, by_label(n_tokens, rank, 0))
+        variables["choice_characters"] = (BY_OPTION, by_label(n_characters, rank, 0))
     return variables
 
 

@@ -126,15 +126,15 @@ def _head_split(session: Session, stages: Stages | None) -> HeadSplit:
     if not (stages and isinstance(session.scorer, TokenScorer)):
         raise TrajectoryError(
             f'keep="heads" needs a margin that is linear in the stream, but that of {session.scorer.answers} answers '
-            'is not. Use options of one token, or patch_sweep(over="head").'
+            'is not. Use options of one token, as option_tokens="first" makes of words, or patch_sweep(over="head").'
         )
     if len(session.plan.skipped) == session.net.n_layers:
         raise TrajectoryError('Every block is skipped, so keep="heads" has no heads to read.')
     has_offsets = getattr(session.scene.encoder.tokenizer, "is_fast", False)
     if not has_offsets and any(prompt.spans for prompt in session.prompts):
-        warn(f"This tokenizer gives no offsets, so the split by span puts every token under {OUTSIDE}.")
+        warn(f"This tokenizer gives no offsets, so there is no split by span: every token is under {OUTSIDE}.")
     edited = bool(session.user_hooks or session.plan.inside)
-    return HeadSplit(session.net, session.scorer, stages, session.prompts, edited)
+    return HeadSplit(session.net, session.scorer, stages, session.prompts if has_offsets else [], edited)
 
 
 def _hook_point(session: Session, name: str) -> HookPoint:

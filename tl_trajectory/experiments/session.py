@@ -14,12 +14,12 @@ from ..engine.noise import noise_on
 from ..engine.paths import sort_key
 from ..engine.runner import Runner
 from ..engine.selfcheck import checked
-from ..errors import TrajectoryError, warn
+from ..errors import TrajectoryError, listing, warn
 from ..models.first_token import require_clear_start
 from ..models.lens import Lens
 from ..models.loading import Model
 from ..models.network import Network
-from ..models.option_tokens import token_groups, warn_of_misread_options
+from ..models.option_tokens import Group, option_words
 from ..models.origins import plain_tokenizer
 from ..models.sites import lies_in_a_block
 from ..models.tokens import Encoded, Encoder
@@ -31,6 +31,7 @@ from .settings import Settings
 
 SORT_WINDOW = 8192  # prompts are reordered only within windows, so that a folder reads back in order quickly
 MOST_PASSES = 512
+MANY_LABELS = 100
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,7 @@ class Session:
     """Everything that is settled, and checked, before the first prompt runs.
 
     Attributes:
-        prompts: Those that are kept, as they were given.
+        prompts: Those that are kept, as they were given or in their compact form.
         encoded: Their tokens, after any edit of the text.
         left_out: The ids of those that are too long.
         user_hooks: Where the user has hooks of their own on the model.
@@ -66,10 +67,16 @@ class Session:
         return self.plan.edits_stream or bool(self.user_hooks)
 
     @cached_property
+    def groups(self) -> list[tuple[Group, ...]]:
+        """The tokens of each prompt's options; none where answers are texts."""
+        is_by_token = self.scorer.answers == "token"
+        return [self.scene.encoder.groups(encoded.prompt) if is_by_token else () for encoded in self.encoded]
+
+    @cached_property
     def noise(self) -> float:
         """How far rounding alone can move a margin of these prompts."""
         jobs = [Job(encoded.ids, [encoded.position], name=encoded.prompt.name) for encoded in self.encoded]
-        tokens = sorted({token for group in self.scorer.groups.values() for token in group})
+        tokens = sorted({token for groups in self.groups for group in groups for token in group})
         noise = noise_on(self.net, self.scene.wiring, self.scorer.lens, jobs, tokens, self.settings.batch_tokens)
         if self.scorer.answers != "whole":
             return noise
@@ -103,12 +110,14 @@ def open_session(
     *,
     tokenise: Callable[[Encoder], list[Encoded]] | None = None,
     needs_rows: str = "",
+    may_compact: bool = True,
 ) -> Session:
     """Check the model, tokenise, resolve the edits and choose a layout. Bad input fails here, before any work.
 
     Args:
         tokenise: Gives the prompts' tokens, where they do not come from their texts.
         needs_rows: Why the prefix tree cannot serve, if it cannot.
+        may_compact: Whether prompts with very many labels among them take their compact form.
     """
     net = model if isinstance(model, Network) else Network(model, settings.stack)
     wiring = checked(net)
@@ -116,41 +125,72 @@ def open_session(
     lens = Lens.of(net, settings.lens)
     encoder = Encoder(net, settings.tokenizer or plain_tokenizer(net.model), settings)
     scene = Scene(net, wiring, encoder, [str(prompt.id) for prompt in prompts])
-    plan = plan_of(edits, scene)
     answers_of(prompts)  # refuses a mixture before any prompt is tokenised
+    encoder.expect_sources(prompts)
+    plan = plan_of(edits, scene)
     if tokenise is None:
         require_clear_start(encoder)
-        encoded, left_out = encoder.encode_all([plan.rewrite(prompt) for prompt in prompts])
+        rewritten = [plan.rewrite(prompt) for prompt in prompts]
+        encoder.expect(rewritten)
+        encoded, left_out = encoder.encode_all(rewritten)
     else:
         encoded = tokenise(encoder)
         left_out = []
+        encoder.expect([tokens.prompt for tokens in encoded])
+        if encoder.scores_whole:
+            encoded = [encoder.with_whole_options(tokens) for tokens in encoded]
     too_long = set(left_out)
     kept = [prompt for prompt in prompts if prompt.id not in too_long]
+    if may_compact and _has_many_labels(kept):
+        kept = [_compact(prompt) for prompt in kept]
+        encoded = [replace(tokens, prompt=_compact(tokens.prompt)) for tokens in encoded]
     for tokens in encoded:
         plan.validate(tokens)
-    scorer = _scorer(lens, encoder, encoded, settings, warns=tokenise is None)
+    scorer = _scorer(lens, encoder, [tokens.prompt for tokens in encoded])
     user_hooks = net.user_hooks()
     runner = _runner(scene, settings, plan, encoded, user_hooks, needs_rows)
     return Session(scene, settings, edits, plan, kept, encoded, left_out, user_hooks, scorer, runner)
 
 
-def _scorer(lens: Lens, encoder: Encoder, encoded: Sequence[Encoded], settings: Settings, warns: bool) -> Scorer:
-    prompts = [tokens.prompt for tokens in encoded]
-    answers = answers_of(prompts)
+def _has_many_labels(prompts: Sequence[Prompt]) -> bool:
+    """Whether a column for each label would be nearly all NaN, and the result's size quadratic."""
+    n_labels = len({label for prompt in prompts for label in prompt.options})
+    return n_labels > max(MANY_LABELS, *(4 * len(prompt.options) for prompt in prompts))
+
+
+def _compact(prompt: Prompt) -> Prompt:
+    return prompt.compact() if prompt.options else prompt
+
+
+def _scorer(lens: Lens, encoder: Encoder, prompts: Sequence[Prompt]) -> Scorer:
+    answers = "whole" if encoder.scores_whole else answers_of(prompts)
     if answers == "token":
-        groups = token_groups(encoder.tokenizer, prompts, settings.option_tokens, len(lens.unembedding.weight))
-        warn_of_misread_options(encoder, encoded, groups, settings.option_tokens or {})
-        return TokenScorer(lens, prompts, groups)
-    if settings.option_tokens:
+        _check_given_tokens(encoder, prompts)
+        for prompt in prompts:
+            encoder.groups(prompt)
+        return TokenScorer(lens, prompts, encoder.groups)
+    if encoder.options.one_each:
         raise TrajectoryError(
             f"These prompts have {answers} answers, which are scored by their texts. Leave out option_tokens=."
         )
-    spaced = [prompt for prompt in prompts if prompt.text.endswith(" ") and not prompt.ending]
-    if spaced and warns and encoder.net.causal:
-        warn(
-            f"{spaced[0].name} has a closing space, and its answers are joined with another. Remove the trailing space."
+    return (WholeScorer if answers == "whole" else OpenScorer)(lens, prompts)
+
+
+def _check_given_tokens(encoder: Encoder, prompts: Sequence[Prompt]) -> None:
+    given = encoder.options.given
+    if not given:
+        return
+    words = dict.fromkeys(word for prompt in prompts if not prompt.word_sets for word in option_words(prompt))
+    if unused := given.keys() - words:
+        raise TrajectoryError(
+            f"option_tokens names {listing(sorted(unused))}, but the options that are no sets are {listing(words)}."
         )
-    return (WholeScorer if answers == "whole" else OpenScorer)(lens, prompts, {})
+    long = [word for prompt in prompts for word in encoder.options.of_several_tokens(prompt, encoder.seam(prompt))]
+    if long:
+        warn(
+            f"option_tokens= asks for one token an option, so {listing(dict.fromkeys(long))} are read at their first "
+            "token, and any other continuation of it counts for them. Name them too, or leave it out."
+        )
 
 
 def _runner(

@@ -1,6 +1,6 @@
 """The keyword options that `trace` and every experiment share."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any, Literal
@@ -10,6 +10,7 @@ from transformers import PreTrainedTokenizerBase
 from ..errors import TrajectoryError, check_choice, check_count, listing
 from ..models.lens import LensChoice, check_lens
 from ..models.network import Stack
+from ..models.option_tokens import GivenTokens
 from ..models.tokenization import TextOptions, Tokenization, TokenOptions, with_chat
 from ..prompts.prompt import Prompt
 from ..results.folder import RunFolder
@@ -30,7 +31,7 @@ class ModelOptions(TextOptions, total=False):
 
     stack: Stack | None
     tokenizer: PreTrainedTokenizerBase | None
-    option_tokens: Mapping[str, int | Iterable[int]] | None
+    option_tokens: GivenTokens
     load: Mapping[str, Any] | None
     layout: Literal["auto", "plain"]
     batch_size: int | None
@@ -56,7 +57,6 @@ class Settings(Tokenization, WorkOptions):
     lens: LensChoice = "norm"
     stack: Stack | None = None
     tokenizer: PreTrainedTokenizerBase | None = None
-    option_tokens: Mapping[str, int | Iterable[int]] | None = None
     load: Mapping[str, Any] | None = None
     layout: Literal["auto", "plain"] = "auto"
     batch_size: int | None = None
@@ -65,8 +65,6 @@ class Settings(Tokenization, WorkOptions):
         super().__post_init__()
         check_choice("layout", self.layout, ("auto", "plain"))
         check_lens(self.lens)
-        if not isinstance(self.option_tokens, Mapping | None):
-            raise TrajectoryError("option_tokens= takes a dictionary from each option to its token ids.")
         check_count("batch_size", self.batch_size)
         self.check_work()
 

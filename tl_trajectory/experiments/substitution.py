@@ -117,8 +117,9 @@ def substitution_sweep(
     control_ids = {prompt.id for prompt in control_prompts}
 
     def build(model: Model) -> Task:
-        session = open_session(model, target_prompts, settings, edits)
-        source_session = open_session(session.net, all_sources, settings)
+        # Pairs are matched by their answers' labels, which the compact form would replace.
+        session = open_session(model, target_prompts, settings, edits, may_compact=False)
+        source_session = open_session(session.net, all_sources, settings, may_compact=False)
         (place,) = places_of(session.scene, component, layers)
         session.plan.require_running(footprint("The substitution", [place]))
         is_control = np.array([prompt.id in control_ids for prompt in source_session.prompts])

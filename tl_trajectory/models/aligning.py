@@ -49,6 +49,8 @@ def _find_prompt(
         if not len(visible) or text.start < visible[0] or text[-1] > visible[-1]:
             raise TrajectoryError(f"attention_mask hides a part of {prompt.name}.")
         real = range(visible[0], visible[-1] + 1)
+    if encoder.net.causal and prompt.options and encoder.seam(prompt).n_moved:
+        real = range(real.start, text.stop + len(ours) - of_the_text[-1] - 1)  # a closing space belongs to the answer
     opening: list[Token] = [(id, None) for id in ids[real.start : text.start]]
     real_ids = row[real.start : real.stop].astype(np.int32)
     return encoder.placed(prompt, real_ids, token_spans(prompt, opening + core)), real.start

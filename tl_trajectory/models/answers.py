@@ -1,15 +1,14 @@
-"""The tokens of answers that are scored whole, as lm-evaluation-harness cuts them."""
+"""The tokens of answers that are scored whole, and the passes that score them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
-from transformers import PreTrainedTokenizerBase
 
 from ..errors import TrajectoryError, warn
-from ..prompts.joining import joined
 from ..prompts.prompt import Prompt
 from ..results.schema import Array
 from .network import Network
+from .seams import Seam, Speller
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,10 +29,15 @@ class Continuation:
 
 @dataclass(frozen=True)
 class AnswerTokens:
-    """What follows a prompt's context in one pass: tokens that are only fed, and then those that are scored."""
+    """What follows a prompt's context in one pass: tokens that are only fed, and then those that are scored.
+
+    Attributes:
+        is_plain: Whether one space, or the start of a turn, parts the answer from a context that is fed as it stands.
+    """
 
     fed: list[int]
     scored: list[int]
+    is_plain: bool
 
 
 def is_scored_whole(prompt: Prompt) -> bool:
@@ -41,46 +45,45 @@ def is_scored_whole(prompt: Prompt) -> bool:
     return prompt.answer_kind in ("whole", "open")
 
 
-def answer_tokens(
-    net: Network, tokenizer: PreTrainedTokenizerBase, prompt: Prompt, context: str, gap: str, space: str
-) -> list[AnswerTokens]:
-    """The tokens of each choice, or of the open answer.
-
-    Args:
-        context: The text that is fed, templated, without `gap`.
-        gap: The white space that ended it, which moves to the answer.
-        space: What joins an answer that brings no white space of its own.
-    """
-
-    def encode(text: str) -> list[int]:
-        return list(tokenizer.encode(text, add_special_tokens=False, verbose=False))
-
-    def after(earlier: str, n_earlier: int, text: str) -> list[int]:
-        tokens = encode(earlier + text)[n_earlier:] if net.causal else encode(text)
-        if tokenizer.unk_token_id in tokens and tokenizer.unk_token not in text:
-            warn(f"{prompt.name}: the tokenizer lacks a part of {text!r}, which is scored as {tokenizer.unk_token}.")
-        if not tokens:
-            raise TrajectoryError(
-                f"{prompt.name}: this tokenizer has no tokens of its own for the answer {text!r}. Spell it otherwise."
-            )
-        return tokens
-
-    def spaced(text: str, space: str) -> str:
-        return text if text[0].isspace() else space + text
-
-    n_context = len(encode(context))
+def answer_tokens(speller: Speller, prompt: Prompt, context: str, seam: Seam) -> list[AnswerTokens]:
+    """The tokens of each choice, or of the open answer. `context` is the text that they follow, templated."""
+    net = speller.net
+    context_ids = speller.encode(context)
+    texts = prompt.choices or prompt.options or [str(prompt.answer)]
     if not prompt.ending:
-        texts = prompt.choices or [str(prompt.answer)]
-        return [AnswerTokens([], after(context, n_context, gap + spaced(text, space))) for text in texts]
+        return [_scored(speller, prompt, context, context_ids, seam, text) for text in texts]
     if net.kind == "encoder":
         raise TrajectoryError(f"{prompt.name} has an ending, which {net.name} cannot score. Put a mask in the blank.")
     answers = []
-    for choice in prompt.choices:
-        filled = joined(prompt.name, context + gap, choice, prompt.join).rstrip()
-        filled_tokens = encode(filled)
-        scored = after(filled, len(filled_tokens), spaced(prompt.ending, " "))
-        answers.append(AnswerTokens(filled_tokens[n_context:], scored))
+    for choice in texts:
+        spelled = replace(seam, runs_on=True).spelled(prompt, choice) if context else choice
+        filling = spelled.rstrip(" ")
+        together = speller.behind(context, context_ids, filling)
+        fed = together or speller.apart(context, filling)
+        later_seam = Seam.after(context + spelled, prompt.join, net.causal)
+        filled = context + filling
+        ending = _scored(speller, prompt, filled, speller.encode(filled), later_seam, prompt.ending)
+        is_plain = ending.is_plain and bool(together) and (not context or spelled[0].isspace())
+        answers.append(AnswerTokens(fed, ending.scored, is_plain))
     return answers
+
+
+def _scored(
+    speller: Speller, prompt: Prompt, context: str, context_ids: list[int], seam: Seam, text: str
+) -> AnswerTokens:
+    spelled = seam.spelled(prompt, text)
+    together = speller.encode(spelled) if speller.net.single_step else speller.behind(context, context_ids, spelled)
+    tokens = together or speller.apart(context, spelled)
+    if not tokens:
+        raise TrajectoryError(
+            f"{prompt.name}: this tokenizer has no tokens of its own for the answer {text!r}. Spell it otherwise."
+        )
+    if speller.lacks_a_part(tokens, text):
+        unknown = speller.tokenizer.unk_token
+        warn(f"{prompt.name}: the tokenizer lacks a part of {text!r}, which is scored as {unknown}.")
+    plain = text if seam.opens_turn or text[0].isspace() else f" {text}"
+    is_plain = bool(together) and spelled == plain and not seam.n_moved
+    return AnswerTokens([], tokens, is_plain)
 
 
 def room_needed(net: Network, answers: list[AnswerTokens]) -> int:

@@ -22,7 +22,7 @@ ASSISTANT = "\ue001"
 THINKING = (("<think>", "</think>"), ("[THINK]", "[/THINK]"), ("<|channel>thought", "<channel|>"))
 TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 DEFAULT_DATE = "2024-07-26"  # which Llama's templates write where they are not told the day
-LOOKS_LIKE_A_CUE = re.compile(r"\n(.{1,30}[:：] ?)\Z")
+LOOKS_LIKE_A_CUE = re.compile(r"\n(.{1,30}[:：] *)\Z")
 # Arguments of `apply_chat_template` that decide where the prompt ends, or what it returns.
 OURS = frozenset({"add_generation_prompt", "continue_final_message", "tokenize", "conversation", "return_tensors"})
 
@@ -104,8 +104,11 @@ class Chat:
         self.starts: dict[str, int] = {}
         asked = self._apply(USER)
         self.generation = asked[asked.rfind(USER) + 1 :]
-        self.answer = self._answer_opening()
-        self.notes: set[str] = set()
+        self.before_message = asked[: asked.rfind(USER)].removeprefix(tokenizer.bos_token or "")
+        opening = self._answer_opening()
+        self.answer = opening + thinking_end(opening)  # or the answer would be read as a thought
+        closes_thinking = any(end in self.answer for _, end in THINKING)
+        self.skips_thinking = _is_thinking(self.generation) and not closes_thinking
 
     def _apply(self, message: str, reply: str | None = None, prompt: Prompt | None = None) -> str:
         """The template around a message, with the earlier turns and the tools of `prompt`."""
@@ -146,62 +149,71 @@ class Chat:
         is_longer = self.generation.startswith(opening) and not _is_thinking(self.generation)
         return self.generation if is_longer else opening
 
+    def cue_start(self, prompt: Prompt) -> int:
+        """Where the assistant's turn opens: at the span ``cue``, or at a last line such as "Answer:"."""
+        text = prompt.text
+        if "cue" in prompt.spans:
+            start, end = prompt.spans["cue"]
+            if text[end:].strip() and prompt.answer_kind != "none":
+                raise TrajectoryError(
+                    f"{prompt.name} goes on after its span 'cue', which is to open the assistant's turn. Let that span "
+                    "close the text, or give it another name."
+                )
+            return int(start) if text[:start].strip() and not text[end:].strip() else len(text)
+        line = None if prompt.is_chat else LOOKS_LIKE_A_CUE.search(text)
+        if line is None or not text[: line.start()].strip():
+            return len(text)
+        if len(line[1].split()) == 1:
+            return line.start(1)
+        if prompt.answer_kind == "none":
+            return len(text)
+        raise TrajectoryError(
+            f"{prompt.name} ends with {line[1]!r}, which may open the assistant's turn or close the user's. Make it a "
+            "span named 'cue' for the first, or give the text as a user's message, as to Prompt.chat, for the second."
+        )
+
     def render(self, prompt: Prompt) -> Rendered:
         """The prompt as the user's message, and its closing cue as the start of the assistant's."""
         text = prompt.text
-        cue_start, cue_end = prompt.spans.get("cue", (0, 0))
-        if cue_end != len(text) or not text[:cue_start].strip():
-            cue_start = len(text)
+        self._refuse_templated(prompt)
         if self.system and any(role in SYSTEM_ROLES for role, _ in prompt.history):
             raise TrajectoryError(f"{prompt.name} has a system message of its own. Leave out system=.")
         if prompt.tools:
             self._check_tools(prompt)
+        cue_start = self.cue_start(prompt)
         message = text[:cue_start].strip()
         cue = text[cue_start:]
         templated = self._apply(message, prompt=prompt)
         start = self._start(prompt)
         if start < 0 or not (templated.startswith(message, start) and templated.endswith(self.generation)):
             raise TrajectoryError(f"The chat template rewrites {prompt.name}. Apply it yourself, without chat=True.")
-        opening = self.answer if cue else self.answer.rstrip(" ")
-        is_unasked = not cue and prompt.answer_kind == "none"
-        if is_unasked or self.generation.rstrip(" ") == opening:
-            opening = self.generation
-        before_cue = templated.removesuffix(self.generation) + opening
-        self._note_doubts(prompt, message, cue, opening)
+        is_asked = bool(cue) or prompt.answer_kind != "none"
+        if is_asked and self.skips_thinking:
+            warn(
+                f"The chat template of {self.model_name} opens a thinking block, so the model thinks before it "
+                "answers, but the answer is read without any thinking. If the template can turn that off, pass "
+                'chat_template_kwargs={"enable_thinking": False}.'
+            )
+        before_cue = templated.removesuffix(self.generation) + (self.answer if is_asked else self.generation)
         indent = len(text) - len(text.lstrip())
         message_part = (start, start + len(message), indent - start)
         cue_part = (len(before_cue), len(before_cue) + len(cue), cue_start - len(before_cue))
         return Rendered(before_cue + cue, (message_part, cue_part))
 
-    def _note_doubts(self, prompt: Prompt, message: str, cue: str, opening: str) -> None:
-        lacks_cue = not cue and prompt.answer_kind != "none" and not prompt.is_chat
-        if lacks_cue and (line := LOOKS_LIKE_A_CUE.search(prompt.text)):
-            self._warn_once(
-                "cue",
-                f"{prompt.name} ends with {line[1]!r}, but not in a span named 'cue', so that stays in the user's "
-                "message and does not open the assistant's. Add the span, or change a prompt with replace_text.",
-            )
-        if marker := next((token for token in self.turn_markers if token in message), None):
-            self._warn_once(
-                "templated",
-                f"{prompt.name} holds {marker!r}, so it seems to be in a chat template already, and gets a second "
-                "one. Leave out chat=True.",
-            )
-        closes_thinking = any(end in opening for _, end in THINKING)
-        if (cue or prompt.answer_kind != "none") and _is_thinking(self.generation) and not closes_thinking:
-            self._warn_once(
-                "thinking",
-                f"The chat template of {self.model_name} opens a thinking block, so the model thinks before it "
-                "answers, but the answer is read without any thinking. If the template can turn that off, pass "
-                'chat_template_kwargs={"enable_thinking": False}.',
+    def _refuse_templated(self, prompt: Prompt) -> None:
+        """A special token of the template gives it away, or else the words on both sides of a user's message."""
+        text = prompt.text
+        markers = [token for token in self.turn_markers if token in text[: prompt._cue_start()]]
+        around = [*self.before_message.split()[-1:], *self.generation.split()[:1]]
+        if len(around) == 2 and around[1] in text.partition(around[0])[2] and not prompt.is_chat:
+            markers += around
+        if markers:
+            raise TrajectoryError(
+                f"{prompt.name} holds {markers[0]!r}, so it is in a chat template already, and would get a second "
+                "one. Pass chat=False, or give its messages without the template."
             )
 
     @cached_property
     def turn_markers(self) -> list[str]:
         """The special tokens with which the template ends a message and opens the next."""
         return [token for token in self.tokenizer.get_added_vocab() if token.strip() and token in self.generation]
-
-    def _warn_once(self, topic: str, message: str) -> None:
-        if topic not in self.notes:
-            self.notes.add(topic)
-            warn(message)

@@ -7,6 +7,7 @@ from typing import Any, Literal, TypedDict
 
 from ..errors import TrajectoryError, check_choice, check_count, check_flags, is_integer
 from ..prompts.prompt import Prompt
+from .option_tokens import GivenTokens
 
 TooLong = Literal["error", "cut", "cut_end", "skip"]
 ALWAYS_RECORDED = ("position", "bos", "eos", "chat", "system", "max_tokens", "too_long")
@@ -50,6 +51,7 @@ class Tokenization:
     too_long: TooLong = "error"
     chat_template_kwargs: Mapping[str, Any] | None = None
     chat_date: str | None = None
+    option_tokens: GivenTokens = None
 
     def __post_init__(self) -> None:
         check_choice("too_long", self.too_long, ("error", "cut", "cut_end", "skip"))
@@ -60,6 +62,8 @@ class Tokenization:
                 raise TrajectoryError(f"{name}= needs the chat template. Pass chat=True as well.")
         if not isinstance(self.system, str | None) or not isinstance(self.chat_template_kwargs, Mapping | None):
             raise TrajectoryError("system= takes a text, and chat_template_kwargs= a dictionary.")
+        if not isinstance(self.option_tokens, Mapping | None) and str(self.option_tokens) != "first":
+            raise TrajectoryError('option_tokens= takes "first", or a dictionary from each option to its token ids.')
         try:
             datetime.date.fromisoformat(self.chat_date or "2000-01-01")
         except (ValueError, TypeError):

@@ -15,10 +15,13 @@ from ..results.schema import Array
 from .answers import AnswerTokens, Continuation, answer_tokens, continuation, is_scored_whole, room_needed
 from .chat import Chat, Rendered
 from .network import Network
+from .option_tokens import Group, OptionTokens
+from .seams import Seam, Speller
 from .tokenization import Tokenization
 
 # A token's id and its characters in the prompt's text; None for one that is not from that text.
 Token = tuple[int, tuple[int, int] | None]
+OR_FIRST = ', or pass option_tokens="first" to score first tokens alone.'
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,6 +32,7 @@ class Encoded:
         position: The decision position in the traced stack.
         spans: The range of tokens that each span touches.
         continuations: One for each whole choice, or for the open answer.
+        is_plain: Whether all of those are joined plainly; see `AnswerTokens`.
     """
 
     prompt: Prompt
@@ -37,6 +41,7 @@ class Encoded:
     spans: dict[str, range]
     n_cut: int = 0
     continuations: tuple[Continuation, ...] = ()
+    is_plain: bool = True
 
     @property
     def longest(self) -> Array:
@@ -62,12 +67,21 @@ class FixedIds:
 
 
 class Encoder:
-    """Tokenises prompts for one model."""
+    """Tokenises prompts for one model.
+
+    Attributes:
+        scores_whole: Whether word options are scored as whole answers. `expect` settles it for a run.
+        trims_sources: Whether a text with no answer loses its closing spaces, as the run's prompts do.
+    """
 
     def __init__(self, net: Network, tokenizer: PreTrainedTokenizerBase, settings: Tokenization) -> None:
         self.net = net
         self.tokenizer = tokenizer
         self.settings = settings
+        self.speller = Speller(net, tokenizer)
+        self.options = OptionTokens(self.speller, settings.option_tokens)
+        self.scores_whole = False
+        self.trims_sources = False
         self.limit = settings.max_tokens or net.context
         if net.context and self.limit and self.limit > net.context:
             raise TrajectoryError(f"max_tokens={self.limit} is more than the {net.context} that {net.name} can take.")
@@ -80,6 +94,72 @@ class Encoder:
                 raise TrajectoryError(f"{net.name} has no {name.upper()} token. Leave out {name}=True.")
         if net.single_step and settings.position is not None:
             raise TrajectoryError('The decoder is read at its first step. To choose a position, pass stack="encoder".')
+
+    def seam(self, prompt: Prompt) -> Seam:
+        """Where the prompt's answers meet what is fed."""
+        seam = self._loose_seam(prompt)
+        is_one_token = prompt.answer_kind == "token" and not self.scores_whole
+        return self.options.seam(prompt, seam) if is_one_token else seam
+
+    def _loose_seam(self, prompt: Prompt) -> Seam:
+        """The seam if all closing spaces move to the answer."""
+        if self._obstacle(prompt):  # the answers follow no place in the text, so they are words on their own
+            return Seam("", "", prompt.join, 0, runs_on=False)
+        if self.net.kind == "encoder":
+            before = self._before_the_mask(prompt)
+            join = "" if prompt.join is None and not before else prompt.join
+            return replace(Seam.after(before, join, runs_on=True), n_moved=0)
+        if self.chat and self.chat.cue_start(prompt) == len(prompt.text):
+            seam = replace(Seam.after(self.chat.answer, "", self.net.causal), opens_turn=True)
+            return seam if prompt.join is None else replace(seam, gap="", join=prompt.join)
+        return Seam.after(prompt.text, prompt.join, self.net.causal)
+
+    def _before_the_mask(self, prompt: Prompt) -> str:
+        return prompt.text.partition(self.tokenizer.mask_token)[0]
+
+    def _obstacle(self, prompt: Prompt) -> str:
+        """Why this model cannot write a text where the prompt is read; "" if it can."""
+        net = self.net
+        if net.prefix == "encoder_":
+            return 'only the decoder writes. Leave out stack="encoder"'
+        if net.kind == "encoder":
+            mask = self.tokenizer.mask_token
+            return "" if prompt.text.count(mask) == 1 else f"{net.name} writes at a mask. Put one {mask} in it"
+        if self.settings.position is not None or self.settings.eos:
+            return "follow its last token. Leave out position= and eos="
+        return ""
+
+    def groups(self, prompt: Prompt) -> tuple[Group, ...]:
+        """The tokens of each option, where options are read at one position."""
+        return self.options.groups(prompt, self.seam(prompt)) if prompt.options else ()
+
+    def of_several_tokens(self, prompts: Sequence[Prompt]) -> tuple[Prompt, str] | None:
+        """A prompt and its word option that must be scored whole, if there is one."""
+        if self.options.one_each:
+            return None
+        for prompt in prompts:
+            is_read_at_one = prompt.answer_kind != "token" or (prompt.first_token and not prompt.is_compact)
+            if not is_read_at_one and (words := self.options.of_several_tokens(prompt, self.seam(prompt))):
+                return prompt, words[0]
+        return None
+
+    def expect(self, prompts: Sequence[Prompt]) -> None:
+        """Settle how a run is scored: by whole answers, if any word option has several tokens."""
+        found = self.of_several_tokens(prompts)
+        if found is None:
+            return
+        cause = f"{found[0].name} has the option {found[1]!r} of several tokens, so the run has whole answers"
+        for prompt in prompts:
+            if prompt.word_sets or not prompt.options or (prompt.first_token and not prompt.is_compact):
+                raise TrajectoryError(f"{cause}, which {prompt.name} has not. Trace each on its own{OR_FIRST}")
+            if obstacle := self._obstacle(prompt):
+                raise TrajectoryError(f"{cause}, which {obstacle}{OR_FIRST}")
+        self.scores_whole = True
+
+    def expect_sources(self, prompts: Sequence[Prompt]) -> None:
+        """Let a source that is a plain text end as these prompts do, so that their last tokens match."""
+        spaced = (prompt for prompt in prompts if prompt.text.endswith(" ") and prompt.answer_kind != "none")
+        self.trims_sources = any(self.seam(prompt).n_moved for prompt in spaced)
 
     def encode_all(self, prompts: Sequence[Prompt]) -> tuple[list[Encoded], list[str]]:
         """The prompts that are kept, and the ids of those left out as too long. Warns of both kinds of loss."""
@@ -108,7 +188,20 @@ class Encoder:
 
     def encode(self, prompt: Prompt, whole: bool = False) -> Encoded:
         """One prompt's tokens; with `whole`, however many they are."""
-        return self._fitted(prompt, *self.tokens_of(prompt), whole)
+        rendered = self._render(prompt)
+        if self.trims_sources and prompt.answer_kind == "none":
+            rendered = replace(rendered, text=rendered.text.rstrip(" "))
+        return self._fitted(prompt, *self.tokens_of(prompt, rendered), whole)
+
+    def with_whole_options(self, encoded: Encoded) -> Encoded:
+        """Tokens that were made to be read at one position, with a pass for each whole option."""
+        prompt = encoded.prompt
+        seam = self.options.seam(prompt, self._loose_seam(prompt))
+        answers = answer_tokens(self.speller, prompt, prompt.text[: len(prompt.text) - seam.n_moved], seam)
+        if self.limit and len(encoded.ids) + room_needed(self.net, answers) > self.limit:
+            raise TrajectoryError(f"{self.limit} tokens leave no room for the options of {prompt.name}. Shorten it.")
+        n_closing = int(self.net.single_step and encoded.ids[-1] == self.tokenizer.eos_token_id)
+        return self._with_answers(encoded, answers, n_closing)
 
     def encode_rendered(self, prompt: Prompt, rendered: Rendered, fixed: FixedIds | None = None) -> Encoded:
         """The tokens of a prompt that is in its template already, and of which a part may have its ids already."""
@@ -151,30 +244,23 @@ class Encoder:
         self, prompt: Prompt, rendered: Rendered | None = None, fixed: FixedIds | None = None
     ) -> tuple[list[Token], list[AnswerTokens]]:
         """The tokens of the prompt's text, and those of any answers that are scored whole."""
+        rendered = rendered or self._render(prompt)
+        if prompt.answer_kind == "none":
+            return self._context(prompt, rendered, fixed), []
+        seam = self.seam(prompt)
+        rendered = replace(rendered, text=rendered.text[: len(rendered.text) - seam.n_moved])
+        answers = []
+        if is_scored_whole(prompt) or self.scores_whole:
+            if obstacle := self._obstacle(prompt):
+                raise TrajectoryError(f"{prompt.name} has {prompt.answer_kind} answers, which {obstacle}.")
+            context = self._before_the_mask(prompt).rstrip(" ") if self.net.kind == "encoder" else rendered.text
+            answers = answer_tokens(self.speller, prompt, context, seam)
+        return self._context(prompt, rendered, fixed), answers
+
+    def _render(self, prompt: Prompt) -> Rendered:
         if prompt.is_chat and not self.chat:
             raise TrajectoryError(f"{prompt.name} is a conversation, so it needs the chat template. Pass chat=True.")
-        rendered = rendered or (self.chat.render(prompt) if self.chat else Rendered.as_it_is(prompt.text))
-        if not is_scored_whole(prompt):
-            return self._context(prompt, rendered, fixed), []
-        self._require_scorable(prompt)
-        opens_turn = self.chat is not None and prompt._cue_start() == len(prompt.text)
-        context = rendered.text if opens_turn or self.net.kind == "encoder" else rendered.text.rstrip()
-        gap = rendered.text[len(context) :]
-        answers = answer_tokens(self.net, self.tokenizer, prompt, context, gap, "" if opens_turn else " ")
-        return self._context(prompt, replace(rendered, text=context), fixed), answers
-
-    def _require_scorable(self, prompt: Prompt) -> None:
-        net = self.net
-        what = f"{prompt.name} has {prompt.answer_kind} answers"
-        if net.prefix == "encoder_":
-            raise TrajectoryError(f'{what}, which only the decoder writes. Leave out stack="encoder".')
-        if net.kind == "encoder":
-            if prompt.text.count(self.tokenizer.mask_token) != 1:
-                raise TrajectoryError(
-                    f"{what}, which {net.name} writes at a mask. Put one {self.tokenizer.mask_token} in it."
-                )
-        elif self.settings.position is not None or self.settings.eos:
-            raise TrajectoryError(f"{what}, which follow its last token. Leave out position= and eos=.")
+        return self.chat.render(prompt) if self.chat else Rendered.as_it_is(prompt.text)
 
     def _context(self, prompt: Prompt, rendered: Rendered, fixed: FixedIds | None) -> list[Token]:
         settings = self.settings
@@ -216,10 +302,13 @@ class Encoder:
         if not answers:
             return encoded
         n_closing = int(len(ids) > 0 and tokens[-1] == (self.tokenizer.eos_token_id, None))
-        passes = tuple(continuation(self.net, ids, encoded.position, n_closing, answer) for answer in answers)
-        if not len(ids):  # the blank opens the text, so the first token that is fed stands for the context
+        return self._with_answers(encoded, answers, n_closing)
+
+    def _with_answers(self, encoded: Encoded, answers: list[AnswerTokens], n_closing: int) -> Encoded:
+        passes = tuple(continuation(self.net, encoded.ids, encoded.position, n_closing, answer) for answer in answers)
+        if not len(encoded.ids):  # the blank opens the text, so the first token that is fed stands for the context
             encoded = replace(encoded, ids=passes[0].ids[:1], position=0)
-        return replace(encoded, continuations=passes)
+        return replace(encoded, continuations=passes, is_plain=all(answer.is_plain for answer in answers))
 
     def placed(self, prompt: Prompt, ids: Array, spans: dict[str, range], n_cut: int = 0) -> Encoded:
         """Find the decision position."""

@@ -30,8 +30,7 @@ def usual_join(text: str, answer: str) -> str:
     if text[-1:].isspace() or answer[0].isspace() or UNSPACED.match(text[-1:]):
         return ""
     # Such a script also runs on after a numeral, a quotation mark or a borrowed word.
-    last_word = text.rsplit(maxsplit=1)[-1] if text else ""
-    runs_on = UNSPACED.match(answer) and (not text or UNSPACED.search(last_word))
+    runs_on = UNSPACED.match(answer) and (not text or UNSPACED.search(text.rsplit(maxsplit=1)[-1]))
     return "" if runs_on else " "
 
 

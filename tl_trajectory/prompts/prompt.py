@@ -43,7 +43,7 @@ class Prompt:
         meta: Fields such as subject or language. Each becomes a variable of the run.
         choices: One text for each of `options`, which is scored in place of that label. See `cloze`.
         ending: Scored in place of the choices, after the text and each choice in turn.
-        first_token: Whether the choices are scored as word options are. See `compact`.
+        first_token: Whether a choice is scored by its first token alone. See also `compact`.
         history: The (role, content) turns before `text`. See `chat`.
         is_chat: Whether `text` is a turn of a conversation, and so needs the model's chat template.
         tools: The functions that a conversation offers, each as a JSON schema. The chat template writes them.
@@ -78,6 +78,8 @@ class Prompt:
     template: Template | None = field(default=None, repr=False, compare=False, kw_only=True)
     # Set by `read_prompts`: the name of the file or dataset.
     data: str = field(default="", repr=False, compare=False, kw_only=True)
+    # Set by `compact`: the choices are word options, which are scored whole if one has several tokens.
+    is_compact: bool = field(default=False, repr=False, compare=False, kw_only=True)
     _content: str | None = field(default=None, repr=False, compare=False, init=False)
 
     def __post_init__(self) -> None:
@@ -344,7 +346,7 @@ class Prompt:
         labels = letters(len(self.options))
         label = self.answer and labels[self.options.index(self.answer)]
         options = SetNames.of(labels, self.word_sets) if self.word_sets else labels
-        prompt = replace(self, options=options, answer=label, choices=self.options, first_token=True)
+        prompt = replace(self, options=options, answer=label, choices=self.options, first_token=True, is_compact=True)
         return prompt._with_content(self._content_hash())
 
     def with_examples(self, examples: Sequence["Prompt"], *, as_turns: bool = False) -> "Prompt":

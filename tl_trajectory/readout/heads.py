@@ -101,7 +101,8 @@ class HeadSplit(Measure):
         owner = np.full((len(pattern), pattern.shape[-1]), self.spans.index(OUTSIDE))
         for row, encoded in zip(owner, decisions.encoded, strict=True):
             for name, tokens in encoded.spans.items():
-                row[tokens] = self.spans.index(name)
+                if tokens:
+                    row[tokens] = self.spans.index(name)
         membership = torch.as_tensor(np.eye(len(self.spans), dtype=np.float32)[owner], device=pattern.device)
         weights = einsum(pattern, membership, "b h k, b k s -> b h s k")
         value = value.repeat_interleave(pattern.shape[1] // value.shape[2], 2)

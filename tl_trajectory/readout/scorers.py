@@ -1,7 +1,7 @@
 """Scorers turn prompts into jobs, and streams into the scores of options. Every experiment uses one."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -12,7 +12,7 @@ from torch import Tensor
 from ..engine.jobs import Effects, Job
 from ..errors import TrajectoryError
 from ..models.lens import Lens, Streams
-from ..models.option_tokens import option_words
+from ..models.option_tokens import Group
 from ..models.tokens import Encoded
 from ..prompts.prompt import Prompt
 from ..results.schema import Array, labels_of
@@ -55,14 +55,12 @@ class Scorer(ABC):
 
     Attributes:
         width: The most options of any prompt, and at least 2.
-        groups: The tokens of each option, where options are tokens.
     """
 
     answers: Answers
 
-    def __init__(self, lens: Lens, prompts: Sequence[Prompt], groups: Mapping[str, list[int]]) -> None:
+    def __init__(self, lens: Lens, prompts: Sequence[Prompt]) -> None:
         self.lens = lens
-        self.groups = groups
         self.has_options = any(labels_of(prompt) for prompt in prompts)
         self.width = max(2, *(len(prompt.options) for prompt in prompts))
 
@@ -87,9 +85,17 @@ class Scorer(ABC):
 
 
 class TokenScorer(Scorer):
-    """An option's score is the largest logit of its group of tokens, at the decision position."""
+    """At the decision position, a word scores the largest logit of its tokens, and a set their log-sum-exp.
+
+    Attributes:
+        groups: Gives the tokens of each option of a prompt.
+    """
 
     answers = "token"
+
+    def __init__(self, lens: Lens, prompts: Sequence[Prompt], groups: Callable[[Prompt], tuple[Group, ...]]) -> None:
+        super().__init__(lens, prompts)
+        self.groups = groups
 
     def score(
         self, parts: Sequence[Part], places: Sequence[Array], streams: Streams, first: int = 0, details: bool = False
@@ -108,24 +114,29 @@ class OptionTable:
 
     Attributes:
         tokens: Each option's group, filled up with its first token, over (prompt, option, group).
+        is_filling: Whether a place among those only fills up.
+        is_set: Whether a prompt's options are sets; None if none are.
         is_present: Whether a prompt has such an option.
     """
 
     def __init__(self, scorer: TokenScorer, prompts: Sequence[Prompt]) -> None:
         self.unembedding = scorer.lens.unembedding
-        numbers: dict[tuple[str, ...], int] = {}
-        which = [numbers.setdefault(option_words(prompt), len(numbers)) for prompt in prompts]
-        size = max((len(scorer.groups[word]) for words in numbers for word in words), default=1)
+        numbers: dict[tuple[Group, ...], int] = {}
+        which = [numbers.setdefault(scorer.groups(prompt), len(numbers)) for prompt in prompts]
+        size = max((len(group) for groups in numbers for group in groups), default=1)
         tokens = np.zeros((len(numbers), scorer.width, size), int)
-        for row, words in zip(tokens, numbers, strict=True):
-            for place, word in enumerate(words):
-                group = scorer.groups[word]
-                row[place] = group + group[:1] * (size - len(group))
-        is_present = np.arange(scorer.width) < np.array([[len(words)] for words in numbers])
+        counts = np.zeros((len(numbers), scorer.width), int)
+        for row, groups in enumerate(numbers):
+            for place, group in enumerate(groups):
+                tokens[row, place] = group + group[:1] * (size - len(group))
+                counts[row, place] = len(group)
         distinct, index = np.unique(tokens, return_inverse=True)
         device = self.unembedding.weight.device
         self.tokens = torch.as_tensor(tokens[which], device=device)
-        self.is_present = torch.as_tensor(is_present[which], device=device)
+        self.is_present = torch.as_tensor(counts[which] > 0, device=device)
+        self.is_filling = torch.as_tensor(np.arange(size) >= counts[which, :, None].clip(1), device=device)
+        is_set = [bool(prompt.word_sets) for prompt in prompts]
+        self.is_set = torch.as_tensor(is_set, device=device)[:, None, None] if any(is_set) else None
         self.index = torch.as_tensor(index.reshape(tokens.shape)[which], device=device)
         distinct_tokens = torch.as_tensor(distinct, device=device)
         self.rows = self.unembedding.rows(distinct_tokens)
@@ -137,10 +148,17 @@ class OptionTable:
         index = self.index.flatten(1)[:, None].expand(-1, features.shape[1], -1)
         return logits.gather(-1, index).unflatten(-1, self.index.shape[1:])
 
+    def _of_members(self, logits: Tensor) -> Tensor:
+        """The logits as the model gives them, with each token of a group counted once."""
+        return self.unembedding.capped(logits).masked_fill(self.is_filling[:, None], -torch.inf)
+
     def scores(self, features: Float[Tensor, "prompt layer features"]) -> Float[Tensor, "prompt layer option"]:
-        """Each option's largest logit, rounded to float32; NaN where a prompt has no such option."""
-        scores = self.unembedding.capped(self._logits(features).amax(-1)).float()
-        return scores.masked_fill(~self.is_present[:, None], torch.nan)
+        """Each option's score, rounded to float32; NaN where a prompt has no such option."""
+        logits = self._logits(features)
+        scores = self.unembedding.capped(logits.amax(-1))
+        if self.is_set is not None:
+            scores = torch.where(self.is_set, self._of_members(logits).logsumexp(-1), scores)
+        return scores.float().masked_fill(~self.is_present[:, None], torch.nan)
 
     def lead(self, scores: Float[Tensor, "prompt layer option"], target: Array) -> Float[Tensor, "prompt layer"]:
         """The target's margin over the strongest other option."""
@@ -150,16 +168,20 @@ class OptionTable:
         return scores.masked_fill(~is_target[:, None], -torch.inf).amax(-1) - strongest
 
     def direction(self, features: Tensor, target: Array, competitor: Array) -> Float[Tensor, "prompt layer features"]:
-        """The margin's direction: the difference of the rows of the two options' leading tokens."""
-        leading = self._logits(features).argmax(-1)
-        prompt = torch.arange(len(features), device=features.device)[:, None]
-        layer = torch.arange(features.shape[1], device=features.device)
+        """The margin's direction: the difference of the rows of the two options' leading tokens.
 
-        def row(options: Array) -> Tensor:
-            option = torch.as_tensor(options.copy(), device=features.device)
-            return self.rows[self.index[prompt, option, leading[prompt, layer, option]]]
-
-        return row(target[:, None]) - row(competitor)
+        A set has the mean of its tokens' rows, weighted by their probabilities, which is its score's gradient.
+        """
+        logits = self._logits(features)
+        weights = torch.zeros_like(logits).scatter_(-1, logits.argmax(-1, keepdim=True), 1.0)
+        if self.is_set is not None:
+            weights = torch.where(self.is_set[..., None], self._of_members(logits).softmax(-1), weights)
+        places = np.arange(logits.shape[2])
+        signs = (places == target[:, None, None]).astype(int) - (places == competitor[..., None])
+        signed = weights * torch.as_tensor(signs, device=weights.device)[..., None]
+        index = self.index.flatten(1)[:, None].expand(-1, logits.shape[1], -1)
+        by_token = weights.new_zeros(*logits.shape[:2], len(self.rows)).scatter_add_(-1, index, signed.flatten(2))
+        return by_token @ self.rows
 
     def mass(self, logits: Float[Tensor, "prompt vocabulary"]) -> Float[Tensor, " prompt"]:
         """The probability of all of a prompt's option tokens; NaN without options."""

@@ -13,10 +13,12 @@ from .schema import FORMAT_VERSION
 # These may differ between the parts of one result, since they do not define its numbers.
 INCIDENTAL = frozenset(
     """versions layout layout_reason device noise model revision format_version doubts data has_chat_template
-    chat_cue setup""".split()
+    chat_cue setup rejoined""".split()
 )
 # Not every release recorded these, so they count only where both results have them.
 LATER = frozenset({"sizes", "weights_checksum", "chat_date", "mixers", "given_option_tokens", "seed"})
+# Names the prompts whose answers are joined otherwise than up to release 0.2. Results of those releases lack it.
+REJOINED = "rejoined"
 IN_WORDS = {
     "tokens": "the tokens that are fed (by other texts, another tokenizer or chat template, or another release's rule "
     "for where the cue and the answers go)"
@@ -50,3 +52,11 @@ def differences(first: Mapping[str, Any], second: Mapping[str, Any], names: Iter
         for name in names
         if first.get(name) != second.get(name)
     ]
+
+
+def other_joins(first: Mapping[str, Any], second: Mapping[str, Any]) -> str:
+    """In words, if one result is of an earlier release that joined some of the other's answers otherwise; else ""."""
+    recorded = [attrs[REJOINED] for attrs in (first, second) if REJOINED in attrs]
+    if len(recorded) != 1 or not recorded[0]:
+        return ""
+    return f"the join of the answers to their text, which has changed since release 0.2 for prompt {recorded[0]}"

@@ -10,7 +10,7 @@ from ..errors import listing
 from . import netcdf
 from .folder import ROW, Shard, variables_of
 from .kind import Kind
-from .provenance import differences
+from .provenance import differences, other_joins
 from .schema import SETUP, Array, Variables, with_variables
 
 MEASURED = ("window_rotation", "window_update_size")  # from a run, so that another processor rounds them otherwise
@@ -49,7 +49,8 @@ def mismatches(stored: xr.Dataset, wanted: xr.Dataset) -> list[str]:
             rows = zip(ids, stored[name].values, values.values, strict=True)
             if changed := [id for id, old, new in rows if netcdf.to_json(old) != netcdf.to_json(new)]:
                 lines.append(f"{name} of prompt {listing(changed)}")
-    return lines
+    cause = other_joins(stored.attrs, wanted.attrs)
+    return [cause, *lines] if cause and lines else lines
 
 
 @dataclass(frozen=True)

@@ -172,5 +172,6 @@ def _asking_the_same(source: Prompt, prompt: Prompt) -> Prompt:
     """The source's text with the prompt's options and answer."""
     if not source.text and prompt.answer_kind != "whole":
         raise TrajectoryError(f"The source of {prompt.name} has no text.")
-    answers = {name: getattr(prompt, name) for name in ("options", "answer", "choices", "ending", "first_token")}
+    asked = ("options", "answer", "choices", "ending", "first_token", "join")
+    answers = {name: getattr(prompt, name) for name in asked}
     return replace(source, **answers)
