@@ -32,8 +32,50 @@ def test_the_permutation_test_rejects_one_time_in_twenty(population):
 def test_two_runs_detect_a_shift(population):
     german, japanese = (population.sel(prompt=population.language == name) for name in ("German", "Japanese"))
     assert tlt.similarity(german, japanese).p_value[0] < 0.001
-    with pytest.warns(tlt.TrajectoryWarning, match="independent samples"):
-        tlt.similarity(german, german, permutations=20)
+
+
+def test_runs_that_share_prompts_are_refused_with_advice_that_works(population):
+    run = population.isel(prompt=slice(60))
+    other = population.isel(prompt=slice(50, 100))
+    other = other.assign_coords(prompt=[f"renamed {id}" for id in other.prompt.values])
+    with pytest.raises(tlt.TrajectoryError, match="share 10 prompt.*use compare") as refusal:
+        tlt.similarity(run, other, permutations=20)
+    rest = eval(str(refusal.value).split("select ")[1].removesuffix("."), {"run": run, "other": other})
+    assert list(tlt.similarity(run, rest, permutations=20).n_prompts) == [60, 40]
+
+
+def by_item_alone(population):
+    """The translations of a text have one random state, and one random label that only a leak can tell."""
+    rng = np.random.default_rng(0)
+    item = np.unique(population["item"].values, return_inverse=True)[1]
+    state = rng.normal(size=(item.max() + 1, *population.state.shape[1:]))[item]
+    label = rng.permutation(item.max() + 1)[item] % 2
+    return population.assign(state=population.state.copy(data=state), label=("prompt", label))
+
+
+def update_auc(run, label="label", **options):
+    return float(tlt.probe(run, label, k=[3], seeds=[0], **options).auc.sel(features="update", k=3))
+
+
+def test_translations_stay_in_one_fold(population):
+    run = by_item_alone(population)
+    assert update_auc(run) == update_auc(run, groups="item") < 0.75
+    assert update_auc(run, groups="prompt") > 0.95
+    assert tlt.probe(run, "label", k=[1], seeds=[0]).attrs["groups"] == "item"
+
+
+def test_duplicates_stay_together_whatever_their_item_or_group(population):
+    run = by_item_alone(population)
+    is_german = run.language == "German"
+    twins = run.assign(prompt_hash=run["item"].astype(str), item=run["item"].astype(object).where(is_german, None))
+    assert update_auc(twins) < 0.75 and update_auc(twins, groups="prompt") < 0.75
+
+
+def test_an_item_that_means_something_else(population):
+    run = population.assign(item=population.language)
+    assert update_auc(run, "item") > 0.8
+    with pytest.raises(tlt.TrajectoryError, match="one 'item', stay in one fold.*groups="):
+        update_auc(run, "topic")
 
 
 def test_controls_of_coherence(population):

@@ -22,6 +22,11 @@ def parents_of(result: Result) -> Array | None:
     return codes
 
 
+def identity_field(*runs: xr.Dataset) -> str:
+    """The variable in which two rows of these runs agree if they are no independent evidence."""
+    return "parent" if all("rows" in run.attrs for run in runs) else "prompt_hash"
+
+
 def row_name(run: Result) -> str:
     """What a reader calls a run's rows."""
     return {"tokens": "positions", "steps": "cuts"}.get(run.attrs.get("rows", ""), "prompts")

@@ -6,12 +6,13 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from ..errors import TrajectoryError, check_count, listing, warn
+from ..errors import TrajectoryError, check_count, listing
 from ..results.kind import Kind
 from ..results.provenance import provenance
 from ..results.schema import Array, Layers, as_integers, objects
+from ..results.setups import require_one_setup
 from .design import Design, require_room
-from .folds import Label, Split, folds_of, held_out_labels, independent_sets
+from .folds import Label, Split, field_of_folds, folds_of, held_out_labels, independent_sets
 from .geometry import baseline_names
 from .groups import Groups
 from .held_out import HeldOutScores
@@ -43,7 +44,7 @@ class Updates(Sequence[Array]):
 
 
 def _classes(run: xr.Dataset, label: Label) -> Groups:
-    classes = Groups.of(run, label)
+    classes = Groups.to_pool(run, label)
     if len(classes.names) < 2:
         raise TrajectoryError(f"A probe needs two classes or more, but every prompt is {classes.names[0]!r}.")
     return classes
@@ -86,7 +87,8 @@ def probe(
         k: The numbers of updates to try; by default powers of two, and all.
         test: Held-out prompts; without them, cross-validation. With them, seeds move only ``shuffled``.
         folds: For cross-validation.
-        groups: A field whose prompts must stay in one fold, such as the translations of one text.
+        groups: A field whose prompts must stay in one fold, such as the translations of one text. By default it is
+            ``item``, if the run has that field. Duplicates, and rows of one parent, always stay together.
         seeds: Each gives other folds and another shuffle.
         center: See `aggregate`.
         strength: scikit-learn's `C`; larger is less regularised.
@@ -111,11 +113,12 @@ def probe(
     require_room(n_trained, depths[-1], runs[0].sizes["axis"] + 1)
     features = _features(runs, center, depths[-1])
     names = [*features, "shuffled", "state"]
-    units = independent_sets(runs[-1], groups).index
+    field = field_of_folds(runs[-1], classes) if groups is None else groups
+    units = independent_sets(runs[-1], field)
     scores = HeldOutScores(labels, scored, len(seeds), len(names), len(depths))
     for number, seed in enumerate(seeds):
         if test is None:
-            splits = list(folds_of(runs[0], classes, groups, folds, seed))
+            splits = list(folds_of(runs[0], classes, field, folds, seed))
         else:
             splits = [tuple(np.split(np.arange(len(labels)), [len(classes.index)]))]
         rng = np.random.default_rng(seed)
@@ -127,6 +130,8 @@ def probe(
                 for name, predicted in _predictions(inputs, split, labels, shuffled, strength):
                     scores.add((number, names.index(name), column), split[1], predicted, 1 / len(splits))
     settings = {"label": next(iter(classes.fields)), "classes": listing(classes.names, 100), "seeds": str(seeds)}
+    if field is not None:
+        settings["groups"] = field if isinstance(field, str) else str(field.name or "label")
     if positive is not None:
         settings["positive"] = str(positive)
     attrs = provenance("probe_sweep", runs[0], center=int(center), strength=strength, folds=len(splits), **settings)
@@ -183,8 +188,7 @@ def fit_probe(run: xr.Dataset, label: Label, k: int, *, center: bool = True, str
     (run,) = with_states([run], center)
     classes = _classes(run, label)
     (depth,) = _depths([k], run.sizes["layer"] - 1)
-    if run.attrs["edits"] != "[]" or run.attrs["user_hooks"]:
-        warn("This run was edited. Pass the same edits to apply_probe.")
+    require_one_setup(run)
     require_room(len(classes.index), depth, run.sizes["axis"] + 1)
     design = Design(Updates([run], center, depth), depth, np.arange(len(classes.index)))
     (linear,) = design.fit([classes.index], strength)

@@ -15,7 +15,7 @@ from .geometry import baseline_names
 from .groups import By, Groups
 from .halves import Splits, contrasts, cosines, holm
 from .limits import memory_limit, require_memory
-from .parents import parents_of, require_independent
+from .parents import identity_field, parents_of, require_independent
 from .separation import Reader, accuracy_interval, gap_interval, separation
 from .states import Sums, from_layer_zero, squares, updates, with_states
 from .statistics import ratio, with_bounds
@@ -47,7 +47,7 @@ def similarity(
 
     Args:
         run: A run with states. KL is included if ``"vocabulary"`` was kept.
-        other: A second run of the same model. The two are then the groups, to detect a shift in the data.
+        other: A run of other prompts on the same model. The two are then the groups, to detect a shift in the data.
         by: The groups within one run; see `aggregate`.
         center: See `aggregate`.
         samples: Into how many equal, disjoint samples the test splits each group; at least 8.
@@ -105,8 +105,7 @@ def _groups(runs: list[xr.Dataset], by: By, samples: int) -> Groups:
     if by is None:
         for run in runs:
             Groups.to_pool(run, None)
-        if shared := set(runs[0]["prompt_hash"].values).intersection(runs[1]["prompt_hash"].values):
-            warn(f"The runs share {len(shared)} prompt(s), but this tests independent samples. Use compare for pairs.")
+        _require_disjoint(*runs)
         groups = Groups(np.repeat([0, 1], [run.sizes["prompt"] for run in runs]), objects(["first", "second"]), {})
     else:
         groups = Groups.to_pool(runs[0], by)
@@ -115,6 +114,17 @@ def _groups(runs: list[xr.Dataset], by: By, samples: int) -> Groups:
     if len(small := groups.names[groups.sizes < samples]):
         raise TrajectoryError(f"Each group needs at least {samples} prompts, but these have fewer: {listing(small)}.")
     return groups
+
+
+def _require_disjoint(run: xr.Dataset, other: xr.Dataset) -> None:
+    field = identity_field(run, other)
+    is_shared = other[field].isin(run[field]).values
+    if is_shared.any():
+        raise TrajectoryError(
+            f"The runs share {is_shared.sum()} prompt(s), but similarity tests independent samples: "
+            f"{listing(other['prompt'].values[is_shared], 3)}. For the same prompts under two conditions, use compare. "
+            f"Otherwise trace one run without them, or select other.sel(prompt=~other.{field}.isin(run.{field}))."
+        )
 
 
 class _Measured(NamedTuple):
