@@ -138,7 +138,7 @@ def test_a_saved_probe_scores_as_fitted_and_stops_early(load, prompts, family, c
     )
     logits = np.einsum("pla,cla->pc", updates[:, :2], fitted.weight) + fitted.intercept.values
     close(scored.probability, torch.tensor(logits).softmax(-1))
-    with pytest.raises(tlt.TrajectoryError, match="other settings|stack"):
+    with pytest.raises(tlt.TrajectoryError, match="another model|stack"):
         tlt.apply_probe(load("llama"), fitted, prompts)
 
 

@@ -17,6 +17,7 @@ from .decomposition import decompose, has_terms, least_biased_terms
 from .doubts import ENOUGH, task_warnings
 from .drift import drift_regression
 from .groups import By, Groups
+from .lenses import inherited_doubts
 from .letters import label_tie, regime_by_label, tie_warning
 from .parents import parents_of
 from .regimes import FLOOR, counts_by_setting, regime_sensitivity, regime_shares, stability
@@ -105,7 +106,7 @@ def _run_table(runs: dict[Any, xr.Dataset], level: str, by: By, tail: int | None
         groups = Groups.to_pool(run, by)
         for group, members in zip(groups.names, groups.members(), strict=True):
             rows[model, group] = _row(small.isel(prompt=members), tail, floor)
-        notes += [f"{model}: {note}" for note in task_warnings(run)]
+        notes += [f"{model}: {note}" for note in (*task_warnings(run), *inherited_doubts(run.attrs))]
         counts = regime_by_label(small, tail, floor)
         if counts is not None:
             by_label[model] = counts.to_dict("index")
@@ -126,7 +127,7 @@ def _table(result: Result, by: By) -> pd.DataFrame:
     if by is None:
         current = restated(result)
         table = table_over(current, *(dim for dim in kind.rows if dim in current.coords or dim in current.dims))
-        doubts = json.loads(current.attrs.get("doubts", "[]"))
+        doubts = json.loads(current.attrs.get("doubts", "[]")) + inherited_doubts(current.attrs)
         table.attrs |= {"warnings": doubts, "caveats": [note for note in (*doubts, kind.caveat(result)) if note]}
         return table.sort_values(kind.ranked_by, kind="stable") if kind.ranked_by else table
     if "prompt" not in result.coords or "group" in kind.rows:

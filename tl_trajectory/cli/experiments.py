@@ -176,10 +176,10 @@ def trace_steps(reasoning_column: str | None, by: tuple[str, ...], **flag_values
 @flags.formats
 def fit_lens(model: str, out: Path, overwrite: bool, **flag_values: Any) -> None:
     """Fit a tuned lens, and compare it with the plain one on held-out text."""
-    from ..models.tuned import refuse_a_lens_in
+    from ..models.tuned import refuse_occupied
 
+    refuse_occupied(out, overwrite)
     guard_folder(out, overwrite)
-    refuse_a_lens_in(out, overwrite)
     seed = flag_values["seed"]
     texts = flags.prompts_of(flag_values)
     load = flags.take(flag_values, flags.LOADING)

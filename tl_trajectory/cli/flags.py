@@ -148,6 +148,7 @@ running = together(
     loading,
     stack,
     option("--lens", help="norm (the default), raw, or the folder of a tuned lens."),
+    option("--transfer", is_flag=True, help="Use a lens or a probe that was fitted on other weights or settings."),
     option("--position", help="A token index, or a span whose last token is read."),
     tokenizing,
     option("--layout", type=_choice("auto", "plain"), help="plain turns every shortcut off."),

@@ -113,10 +113,12 @@ def save_and_publish(result: "xr.Dataset", out: Path | None, overwrite: bool) ->
     """Store an analysis as ``result.nc``, and publish it."""
     from ..results.folder import RunFolder
     from ..results.outputs import remove_outputs
+    from ..results.sharing import refuse_sharing
 
     if out:
         if RunFolder(out).is_started():
             raise click.ClickException(f"{out} holds a run. Give the analysis a folder of its own.")
+        refuse_sharing(out, "an analysis", overwrite)
         guard_folder(out, overwrite)
         tlt.save(result, out / "result.nc", overwrite=overwrite)
         remove_outputs(out)

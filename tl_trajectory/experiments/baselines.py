@@ -23,6 +23,7 @@ def traced_first(
     prompts: Sequence[Prompt],
     edits: Sequence[Edit],
     options: Mapping[str, Any],
+    kind: str,
     decides: str,
     keep: Keep = (),
 ) -> tuple[ModelOrName, Settings, xr.Dataset]:
@@ -31,10 +32,20 @@ def traced_first(
     if settings.shard:
         raise TrajectoryError(f"All shards must use the same {decides}. Trace the prompts first, and pass run=.")
     if settings.out is not None:
-        refuse_foreign(RunFolder(settings.out))
+        _refuse_other_work(RunFolder(settings.out), kind, settings.overwrite)
     if not settings.workers:
         model = loaded(model, settings)
         options = {**options, "load": None}
     own_options: dict[str, Any] = {**options, "out": settings.out and Path(settings.out) / "baseline"}
     run = trace(model, prompts, edits=edits, keep=keep, **own_options)
     return model, Settings.of(options, prompts), run
+
+
+def _refuse_other_work(folder: RunFolder, kind: str, overwrite: bool) -> None:
+    """The baseline is written before the experiment can compare itself with what the folder holds."""
+    refuse_foreign(folder, overwrite)
+    if folder.is_started() and folder.manifest().kind != kind and not overwrite:
+        raise TrajectoryError(
+            f"{folder.path} holds other work, of the kind {folder.manifest().kind!r}. "
+            "Use another folder, or pass overwrite=True to start again."
+        )

@@ -35,6 +35,7 @@ class CacheOptions(TokenizerOptions, total=False):
     """The keywords that `from_cache` takes besides those that it names."""
 
     option_tokens: GivenTokens
+    transfer: bool
 
 
 @taking_turns

@@ -10,6 +10,7 @@ import numpy as np
 import xarray as xr
 
 from ..errors import listing
+from ..models.belonging import identity_of
 from ..models.option_tokens import option_words
 from ..models.origins import origin_of
 from ..models.tokens import Encoded
@@ -53,16 +54,18 @@ def frame_of(
 
 def _model_attrs(session: Session) -> dict[str, Any]:
     net = session.net
+    lens = session.scorer.lens
     attrs = {
-        "model": net.name,
+        **identity_of(net),
         "revision": origin_of(net.model).revision or "",
-        "weights": net.fingerprint,
-        "dtype": str(net.dtype).removeprefix("torch."),
         "weight_processing": net.weight_processing,
-        "stack": net.stack,
         "n_layers": net.n_layers,
-        "lens": session.scorer.lens.name,
+        "lens": lens.name,
     }
+    if lens.doubts:
+        attrs["lens_doubts"] = json.dumps(lens.doubts)
+    if lens.transfer:
+        attrs["transfer"] = lens.transfer
     if set(session.scene.wiring.mixers) - {"attention"}:
         attrs["mixers"] = json.dumps(session.scene.wiring.mixers)
     if session.settings.out or session.settings.workers:

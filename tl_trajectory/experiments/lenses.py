@@ -17,6 +17,7 @@ from ..analysis.lenses import fit_statistics
 from ..engine.jobs import Job
 from ..engine.reading import Captured, Read, Reading
 from ..errors import TrajectoryError, check_choice, check_count, listing
+from ..models.belonging import identity_of
 from ..models.lens import Lens, require_published_weights
 from ..models.loading import ModelOrName
 from ..models.network import Network, turn_on
@@ -75,7 +76,7 @@ def fit_lens(
     check_choice("positions", positions, ("all", "decision"))
     check_count("steps", steps, 0)
     check_count("row_tokens", row_tokens, 2)
-    if unused := options.keys() & {"lens", "out", "overwrite", "workers", "shard", "option_tokens"}:
+    if unused := options.keys() & {"lens", "out", "overwrite", "workers", "shard", "option_tokens", "transfer"}:
         raise TrajectoryError(f"fit_lens takes no {listing(sorted(unused))}. To store the lens, use its .save(folder).")
     prompts_by_use = [as_prompts(texts), [] if test is None else as_prompts(test)]
     settings = Settings.of(options, prompts_by_use[0])
@@ -212,11 +213,11 @@ def _fit(session: Session, lens: Lens, tested: list[Job], n_trained: int) -> xr.
     if n_trained < ENOUGH * width:
         doubts.append(
             f"The lens was fitted on {n_trained:,} tokens, which is too few for a stream of {width:,} dimensions. "
-            f"Give at least {ENOUGH * width:,}, and better {20 * width:,}."
+            f"Fit it on at least {ENOUGH * width:,}, and better {20 * width:,}."
         )
     if kl.mean() > plain_kl.mean():
-        doubts.append("On held-out text the fitted lens is worse than the plain one. Give more texts, or steps=.")
+        doubts.append("On held-out text the fitted lens is worse than the plain one. Fit it on more, or with steps=.")
     net = session.net
-    settings = {"model": net.name, "weights": net.fingerprint, "stack": net.stack, "lens": lens.name}
+    settings = {**identity_of(net), "lens": lens.name}
     attrs = provenance("lens_fit", None, n_tokens=n_trained, n_tested=len(kl), doubts=json.dumps(doubts), **settings)
     return xr.Dataset(fit_statistics(kl, plain_kl, texts), {"layer": np.arange(net.n_layers)}, attrs)

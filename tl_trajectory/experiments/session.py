@@ -122,7 +122,7 @@ def open_session(
     net = model if isinstance(model, Network) else Network(model, settings.stack)
     wiring = checked(net)
     wiring.require("readout", net)
-    lens = Lens.of(net, settings.lens)
+    lens = Lens.of(net, settings.lens, settings.transfer)
     encoder = Encoder(net, settings.tokenizer or plain_tokenizer(net.model), settings)
     scene = Scene(net, wiring, encoder, [str(prompt.id) for prompt in prompts])
     answers_of(prompts)  # refuses a mixture before any prompt is tokenised

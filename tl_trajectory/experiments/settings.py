@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from transformers import PreTrainedTokenizerBase
 
-from ..errors import TrajectoryError, check_choice, check_count, listing
+from ..errors import TrajectoryError, check_choice, check_count, check_flags, listing
 from ..models.lens import LensChoice, check_lens
 from ..models.network import Stack
 from ..models.option_tokens import GivenTokens
@@ -32,6 +32,7 @@ class ModelOptions(TextOptions, total=False):
     stack: Stack | None
     tokenizer: PreTrainedTokenizerBase | None
     option_tokens: GivenTokens
+    transfer: bool
     load: Mapping[str, Any] | None
     layout: Literal["auto", "plain"]
     batch_size: int | None
@@ -55,6 +56,7 @@ class Settings(Tokenization, WorkOptions):
     """Those keywords, checked."""
 
     lens: LensChoice = "norm"
+    transfer: bool = False
     stack: Stack | None = None
     tokenizer: PreTrainedTokenizerBase | None = None
     load: Mapping[str, Any] | None = None
@@ -65,6 +67,7 @@ class Settings(Tokenization, WorkOptions):
         super().__post_init__()
         check_choice("layout", self.layout, ("auto", "plain"))
         check_lens(self.lens)
+        check_flags(transfer=self.transfer)
         check_count("batch_size", self.batch_size)
         self.check_work()
 

@@ -84,7 +84,7 @@ def skip_sweep(
         check_choice("windows", windows, ("all", "paper"))
     asked = windows if isinstance(windows, str) else sorted(set(as_integers("windows", windows)))
     if asked == "paper" and run is None:
-        model, settings, run = traced_first(model, prompts, edits, options, "windows", keep="states")
+        model, settings, run = traced_first(model, prompts, edits, options, "skip_sweep", "windows", keep="states")
     geometry = None if run is None else aggregate(run, center=center, width=width, resamples=2).isel(group=0)
     marked = {} if geometry is None else _marked_windows(geometry)
     traced_with = None if run is None else (run.attrs["weights"], run.attrs["stack"])

@@ -101,7 +101,7 @@ def substitution_sweep(
         pool = as_prompts(prompts)
         settings = Settings.of(options, pool)
         if run is None:
-            model, settings, run = traced_first(model, pool, edits, options, "pairs")
+            model, settings, run = traced_first(model, pool, edits, options, "substitution_sweep", "pairs")
         chosen = _papers_choice(pool, wrong_and_settled(run, tail, floor), n_targets, n_sources, seed)
     target_prompts, source_prompts, control_prompts = chosen
     require_some(target_prompts, "target")

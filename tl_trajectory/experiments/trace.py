@@ -70,6 +70,7 @@ def trace(
         max_tokens: A limit below the model's own.
         too_long: ``"error"``, ``"cut"`` (from the left), ``"cut_end"`` or ``"skip"``.
         option_tokens: Token ids by option label, in place of the automatic groups.
+        transfer: Use a lens that was fitted on other weights, which is otherwise refused. The result records it.
         stack: ``"encoder"`` traces the encoder of an encoder-decoder.
         tokenizer: In place of the model's published one.
         load: Arguments for `load_model`, where `model` is a name.

@@ -1,6 +1,6 @@
 """Lenses: ways to read the stream of an inner layer through the model's unembedding."""
 
-import hashlib
+import json
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
@@ -8,10 +8,10 @@ from typing import Literal
 from einops import einsum
 from jaxtyping import Float
 from torch import Tensor
-from torch.nn.functional import pad
 
-from ..errors import TrajectoryError, warn
-from .network import Network, tensor_bytes
+from ..errors import TrajectoryError
+from .belonging import model_differences, transferred
+from .network import Network
 from .tuned import CONFIG, TunedLens
 from .unembedding import Unembedding
 
@@ -28,14 +28,18 @@ class Lens:
     Attributes:
         name: What a result records.
         translators: Of a tuned lens: weights and biases for the input of each block, and zeros for the last output.
+        doubts: What `fit_lens` warned of.
+        transfer: Where it came from, if it was fitted on another model.
     """
 
     unembedding: Unembedding
     name: str = "norm"
     translators: tuple[Tensor, Tensor] | None = None
+    doubts: tuple[str, ...] = ()
+    transfer: str = ""
 
     @classmethod
-    def of(cls, net: Network, choice: LensChoice = "norm") -> "Lens":
+    def of(cls, net: Network, choice: LensChoice = "norm", transfer: bool = False) -> "Lens":
         """The lens ``"norm"`` or ``"raw"``, or a tuned one, which may be in a folder."""
         unembedding = Unembedding.of(net)
         if choice == "norm":
@@ -43,9 +47,12 @@ class Lens:
         require_published_weights(net, f"lens={choice!r}")
         if choice == "raw":  # a masked language model has no final norm: the one in its head stays
             return cls(unembedding if unembedding.transform else replace(unembedding, norm=None), "raw")
-        weights, biases = map(unembedding.widen, _translators(choice, net))
-        digest = hashlib.sha256(tensor_bytes(weights.float()) + tensor_bytes(biases.float())).hexdigest()
-        return cls(unembedding, f"tuned {digest[:16]}", (weights, biases))
+        tuned = choice if isinstance(choice, TunedLens) else TunedLens.read(Path(choice).expanduser())
+        _require_shape(tuned, net)
+        fitted = {"model": tuned.model, **tuned.fit.attrs}
+        origin = transferred("lens", model_differences(fitted, net), net, transfer)
+        weights, biases = map(unembedding.widen, tuned.translators())
+        return cls(unembedding, tuned.name, (weights, biases), tuple(json.loads(fitted.get("doubts", "[]"))), origin)
 
     def features(
         self, streams: Streams, first: int = 0, scale_of: Streams | None = None
@@ -88,18 +95,10 @@ def check_lens(lens: object) -> None:
         )
 
 
-def _translators(choice: str | Path | TunedLens, net: Network) -> tuple[Tensor, Tensor]:
-    """Those for the input of each block, and a zero one for the last block's output."""
-    lens = choice if isinstance(choice, TunedLens) else TunedLens.read(Path(choice).expanduser())
-    name = "The lens" if isinstance(choice, TunedLens) else f"The lens in {choice}"
+def _require_shape(lens: TunedLens, net: Network) -> None:
     width = net.model.cfg.d_model
     if (lens.weights.shape, lens.biases.shape) != ((net.n_layers, width, width), (net.n_layers, width)):
         raise TrajectoryError(
-            f"{name} has {len(lens.weights)} layers of width {lens.weights.shape[-1]}, but {net.name} has "
-            f"{net.n_layers} of width {width}."
+            f"The lens of {Path(lens.model).name} has {len(lens.weights)} layers of width {lens.weights.shape[-1]}, "
+            f"but {net.name} has {net.n_layers} of width {width}."
         )
-    if Path(lens.model).name.lower() != Path(net.name).name.lower():
-        warn(f"{name} was trained for {Path(lens.model).name}, and is applied to {net.name}.")
-    elif lens.fit.attrs.get("stack", net.stack) != net.stack:
-        raise TrajectoryError(f"{name} was fitted on the {lens.fit.attrs['stack']}, not on the {net.stack}.")
-    return pad(lens.weights, (0, 0, 0, 0, 0, 1)), pad(lens.biases, (0, 0, 0, 1))

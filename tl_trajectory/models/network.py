@@ -32,6 +32,11 @@ def tensor_bytes(tensor: Tensor) -> bytes:
     return tensor.detach().contiguous().cpu().view(torch.uint8).numpy().tobytes()
 
 
+def short_hash(*tensors: Tensor) -> str:
+    """A name for some tensors' values."""
+    return hashlib.sha256(b"".join(map(tensor_bytes, tensors))).hexdigest()[:16]
+
+
 def _fetched(module: nn.Module, name: str) -> Tensor:
     with align_module_device(module):
         return module.get_parameter(name).detach().flatten().cpu()
@@ -224,18 +229,30 @@ class Network:
         return torch.equal(_fetched(module, name), _fetched(unwrapped(inner.get_input_embeddings()), name))
 
     @cached_property
+    def _samples(self) -> list[tuple[Tensor, Tensor]]:
+        """Of each tensor of weights, some values and a wrapping sum of its bits."""
+        samples = []
+        for weights in self._flat_weights():
+            bits = weights.view(torch.int16 if weights.itemsize > 1 else torch.int8)
+            values = weights[:: max(1, len(weights) // 257)].to(self.device, torch.float32, copy=True)
+            total = bits.sum(0, keepdim=True, dtype=bits.dtype).to(self.device, torch.float32)
+            samples.append((values, total))
+        return samples
+
+    @cached_property
     def fingerprint(self) -> str:
         """Tells checkpoints of one name apart, and notices weights that were edited in place.
 
         It hashes a sample of each tensor and a wrapping sum of its bits. Unlike a sum of floats that
         is the same on every device, and unlike a full hash it costs one read of the weights.
         """
-        parts = []
-        for weights in self._flat_weights():
-            bits = weights.view(torch.int16 if weights.itemsize > 1 else torch.int8)
-            parts += [weights[:: max(1, len(weights) // 257)], bits.sum(0, keepdim=True, dtype=bits.dtype)]
-        sample = torch.cat([part.to(self.device).float() for part in parts])
-        return hashlib.sha256(tensor_bytes(sample)).hexdigest()[:16]
+        return short_hash(torch.cat([part for sample in self._samples for part in sample]))
+
+    @property
+    def rounded_fingerprints(self) -> dict[str, str]:
+        """By dtype, a hash of that sample rounded to it. These recognise a checkpoint that is loaded in another."""
+        values = torch.cat([values for values, _ in self._samples]).cpu()
+        return {dtype: short_hash(values.to(getattr(torch, dtype))) for dtype in ("float32", "bfloat16", "float16")}
 
     @cached_property
     def checksum(self) -> str:

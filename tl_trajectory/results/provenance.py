@@ -13,7 +13,7 @@ from .schema import FORMAT_VERSION
 # These may differ between the parts of one result, since they do not define its numbers.
 INCIDENTAL = frozenset(
     """versions layout layout_reason device noise model revision format_version doubts data has_chat_template
-    chat_cue setup rejoined""".split()
+    chat_cue setup rejoined weights_rounded lens_doubts transfer""".split()
 )
 # Not every release recorded these, so they count only where both results have them.
 LATER = frozenset({"sizes", "weights_checksum", "chat_date", "mixers", "given_option_tokens", "seed"})

@@ -17,6 +17,7 @@ from .folder import HASH_LENGTH, ROW, RunFolder, Shard, is_intact, variables_of
 from .manifest import Manifest
 from .outputs import remove_outputs
 from .schema import Array, Variables, with_variables
+from .sharing import refuse_sharing
 
 PartOfSplit = tuple[int, int]  # i of n
 WHOLE: PartOfSplit = (0, 1)
@@ -30,8 +31,8 @@ def rows_of_part(n_prompts: int, part: PartOfSplit) -> Array:
     return np.array_split(np.arange(n_prompts), part[1])[part[0]]
 
 
-def refuse_foreign(folder: RunFolder) -> None:
-    """Refuse a place that is no run folder, yet holds a file with a name that a run needs."""
+def refuse_foreign(folder: RunFolder, overwrite: bool | None) -> None:
+    """Refuse a place that is no run folder, yet holds a lens, or a file with a name that a run needs."""
     if folder.path.is_file():
         raise TrajectoryError(f"{folder.path} is a file, but a run needs a folder. Choose another name.")
     if folder.is_started() or _has_lost_its_manifest(folder):
@@ -40,6 +41,8 @@ def refuse_foreign(folder: RunFolder) -> None:
     # Another part of a split may have started the folder in the meantime.
     if (clash := [path.name for path in needed if path.exists()]) and not _has_lost_its_manifest(folder):
         raise TrajectoryError(f"{folder.path} is no run folder, yet holds {listing(clash)}. Choose another.")
+    if not folder.is_started():
+        refuse_sharing(folder.path, "a run", overwrite)
 
 
 def _has_lost_its_manifest(folder: RunFolder) -> bool:
@@ -133,10 +136,10 @@ class Writer:
 
 
 @contextmanager
-def claimed(folder: RunFolder, part: PartOfSplit, until: ExitStack) -> Iterator[Writer]:
+def claimed(folder: RunFolder, part: PartOfSplit, until: ExitStack, overwrite: bool | None = None) -> Iterator[Writer]:
     """Claim a part for as long as `until` lasts. Within the block, no other writer can start."""
     try:
-        refuse_foreign(folder)
+        refuse_foreign(folder, overwrite)
         folder.path.mkdir(parents=True, exist_ok=True)
         with FileLock(folder.path / START_LOCK):
             alone = _no_other_writer(folder, part)

@@ -36,7 +36,7 @@ def _into_folder(pool: Pool, folder: RunFolder, options: WorkOptions) -> xr.Data
     if not len(own_rows):
         raise TrajectoryError(f"Shard {index} of {count} is empty, as there are {len(outline.order)} prompts.")
     with ExitStack() as writing:
-        with claimed(folder, (index, count), until=writing) as writer:
+        with claimed(folder, (index, count), until=writing, overwrite=options.overwrite) as writer:
             finished = rows_of(begin_or_resume(writer, pool, options.overwrite))
         todo = outline.order[np.isin(outline.order, np.setdiff1d(own_rows, finished))]
         if len(todo):
