@@ -41,6 +41,7 @@ def sentences(steps):
 SPLIT = [
     ["1. Weigh it.\n", "2. Melt it."],
     ["1. Weigh it. ", "2. Melt it."],
+    ["II. Weigh it.\n", "iii. Melt it.\n", "4．量る。"],
     ["**Step 1.** Weigh it. ", "**Done.** ", "Melt it."],
     ["Prof. Okafor saw 3.5 kg, e.g. in Fig. 2. ", "Mrs. J. R. Roy did not."],
     ["هل هو معدن؟ ", "نعم هو معدن."],
@@ -113,6 +114,13 @@ def test_a_cue_counts_only_at_the_start_of_a_line(replying):
         (METAL, "Therefore, tin foil fits."),
         (METAL, "Since it is not A, it must be (B).\nAnswer: B"),
         (METAL, "Option B is correct."),
+        (METAL, "I will go with option C here."),
+        (METAL, "Tin foil is the metal."),
+        (METAL, "<answer>B</answer>"),
+        (METAL, "**Final Answer:** B\n\nI hope this helps! Let me know if you need more."),
+        (LIAR, "Yes, she does."),
+        (COUNT, "She has 24 eggs now."),
+        (COUNT, "She has 25 eggs in total."),
         (METAL, "Die Antwort ist B."),
         (METAL, "答えはBです。"),
         (CITY, "答えは東京です。"),
@@ -145,6 +153,16 @@ def test_other_last_sentences_stay(replying, prompt, last):
     assert sentences(replying(prompt, f"Look closely. {last}")) == ["Look closely.", last]
 
 
+def test_a_last_sentence_that_names_another_answer_than_the_models_stays(replying):
+    assert sentences(replying(LIAR, "Ask her.\nAsk him: no.\nA: yes")) == ["Ask her.", "Ask him: no."]
+
+
+@pytest.mark.parametrize("aloud", ["The answer is B. It shines.", "B. tin foil\n\nIt shines. It is lig…"])
+def test_what_follows_the_answer_behind_thinking_is_no_reasoning(replying, aloud):
+    steps = replying(METAL, f"<think>Bark burns. Tin melts.</think>\n{aloud}")
+    assert sentences(steps) == ["Bark burns.", "Tin melts."] and set(steps.chain_status.values) == {"whole"}
+
+
 def test_a_calculation_and_a_given_chain_keep_their_results(model, replying):
     assert sentences(replying(COUNT, "Twice 12 is 24. The answer is 24.")) == ["Twice 12 is 24."]
     assert sentences(tlt.trace_steps(model, METAL, "Look. So it is B.")) == ["Look.", "So it is B."]
@@ -157,6 +175,9 @@ def test_a_calculation_and_a_given_chain_keep_their_results(model, replying):
         (METAL, "<think>\n\n</think>\n\nB"),
         (METAL, "Answer: B\nTin melts."),
         (METAL, " B. Tin melts. It shines."),
+        (METAL, "Sure! The answer is B. Tin melts."),
+        (METAL, "It's B. Tin melts."),
+        (METAL, "B because tin melts. It shines."),
         (METAL, "The answer is B. Tin melts. It shi…"),
         (LIAR, "Yes, since she hesitates. He does too."),
         (COUNT, "24\nShe has two dozen."),
@@ -171,6 +192,7 @@ def test_a_reply_that_opens_with_its_answer_is_empty(replying, prompt, reply):
 
 def test_a_list_of_the_options_or_of_steps_is_no_answer(replying):
     assert replying(METAL, "A. This burns.\nB. This melts.").n_steps[0] == 2
+    assert replying(METAL, "A. This burns. B. This melts.").n_steps[0] == 2
     assert replying(tlt.Prompt("How many?", answer="1"), "1. Count them.\n2. Check it.").n_steps[0] == 2
 
 

@@ -78,16 +78,15 @@ class Reply:
         cue_line = self._cue_line(cue, turn, opening)
         verdicts = Verdicts.of(prompt, cue_line["stated"] if cue_line else "")
         sentences = sentence_spans(prose[: cue_line.start() if cue_line else None], prompt.options)
-        starts_by_thinking = sentences and thinking_end(turn + opening + self.text[: sentences[0][0]])
-        if not starts_by_thinking and verdicts.opens(prose):
-            return Chain("", [], [])
-        is_unfinished = self.is_cut_off and not cue_line
-        n_written = len(sentences)
-        while sentences and not is_unfinished:
-            start, end = sentences[-1]
-            if not verdicts.gives(self.text[start:end], is_last=len(sentences) == n_written):
-                break
-            sentences.pop()
+        # What the model says first, outside any thinking, may be its answer. All that follows is then no reasoning.
+        aloud = next((start for start, _ in sentences if not thinking_end(turn + opening + self.text[:start])), None)
+        opens_with_answer = aloud is not None and verdicts.opens(prose[aloud:])
+        if aloud is not None and opens_with_answer:
+            sentences = [span for span in sentences if span[0] < aloud]
+        is_unfinished = self.is_cut_off and not (cue_line or opens_with_answer)
+        if not is_unfinished:
+            n_closing = verdicts.n_closing([self.text[start:end] for start, end in sentences])
+            sentences = sentences[: len(sentences) - n_closing]
         cuts: dict[int, int] = {}  # one token can end two sentences
         for start, end in sentences:
             cuts.setdefault(self.edges[bisect_left(self.edges, end)], start)

@@ -6,7 +6,7 @@ from collections.abc import Collection
 from sentencex import get_sentence_boundaries
 
 LINE = re.compile(r"[^\r\n]+")
-LIST_MARKER = re.compile(r"\W*((step )?\d{1,3}|[A-Z])\.\W*", re.IGNORECASE)
+LIST_MARKER = re.compile(r"\W*((step )?\d{1,3}|[A-Z]|[IVX]{2,4})[.．]\W*", re.IGNORECASE)
 # The splitter is made for prose. These are the signs of reasoning that it would misread, and what it is shown for them.
 DISGUISES = (
     (re.compile(r"[<>]"), "="),  # inequalities, which are no brackets
