@@ -6,11 +6,17 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from pylatexenc.latexencode import RULE_DICT, UnicodeToLatexConversionRule, UnicodeToLatexEncoder
 
 MOST_FORMATTED = 5000  # rows; a longer table prints as pandas has it
-LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "–": "--"}
-LATEX |= {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "[": "{[}", "]": "{]}", "*": "{*}"}
-LATEX |= {character: "\\" + character for character in "&%$#_{}"}
+# A row must not open with [ or *, and text fonts have other signs at <, > and |. Cyrillic macros need more packages.
+TABULAR = {"[": "{[}", "]": "{]}", "*": "{*}", "<": r"\textless", ">": r"\textgreater", "|": r"\textbar", "–": "--"}
+OWN_RULE = UnicodeToLatexConversionRule(RULE_DICT, str.maketrans(TABULAR) | {c: chr(c) for c in range(0x400, 0x530)})
+LATEX = UnicodeToLatexEncoder(
+    conversion_rules=[OWN_RULE, "defaults"],
+    replacement_latex_protection="braces-after-macro",
+    unknown_char_warning=False,
+)
 MINUS = re.compile(r"(^|\{\[\}| )-(?=\d)")  # a hyphen that is the sign of a number, in escaped text
 
 
@@ -29,7 +35,7 @@ class Table(pd.DataFrame):
 
     def latex(self, digits: int = 3) -> str:
         """A ``tabular`` for the booktabs package. All text is escaped."""
-        n_labels, (header, *rows) = _cells(self, digits, lambda text: text.translate(str.maketrans(LATEX)))
+        n_labels, (header, *rows) = _cells(self, digits, LATEX.unicode_to_latex)
         rows = [[MINUS.sub(r"\1$-$", cell) for cell in row] for row in rows]
         lines = [" & ".join(row) + r" \\" for row in rows]
         alignment = "l" * n_labels + "r" * (len(header) - n_labels)

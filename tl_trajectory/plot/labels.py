@@ -2,9 +2,12 @@
 
 import functools
 import unicodedata
+from contextlib import suppress
+from importlib.metadata import distribution
 
 import xarray as xr
-from matplotlib import font_manager
+from matplotlib import font_manager, rcParams
+from matplotlib.font_manager import FontProperties
 
 from ..analysis.groups import Groups
 from ..analysis.margins import margin_unit
@@ -12,19 +15,30 @@ from ..results.schema import Result
 
 WORDS = {"mlp": "MLP", "mlp_rescale": "MLP rescale", "kl": "KL", "kl_to_last": "KL to last"}
 LAST_LATIN_MARK = "\u036f"
+# matplotlib takes each character from the first of these that has it. The last one comes with matplotlib-fontja.
 FALLBACK_FONTS = (
-    "Noto Sans CJK JP,Noto Sans Devanagari,Noto Sans Arabic,Noto Sans Thai,Arial Unicode MS,Hiragino Sans,"
-    "Apple SD Gothic Neo,Yu Gothic,Malgun Gothic,Microsoft YaHei,Nirmala UI"
+    "DejaVu Sans,Noto Sans CJK JP,Noto Sans Devanagari,Noto Sans Arabic,Noto Sans Thai,Noto Sans Bengali,"
+    "Noto Sans Tamil,Arial Unicode MS,Hiragino Sans,Apple SD Gothic Neo,Yu Gothic,Malgun Gothic,Microsoft YaHei,"
+    "Nirmala UI,IPAexGothic"
 ).split(",")
+# Importing that package would change the user's settings.
+font_manager.fontManager.addfont(
+    str(distribution("matplotlib-fontja").locate_file("matplotlib_fontja/fonts/ipaexg.ttf"))
+)
+
+
+def fonts() -> tuple[list[str], frozenset[int]]:
+    """The user's font families and then the installed fallbacks, and the characters that they cover."""
+    return _fonts(*dict.fromkeys([*rcParams["font.family"], *FALLBACK_FONTS]))
 
 
 @functools.cache
-def fonts() -> tuple[list[str], frozenset[int]]:
-    """The installed fonts to use, and the characters that they cover."""
-    installed = {font.name for font in font_manager.fontManager.ttflist}
-    names = ["DejaVu Sans", *(name for name in FALLBACK_FONTS if name in installed)]
-    paths = (font_manager.findfont(font_manager.FontProperties(family=[name])) for name in names)
-    return names, frozenset(code for path in paths for code in font_manager.get_font(path).get_charmap())
+def _fonts(*families: str) -> tuple[list[str], frozenset[int]]:
+    paths = {}
+    for family in families:
+        with suppress(ValueError):  # it is not installed
+            paths[family] = font_manager.findfont(FontProperties(family=[family]), fallback_to_default=False)
+    return list(paths), frozenset(code for path in paths.values() for code in font_manager.get_font(path).get_charmap())
 
 
 def drawable(text: object) -> str:

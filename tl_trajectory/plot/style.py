@@ -56,8 +56,7 @@ def styled(plot: Callable[P, R]) -> Callable[P, R]:
     @functools.wraps(plot)
     def draw(*args: P.args, **kwargs: P.kwargs) -> R:
         settings: Any = {name: value for name, value in DEFAULTS.items() if not _is_users(name)}
-        fallbacks, _ = fonts()
-        settings["font.family"] = list(dict.fromkeys([*mpl.rcParams["font.family"], *fallbacks]))
+        settings["font.family"], _ = fonts()
         settings |= {"text.usetex": False, "text.parse_math": True}  # a prompt's text must never be run as TeX
         # Not `rc_context`: it would also undo a notebook's switch to showing figures, which the first one makes.
         before: Any = {name: mpl.rcParams[name] for name in settings}
