@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN = .venv/bin
 PINS = tested-versions.txt
 
-.PHONY: demo test test-hooked test-device lint benchmark benchmark-8b notebooks
+.PHONY: demo test test-hooked test-lowest test-device lint benchmark benchmark-8b notebooks
 
 demo: .venv/.base
 	$(BIN)/tl-trajectory demo $(ARGS)
@@ -13,6 +13,17 @@ test: .venv/.dev
 # HookedTransformer exists only up to TransformerLens 3.9, so it has an environment of its own.
 test-hooked: .venv-hooked/.ready
 	.venv-hooked/bin/pytest -q tests/models/test_hooked_transformer.py
+
+# The lowest versions that setup.cfg allows, with TransformerLens 3.9 and then with 4.5. It downloads several GB.
+LOWEST = .venv-lowest
+test-lowest:
+	$(PYTHON) -m venv --clear $(LOWEST)
+	$(LOWEST)/bin/pip install -q uv
+	for lens in 3.9.0 4.5.0; do \
+		$(LOWEST)/bin/uv pip install -q --python $(LOWEST) --upgrade --resolution lowest-direct \
+			-e . transformer-lens==$$lens 'pytest>=9' 'hypothesis>=6.150' && \
+		$(LOWEST)/bin/pytest -q tests/test_dependencies.py || exit 1; \
+	done
 
 DEVICE ?= cuda
 test-device: .venv/.dev
