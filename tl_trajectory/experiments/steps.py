@@ -147,7 +147,7 @@ def _check(settings: Settings, generates: bool, cue: str | None, seed: int | Non
     if generates and settings.workers and settings.out is None:
         raise TrajectoryError("Workers share the chains that they write through a folder. Pass out= as well.")
     if generates and settings.out is not None:
-        refuse_foreign(RunFolder(settings.out))
+        refuse_foreign(RunFolder(settings.out), settings.overwrite)
 
 
 def _written(writer: ChainWriter, encoder: Encoder, questions: Sequence["_Question"], progress: bool) -> list[Chain]:
