@@ -69,7 +69,10 @@ def test_overwrite_replaces_only_the_tables_of_other_work(call, root, first, sec
 
 
 def test_from_python(call, model, questions, root):
-    with pytest.raises(tlt.TrajectoryError, match="holds a lens"):
-        tlt.trace(model, questions, out=root / "lens")
+    before = files(root / "lens")
+    for work in (tlt.trace, tlt.trace_steps):
+        with pytest.raises(tlt.TrajectoryError, match="holds a lens"):
+            work(model, questions, out=root / "lens")
+    assert files(root / "lens") == before
     with pytest.raises(tlt.TrajectoryError, match="holds a run"):
         tlt.fit_lens(model, questions).save(root / "run")
