@@ -133,6 +133,37 @@ def test_the_tokenizer_of_an_adapter_is_used(folder, tmp_path):
     uses(tlt.load_model(tmp_path), tf.AutoTokenizer.from_pretrained(tmp_path))
 
 
+def with_added_tokens(path, module, tmp_path):
+    base = tf.AutoModelForCausalLM.from_pretrained(path)
+    tokenizer = tf.AutoTokenizer.from_pretrained(path)
+    tokenizer.add_tokens([*(f"<{index}>" for index in range(base.config.vocab_size)), "What is"])
+    base.resize_token_embeddings(len(tokenizer), mean_resizing=False)
+    theirs = peft.get_peft_model(base, peft.LoraConfig(target_modules=[module], init_lora_weights=False)).eval()
+    theirs.save_pretrained(tmp_path)
+    tokenizer.save_pretrained(tmp_path)
+    return theirs, tokenizer
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_added_tokens_get_no_random_rows(folder, tmp_path):
+    with_added_tokens(folder("qwen2"), "embed_tokens", tmp_path)  # peft then leaves the unembedding out
+    with pytest.raises(tlt.TrajectoryError, match="without their rows in one of the two embeddings"):
+        tlt.load_model(tmp_path)
+
+
+@needs_bridge
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize(("family", "module"), [("qwen2", "q_proj"), ("gpt2", "wte")])
+def test_an_adapter_that_was_trained_with_added_tokens(folder, tmp_path, family, module):
+    theirs, tokenizer = with_added_tokens(folder(family), module, tmp_path)
+    for model in (tlt.load_model(tmp_path), tlt.load_model(folder(family), hf_model=theirs, tokenizer=tokenizer)):
+        close(margin(model), plain_margin(theirs, tmp_path))
+    with pytest.raises(tlt.TrajectoryError, match="the token 'What is', for which .* has no embedding"):
+        margin(tlt.load_model(folder(family), tokenizer=tokenizer))
+    with pytest.raises(tlt.TrajectoryError, match="tokenizer= takes a tokenizer"):
+        tlt.load_model(folder(family), tokenizer=tmp_path)
+
+
 def test_changes_to_the_tokenizer_of_a_loaded_model_are_followed(folder):
     model = tlt.load_model(folder("gpt2"))
     changed(model.tokenizer)

@@ -3,7 +3,7 @@
 import copy
 import json
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -58,6 +58,7 @@ def with_adapter(model: PreTrainedModel, adapter: str, revision: str | None, tok
         raise TrajectoryError(
             f"{adapter!r} is an adapter, which needs peft. Install it with `pip install peft`."
         ) from None
+    _fit_vocabulary(model, peft.load_peft_weights(adapter, device="cpu", revision=revision, token=token))
     with warnings.catch_warnings():
         warnings.filterwarnings("error", ".*missing adapter keys")  # peft would go on without those weights
         try:
@@ -68,6 +69,22 @@ def with_adapter(model: PreTrainedModel, adapter: str, revision: str | None, tok
                 "of model. Load it with peft on that class, and pass it as hf_model=."
             ) from missing
     return _merged(adapted, model.dtype)
+
+
+def _fit_vocabulary(model: PreTrainedModel, saved: Mapping[str, torch.Tensor]) -> None:
+    """An adapter that was trained with added tokens brings the embeddings whole, which need room."""
+    lengths = {key.replace(".base_layer", ""): len(weights) for key, weights in saved.items() if weights.ndim}
+    first, last = model.get_input_embeddings(), model.get_output_embeddings()
+    names = [name for name, module in model.named_modules() if module in (first, last)]
+    sizes = [lengths.get(f"base_model.model.{name}.weight", 0) for name in names]
+    if max(sizes) in (0, len(first.weight)):
+        return
+    if min(sizes) == 0 and first.weight is not last.weight:
+        raise TrajectoryError(
+            "This adapter adds tokens, but was saved without their rows in one of the two embeddings, which would be "
+            "random. Pass the trained model as hf_model=, or save it with both in modules_to_save."
+        )
+    model.resize_token_embeddings(max(sizes), mean_resizing=False)
 
 
 def private_copy(model: PreTrainedModel, dtype: torch.dtype) -> Any:

@@ -87,6 +87,8 @@ def load_model(
     dtype_name = str(dtype or _default_dtype(kwargs.get("hf_model"))).removeprefix("torch.")
     check_choice("dtype", dtype_name, DTYPES)
     check_flags(trust_remote_code=trust_remote_code)
+    if isinstance(tokenizer := kwargs.get("tokenizer"), str | Path):
+        raise TrajectoryError(f"tokenizer= takes a tokenizer. Pass AutoTokenizer.from_pretrained({str(tokenizer)!r}).")
     require_working_version()
     for_hugging_face = {} if quantization_config is None else {"quantization_config": quantization_config}
     to_load_again = {key: kwargs[key] for key in kwargs.keys() & REPEATABLE} | for_hugging_face | {"token": token}
@@ -152,7 +154,10 @@ def _load(
 
     with guarded(token, for_hugging_face, finish):
         load = _load_hooked if has_hooked_transformer() else _load_bridge
-        return load(weights_name, kwargs), tokenizer
+        model = load(weights_name, kwargs)
+    if base:  # TransformerLens read the configuration before the adapter added any tokens
+        model.cfg.d_vocab = model.cfg.d_vocab_out = len(model.W_E)
+    return model, tokenizer
 
 
 def _explained(error: BaseException, dtype: torch.dtype) -> str:

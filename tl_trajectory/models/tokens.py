@@ -298,6 +298,11 @@ class Encoder:
                 raise TrajectoryError(f"Cutting {prompt.name} would remove its mask token. Shorten it yourself.")
             tokens = [token for i, token in enumerate(tokens) if i not in gone]
         ids = np.array([id for id, _ in tokens], np.int32)
+        if (highest := int(ids.max(initial=0))) >= self.net.model.cfg.d_vocab:
+            raise TrajectoryError(
+                f"{prompt.name} has the token {self.tokenizer.decode([highest])!r}, for which {self.net.name} has no "
+                "embedding. Pass the tokenizer= with which it was trained."
+            )
         encoded = self.placed(prompt, ids, token_spans(prompt, tokens), excess)
         if not answers:
             return encoded
