@@ -230,7 +230,7 @@ class _Question:
             rows.append(self._row(chain, step, cut, own_fields))
         return rows
 
-    def _row(self, chain: Chain, step: int, cut: int, own_fields: dict[str, object]) -> Encoded:
+    def _row(self, chain: Chain, step: int, cut: int, own_fields: dict[str, str | int]) -> Encoded:
         chat = self.encoder.chat
         space = " " if chain.ids is None and cut and self.opening and not self.opening[-1].isspace() else ""
         reasoning = self.opening + space + chain.text[:cut]
