@@ -35,8 +35,11 @@ def stored(request, tmp_path):
     return stored
 
 
-@pytest.mark.parametrize(("yes", "no"), [("True", "False"), (" yes", " no"), ("positive", "negative"), ("ja", "nein")])
-def test_one_and_zero_as_index_or_truth(stored, yes, no):
+@pytest.mark.parametrize(
+    "pair", ["True/False", " yes/ no", "positive/negative", "good/bad", "Richtig/Falsch", "真/假", "toxic/not toxic"]
+)
+def test_one_and_zero_as_index_or_truth(stored, pair):
+    yes, no = pair.split("/")
     rows = stored([{"text": "Owls fly.", "label": 1}, {"text": "Eels fly.", "label": 0}])
     assert "answer_format='index0' or answer_format='truth'" in refusal(rows, options=[yes, no])
     assert answers(rows, options=[yes, no], answer_format="truth") == [yes, no]
@@ -273,6 +276,7 @@ ASKED = {"question": "Which floats?", "choices": ["cork", "lead"], "answer": "A"
         ({"question": "It floats on", "endings": ["water", "air"]}, ["endings"], "choices="),
         ({"question": "Which floats?", "answer": "cork " * 60}, ["answer"], "answer='answer'"),
         ({"question": "Which?", "choices": ["x", "y"], "Best Answer": "x"}, ["best answer"], "answer='best answer'"),
+        ({"question": "Which floats?", "Best Answer": "cork"}, ["best answer"], "answer='best answer'"),
         ({"messages": [("user", "Hello.")], "system": "Be brief."}, ["system"], "messages="),
     ],
 )

@@ -17,6 +17,13 @@ def texts(*args, **kwargs):
     return [prompt.text for prompt in tlt.read_prompts(*args, **kwargs)]
 
 
+def test_utf8_that_is_rich_in_signs_is_not_taken_for_another_encoding(tmp_path):
+    lines = ["Evaluate −3(y − 1) for y = 5.,−8,−6,12,4,B", "The weakest acid here is,H2O,OH−,H3O+,H2O2,B"]
+    for line in lines:
+        (tmp_path / "a.txt").write_text(f"{line}\n", encoding="utf-8")
+        assert "−" in texts(tmp_path / "a.txt")[0]
+
+
 def test_json_in_a_text_file(tmp_path):
     article = {
         "article": "Vell has one quay.",

@@ -15,8 +15,15 @@ MEANINGS = {
     "text": "be the options' texts",
     "truth": "be truth values, with 1 for true",
 }
-TRUE = "true t yes y correct right valid positive pos wahr ja oui vrai sí si sim verdadero да 是 对 正确 はい".split()
-FALSE = "false f no n incorrect wrong invalid negative neg falsch nein non faux não falso нет 否 错 错误 いいえ".split()
+TRUE = (
+    "true t yes y correct right valid positive pos good acceptable wahr richtig ja oui vrai sí si sì sim verdadero "
+    "verdadeiro vero да верно правда 是 对 對 真 正确 はい 正しい 예 네 참 نعم صحيح हाँ"
+).split()
+FALSE = (
+    "false f no n incorrect wrong invalid negative neg bad unacceptable falsch nein nee non faux não falso нет "
+    "неверно ложь 否 错 錯 假 偽 错误 いいえ 誤り 아니요 아니오 거짓 لا خطأ नहीं"
+).split()
+NEGATION = re.compile(r"(?:not[ _-]|non[ _-]?|不)(.+)")
 TRUTH_VALUES = {"1": TRUE, "true": TRUE, "yes": TRUE, "0": FALSE, "false": FALSE, "no": FALSE}
 DECORATED = re.compile(r"[(\[]?\s*(\w+?)(?:\.0)?\s*[)\]]?[.:]?")
 
@@ -59,6 +66,9 @@ def _place_of_truth(answer: str, choices: Sequence[str]) -> int | None:
     if answer not in TRUTH_VALUES:
         return None
     words = [bare(choice) for choice in choices]
+    denied = {match[1] for word in words if (match := NEGATION.fullmatch(word))}.intersection(words)
+    if denied and len(words) == 2:  # such as "toxic" and "not toxic"
+        words = ["true" if word in denied else "false" for word in words]
     if set(words).isdisjoint(TRUE) or set(words).isdisjoint(FALSE):
         return None
     places = [place for place, word in enumerate(words) if word in TRUTH_VALUES[answer]]

@@ -50,7 +50,10 @@ def decode(content: bytes, name: object, encoding: str | None) -> str:
 
 
 def _recognised(content: bytes, name: object) -> str:
-    match = from_bytes(content, steps=20, cp_isolation=ENCODINGS, preemptive_behaviour=False).best()
+    matches = from_bytes(content, steps=20, cp_isolation=ENCODINGS, preemptive_behaviour=False)
+    match = min(
+        matches, key=lambda match: match.encoding != "utf_8", default=None
+    )  # hardly anything else is valid UTF-8
     if match is None:
         raise TrajectoryError(f"{name} is neither Unicode nor Windows-1252 text. Mend it, or pass encoding=.")
     if match.encoding == "cp1252":

@@ -51,7 +51,7 @@ def _refuse_answer(left_out: Sequence[str], items: Sequence[Item], table: Table)
     if columns.answer is not None or any(item.index is not None for item in items):
         return
     for name in left_out:
-        if name in KEYS or (items[0].choices and ANSWER.fullmatch(name)):
+        if name in KEYS or (ANSWER.fullmatch(name) and (items[0].choices or "answer" in name)):
             options = "" if items[0].choices else ", with any options as choices= or options="
             raise TrajectoryError(
                 f"The column {name!r} of {table.name} looks like the answer, but would not be used. "

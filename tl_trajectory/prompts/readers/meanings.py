@@ -94,7 +94,7 @@ def _settle_tokens(columns: Columns, items: Sequence[Item], source: str) -> None
         return
     if not (columns.options or columns.words) or columns.score_by in ("texts", "open"):
         raise BadCall(
-            "Token ids and sets of words are read at one token, so pass them as options=, and leave out score_by=."
+            "Token ids and sets of words compete at one token, so pass two or more as options=, with no score_by=."
         )
     for item in items:
         if not item.sets:
