@@ -4,10 +4,12 @@ import json
 from functools import cache
 from itertools import islice
 
+import datasets
 import numpy as np
 import pytest
 from lm_eval.api.instance import Instance
 from lm_eval.models.huggingface import HFLM
+from lm_eval.tasks.hellaswag.utils import process_docs
 
 import tl_trajectory as tlt
 
@@ -56,3 +58,20 @@ def test_open_answers(load, data):
     wanted, is_greedy = harness(DECODER, pairs)
     np.testing.assert_allclose(run.answer_log_probability[:, -1], wanted, rtol=0, atol=1e-3)
     assert run.correct.values.tolist() == (is_greedy == 1).tolist() and is_greedy.any()
+
+
+@pytest.mark.parametrize("name", [DECODER, T5])
+def test_hellaswag_rows_with_markers(load, name):
+    """Where a marker opened an ending or closed the context, the harness is left with two spaces."""
+    plain = ["Fill the pot.", "sing to it", "2 cups are enough."]
+    marked = ["[title] Fill the pot.", "[substeps] Wait. [title] Pour it.", "2 cups are enough."]
+    contexts = ["[header] How to brew tea [title] Boil water. [step] Stir it.", "Stir it. [title]", "Count to 3"]
+    asked = [
+        {"activity_label": "Tea", "ctx_a": context, "ctx_b": "", "endings": endings, "label": "0"}
+        for context in contexts
+        for endings in (plain, marked)
+    ]
+    documents = process_docs(datasets.Dataset.from_list(asked))
+    wanted, _ = harness(name, [(row["query"], choice) for row in documents for choice in row["choices"]])
+    run = tlt.trace(load(name), tlt.read_prompts(asked, score_by="texts"), keep=())
+    np.testing.assert_allclose(run.score[:, -1].values.ravel(), wanted, rtol=0, atol=1e-3)

@@ -269,6 +269,13 @@ def test_tools_reach_the_template_or_are_refused(model):
         fed(model, asked)
 
 
+def test_a_paired_text_has_its_prompts_tools(model):
+    template = "{% for tool in tools or [] %}({{ tool.name }}){% endfor %}" + tiny.CHAT
+    asked = Prompt.chat([("user", "Rain?")], ["A", "B"], "A", tools=[{"name": "sky"}], meta={"source": "Rain?"})
+    swept = tlt.patch_sweep(model, asked, "mlp", sources="paired", chat_template_kwargs={"chat_template": template})
+    close(swept.source_margin, swept.final_margin)
+
+
 def test_a_hook_that_would_miss_the_stream_may_only_read(model):
     seen = []
     name = "blocks.1.hook_resid_mid"

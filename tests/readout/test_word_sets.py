@@ -1,6 +1,6 @@
 """Options that are sets of words."""
 
-import csv
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -107,6 +107,28 @@ def test_a_patch_moves_the_log_odds(model, folder):
     assert np.isfinite(estimated["shift"]).all()
 
 
+def test_experiments_keep_the_sets_and_the_join(model, folder):
+    oracle = oracle_of(folder("llama"))
+    prompt = replace(digits(3, "Say. Gate 4"), spans={"order": "Say. "})
+
+    def margin(text):
+        return -np.diff(literal(oracle, digits(3, text))[-1])[0]
+
+    close(tlt.span_effects(model, prompt).effect.squeeze(), margin("Say. Gate 4") - margin("Gate 4"))
+    cuts = tlt.trace_steps(model, prompt, "It is far.")
+    close(cuts.margin[:, -1], [margin("Say. Gate 4\nAnswer:"), margin("Say. Gate 4\nIt is far.\nAnswer:")])
+
+
+def test_only_sets_that_spell_their_label_are_rotated(model):
+    asked = Prompt.multiple_choice("Why?", ["yes", "no"], 0, template=tlt.Template("Pick."), join="")
+    swapped = Prompt.multiple_choice("Why?", ["no", "yes"], 1, template=tlt.Template("Pick."), join="")
+    spellings = {"A": ["A", "a"], "B": ["B", "b"]}
+    rotated = tlt.order_control(model, replace(asked, options=spellings))
+    close(rotated.rotated_margin[0, 1], tlt.trace(model, replace(swapped, options=spellings)).margin[0, -1])
+    with pytest.raises(tlt.TrajectoryError, match="more than spellings of its label"):
+        tlt.order_control(model, replace(asked, options={"A": ["A", " yes"], "B": ["B", " no"]}))
+
+
 def test_sets_are_stored_resumed_compared_and_reported(model, tmp_path):
     run = tlt.trace(model, PROMPTS)
     tlt.save(run, tmp_path / "run.nc")
@@ -134,9 +156,21 @@ def test_very_many_labels_take_the_compact_form(model, folder, tmp_path, as_sets
     close(run.margin[7], tlt.trace(model, prompt(7)).margin[0])
 
 
-def years(text, start):
+def test_storage_is_linear_in_the_prompts(model, tmp_path):
+    """Each prompt has sets, and names for them, that no other has."""
+
+    def size(n):
+        prompts = [Prompt(f"Gate {i:04}", {f"a{i}": [i % 99, 200], f"b{i}": [100 + i % 97]}) for i in range(n)]
+        tlt.save(tlt.trace(model, prompts, keep=()), tmp_path / f"{n}.nc")
+        return (tmp_path / f"{n}.nc").stat().st_size, tlt.load(tmp_path / f"{n}.nc").nbytes
+
+    assert np.all(np.divide(size(800), size(200)) < 4.2)
+
+
+def years(row):
     all_years = [f"{year:02}" for year in range(100)]
-    return Prompt(text, {"later": all_years[start + 1 :], "earlier": all_years[: start + 1]}, "later", join="")
+    first_later = int(row["label"]) + 1
+    return {"later": all_years[first_later:], "earlier": all_years[:first_later]}
 
 
 def probability_difference(run):
@@ -145,7 +179,7 @@ def probability_difference(run):
 
 
 def test_the_greater_than_task_gives_its_published_value(load, data):
-    with (data / "greater_than" / "greater_than_data.csv").open(encoding="utf-8") as lines:
-        prompts = [years(row["clean"], int(row["label"])) for row in csv.DictReader(lines)]
+    path = data / "greater_than" / "greater_than_data.csv"
+    prompts = tlt.read_prompts(path, text="clean", paired_with="corrupted", options=years, answer="later", join="")
     run = tlt.trace(load(GPT2), prompts, bos=True, keep=())
     assert float(probability_difference(run).mean()) == pytest.approx(0.81432, abs=1e-5)

@@ -81,8 +81,6 @@ def _cause(token: str, text: str, options: np.ndarray) -> str:
 def _advice(run: xr.Dataset) -> str:
     texts = run["text"].values
     is_templated = any(TEMPLATED.search(text) for text in texts)
-    if any(text.endswith(" ") for text in texts):
-        return "The prompts have a closing space; remove it."
     if json.loads(run.attrs["tokenization"])["chat"]:
         return "The texts are already templated; leave out chat=True." if is_templated else "End them with a cue."
     if is_templated:

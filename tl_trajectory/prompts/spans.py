@@ -63,6 +63,12 @@ def rotate_options(prompt: Prompt, steps: int) -> Prompt:
             "rotate. Use Prompt.multiple_choice."
         )
     labels = prompt.choices or prompt.options
+    for label, members in zip(labels, prompt.word_sets, strict=False):
+        if any(str(member).strip(" ().:").casefold() != label.casefold() for member in members):
+            raise TrajectoryError(
+                f"{prompt.name}: the set {label!r} holds more than spellings of its label, and may not fit another "
+                "option's text, so the options cannot be rotated. Use Prompt.multiple_choice."
+            )
     bodies = []
     for label in labels:
         start, end = span_of(prompt, f"option_{label}")

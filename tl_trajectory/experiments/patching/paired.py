@@ -29,7 +29,7 @@ def _as_source(prompt: Prompt) -> Prompt:
         new_end = end if end <= n_before and end < changed_end else end + growth
         if new_start < new_end:
             spans[name] = (new_start, new_end)
-    return Prompt(text, spans=spans, history=prompt.history, is_chat=prompt.is_chat)
+    return Prompt(text, spans=spans, history=prompt.history, is_chat=prompt.is_chat, tools=prompt.tools)
 
 
 def _n_common(first: str, second: str) -> int:
