@@ -72,10 +72,10 @@ def resumable(model):
         "edited_run": lambda **options: tlt.trace(model, some, edits=edits, keep=(), **options),
         "chat_run": lambda **options: tlt.trace(model, some, chat=True, keep=(), **options),
         "skip_sweep": lambda **options: tlt.skip_sweep(model, some, 2, **options),
-        "span_effects": lambda **options: tlt.span_effects(model, some, **options),
+        "span_effects": lambda **options: tlt.span_effects(model, some, threshold=0.05, **options),
         "order_control": lambda **options: tlt.order_control(model, some, **options),
         "substitution_sweep": lambda **options: tlt.substitution_sweep(
-            model, "mlp", [2], targets=some, sources=QUESTIONS[4:6], **options
+            model, "mlp", [2], targets=some, sources=QUESTIONS[4:6], method="step", **options
         ),
         "probe_scores": apply_probe,
     }
@@ -85,16 +85,16 @@ def analyses(model):
     """One result of each kind that is not written to a folder."""
     run = tlt.trace(model, QUESTIONS)
     small, ids = run.isel(prompt=range(4)), run.prompt.values
-    geometry = tlt.aggregate(small, by="topic")
+    geometry = tlt.aggregate(small, by="topic", corrected=False)
     table = pd.DataFrame({"prompt": "q", "layer": [0, 1], "margin": [0, 2], "attention": 1.5, "mlp": 0.5})
     return {
         "whole_run": tlt.trace(model, QUESTIONS[:2], keep=("states", "residual", "vocabulary", "heads")),
         "table_run": tlt.from_table(table),
         "stability": tlt.stability(small),
         "regimes": tlt.regimes(small),
-        "terms": tlt.decompose(small),
+        "terms": tlt.decompose(small, "step"),
         "drift_regression": tlt.drift_regression(run),
-        "replay": tlt.replay(run, "mlp", [2, 3], targets=ids[:5], sources=ids[5:8]),
+        "replay": tlt.replay(run, "mlp", [2, 3], targets=ids[:5], sources=ids[5:8], method="step"),
         "comparison": tlt.compare(small, tlt.trace(model, QUESTIONS[:4], edits=tlt.SkipBlocks([1]))),
         "geometry": geometry,
         "similarity": tlt.similarity(run, by="topic", permutations=20),
@@ -126,15 +126,15 @@ def calculations(model, stack):
         "delete": tlt.DeleteSpan("question"),
         "hook": tlt.Hook(f"{prefix}blocks.1.hook_resid_post", steer, position="decision"),
     }
-    pairs = {"targets": some, "sources": QUESTIONS[2:4]}
+    pairs = {"targets": some, "sources": QUESTIONS[2:4], "method": "step"}
     return {
         "score": lambda: trace().score,
         "drift": lambda: trace().drift,
         "raw lens": lambda: trace(lens="raw").margin,
         "option mass": lambda: trace().option_mass,
-        "step terms": lambda: tlt.decompose(trace()),
+        "step terms": lambda: tlt.decompose(trace(), "step"),
         "direct terms": lambda: tlt.decompose(trace(), "direct"),
-        "edited terms": lambda: tlt.decompose(trace(edits=edits["hook"])),
+        "edited terms": lambda: tlt.decompose(trace(edits=edits["hook"]), "step"),
         "head terms": lambda: trace(keep="heads").head_term,
         "head terms by span": lambda: trace(keep="heads").head_span_term.sum("head"),
         "kl": lambda: trace(keep="vocabulary").kl,

@@ -38,7 +38,7 @@ def test_other_competitor_rules(run, rule):
     other, score, answer = tlt.margins(run, rule), run.score.values[0].astype(float), "ABCD".index(run.answer.values[0])
     rest = np.delete(score, answer, 1)
     close(other.margin[0], score[:, answer] - (rest[:, rest[-1].argmax()] if rule == "final" else logsumexp(rest, 1)))
-    terms = tlt.decompose(other)
+    terms = tlt.decompose(other, "step")
     close(terms.sum("component"), other.drift)
     assert (terms.sel(component="switch") == 0).all() and tlt.drift_regression(other).r2 == pytest.approx(1)
     assert tlt.drift_regression(run).r2 < 0.999

@@ -13,15 +13,14 @@ import tl_trajectory as tlt
 def test_on_stationary_noise_the_net_terms_are_zero_and_the_step_terms_are_not():
     run = populations.run(populations.noise_of("Gaussian"), 2000, signal=0)
     parts = run.prompt.copy(data=np.arange(2000) // 40)
-    net = tlt.summary(tlt.decompose(run, "net"), by=parts)
+    net = tlt.summary(tlt.decompose(run), by=parts)
     assert ((net.mean_term_low < 0) & (net.mean_term_high > 0)).mean() > 0.93
     assert abs(net.mean_term.groupby("component").mean()).max() < 0.05  # four standard errors
-    step = tlt.summary(tlt.decompose(run))
+    step = tlt.summary(tlt.decompose(run, "step"))
     assert (step.xs("mlp", level="component").mean_term_high < -0.3).all() and "biased" in step.attrs["caveats"][0]
     late = {"layers": [3, 4, 5], "targets": run.prompt}
-    assert (
-        tlt.replay(run, "mlp", **late).mean_shift_low > 1 > tlt.replay(run, "mlp", **late, method="net").mean_shift_high
-    )
+    assert tlt.replay(run, "mlp", **late, method="step").mean_shift_low > 1
+    assert tlt.replay(run, "mlp", **late).mean_shift_high < 1
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2", "gemma2", "t5"])
@@ -74,4 +73,4 @@ def test_heads_are_ranked(model, prompts):
 
 def test_figures_leave_out_or_mark_the_first_layer(run):
     assert tlt.plot.contributions(tlt.decompose(run, "net")).lines[0].get_xdata().tolist() == [1, 2, 3]
-    assert "biased" in tlt.plot.contributions(tlt.decompose(run)).get_legend().get_title().get_text()
+    assert "biased" in tlt.plot.contributions(tlt.decompose(run, "step")).get_legend().get_title().get_text()

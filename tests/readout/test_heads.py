@@ -58,7 +58,7 @@ def test_each_head_equals_the_literal_calculation(load, folder, questions, famil
 def test_heads_and_spans_add_up(load, questions, family):
     run = tlt.trace(load(family), questions, keep="heads")
     component = "cross_attention" if family in ("t5", "flan") else "attention"
-    close(run.head_term.sum("head") + run.head_rest, tlt.decompose(run).sel(component=component))
+    close(run.head_term.sum("head") + run.head_rest, tlt.decompose(run, "step").sel(component=component))
     close(run.head_span_term.sum("span"), run.head_term)
     close(run.attention_mass.sum("span"), np.ones(run.head_term.shape))
     assert (run.attention_mass.sel(prompt="q2", span="option_D") == 0).all()

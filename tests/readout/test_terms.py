@@ -44,7 +44,7 @@ def literal_terms(oracle, prompt, family):
 def test_each_term_equals_the_literal_calculation(load, folder, questions, family, stack):
     run = tlt.trace(load(family), questions[:3], stack=stack, keep="residual")
     oracle = oracle_of(folder(family), stack)
-    terms = tlt.decompose(run)
+    terms = tlt.decompose(run, "step")
     for prompt in questions[:3]:
         close(scores_of(run, prompt), oracle.scores(prompt))
         wanted = literal_terms(oracle, prompt, family)
@@ -56,7 +56,7 @@ def test_each_term_equals_the_literal_calculation(load, folder, questions, famil
 
 def test_noise_in_place_of_the_stages_is_noticed(model, folder, questions):
     run = tlt.trace(model, questions[0])
-    terms = tlt.decompose(run.assign(stage_score=run.stage_score * 0 + np.arange(4)))[0]
+    terms = tlt.decompose(run.assign(stage_score=run.stage_score * 0 + np.arange(4)), "step")[0]
     wanted = literal_terms(oracle_of(folder("llama"), None), questions[0], "llama")
     close(terms.sum("component"), run.drift[0])
     with pytest.raises(AssertionError):

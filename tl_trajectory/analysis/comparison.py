@@ -11,6 +11,7 @@ from ..results.provenance import differences, other_joins, provenance
 from ..results.schema import Array, Variables, objects, with_variables
 from ..results.selection import require, require_distinct
 from ..results.setups import require_one_setup
+from .chance import Chance
 from .margins import Contest, has_target
 from .parents import derived_from, parents_of
 from .predictions import predictions_of
@@ -97,10 +98,13 @@ def compare(before: xr.Dataset, after: xr.Dataset, *, tail: int | None = None, f
     """Pair two runs by prompt id. They may differ in edits, template or model; every shift is after − before.
 
     For each prompt: `flipped` (the final choice changed), `choice_margin` (the earlier choice's lead),
-    `borderline` (in the fifth nearest a flip), `choice_shift`, `correct_shift`, `final_shift`, both regimes and
-    `commitment_shift`; and `margin_shift` by layer where the depths agree. Over prompts: their shares
-    and means with paired intervals, `accuracy_shift`, and `regime_moves`. Prompts without options
-    give flips alone, unless ``"vocabulary"`` was kept. ``attrs["differences"]`` says what differs.
+    `borderline` (in the fifth nearest a flip), `choice_shift`, `correct_shift`, `final_shift`, its part beyond
+    chance as `excess_shift`, both regimes and `commitment_shift`; and `margin_shift` by layer where the depths agree.
+    Over prompts: their shares and means with paired intervals, `accuracy_shift`, and `regime_moves`.
+    ``attrs["differences"]`` says what differs.
+
+    Without an answer, both margins follow the first run's choice. Plain texts give flips alone. If ``"vocabulary"``
+    was kept they have margins too, and are refused where the top token changes, since each run follows its own.
 
     Example:
         >>> change = tlt.compare(run, tlt.trace(model, prompts, edits=[tlt.SkipBlocks([1])]))
@@ -141,18 +145,38 @@ def _trajectory_shifts(before: xr.Dataset, after: xr.Dataset, tail: int | None, 
     _warn_of_skipped_tail(before, settled_before.attrs["tail"])
     _warn_of_skipped_tail(after, settled_after.attrs["tail"])
     margin = before["margin"].values
-    later = _margin_of_same_target(before, after)
+    later = margin_of_same_target(before, after)
+    if len(lost := before["prompt"].values[np.isnan(later).any(1)]):
+        raise TrajectoryError(
+            f"The top token of {len(lost)} plain text(s) changes ({listing(lost, 3)}), so the two margins follow "
+            "different tokens. To follow one, trace Prompt(text, answer=token, join='') with the first run's "
+            '`prediction` as the token. For the flips alone, trace without keep="vocabulary".'
+        )
     shifts = {
         "final_shift": later[:, -1] - margin[:, -1],
         "regime_before": settled_before["regime"].values,
         "regime_after": settled_after["regime"].values,
     }
+    if all("score" in run and (run["option_rank"].values >= 0).any(1).all() for run in (before, after)):
+        shifts["excess_shift"] = _excess_shift(before, after)
     if margin.shape == later.shape:
         layer_before = settled_before["commitment_layer"].values
         layer_after = settled_after["commitment_layer"].values
         shifts["commitment_shift"] = layer_after - layer_before
         shifts["margin_shift"] = later - margin
     return shifts
+
+
+def _excess_shift(before: xr.Dataset, after: xr.Dataset) -> Array:
+    """An edit that only draws the scores together raises the margin even under random answers. This leaves that out."""
+    scores = [run["score"].reindex(option=before["option"]).values[:, -1:] for run in (before, after)]
+
+    def shift_if(answer: Array) -> Array:
+        rank = before["option_rank"].values
+        earlier, later = (Contest(score, rank, answer, before.attrs["competitor"]).margin(score) for score in scores)
+        return np.asarray(later - earlier)[:, 0]
+
+    return Chance.of(before).excess(shift_if)
 
 
 def comparison_statistics(result: xr.Dataset) -> xr.Dataset:
@@ -164,7 +188,7 @@ def comparison_statistics(result: xr.Dataset) -> xr.Dataset:
     result = result.drop_dims(["from_regime", "to_regime"], errors="ignore")
     variables = flip_statistics(result["flipped"].values, result["choice_shift"].values, is_borderline, (), parents)
     variables |= with_bounds("accuracy_shift", (), shift_of_share(result["correct_shift"].values, parents))
-    for name in ("final_shift", "commitment_shift", "margin_shift"):
+    for name in ("final_shift", "excess_shift", "commitment_shift", "margin_shift"):
         if name in result:
             dims = tuple(map(str, result[name].dims[1:]))
             variables |= with_bounds(f"mean_{name}", dims, mean_interval(result[name].values, parents))
@@ -189,8 +213,11 @@ def _unselected(result: xr.Dataset) -> xr.Dataset:
     return result
 
 
-def _margin_of_same_target(before: xr.Dataset, after: xr.Dataset) -> Array:
-    """Without an answer each run follows its own choice; a shift must follow the earlier run's in both."""
+def margin_of_same_target(before: xr.Dataset, after: xr.Dataset) -> Array:
+    """Without an answer each run follows its own choice; a shift must follow the earlier run's in both.
+
+    It is NaN for a plain text whose top token changed, since a run keeps the margin of no other token.
+    """
     margin: Array = after["margin"].values
     moved = ~has_target(before) & (before["prediction"].values != after["prediction"].values)
     if not moved.any():

@@ -1,5 +1,6 @@
 """What moved the margin: attention, the MLP, or a change of competitor."""
 
+from functools import partial
 from typing import Literal, get_args
 
 import numpy as np
@@ -10,19 +11,21 @@ from ..results.kind import Kind
 from ..results.provenance import provenance
 from ..results.schema import Array, objects
 from ..results.selection import require
-from ..results.setups import with_setup
-from .margins import Contest, require_traced_margin, with_options
+from ..results.setups import require_one_setup, with_setup
+from .chance import Chance
+from .margins import SCORES, Contest, require_traced_margin, with_options
 from .parents import parents_of, prompt_coords
 from .ranking import rank_interval
 from .statistics import mean_interval, with_bounds
 
-Method = Literal["step", "net", "written", "direct", "heads"]
+Method = Literal["net", "excess", "step", "written", "direct", "heads"]
 # What a block may do to the stream, in order. Where the MLP is the last, the block's output is its stage.
 STEPS = ("attention", "state_space", "cross_attention", "mlp", "per_layer_input", "layer_scale")
 BIASED = (
-    "Step terms are biased against a block's last sublayer, and in favour of `switch`, even on pure noise. "
-    'Use decompose(run, "net").'
+    "Step terms, which are the paper's, are biased against a block's last sublayer and in favour of `switch`, "
+    "even on pure noise."
 )
+NET = "Net terms also move in a model that knows nothing. Excess terms leave that out."
 FIRST_LAYER = "Layer 0's terms mostly cancel the arbitrary readout of the embeddings, and are no finding."
 
 
@@ -66,18 +69,17 @@ def has_terms(run: xr.Dataset) -> bool:
     return "table_term" in run or ("stage_score" in run and bool((run["option_rank"].values >= 0).any(1).all()))
 
 
-def least_biased_terms(run: xr.Dataset) -> xr.DataArray:
-    """The net terms; of a table, which holds no others, its own."""
-    return decompose(run, "step" if "table_term" in run else "net")
-
-
-def decompose(run: xr.Dataset, method: Method = "step") -> xr.DataArray:
+def decompose(run: xr.Dataset, method: Method | None = None) -> xr.DataArray:
     """What each component did to the margin, over (prompt, layer, component), in the margin's unit.
 
-    **Use** ``"net"``: `attention` (any token mixer) and `mlp` are the changes of the margin across each sublayer, with
-    every point read against its own strongest competitor. Where they apply there are also `cross_attention`,
-    `state_space`, `per_layer_input`, `layer_scale`, `edit` (what a hook wrote to the stream) and `lens` (the change of
-    a tuned lens's translator). They add up to `run.drift`. Those of layer 0 mostly cancel the embeddings' readout.
+    ``"net"`` is the default: `attention` (any token mixer) and `mlp` are the changes of the margin across each
+    sublayer, with every point read against its own strongest competitor. Where they apply there are also
+    `cross_attention`, `state_space`, `per_layer_input`, `layer_scale`, `edit` (what a hook wrote to the stream) and
+    `lens` (the change of a tuned lens's translator). They add up to `run.drift`. Those of layer 0 mostly cancel the
+    embeddings' readout. A run from `from_table` has only its table's terms, and gives those.
+
+    ``"excess"`` is what is left of the net terms beyond chance. Use it to claim that a component helps or hurts: under
+    random answers its mean is 0. It is NaN where chance is undefined, and ``attrs["caveat"]`` then says why.
 
     ``"written"`` splits each branch's net term in two: what it wrote, and as `mlp_rescale` and so on, what it did by
     changing the scale that the final norm divides by.
@@ -91,12 +93,13 @@ def decompose(run: xr.Dataset, method: Method = "step") -> xr.DataArray:
     for each head of a run with ``keep="heads"``, over (prompt, layer, head); its `summary` ranks them.
 
     Example:
-        >>> terms = tlt.decompose(run, "net")
+        >>> terms = tlt.decompose(run)
         >>> list(terms.component.values)
         ['attention', 'mlp']
     """
-    check_choice("method", method, get_args(Method))
     run = require(run)
+    method = default_method(run) if method is None else method
+    check_choice("method", method, get_args(Method))
     if method in ("direct", "heads", "written"):
         _require_linear_margin(run, method)
     coords = prompt_coords(run) | {"layer": run["layer"].values}
@@ -110,8 +113,28 @@ def decompose(run: xr.Dataset, method: Method = "step") -> xr.DataArray:
     if "table_term" not in run and np.isnan(values).any():
         raise TrajectoryError("These prompts were joined from runs whose blocks have different parts. Decompose each.")
     attrs = provenance("terms", run, method=method)
+    if method == "excess":
+        require_one_setup(run)
+        chance = Chance.of(run)
+        values = chance.excess(partial(_net_terms_if_answer, run))
+        attrs["caveat"] = chance.note()
     coords["component"] = objects(terms)
     return with_setup(xr.DataArray(values, coords, ("prompt", "layer", "component"), "term", attrs), run)
+
+
+def default_method(run: xr.Dataset) -> Literal["net", "step"]:
+    """Net terms, but for a table, which holds only the paper's."""
+    return "step" if "table_term" in run else "net"
+
+
+def _terms_of_scores(run: xr.Dataset, contest: Contest, net: bool) -> dict[str, Array]:
+    score, embedding_score, stage_score = (run[name].values for name in SCORES)
+    return step_terms(contest, score, embedding_score, stage_score, list(run["stage"].values), net)
+
+
+def _net_terms_if_answer(run: xr.Dataset, answer: Array) -> Array:
+    contest = Contest(run["score"].values, run["option_rank"].values, answer, run.attrs["competitor"])
+    return np.stack(list(_terms_of_scores(run, contest, net=True).values()), -1)
 
 
 def _require_linear_margin(run: xr.Dataset, method: str) -> None:
@@ -148,9 +171,7 @@ def _terms(run: xr.Dataset, method: Method) -> dict[str, Array]:
             "This run's margins no longer follow from its scores. Select prompts, not options, and join only "
             "runs with the same competitor rule."
         )
-    stages = list(run["stage"].values)
-    is_net = method != "step"
-    terms = step_terms(contest, score, run["embedding_score"].values, run["stage_score"].values, stages, is_net)
+    terms = _terms_of_scores(run, contest, net=method != "step")
     if method == "written":
         for branch, rescaling in _stored(require(run, "rescale_term"), "rescale_term").items():
             if branch != "edit":
@@ -171,10 +192,10 @@ def _mean_terms(terms: xr.DataArray) -> xr.Dataset:
 
 def _caveat(terms: xr.DataArray) -> str:
     method = terms.attrs["method"]
-    caveats = [BIASED] if method == "step" else []
+    caveats = [{"step": BIASED, "net": NET, "excess": terms.attrs.get("caveat", "")}.get(method, "")]
     if method != "direct" and 0 in terms["layer"].values:
         caveats.append(FIRST_LAYER)
-    return " ".join(caveats)
+    return " ".join(caveats).strip()
 
 
 TERMS = Kind("terms", rows=("layer", "component"), figures=("contributions",), statistics=_mean_terms, caveat=_caveat)

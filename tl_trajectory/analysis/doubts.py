@@ -8,7 +8,9 @@ import numpy as np
 import xarray as xr
 from scipy import stats
 
-from .statistics import nanmean
+from .chance import Chance
+from .margins import Contest
+from .statistics import mean_interval, nanmean
 
 LOW_MASS = 0.1  # of the probability, on all options together
 ONE_LABEL = 0.8  # the share of predictions from which one label is suspect
@@ -25,17 +27,25 @@ def task_warnings(run: xr.Dataset) -> list[str]:
         return []
     if run.attrs.get("answers") == "open":  # it has no labels to prefer, and no level of chance
         return readout_warnings(run)
-    if run.attrs.get("rows") == "steps":  # a chain's cuts are no independent tries at the task
-        is_last = run["step"].values == run["n_steps"].values
-        notes = [_near_chance(run.isel(prompt=is_last), n_options[is_last])]
-    else:
-        notes = [_one_label(run, n_options), _near_chance(run, n_options)]
-    return readout_warnings(run) + [note for note in notes if note]
+    notes = [_low_mass(run), _within_noise(run)]
+    if run.attrs.get("rows") != "steps":  # a chain's cuts are no independent tries at the task
+        notes.append(_one_label(run, n_options))
+    if is_at_chance(run):
+        notes.append("accuracy is not clearly above chance, so the model may not be doing the task.")
+    return [note for note in notes if note]
 
 
 def readout_warnings(run: xr.Dataset) -> list[str]:
     """The doubts about where and how precisely the options are read, which `trace` raises itself."""
-    return [note for note in (_low_mass(run), _within_noise(run)) if note] if "score" in run else []
+    if "score" not in run:
+        return []
+    # An edit may well take the probability from the options. The unedited run tells whether the prompts are sound.
+    notes = ["" if _is_edited(run) else _low_mass(run), _within_noise(run)]
+    return [note for note in notes if note]
+
+
+def _is_edited(run: xr.Dataset) -> bool:
+    return bool(json.loads(run.attrs["edits"]))
 
 
 def _low_mass(run: xr.Dataset) -> str:
@@ -53,7 +63,9 @@ def _low_mass(run: xr.Dataset) -> str:
     # A few prompts of any dataset have little mass. A cause that a twentieth of them share is worth a word.
     if not is_low_overall and len(explained) < 0.05 * len(mass):
         return ""
-    if explained and (not is_low_overall or 2 * len(explained) >= len(low)):
+    if _is_edited(run):
+        cause = "The edits may have caused that."
+    elif explained and (not is_low_overall or 2 * len(explained) >= len(low)):
         cause = Counter(cause for _, cause in explained).most_common(1)[0][0]
         low = np.array([row for row, other in explained if other == cause])
     else:
@@ -85,7 +97,8 @@ def _advice(run: xr.Dataset) -> str:
         return "The texts are already templated; leave out chat=True." if is_templated else "End them with a cue."
     if is_templated:
         return "The texts are already templated; end them where the assistant writes its answer."
-    return "Check the template, or try chat=True."
+    chat = ", or try chat=True" if run.attrs.get("has_chat_template") else ""
+    return f"Check that each prompt ends just where the model would write its answer{chat}."
 
 
 def _within_noise(run: xr.Dataset) -> str:
@@ -107,12 +120,18 @@ def _one_label(run: xr.Dataset, n_options: np.ndarray) -> str:
     return f"{share:.0%} of predictions are {str(label)!r}, so the model may not be doing the task."
 
 
-def _near_chance(run: xr.Dataset, n_options: np.ndarray) -> str:
-    answered = (run["answer"].values != "") & (n_options > 0)
-    if answered.sum() < 2 * ENOUGH:
-        return ""
-    chance = float((1 / n_options[answered]).mean())
-    right = int(run["correct"].values[answered].sum())
-    if stats.binomtest(right, int(answered.sum()), chance, "greater").pvalue <= 0.05:
-        return ""
-    return f"accuracy is not clearly above chance ({chance:.0%}), so the model may not be doing the task."
+def is_at_chance(run: xr.Dataset) -> bool:
+    """Whether enough prompts have answers to tell, and guessing or a liking for some options explains the accuracy."""
+    if "score" not in run or run.attrs.get("answers") == "open":
+        return False
+    is_try = (run["answer"].values != "") & (run["option_rank"].values >= 0).any(1)
+    if run.attrs.get("rows") == "steps":
+        is_try &= run["step"].values == run["n_steps"].values
+    if is_try.sum() < 2 * ENOUGH:
+        return False
+    tries = run.drop_dims(["axis", "hidden", "head"], errors="ignore").isel(prompt=is_try).assign_attrs(target="")
+    guessing = (1 / (tries["option_rank"].values >= 0).sum(1)).mean()
+    n_right = int(tries["correct"].sum())
+    choice = Contest.of(tries).choice
+    _, least_excess, _ = mean_interval(Chance.of(tries).excess(lambda answer: choice == answer))
+    return bool(stats.binomtest(n_right, int(is_try.sum()), guessing, "greater").pvalue > 0.05 or least_excess <= 0)

@@ -27,7 +27,7 @@ def drift_regression(run: xr.Dataset, *, test_share: float = 0.3, seed: int = 0)
     run = require(run)
     require_distinct(run)
     require_one_setup(run)
-    terms = decompose(run)
+    terms = decompose(run, "step")
     names = [name for name in terms["component"].values if name.endswith(("attention", "mlp"))]
     drift = run["drift"].values[:, 1:, None]
     columns = np.concatenate([np.ones_like(drift), terms.sel(component=names).values[:, 1:], drift], -1)

@@ -14,7 +14,6 @@ from ..results.selection import require_distinct
 from ..results.setups import require_one_setup
 
 By = str | xr.DataArray | Sequence[str | xr.DataArray] | None
-REGIMES = ("stable_correct", "stable_wrong", "unstable_correct", "unstable_wrong", "stable", "unstable")
 
 
 def field_values(result: Result, field: str | xr.DataArray) -> Array:

@@ -158,9 +158,14 @@ def decision_variables(run: xr.Dataset, noise: Array | float) -> Variables:
     }
 
 
+def has_traced_margin(run: xr.Dataset) -> bool:
+    """Whether the margin still follows what it was traced along."""
+    return not (run.attrs.get("target") or run.attrs.get("calibrate"))
+
+
 def require_traced_margin(run: xr.Dataset, what: str) -> None:
     """Refuse what was measured along the margin as it was traced, once `margins` has changed that."""
-    if run.attrs.get("target") or run.attrs.get("calibrate"):
+    if not has_traced_margin(run):
         raise TrajectoryError(f"{what} follows the margin as it was traced, not target= or calibrate=. Use that run.")
 
 

@@ -1,6 +1,7 @@
 """Whether a trajectory has settled, and on what."""
 
 import json
+import re
 from collections.abc import Iterable, Sequence
 from itertools import product
 
@@ -13,7 +14,7 @@ from ..results.kind import Kind
 from ..results.provenance import provenance
 from ..results.schema import NOTICEABLE, Array, Result, Variables, with_metadata, with_variables
 from ..results.setups import with_setup
-from .groups import REGIMES, Groups
+from .groups import Groups
 from .margins import has_target, with_margins
 from .parents import parents_of, prompt_coords
 from .shares import share_interval
@@ -21,6 +22,9 @@ from .statistics import with_bounds
 
 FLOOR = 0.3
 FLOORS = (0.1, 0.3, 0.5, 1.0)
+STEADINESS = ("stable", "unstable")
+OUTCOMES = ("correct", "wrong")
+OF_A_TARGET = re.compile(r"(stable|unstable)_(.+)_(leads|trails)", re.DOTALL)
 
 
 def default_tail(n_layers: int) -> int:
@@ -34,12 +38,25 @@ def skipped_in_tail(run: xr.Dataset, tail: int) -> list[int]:
     return [layer for layer in skipped if layer > run.sizes["layer"] - tail]
 
 
-def regime_labels(correct: Array, tail_flips: Array, tail_boundary: Array, floor: float = FLOOR) -> Array:
+def _outcomes(target: str | None) -> tuple[str, str]:
+    return (f"{target}_leads", f"{target}_trails") if target else OUTCOMES
+
+
+def as_of_an_answer(regime: str) -> str:
+    """What a regime of another target would be called if that were the answer; any other name as it is."""
+    match = OF_A_TARGET.fullmatch(regime)
+    return f"{match[1]}_{OUTCOMES[match[3] == 'trails']}" if match else regime
+
+
+def regime_labels(
+    correct: Array, tail_flips: Array, tail_boundary: Array, floor: float = FLOOR, target: str | None = None
+) -> Array:
     """The rule itself, on one row a prompt; `correct` is NaN where there is no answer."""
     unstable = (np.asarray(tail_flips) > 0) | (np.asarray(tail_boundary) < floor)
     correct = np.asarray(correct, float)
     steadiness = np.where(unstable, "unstable", "stable").astype(object)
-    outcome = np.select([np.isnan(correct), correct == 0], ["", "_wrong"], default="_correct").astype(object)
+    leading, trailing = _outcomes(target)
+    outcome = np.select([np.isnan(correct), correct == 0], ["", f"_{trailing}"], f"_{leading}").astype(object)
     labels: Array = steadiness + outcome
     return labels
 
@@ -62,19 +79,26 @@ def checked_tail(n_layers: int, tail: int | None, floor: float) -> int:
     return tail
 
 
-def settle(margin: Array, answered: Array, tail: int, floor: float) -> dict[str, Array]:
-    """The variables of `stability`, from margins over (prompt, layer)."""
+def settle(margin: Array, answered: Array, tail: int, floor: float, target: str | None = None) -> dict[str, Array]:
+    """The variables of `stability`, from margins over (prompt, layer). `target` names what they follow."""
     tail_flips = count_flips(margin[:, -tail:])
     tail_boundary = np.abs(margin[:, -tail:]).min(1)
     holds = (margin * np.sign(margin[:, -1:]) >= floor) & (margin[:, -1:] != 0)
     n_held = np.logical_and.accumulate(holds[:, ::-1], axis=1).sum(1)
+    leads = np.where(answered, margin[:, -1] > 0, np.nan)
     return {
-        "regime": regime_labels(np.where(answered, margin[:, -1] > 0, np.nan), tail_flips, tail_boundary, floor),
+        "regime": regime_labels(leads, tail_flips, tail_boundary, floor, target),
         "flips": count_flips(margin),
         "tail_flips": tail_flips,
         "tail_boundary": tail_boundary,
         "commitment_layer": np.where(n_held > 0, margin.shape[1] - n_held, np.nan),
     }
+
+
+def settle_run(run: xr.Dataset, tail: int | None, floor: float) -> dict[str, Array]:
+    """The variables of `stability`, from a run."""
+    tail = checked_tail(run.sizes["layer"], tail, floor)
+    return settle(run["margin"].values, has_target(run), tail, floor, run.attrs.get("target"))
 
 
 def stability(run: xr.Dataset, *, tail: int | None = None, floor: float = FLOOR) -> xr.Dataset:
@@ -96,7 +120,7 @@ def stability(run: xr.Dataset, *, tail: int | None = None, floor: float = FLOOR)
     """
     run = with_margins(run)
     tail = checked_tail(run.sizes["layer"], tail, floor)
-    values = settle(run["margin"].values, has_target(run), tail, floor)
+    values = settle_run(run, tail, floor)
     _warn_of_noise(run, values["tail_boundary"], floor)
     result = xr.Dataset(
         coords={"prompt": run["prompt"].values}, attrs=provenance("stability", run, tail=tail, floor=floor)
@@ -119,7 +143,8 @@ def regimes(run: xr.Dataset, *, tail: int | None = None, floor: float = FLOOR) -
     """Each prompt's regime, such as ``stable_correct``; just ``stable`` or ``unstable`` without an answer.
 
     Correct: the final margin is above 0. Stable: over the last `tail` layers the margin keeps its
-    sign and stays at least `floor` from 0. See `stability` for the arguments.
+    sign and stays at least `floor` from 0. See `stability` for the arguments. Where the margin follows another
+    target, the names say so: ``stable_B_leads`` and ``stable_B_trails`` after ``margins(run, target="B")``.
 
     Example:
         >>> unsettled = run.sel(prompt=tlt.regimes(run) == "unstable_correct")
@@ -149,16 +174,18 @@ def counts_by_setting(
     tails = sorted({max(1, usual // 2), usual, min(n_layers, usual * 3 // 2)}) if tails is None else tails
     counts = {}
     for tail, floor in product(tails, floors):
-        regime = settle(run["margin"].values, has_target(run), checked_tail(n_layers, tail, floor), floor)["regime"]
+        regime = settle_run(run, tail, floor)["regime"]
         counts[tail, floor] = pd.Series(regime).value_counts()
     table = pd.DataFrame(counts).T.rename_axis(["tail", "floor"])
     return table.reindex(columns=regime_names(table.columns)).fillna(0).astype(int)
 
 
-def regime_names(present: Iterable[str]) -> list[str]:
-    """The regimes to tabulate: the four with an answer, the two without, or all."""
-    occurring = set(present)
-    return [name for family in (REGIMES[:4], REGIMES[4:]) if occurring.intersection(family) for name in family]
+def regime_names(present: Iterable[object]) -> list[str]:
+    """The regimes to tabulate: each whole family of which one occurs. Those without an answer come last."""
+    occurring = set(map(str, present))
+    targets = sorted({match[2] for match in map(OF_A_TARGET.fullmatch, occurring) if match})
+    families = [list(map("_".join, product(STEADINESS, _outcomes(target)))) for target in (None, *targets)]
+    return [name for family in (*families, STEADINESS) if occurring.intersection(family) for name in family]
 
 
 def balanced_subset(run: xr.Dataset, n: int, *, by: str | xr.DataArray | None = None, seed: int = 0) -> xr.Dataset:

@@ -16,14 +16,15 @@ from ..results.schema import Array, Layers, resolve_layers
 from ..results.selection import require, require_distinct
 from ..results.setups import require_one_setup
 from .catalog import warned
-from .decomposition import BIASED, decompose
+from .decomposition import BIASED, decompose, default_method
 from .parents import parents_of, require_independent
-from .regimes import regimes
+from .regimes import as_of_an_answer, regimes
 from .shares import dependent_share, share_interval
 from .statistics import Spread, mean_interval, mean_parts, with_bounds
 
 Pairing = Literal["all", "first", "one_to_one"]
 PAIRINGS = get_args(Pairing)
+Terms = Literal["net", "step"]
 FEW_SOURCES = 8
 Ids = str | Iterable[str | Prompt] | xr.DataArray
 
@@ -39,7 +40,7 @@ def require_some(prompts: Sized, role: str) -> None:
 
 def wrong_and_settled(run: xr.Dataset, tail: int | None, floor: float) -> tuple[list[str], list[str]]:
     """The ids of the paper's targets and sources."""
-    regime = regimes(run, tail=tail, floor=floor).to_series()
+    regime = regimes(run, tail=tail, floor=floor).to_series().map(as_of_an_answer)
     return list(regime.index[regime.str.endswith("_wrong")]), list(regime.index[regime == "stable_correct"])
 
 
@@ -83,7 +84,7 @@ def replay(
     sources: Ids | None = None,
     pairing: Pairing = "all",
     seed: int = 0,
-    method: Literal["step", "net"] = "step",
+    method: Terms | None = None,
 ) -> xr.Dataset:
     """Replay margins with a component's recorded terms removed, or replaced by those of sources.
 
@@ -99,7 +100,8 @@ def replay(
         sources: Prompt ids; in the paper, the stable-correct ones. Without them the terms are removed.
         pairing: ``"all"`` pairs, the ``"first"`` source for every target, or a seeded ``"one_to_one"``.
         seed: For the pairing.
-        method: Which terms; see `decompose`. The paper's, ``"step"``, are biased against the MLP.
+        method: Which terms; see `decompose`. By default they are ``"net"``, and for a table its own. The paper's,
+            ``"step"``, are biased against the MLP.
 
     Example:
         >>> ids = run.prompt.values
@@ -107,8 +109,9 @@ def replay(
         15
     """
     check_choice("pairing", pairing, PAIRINGS)
-    check_choice("method", method, ("step", "net"))
     run = require(run)
+    method = default_method(run) if method is None else method
+    check_choice("method", method, get_args(Terms))
     require_distinct(run)
     require_one_setup(run)
     terms = decompose(run, method)
@@ -168,10 +171,9 @@ def _all_pairs(targets: Array, sources: Array) -> tuple[Array, Array]:
     return mean, dependent_share(sources_above.mean(), spread, most=3 * min(len(targets), len(sources)))
 
 
-def _caveat(result: xr.Dataset) -> str:
-    if result.attrs.get("method") == "net":
-        return ""
-    return BIASED.replace('decompose(run, "net")', 'method="net"')
+def bias_of_terms(result: xr.Dataset) -> str:
+    """The caveat of a replay of step terms."""
+    return BIASED if result.attrs["method"] == "step" else ""
 
 
-REPLAY = Kind("replay", details=(("layer",),), figures=("replay",), caveat=_caveat)
+REPLAY = Kind("replay", details=(("layer",),), figures=("replay",), caveat=bias_of_terms)

@@ -38,7 +38,7 @@ def margins(
             that is best at the last layer, and ``"soft"`` the log-sum-exp of all others.
         target: What the margin follows in place of the ``"answer"``: the ``"prediction"``, one option for all, or a
             metadata field that holds a label, a choice's text or an index from 0. It is stored as `followed`, and
-            "correct" in a regime's name then means that this target leads.
+            regimes are named for it, as in ``stable_B_leads``.
         normalize: Divides the score of each whole choice by its length. ``"characters"`` gives lm-eval's `acc_norm`.
         calibrate: Removes each label's mean score over the run's prompts at each layer, and divides by that layer's
             standard deviation, which is then the margins' unit. The answers should be spread evenly over the labels.

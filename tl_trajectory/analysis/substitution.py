@@ -9,7 +9,7 @@ import xarray as xr
 
 from ..results.kind import Kind, with_intervals
 from ..results.schema import Array, Variables, objects, with_variables
-from .replay import FEW_SOURCES, doubts_of_sources
+from .replay import FEW_SOURCES, bias_of_terms, doubts_of_sources
 from .shares import dependent_share, wilson
 from .statistics import Spread, jackknife_parts, ratio, root, with_bounds
 
@@ -192,6 +192,7 @@ SUBSTITUTION_SWEEP = Kind(
         *with_intervals([*AGREEMENT, *FROZEN, "contrast_difference"]),
     ),
     statistics=substitution_statistics,
+    caveat=bias_of_terms,
     over={"source": ("pair", "live_shift", "replay_shift", "frozen_shift", "source_lead")},
     evidence=("final_margin",),
     decided=("live_shift",),

@@ -13,19 +13,22 @@ from ..results.schema import NOTICEABLE, Result
 from ..results.selection import conditions_of, require, with_prompt_dimension
 from ..results.setups import is_described
 from .catalog import kind_of, restated
-from .decomposition import decompose, has_terms, least_biased_terms
+from .decomposition import decompose, has_terms
 from .doubts import ENOUGH, task_warnings
 from .drift import drift_regression
 from .groups import By, Groups
 from .lenses import inherited_doubts
-from .letters import label_tie, regime_by_label, tie_warning
+from .margins import has_traced_margin
 from .parents import parents_of
 from .regimes import FLOOR, counts_by_setting, regime_sensitivity, regime_shares, stability
 from .shares import share_interval
 from .statistics import mean_interval, nanmean
 from .steps import step_summary
 from .tables import Table, attributed
+from .ties import regime_counts, tie_strength, tie_warning
 
+OUTCOME_FIELDS = {"regime", "correct", "prediction"}
+BY_OUTCOME = "There is no excess over chance: these groups are chosen by what the model answered."
 # A run's variables in its table of prompt × layer.
 TIDY = "margin drift boundary competitor answer_rank answer_log_probability entropy kl kl_to_last hidden_cosine".split()
 
@@ -45,13 +48,15 @@ def summary(
     given: accuracy, the count and share of each regime, the median commitment layer, the held-out
     drift R², option mass and ties. See `stability` for `tail` and `floor`. It adds:
 
-    - `net_attention`, `net_mlp` and so on: the mean total of each net term from layer 1;
+    - `excess_attention`, `excess_mlp` and so on: what each component adds to the mean margin from layer 1, beyond
+      chance. Where chance is undefined they are NaN, and ``attrs["caveats"]`` says why;
+    - `net_attention`, `net_mlp` and so on: the same totals with chance left in;
     - each regime's `_fewest` and `_most` prompts under the settings of `regime_sensitivity`;
     - `label_tie`, from 0 to 1, which says how far the regime goes with the answer's label, and its p-value. The counts
-      are in ``attrs["regime_by_label"]``.
+      are in ``attrs["regime_by_label"]``. For whole answers, `length_tie` does the same for the answer's length.
 
     It warns, and keeps the warnings in ``attrs["warnings"]``, where a model is not doing the task, or its regimes are
-    tied to the labels.
+    tied to the labels or lengths.
 
     The table is always that of the prompts that the result holds now, so it follows a selection.
 
@@ -72,9 +77,12 @@ def summary(
         table = _run_table(dict(zip(names, map(require, results), strict=True)), level, by, tail, floor)
     else:
         if (tail, floor) != (None, FLOOR):
-            warn(f"tail= and floor= apply to runs. This {kinds.pop()} keeps the settings with which it was made.")
+            raise TrajectoryError(f"tail= and floor= apply to runs. Pass them where this {kinds.pop()} is made.")
         parts = [_table(item, by) for item in results]
         table = parts[0] if is_one else _stacked(parts, names, level)
+    for name, item in zip(names, results, strict=True):
+        if count := item.attrs.get("unfinished"):
+            table.attrs["caveats"].insert(0, f"{name} is unfinished. Its {count} prompts are no random sample.")
     printable = Table(table)
     printable.attrs = table.attrs
     return printable
@@ -100,22 +108,24 @@ def _model_names(results: Sequence[Result]) -> list[str]:
 def _run_table(runs: dict[Any, xr.Dataset], level: str, by: By, tail: int | None, floor: float) -> pd.DataFrame:
     rows = {}
     notes = []
-    by_label = {}
+    caveats = {}
+    ties: dict[str, dict[Any, Any]] = {"regime_by_label": {}, "regime_by_length": {}}
     for model, run in runs.items():
         small = run.drop_dims(["axis", "hidden", "head"], errors="ignore")
         groups = Groups.to_pool(run, by)
+        is_by_outcome = not OUTCOME_FIELDS.isdisjoint(groups.fields)
         for group, members in zip(groups.names, groups.members(), strict=True):
-            rows[model, group] = _row(small.isel(prompt=members), tail, floor)
+            rows[model, group], caveat = _row(small.isel(prompt=members), tail, floor, is_by_outcome)
+            caveats[model if by is None else f"{model}, {group}"] = [caveat] if caveat else []
         notes += [f"{model}: {note}" for note in (*task_warnings(run), *inherited_doubts(run.attrs))]
-        counts = regime_by_label(small, tail, floor)
-        if counts is not None:
-            by_label[model] = counts.to_dict("index")
+        for trait, counts in regime_counts(small, tail, floor).items():
+            ties[f"regime_by_{trait}"][model] = counts.to_dict("index")
             notes += [f"{model}: {note}" for note in tie_warning(counts)]
         if not is_described(run):
             notes.append(f"{model}: some prompts were joined from a run whose model or edits these attributes miss.")
     table = pd.DataFrame.from_dict(rows, orient="index").rename_axis([level, "group"])
     table = table.droplevel("group") if by is None else table
-    table.attrs |= {"warnings": notes, "regime_by_label": by_label}
+    table.attrs |= {"warnings": notes, "caveats": attributed(caveats), **ties}
     for note in notes:
         warn(note)
     return table
@@ -151,9 +161,7 @@ def table_over(result: xr.Dataset, *dims: str) -> pd.DataFrame:
     if not dims:
         row = {name: values.item() for name, values in part.items()}
         return pd.DataFrame(row, pd.Index([result.attrs["model"]], name="model"))
-    table = part.to_dataframe(dims).rename(columns=lambda name: name.removeprefix(f"{dims[0]}_"))
-    table.attrs["caveats"] = [result.attrs["caveat"]] if dims[0] == "effect_based" else []
-    return table
+    return part.to_dataframe(dims).rename(columns=lambda name: name.removeprefix(f"{dims[0]}_"))
 
 
 def tables(result: xr.Dataset, by: By = None) -> dict[str, pd.DataFrame]:
@@ -170,19 +178,18 @@ def tables(result: xr.Dataset, by: By = None) -> dict[str, pd.DataFrame]:
 def _tables_of_run(run: xr.Dataset) -> dict[str, pd.DataFrame]:
     named = {"prompt_layer": run[[name for name in TIDY if name in run]].to_dataframe(["prompt", "layer"])}
     if has_terms(run):
-        terms = least_biased_terms(run)
+        terms = decompose(run)
         for component in terms["component"].values:
             column = f"{terms.attrs['method']}_{component}"
             named["prompt_layer"][column] = terms.sel(component=component).values.ravel()
     if not np.isnan(run["margin"].values).any():
         named["regime_sensitivity"] = regime_sensitivity(run)
-        if (counts := regime_by_label(run, None, FLOOR)) is not None:
-            named["regime_by_label"] = counts
+        named |= {f"regime_by_{trait}": counts for trait, counts in regime_counts(run, None, FLOOR).items()}
         run = run.assign({name: values for name, values in stability(run).items() if name not in run})
-    if "head_direct_term" in run and not (run.attrs.get("target") or run.attrs.get("calibrate")):
+    if "head_direct_term" in run and has_traced_margin(run):
         named["head_ranking"] = summary(decompose(run, "heads"))
-    if "head_term" in run:
-        named["heads"] = run["head_term"].mean("prompt").to_dataframe("mean_term")
+    if "head_term" in run and has_traced_margin(run):
+        named["heads"] = run["head_term"].mean("prompt").to_dataframe("mean_local_term")
     return named | {"prompt": table_over(run, "prompt").assign(margin=run["margin"].values[:, -1])}
 
 
@@ -190,7 +197,18 @@ def _bounded(name: str, estimate: Iterable[float]) -> dict[str, float]:
     return dict(zip((name, f"{name}_low", f"{name}_high"), estimate, strict=True))
 
 
-def _row(run: xr.Dataset, tail: int | None, floor: float) -> dict[str, Any]:
+def _totals(terms: xr.DataArray) -> dict[str, float]:
+    """The mean of each term's total from layer 1."""
+    totals = mean_interval(terms.values[:, 1:].sum(1), parents_of(terms))
+    cells = {}
+    for component, estimate in zip(terms["component"].values, totals.T, strict=True):
+        cells |= _bounded(f"{terms.attrs['method']}_{component}", estimate)
+    return cells
+
+
+def _row(run: xr.Dataset, tail: int | None, floor: float, is_by_outcome: bool) -> tuple[dict[str, Any], str]:
+    """A run's cells, and why any excess is missing."""
+    caveat = ""
     row: dict[str, Any] = {"n": run.sizes["prompt"], "layers": run.sizes["layer"]}
     parents = parents_of(run)
     n_independent = run.sizes["prompt"] if parents is None else len(set(parents))
@@ -205,13 +223,12 @@ def _row(run: xr.Dataset, tail: int | None, floor: float) -> dict[str, Any]:
         row |= {str(name): values.item() for name, values in shares.items()}
         for regime, sizes in counts_by_setting(run).items():
             row |= {f"{regime}_fewest": sizes.min(), f"{regime}_most": sizes.max()}
-        if (counts := regime_by_label(run, tail, floor)) is not None:
-            row["label_tie"], row["label_tie_p_value"] = label_tie(counts)
+        for trait, counts in regime_counts(run, tail, floor).items():
+            row[f"{trait}_tie"], row[f"{trait}_tie_p_value"] = tie_strength(counts)
     if has_terms(run) and "stage_score" in run:
-        terms = decompose(run, "net")
-        totals = mean_interval(terms.values[:, 1:].sum(1), parents)
-        for component, estimate in zip(terms["component"].values, totals.T, strict=True):
-            row |= _bounded(f"net_{component}", estimate)
+        excess = decompose(run, "excess")
+        row |= _totals(excess.where(not is_by_outcome)) | _totals(decompose(run, "net"))
+        caveat = BY_OUTCOME if is_by_outcome else excess.attrs["caveat"]
     if has_terms(run) and n_independent >= ENOUGH and run.sizes["layer"] > 1:
         fit = drift_regression(run)
         row |= _bounded("drift_r2", (float(fit[name]) for name in ("r2", "r2_low", "r2_high")))
@@ -220,4 +237,4 @@ def _row(run: xr.Dataset, tail: int | None, floor: float) -> dict[str, Any]:
         row |= {"option_mass": mass, "ties": int(run["tied"].sum())}
     if "within_noise" in run and run.attrs["noise"] > NOTICEABLE:
         row["within_noise"] = int(run["within_noise"].sum())
-    return row
+    return row, caveat

@@ -1,5 +1,6 @@
 """Tables in which each estimate stands with its interval: on screen, in LaTeX and in Markdown."""
 
+import html
 import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -28,10 +29,14 @@ class Table(pd.DataFrame):
         return Table
 
     def __repr__(self) -> str:
-        return repr(pd.DataFrame(self) if len(self) > MOST_FORMATTED else readable(self))
+        return "\n".join([repr(self._shown()), *self.attrs.get("caveats", ())])
 
     def _repr_html_(self) -> Any:
-        return (pd.DataFrame(self) if len(self) > MOST_FORMATTED else readable(self))._repr_html_()
+        page = self._shown()._repr_html_()
+        return page and page + "".join(f"<p>{html.escape(note)}</p>" for note in self.attrs.get("caveats", ()))
+
+    def _shown(self) -> Any:
+        return pd.DataFrame(self) if len(self) > MOST_FORMATTED else readable(self)
 
     def latex(self, digits: int = 3) -> str:
         """A ``tabular`` for the booktabs package. All text is escaped."""

@@ -41,6 +41,7 @@ def skip_sweep(
     run: xr.Dataset | None = None,
     n_random: int = 5,
     center: bool = True,
+    corrected: bool = True,
     seed: int = 0,
     edits: Edits = (),
     **options: Unpack[Options],
@@ -66,6 +67,7 @@ def skip_sweep(
             ``"paper"`` the prompts are traced if there is none.
         n_random: How many random windows ``"paper"`` draws, from all windows.
         center: See `aggregate`.
+        corrected: Likewise. The windows and their rotation are the paper's if it is False.
         seed: For the random windows.
         edits: Applied in every pass, the unskipped one too.
         **options: See `trace`.
@@ -85,7 +87,9 @@ def skip_sweep(
     asked = windows if isinstance(windows, str) else sorted(set(as_integers("windows", windows)))
     if asked == "paper" and run is None:
         model, settings, run = traced_first(model, prompts, edits, options, "skip_sweep", "windows", keep="states")
-    geometry = None if run is None else aggregate(run, center=center, width=width, resamples=2).isel(group=0)
+    geometry = None
+    if run is not None:
+        geometry = aggregate(run, center=center, width=width, corrected=corrected, resamples=2).isel(group=0)
     marked = {} if geometry is None else _marked_windows(geometry)
     traced_with = None if run is None else (run.attrs["weights"], run.attrs["stack"])
 
@@ -111,9 +115,7 @@ def skip_sweep(
         is_of_kind: Variables = {name: (("window",), np.isin(starts, of_kind)) for name, of_kind in kinds.items()}
         frame = with_variables(frame, is_of_kind)
         if geometry is not None:
-            for name in ("rotation", "update_size"):
-                means = [geometry[name].values[start : start + width].mean() for start in starts]
-                frame[f"window_{name}"] = ("window", np.array(means))
+            frame = _with_windows_described(frame, geometry, width)
         skips = [Effects(skipped=frozenset(range(start, start + width))) for start in starts]
         outline = Outline(frame, session.order(), session.lengths() * len(starts), 25 * len(starts) + 20)
         return Task(outline, lambda rows, tick: _skipping(session, skips, rows, tick))
@@ -121,11 +123,24 @@ def skip_sweep(
     return run_task(model, settings, build)
 
 
+def _with_windows_described(frame: xr.Dataset, geometry: xr.Dataset, width: int) -> xr.Dataset:
+    angle = "corrected_rotation" if geometry.attrs["corrected"] else "rotation"
+    for name, values in {"window_rotation": geometry[angle], "window_update_size": geometry["update_size"]}.items():
+        means = [values.values[start : start + width].mean() for start in frame["window"].values]
+        frame = frame.assign({name: ("window", np.array(means))})
+    return frame.assign_attrs(corrected=geometry.attrs["corrected"])
+
+
 def _marked_windows(geometry: xr.Dataset) -> dict[str, list[int]]:
+    width = geometry.attrs["width"]
+    if not geometry["fragile"].any() and geometry.sizes["layer"] >= width + 2:
+        raise TrajectoryError(
+            f"No {width} blocks in a row have mean updates that stand out from noise, so there is no fragile window. "
+            "Use more prompts, or a smaller width=."
+        )
     if not geometry["fragile"].any():
         raise TrajectoryError(
-            f"Rotation starts at layer 2, so {geometry.sizes['layer']} layers have no fragile window of "
-            f"{geometry.attrs['width']}."
+            f"Rotation starts at layer 2, so {geometry.sizes['layer']} layers have no fragile window of {width}."
         )
     return {name: [int(geometry[name].values.argmax())] for name in ("fragile", "critical")}
 

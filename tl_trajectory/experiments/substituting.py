@@ -64,7 +64,7 @@ class Substituter:
         shifts = final_margin(scores, followed[patched]) - margin[patched]
         by_pair = {
             "live_shift": shifts[: len(target_of)],
-            "replay_shift": _total(source_run, self.place)[source_of] - _total(target_run, self.place)[target_of],
+            "replay_shift": self._total(source_run)[source_of] - self._total(target_run)[target_of],
         }
         if isinstance(self.targets.scorer, TokenScorer) and self.targets.scene.wiring.supports("direct attribution"):
             frozen = _frozen_scores(self._tracer, self.place, rows, target_run, source_run, cells)
@@ -84,6 +84,11 @@ class Substituter:
             variables[name] = (("prompt", "source"), table)
         return variables
 
+    def _total(self, run: xr.Dataset) -> Array:
+        """Each prompt's recorded terms, summed over the place's layers."""
+        terms = decompose(run, self.frame.attrs["method"]).sel(component=self.place.sites[0].component)
+        return terms.sel(layer=[site.layer for site in self.place.sites]).sum("layer").values
+
     def _change(self, rows: Array, target: int, outputs: Tensor) -> Change:
         position = self.targets.encoded[rows[target]].position
         return int(target), Effects((Patch(self.place.sites, [position], outputs),))
@@ -96,13 +101,6 @@ def _kinds(answers: Array, sources: xr.Dataset, is_paired: Array, is_control: Ar
     kind = np.where(is_paired, np.where(same, "same_answer", "other_answer"), "").astype(object)
     kind[is_control & known & ~same & (answers[:, None] == sources["prediction"].values)] = "control"
     return kind
-
-
-def _total(run: xr.Dataset, place: Place) -> Array:
-    """Each prompt's recorded terms, summed over the place's layers."""
-    terms = decompose(run).sel(component=place.sites[0].component).values
-    total: Array = terms[:, [site.layer for site in place.sites]].sum(1)
-    return total
 
 
 def _letter_free_mean(sources: xr.Dataset, outputs: list[Tensor], is_control: Array) -> Tensor:

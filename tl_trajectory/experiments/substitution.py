@@ -2,14 +2,14 @@
 
 import random
 from collections.abc import Mapping, Sequence
-from typing import Literal, Unpack
+from typing import Literal, Unpack, get_args
 
 import numpy as np
 import xarray as xr
 
 from ..analysis.limits import require_memory
 from ..analysis.regimes import FLOOR
-from ..analysis.replay import PAIRINGS, Pairing, pair_up, require_some, wrong_and_settled
+from ..analysis.replay import PAIRINGS, Pairing, Terms, pair_up, require_some, wrong_and_settled
 from ..analysis.substitution import SUBSTITUTION_SWEEP
 from ..edits.base import Edits, as_edits
 from ..edits.places import footprint, places_of
@@ -46,6 +46,7 @@ def substitution_sweep(
     tail: int | None = None,
     floor: float = FLOOR,
     pairing: Pairing = "all",
+    method: Terms = "net",
     seed: int = 0,
     edits: Edits = (),
     **options: Unpack[Options],
@@ -76,6 +77,7 @@ def substitution_sweep(
         tail: See `stability`.
         floor: See `stability`.
         pairing: Of targets and sources; see `replay`.
+        method: The terms that are replayed: ``"net"``, or the paper's ``"step"``; see `decompose`.
         seed: For the draws and the pairing.
         edits: Applied in every pass of a target. Sources run without them.
         **options: See `trace`.
@@ -87,6 +89,7 @@ def substitution_sweep(
     """
     check_choice("component", component, ("attention", "cross_attention", "mlp"))
     check_choice("pairing", pairing, PAIRINGS)
+    check_choice("method", method, get_args(Terms))
     if not as_integers("layers", layers):
         raise TrajectoryError("substitution_sweep has no layers, so it would never fire.")
     edits = as_edits(edits)
@@ -132,6 +135,7 @@ def substitution_sweep(
             component=component,
             layers=str([site.layer for site in place.sites]),
             pairing=pairing,
+            method=method,
             seed=seed,
         ).assign_coords(source=objects(prompt.id for prompt in source_session.prompts))
         substituter = Substituter(session, source_session, place, frame, is_paired, is_control)

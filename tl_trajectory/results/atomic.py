@@ -15,7 +15,7 @@ def refuse_existing(path: Path, overwrite: bool) -> None:
     """Keep what is already at `path`, unless the user asked to replace it."""
     check_flags(overwrite=overwrite)
     if path.exists() and not overwrite:
-        raise TrajectoryError(f"{path} exists. Choose another name, or pass overwrite=True (--overwrite).")
+        raise TrajectoryError(f"{path} exists. Choose another name, or pass overwrite=True.")
 
 
 @contextmanager

@@ -16,7 +16,7 @@ INCIDENTAL = frozenset(
     chat_cue setup rejoined weights_rounded lens_doubts transfer""".split()
 )
 # Not every release recorded these, so they count only where both results have them.
-LATER = frozenset({"sizes", "weights_checksum", "chat_date", "mixers", "given_option_tokens", "seed"})
+LATER = frozenset({"sizes", "weights_checksum", "chat_date", "mixers", "given_option_tokens", "seed", "threshold"})
 # Names the prompts whose answers are joined otherwise than up to release 0.2. Results of those releases lack it.
 REJOINED = "rejoined"
 IN_WORDS = {

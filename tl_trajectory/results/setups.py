@@ -22,7 +22,7 @@ OWN = "setup"
 # Every attribute is a setting, but for these. They say which prompts there are, what is kept of them, or what is drawn.
 NO_SETTINGS = INCIDENTAL | frozenset(
     """tokens template option_tokens metadata left_out after shard unfinished keep top_tokens sizes vocabulary_size
-    centered_weights mixers weights_checksum caveat seed""".split()
+    centered_weights head_component mixers weights_checksum caveat seed threshold""".split()
 )
 
 _settings_by_hash: dict[str, dict[str, Any]] = {}  # of the results that were made or opened, to name what differs

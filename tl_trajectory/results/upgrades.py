@@ -17,8 +17,10 @@ def upgraded(stored: xr.Dataset) -> xr.Dataset:
     if stored.attrs["format_version"] == FORMAT_VERSION:
         return stored
     result = stored.assign_attrs(format_version=FORMAT_VERSION)
-    if result.attrs.get("kind") == "substitution_sweep":
-        result.attrs["method"] = "step"  # its replay had no other terms
+    if result.attrs.get("kind") in ("substitution_sweep", "replay"):
+        result.attrs.setdefault("method", "step")  # where it is not recorded, there were no other terms
+    if result.attrs.get("kind") in ("geometry", "skip_sweep") and "fragile" in result:
+        result.attrs["corrected"] = 0  # the windows came from the paper's rotation
     if "reasoning" in result.attrs and "n_steps" in result and "chain_status" not in result:
         result = _with_chain_status(result)
     if "prompt" not in result.dims or not (SETUP in result or "prompt_hash" in result):
