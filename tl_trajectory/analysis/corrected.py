@@ -24,13 +24,14 @@ class Corrected(NamedTuple):
     """Each is (value, low, high) over (group, layer), or over (group, start, end).
 
     Attributes:
-        rotations_without: For each group, the paper's rotation without each prompt, over (prompt, layer).
+        rotations_without: For each group, the rotation without each prompt, over (prompt, layer). Its keys are
+            "rotation", which is the paper's, and "corrected_rotation".
     """
 
     coherence: Array
     rotation: Array
     span_cosine: Array
-    rotations_without: list[Array]
+    rotations_without: dict[str, list[Array]]
 
 
 class _Units(NamedTuple):
@@ -135,7 +136,7 @@ def corrected_geometry(run: xr.Dataset, groups: Groups, center: bool, total: Arr
     coherence = _Jackknife(_coherence(across, own_products.total))
     neighbours = _Jackknife(_neighbours(gram))
     spans = _Jackknife(_spans(gram))
-    rotations = []
+    cosines: dict[str, list[Array]] = {"rotation": [], "corrected_rotation": []}
     owners = []
     for units in _units(run, groups, center):
         group = units.group
@@ -148,17 +149,20 @@ def corrected_geometry(run: xr.Dataset, groups: Groups, center: bool, total: Arr
         across_without = across[group] - with_all + 2 * with_itself
         coherence.add(group, _coherence(across_without, own_products.total[group] - with_itself))
         gram_without = np.where(counts.count[group, None, None] > 2, gram[group] - with_total + 2 * own_gram, np.nan)
-        neighbours.add(group, _neighbours(gram_without))
+        neighbours_without = _neighbours(gram_without)
+        neighbours.add(group, neighbours_without)
         spans.add(group, _spans(gram_without))
-        rotations.append(_degrees(_neighbours(whole_gram[group] - with_total + own_gram)))
+        cosines["rotation"].append(_neighbours(whole_gram[group] - with_total + own_gram))
+        # A centroid that vanishes without one prompt could point anywhere, so it counts as a right angle.
+        cosines["corrected_rotation"].append(np.nan_to_num(neighbours_without))
         owners.append(group)
-    without = from_layer_zero(np.concatenate(rotations), 2)
+    without = {name: from_layer_zero(_degrees(np.concatenate(parts)), 2) for name, parts in cosines.items()}
     owner = np.concatenate(owners)
     return Corrected(
         np.stack([from_layer_zero(np.sqrt(-np.expm1(-end.clip(0)))) for end in coherence.interval()]),
         np.stack([from_layer_zero(_degrees(end), 2) for end in neighbours.interval()[[0, 2, 1]]]),
         spans.interval().clip(-1, 1),
-        [without[owner == group] for group in range(n_groups)],
+        {name: [angles[owner == group] for group in range(n_groups)] for name, angles in without.items()},
     )
 
 

@@ -8,7 +8,6 @@ from ..results.kind import Kind
 from ..results.schema import Array, objects, with_variables
 from .statistics import mean_spread, nanmean
 
-THRESHOLD = 0.05
 LABELS = ("evidence", "distractor", "neutral")
 CONTROL_DRAWS = 200
 CAVEAT = (
@@ -26,7 +25,12 @@ def span_role(span: str, target: str, competitor: str, answered: bool = True) ->
     return roles.get(span, "other_option" if span.startswith("option_") else span)
 
 
-def effect_labels(effect: Array, threshold: float = THRESHOLD) -> Array:
+def best_effect(result: xr.Dataset) -> str:
+    """The centred effect, unless the first release made the result without it."""
+    return "centered_effect" if "centered_effect" in result else "effect"
+
+
+def effect_labels(effect: Array, threshold: float) -> Array:
     """The paper's label of each effect."""
     index = np.select([effect >= threshold, effect <= -threshold], [0, 1], default=2)
     return objects(LABELS)[index]
@@ -75,24 +79,24 @@ def span_statistics(result: xr.Dataset) -> xr.Dataset:
     """Add the tables to a result with `effect` and `span_role` over (prompt, span)."""
     result = result.drop_dims(["role", "effect_based", "control", "deleted_option"], errors="ignore")
     defined = ~np.isnan(result["effect"].values)
-    seed = result.attrs["seed"]
     effect = result["effect"].values[defined]
+    role = result["span_role"].values[defined]
     prompt = np.nonzero(defined)[0]
-    labels = np.full(defined.shape, "", object)
-    labels[defined] = effect_labels(effect, result.attrs["threshold"])
-    tables = {
-        "role": effect_table(effect, result["span_role"].values[defined], prompt),
-        "effect_based": effect_table(effect, labels[defined], prompt)[["n", "mean", "median"]],
-        "control": label_controls(effect, labels[defined], seed),
-    }
+    tables = {"role": effect_table(effect, role, prompt)}
     if "centered_effect" in result:  # the first release did not measure it
-        centered = effect_table(result["centered_effect"].values[defined], result["span_role"].values[defined], prompt)
-        centered_mean = centered[["mean", "mean_low", "mean_high"]].add_prefix("centered_")
-        tables["role"] = tables["role"].drop(columns="p_value").join([centered_mean, centered["p_value"]])
+        centered = effect_table(result["centered_effect"].values[defined], role, prompt).drop(columns="median")
+        centered = centered.rename(columns=lambda name: name.replace("mean", "centered_mean"))
+        tables["role"] = centered.join(tables["role"].drop(columns=["n", "p_value"]))
         deleted = _deleted_options(result["option_drop"].values, result["span_role"].values)
         if deleted["drop"].notna().any():
             tables["deleted_option"] = deleted
-    result = with_variables(result, {"effect_based_label": (("prompt", "span"), labels)}).assign_attrs(caveat=CAVEAT)
+    if "threshold" in result.attrs:
+        labels = np.full(defined.shape, "", object)
+        labels[defined] = effect_labels(effect, result.attrs["threshold"])
+        tables["effect_based"] = effect_table(effect, labels[defined], prompt)[["n", "mean", "median"]]
+        tables["control"] = label_controls(effect, labels[defined], result.attrs["seed"])
+        result = with_variables(result, {"effect_based_label": (("prompt", "span"), labels)})
+        result = result.assign_attrs(caveat=CAVEAT)
     for dim, table in tables.items():
         result = result.assign_coords({dim: objects(table.index)})
         note = {} if dim in ("role", "deleted_option") else {"caveat": CAVEAT}
@@ -101,13 +105,14 @@ def span_statistics(result: xr.Dataset) -> xr.Dataset:
 
 
 def _caveat(result: xr.Dataset) -> str:
+    caveats = [CAVEAT] if "threshold" in result.attrs else []
     if "centered_effect" not in result:
-        return "These effects are against a competitor that was picked from the scores before, so jitter alone shows."
-    if (result["answer"].values == "").any():
-        return (
-            "Without an answer, the option that is followed was picked from the scores before, so jitter alone shows."
+        caveats.append("The competitor was picked from the scores before, so jitter alone shows in these effects.")
+    elif (result["answer"].values == "").any():
+        caveats.append(
+            "Without an answer, the followed option was picked from the scores before, so jitter alone shows."
         )
-    return ""
+    return " ".join(caveats)
 
 
 SPAN_EFFECTS = Kind(

@@ -6,7 +6,7 @@ import numpy as np
 import xarray as xr
 from numpy.lib.stride_tricks import sliding_window_view
 
-from ..errors import TrajectoryError, check_count, listing, warn
+from ..errors import TrajectoryError, check_count, check_flags, listing, warn
 from ..results.kind import Kind
 from ..results.provenance import provenance
 from ..results.schema import Array, Variables, with_variables
@@ -29,7 +29,14 @@ def baseline_names(run: xr.Dataset, center: bool) -> dict[str, str]:
 
 
 def aggregate(
-    run: xr.Dataset, *, by: By = None, center: bool = True, width: int = 4, resamples: int = 300, seed: int = 0
+    run: xr.Dataset,
+    *,
+    by: By = None,
+    center: bool = True,
+    width: int = 4,
+    corrected: bool = True,
+    resamples: int = 300,
+    seed: int = 0,
 ) -> xr.Dataset:
     """The geometry of the logit updates ``z(l) − z(l−1)`` in each group. What is undefined is NaN.
 
@@ -50,6 +57,7 @@ def aggregate(
         center: Remove each update's mean over the vocabulary, which changes no prediction.
             False is the paper to the letter.
         width: Of the fragile and critical windows.
+        corrected: Find those from the corrected rotation, as long as any is defined. False takes the paper's.
         resamples: For the windows' certainty.
         seed: For that, and the signs.
 
@@ -60,31 +68,36 @@ def aggregate(
     """
     check_count("width", width)
     check_count("resamples", resamples, 2)
+    check_flags(center=center, corrected=corrected)
     (run,) = with_states([run], center)
     groups = Groups.to_pool(run, by)
     members = groups.members()
     sums, directions, size = _summed_updates(run, groups, center)
-    corrected = corrected_geometry(run, groups, center, sums.total, directions.total)
+    unbiased = corrected_geometry(run, groups, center, sums.total, directions.total)
     agreement, held_out = _agreements(run, groups, center, sums.total, size)
 
     def group_means(values: Array) -> Array:
         return np.stack([nanmean(values[rows]) for rows in members])
 
     variables: Variables = {"n_prompts": (("group",), groups.sizes)}
+    variables |= with_bounds("corrected_coherence", BY_GROUP, unbiased.coherence)
+    variables |= with_bounds("corrected_rotation", BY_GROUP, unbiased.rotation)
+    variables |= with_bounds("corrected_span_cosine", BY_SPAN, unbiased.span_cosine)
     for name, values in {"coherence": agreement, "held_out_coherence": held_out}.items():
-        variables |= with_bounds(name, BY_GROUP, holding(group_means(values), corrected.coherence))
+        variables |= with_bounds(name, BY_GROUP, holding(group_means(values), unbiased.coherence))
     variables |= with_bounds("update_size", BY_GROUP, _mean_sizes(run, from_layer_zero(size), members))
-    variables |= with_bounds("corrected_coherence", BY_GROUP, corrected.coherence)
-    variables |= with_bounds("corrected_rotation", BY_GROUP, corrected.rotation)
-    variables |= with_bounds("corrected_span_cosine", BY_SPAN, corrected.span_cosine)
     signs = np.random.default_rng(seed).choice([-1, 1], agreement.shape)
     variables["sign_flip_coherence"] = (BY_GROUP, group_means(agreement * signs))
     for name, stored in baseline_names(run, center).items():
         variables[name] = (BY_GROUP, group_means(run[stored].values))
     n_moving = np.stack([(size[rows] > 0).sum(0) for rows in members])
     variables["direction"] = ((*BY_GROUP, "axis"), from_layer_zero(ratio(directions.total, n_moving[..., None])))
-    variables |= _of_centroids(sums.mean, width)
-    variables |= _certainties(variables["rotation"][1], corrected.rotations_without, width, resamples, seed)
+    variables |= _of_centroids(sums.mean)
+    corrected = corrected and not np.isnan(unbiased.rotation[0]).all()
+    angle = "corrected_rotation" if corrected else "rotation"
+    rotation = variables[angle][1]
+    variables |= {name: (BY_GROUP, mask) for name, mask in windows_of(rotation, width).items()}
+    variables |= _certainties(rotation, unbiased.rotations_without[angle], width, resamples, seed)
     variables["span_mean"] = (BY_SPAN, _span_means(run, members))
     variables["agreement"] = (BY_PROMPT, agreement)
     variables["held_out_agreement"] = (BY_PROMPT, held_out)
@@ -92,7 +105,7 @@ def aggregate(
     coords = dict.fromkeys(("layer", "start", "end"), run["layer"].values) | {"prompt": run["prompt"].values}
     coords = groups.coords({*variables, *coords, "axis"}) | coords
     settings = {"center": int(center), "width": width, "resamples": resamples, "seed": seed, "by": list(groups.fields)}
-    attrs = provenance("geometry", run, basis=run["basis"].values[0], **settings)
+    attrs = provenance("geometry", run, basis=run["basis"].values[0], corrected=int(corrected), **settings)
     return with_variables(xr.Dataset(coords=coords, attrs=attrs), variables)
 
 
@@ -132,7 +145,7 @@ def _mean_sizes(run: xr.Dataset, size: Array, members: list[Array]) -> Array:
     return np.stack(by_group, 1).clip(0)
 
 
-def _of_centroids(centroid: Array, width: int) -> Variables:
+def _of_centroids(centroid: Array) -> Variables:
     cumulative = np.pad(centroid.cumsum(1), ((0, 0), (1, 0), (0, 0)))
     rotation = from_layer_zero(np.degrees(np.arccos(cosine(centroid[:, :-1], centroid[:, 1:]))), 2)
     n_groups, n_layers, _ = cumulative.shape
@@ -148,11 +161,14 @@ def _of_centroids(centroid: Array, width: int) -> Variables:
         "cumulative": ((*BY_GROUP, "axis"), cumulative),
         "cumulative_size": (BY_GROUP, np.sqrt(squares(cumulative))),
         "rotation": (BY_GROUP, rotation),
-        "fragile": (BY_GROUP, _window(rotation, width)),
-        "critical": (BY_GROUP, _window(-rotation, width)),
         "span_magnitude": (BY_SPAN, magnitude),
         "span_cosine": (BY_SPAN, alignment),
     }
+
+
+def windows_of(rotation: Array, width: int) -> dict[str, Array]:
+    """Masks of the blocks that turn most and least, from rotations over (group, layer)."""
+    return {"fragile": _window(rotation, width), "critical": _window(-rotation, width)}
 
 
 def _window(values: Array, width: int) -> Array:

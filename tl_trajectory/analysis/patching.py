@@ -29,13 +29,15 @@ def patch_statistics(result: xr.Dataset) -> xr.Dataset:
     gap = (result["source_margin"] - result["final_margin"]).values
     gap = np.where(np.abs(gap) <= result.attrs["noise"], 0, gap)
     recovery = ratio_interval(shift, along_first_axis(gap, shift.ndim))
-    variables: Variables = {"n": (dims, (~np.isnan(shift)).sum(0))}
+    counts = (~np.isnan(shift)).sum(0)
+    variables: Variables = {"n": (dims, counts)}
     variables |= with_bounds("mean_shift", dims, mean_interval(shift))
     variables |= with_bounds("recovery", dims, recovery)
     variables |= with_bounds("rank", dims, rank_interval(shift))
     variables |= with_bounds("source_gap", (), mean_interval(gap))
     doubts = []
-    if not np.isnan(gap).all() and np.isnan(recovery[0][~np.isnan(shift).all(0)]).any():
+    # A cell that few prompts have may lack a recovery though the gap is clear. The map marks those.
+    if not np.isnan(gap).all() and np.isnan(recovery[0][counts == counts.max()]).any():
         doubts.append(
             "Recovery is undefined where the sources' margins do not clearly differ from the prompts': the gap is "
             f"{np.mean(gap):.2f} {margin_unit(result)} on average, and its interval holds 0. "

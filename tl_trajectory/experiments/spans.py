@@ -6,7 +6,7 @@ from typing import Literal, Unpack
 import numpy as np
 import xarray as xr
 
-from ..analysis.effects import SPAN_EFFECTS, THRESHOLD, span_role
+from ..analysis.effects import SPAN_EFFECTS, span_role, span_statistics
 from ..analysis.margins import Contest, answer_places
 from ..edits.base import Edits, as_edits
 from ..edits.positions import removable
@@ -36,23 +36,22 @@ def span_effects(
     spans: str | Iterable[str] | None = None,
     *,
     method: Literal["delete", "mask"] = "delete",
-    threshold: float = THRESHOLD,
+    threshold: float | None = None,
     seed: int = 0,
     edits: Edits = (),
     **options: Unpack[Options],
 ) -> xr.Dataset:
-    """Delete or mask each span in turn. Its effect is the margin before − after, against the original competitor.
+    """Delete or mask each span in turn. Its effect is the answer's lead before − after.
 
-    Over (prompt, span): `effect`, NaN where a prompt lacks the span, and `span_role`. The headline
-    table, which `summary` gives, groups them by `role`, known before the deletion, with intervals.
+    Over (prompt, span): `centered_effect`, which takes the lead over the mean of the other options, and is NaN where a
+    prompt lacks the span; and `span_role`. The headline table, which `summary` gives, groups the effects by `role`,
+    known before the deletion, with intervals and a test.
 
-    The competitor is picked from the scores before, so jitter alone moves `effect`. `centered_effect` is against the
-    mean of the other options, which picks nothing, and each role's p-value tests that. Deleting an option deletes its
-    label too, so only the contrast is evidence: `deleted_option_drop` is how far its own score falls, against the
-    others' mean, if it is correct, if it is wrong, and their difference.
+    The paper's `effect` takes the lead over the original competitor. That is picked from the scores before, so jitter
+    alone moves it.
 
-    The paper's labels (`effect_based_*`) and controls (`control_*`)
-    are there too, but they come from the effect itself and so separate even pure noise.
+    Deleting an option deletes its label too, so only the contrast is evidence: `deleted_option_drop` is how far its own
+    score falls, against the others' mean, if it is correct, if it is wrong, and their difference.
 
     Args:
         model: See `trace`.
@@ -60,8 +59,9 @@ def span_effects(
         spans: Names, or ``"sentences"`` for those of the question, or of the whole text if there is
             no such span. By default every span but the one that holds the decision position.
         method: ``"delete"`` the text and tokenise again, or ``"mask"`` it from attention.
-        threshold: For the effect-based labels.
-        seed: For the paper's controls.
+        threshold: Adds the paper's labels (`effect_based_*`) and controls (`control_*`); its threshold is 0.05. They
+            come from the effect itself, and so separate even pure noise.
+        seed: For those controls.
         edits: Applied in every pass, before and after.
         **options: See `trace`.
 
@@ -75,8 +75,9 @@ def span_effects(
     settings = Settings.of(options, prompts)
     require_options(prompts, "span_effects")
     refuse_mapping("spans", spans, "a list of names")
-    if not threshold >= 0:
+    if threshold is not None and not threshold >= 0:
         raise TrajectoryError(f"threshold={threshold} must be at least 0.")
+    labelling = {} if threshold is None else {"threshold": threshold}
     by_sentence = isinstance(spans, str) and spans == "sentences"
     listed = [spans] if isinstance(spans, str) else spans
     asked = None if listed is None or by_sentence else list(dict.fromkeys(listed))
@@ -91,7 +92,7 @@ def span_effects(
         session = open_session(model, prompts, settings, edits)
         if method == "mask":
             session.scene.wiring.require("span masks", session.net)
-        if threshold < session.noise:
+        if threshold is not None and threshold < session.noise:
             warn(f"threshold={threshold} is below this model's margin noise, {session.noise:.3f}.")
         chosen = [_chosen(session, encoded, asked, by_sentence) for encoded in session.encoded]
         used = {name for of_prompt in chosen for name in of_prompt}
@@ -100,7 +101,7 @@ def span_effects(
             raise TrajectoryError(
                 "No span can be removed: the prompts have none but the one with the decision position."
             )
-        frame = frame_of(session, "span_effects", SPAN_EFFECTS.variables, method=method, threshold=threshold, seed=seed)
+        frame = frame_of(session, "span_effects", SPAN_EFFECTS.variables, method=method, seed=seed, **labelling)
         frame = with_variables(frame.assign_coords(span=objects(names)), _bounds(session.prompts, chosen, names))
 
         def compute(rows: Array, tick: Tick) -> Variables:
@@ -112,7 +113,10 @@ def span_effects(
         cost = session.lengths() * np.array([1 + len(of_prompt) for of_prompt in chosen])
         return Task(Outline(frame, session.order(), cost, 86 * len(names) + 20), compute)
 
-    return run_task(model, settings, build)
+    effects = run_task(model, settings, build)
+    if labelling and "threshold" not in effects.attrs:  # the folder was begun without it, and its numbers do not change
+        effects = span_statistics(effects.assign_attrs(labelling))
+    return effects
 
 
 def _chosen(session: Session, encoded: Encoded, asked: list[str] | None, by_sentence: bool) -> list[str]:

@@ -28,7 +28,7 @@ CAPTIONS = {
         "Top tokens along the first text",
         "Each layer's top token at each position, shaded by the probability of the token that does come next.",
     ),
-    "heads": ("Heads", "Each head's mean part of its block's attention term."),
+    "heads": ("Heads", "A head's direct attribution is the part of the final margin that it writes itself."),
     "baselines": (
         "Coherence",
         "An update is a block's change of all logits. Coherence is the mean cosine of the prompts' updates with their "
@@ -37,7 +37,7 @@ CAPTIONS = {
     "rotation": (
         "Rotation",
         "The angle between the mean updates of successive blocks. The fragile window of blocks turns most, and the "
-        "critical one least. The band is the interval of that angle, corrected for the number of prompts.",
+        f"critical one least. The corrected angle does not depend on the number of prompts. {INTERVALS}",
     ),
     "span_cosine": ("Span map", "The cosine of the mean change of the logits between two layers with that over all."),
     "span_magnitude": ("Span sizes", "The length of the mean change of the logits between two layers, per layer."),
@@ -45,7 +45,8 @@ CAPTIONS = {
     "span_token_variance": ("Its variance", "How that change varies over the prompts."),
     "span_effects": (
         "Span effects",
-        "A span is a named part of a prompt. Its effect is the final margin with it, minus that without it.",
+        "A span is a named part of a prompt. Its effect is the answer's lead with it, minus that without it. The "
+        "centred effect takes the lead over the mean of the other options.",
     ),
     "patch_map": (
         "Patching map",

@@ -10,7 +10,7 @@ from matplotlib.axes import Axes
 from ..analysis.groups import By, Groups
 from ..analysis.margins import with_margins
 from ..analysis.parents import parents_of
-from ..analysis.regimes import FLOOR, regime_names, stability
+from ..analysis.regimes import FLOOR, as_of_an_answer, regime_names, stability
 from ..analysis.statistics import mean_interval
 from ..errors import TrajectoryError, check_choice
 from ..results.selection import conditions_of
@@ -196,7 +196,7 @@ def regimes(
     left = np.zeros(len(bars))
     for name in regime_names(np.concatenate([regime for _, regime in bars])):
         share = np.array([100 * np.mean(regime == name) for _, regime in bars])
-        drawn = ax.barh(range(len(bars)), share, 0.7, left, color=style.NAMED[name], label=label(name))
+        drawn = ax.barh(range(len(bars)), share, 0.7, left, color=style.NAMED[as_of_an_answer(name)], label=label(name))
         ink = "white" if name.startswith("stable") else style.BLACK
         ax.bar_label(drawn, [f"{value:.0f}" if value >= 5 else "" for value in share], label_type="center", color=ink)
         left += share

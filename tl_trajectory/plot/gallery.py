@@ -12,9 +12,11 @@ import xarray as xr
 from matplotlib.figure import Figure
 
 from ..analysis.catalog import kind_of
-from ..analysis.decomposition import has_terms, least_biased_terms
+from ..analysis.decomposition import decompose, has_terms
+from ..analysis.effects import best_effect
 from ..analysis.geometry import aggregate
 from ..analysis.groups import By, Groups
+from ..analysis.margins import has_traced_margin
 from ..analysis.regimes import regimes
 from ..analysis.steps import whole_chains
 from ..results.schema import Result
@@ -44,9 +46,9 @@ def _of_run(run: xr.Dataset, by: By) -> Plots:
                 run["prompt"].copy(data=values[groups.index]).rename(name) for name, values in groups.fields.items()
             ]
             panels = fields if len(groups.names) <= MOST_PANELS else None
-            plots["contributions"] = partial(decisions.contributions, least_biased_terms(run), by=panels)
+            plots["contributions"] = partial(decisions.contributions, decompose(run), by=panels)
         plots["first_trajectory"] = partial(decisions.trajectory, first)
-    if "head_term" in run:
+    if "head_term" in run and has_traced_margin(run):
         plots["heads"] = partial(interventions.heads, run)
     if "top_token" in run:
         plots["first_top_tokens"] = partial(text.top_tokens, first)
@@ -72,7 +74,7 @@ def _of_runs(conditions: dict[Any, xr.Dataset], by: By) -> Plots:
         plots["regimes"] = partial(decisions.regimes, conditions, by=by)
         plots["margins"] = partial(decisions.margins, conditions, by=by)
     if all(map(has_terms, runs)):
-        terms = {name: least_biased_terms(run) for name, run in conditions.items()}
+        terms = {name: decompose(run) for name, run in conditions.items()}
         plots["contributions"] = partial(decisions.contributions, terms)
     if all(run.attrs.get("rows") == "steps" and whole_chains(run) for run in runs):
         plots["steps"] = partial(rows.steps, conditions)
@@ -100,7 +102,7 @@ def plots_of(result: Result, maps: tuple[geometry.MapKind, ...] = tuple(geometry
         plots["similarity_by_layer"] = partial(geometry.similarity_by_layer, result)
     plots |= {f"span_{name}": partial(geometry.span_map, result, name) for name in maps if f"span_{name}" in result}
     if kind == "span_effects":
-        row = int(np.nan_to_num(abs(result["effect"].values)).max(1).argmax())
+        row = int(np.nan_to_num(abs(result[best_effect(result)].values)).max(1).argmax())
         plots["span_text"] = partial(text.span_text, result, result["prompt"].values[row])
     if kind == "centroid_tokens":
         for number, group in enumerate(result["group"].values):

@@ -9,6 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
 from ..analysis.catalog import current
+from ..analysis.geometry import windows_of
 from ..errors import TrajectoryError, check_choice
 from ..results.schema import Array
 from ..results.selection import require
@@ -37,6 +38,17 @@ def _groups(geometry: xr.Dataset) -> list[xr.Dataset]:
     return [geometry.isel(group=i) for i in range(geometry.sizes["group"])] if "group" in geometry.dims else [geometry]
 
 
+def _estimate(name: str, results: list[xr.Dataset], corrected: bool | None, kind: str = "geometry") -> str:
+    """The variable to draw. By default it is the corrected one, which one prompt and the first release's files lack."""
+    better = name.replace("gap", "corrected_gap") if "gap" in name else f"corrected_{name}"
+    if corrected is None:
+        is_stored = all(better in result for result in results)
+        corrected = is_stored and any(result[better].notnull().any() for result in results)
+    for result in results if corrected else ():
+        require(result, better, kind=kind)
+    return better if corrected else name
+
+
 def _curves(geometries: Geometries, ax: Axes, look: Look) -> tuple[list[tuple[Array, xr.Dataset, dict[str, Any]]], str]:
     """Each group's x, data and style; and the x label. Models of unequal depth share relative depth."""
     listed = [geometries] if isinstance(geometries, xr.Dataset) else geometries
@@ -56,11 +68,13 @@ def _curves(geometries: Geometries, ax: Axes, look: Look) -> tuple[list[tuple[Ar
 
 
 @side_by_side
-def span_map(geometry: xr.Dataset, kind: MapKind = "cosine", *, ax: Panels = None) -> Any:
+def span_map(
+    geometry: xr.Dataset, kind: MapKind = "cosine", *, corrected: bool | None = None, ax: Panels = None
+) -> Any:
     """A layer × layer map for each group, on one scale. Two fields give rows and columns.
 
     `kind` is ``"cosine"``, ``"magnitude"`` or ``"mean"``; for the result of `token_span_map` it is
-    ``"token_mean"`` or ``"token_variance"``.
+    ``"token_mean"`` or ``"token_variance"``. The cosine is the corrected one, and with ``corrected=False`` the paper's.
 
     Example:
         >>> axes = tlt.plot.span_map(tlt.aggregate(run, by="subject"), "magnitude")
@@ -68,7 +82,8 @@ def span_map(geometry: xr.Dataset, kind: MapKind = "cosine", *, ax: Panels = Non
     check_choice("kind", kind, MAPS)
     geometry = current(geometry, f"span_{kind}", kind="token_span_map" if kind.startswith("token") else "geometry")
     parts = _groups(geometry)
-    values = geometry[f"span_{kind}"].values
+    name = _estimate(f"span_{kind}", [geometry], corrected)
+    values = geometry[name].values
     values = values.reshape(len(parts), *values.shape[-2:])
     places = list(range(len(parts)))
     columns = None
@@ -99,7 +114,7 @@ def span_map(geometry: xr.Dataset, kind: MapKind = "cosine", *, ax: Panels = Non
         panel.set_title("\n".join(map(label, str(part["group"].item()).split(" / "))))
         for axis in (panel.xaxis, panel.yaxis):
             axis.set_major_locator(MaxNLocator(4, integer=True))
-    style.colorbar(image, drawn, axs, MAPS[kind])
+    style.colorbar(image, drawn, axs, MAPS[kind] + (", corrected" if name.startswith("corrected") else ""))
     return drawn
 
 
@@ -108,26 +123,26 @@ def coherence(
     geometry: Geometries,
     *,
     held_out: bool = False,
-    corrected: bool = False,
+    corrected: bool | None = None,
     ax: Axes | None = None,
     **look: Unpack[Look],
 ) -> Axes:
     """Coherence by layer with its interval, for each group of one or several results of `aggregate`.
 
-    To compare groups, pass ``corrected=True``. The paper's value and the held-out one depend on a group's size.
+    It is the corrected one. ``corrected=False`` gives the paper's, and ``held_out=True`` the held-out one. Those two
+    depend on a group's size.
 
     Example:
         >>> biology = tlt.aggregate(run, by="subject").sel(group="biology")
-        >>> ax = tlt.plot.coherence([biology, tlt.aggregate(run)], corrected=True)
+        >>> ax = tlt.plot.coherence([biology, tlt.aggregate(run)])
     """
     if held_out and corrected:
         raise TrajectoryError("Choose either held_out=True or corrected=True.")
-    uncorrected = "held_out_coherence" if held_out else "coherence"
-    variable = "corrected_coherence" if corrected else uncorrected
     ax = style.axes(ax)
     curves, x_label = _curves(geometry, ax, look)
+    variable = "held_out_coherence" if held_out else _estimate("coherence", [part for _, part, _ in curves], corrected)
     for x, part, series in curves:
-        band(ax, x, bounds(require(part, variable, kind="geometry"), variable), **series)
+        band(ax, x, bounds(part, variable), **series)
     return finish(ax, label(variable).capitalize(), x_label)
 
 
@@ -139,7 +154,7 @@ def baselines(geometry: xr.Dataset, *, ax: Panels = None, **look: Unpack[Look]) 
         >>> axes = tlt.plot.baselines(tlt.aggregate(run))
     """
     names = [name for name in BASELINES if name in current(geometry, kind="geometry")]
-    first = "corrected_coherence" if "corrected_coherence" in geometry else "coherence"
+    first = _estimate("coherence", [geometry], None)
     drawn, axs, columns = style.panels(ax, 1 + len(names), (3.1, 2.3))
     curves, _ = _curves(geometry, axs[0], look)
     for x, part, series in curves:
@@ -153,10 +168,13 @@ def baselines(geometry: xr.Dataset, *, ax: Panels = None, **look: Unpack[Look]) 
 
 
 @overlaid
-def rotation(geometry: Geometries, *, ax: Axes | None = None, **look: Unpack[Look]) -> Axes:
+def rotation(
+    geometry: Geometries, *, corrected: bool | None = None, ax: Axes | None = None, **look: Unpack[Look]
+) -> Axes:
     """The angle between successive centroids, with the fragile and the critical window marked.
 
-    The line is the paper's angle, from which the windows come. The band is the interval of the corrected one.
+    It is the corrected angle, with its interval. ``corrected=False`` gives the paper's angle and windows, as does a
+    geometry that was aggregated so.
 
     Example:
         >>> ax = tlt.plot.rotation(tlt.aggregate(run, width=1))
@@ -168,17 +186,25 @@ def rotation(geometry: Geometries, *, ax: Axes | None = None, **look: Unpack[Loo
         "fragile": {"marker": "^", "markersize": 5, "linestyle": ""},
         "critical": {"marker": "s", "markersize": 9, "linestyle": "", "markerfacecolor": "none"},
     }
+    parts = [part for _, part, _ in curves]
+    if corrected is None:
+        corrected = all(part.attrs["corrected"] for part in parts)
+    variable = _estimate("rotation", parts, corrected)
     for x, part, series in curves:
-        ax.plot(x, part["rotation"], **series)
-        if "corrected_rotation" in part:
-            ax.fill_between(x, *bounds(part, "corrected_rotation")[1:], color=series["color"], alpha=0.18, linewidth=0)
+        angles = part[variable].values
+        if corrected:
+            band(ax, x, bounds(part, variable), **series)
+        else:
+            ax.plot(x, angles, **series)
+        is_as_stored = corrected == part.attrs["corrected"]
+        windows = part if is_as_stored else windows_of(angles[None], part.attrs["width"])
         for window, marker in markers.items():
-            is_inside = part[window].values
-            ax.plot(x[is_inside], part["rotation"].values[is_inside], color=series["color"], **marker)
+            is_inside = np.ravel(windows[window])
+            ax.plot(x[is_inside], angles[is_inside], color=series["color"], **marker)
     for window, marker in markers.items():
         if f"{window} window" not in ax.get_legend_handles_labels()[1]:
             ax.plot([], [], color=style.GREY, label=f"{window} window", **marker)
-    return finish(ax, "Rotation (degrees)", x_label)
+    return finish(ax, f"{label(variable).capitalize()} (degrees)", x_label)
 
 
 @side_by_side
@@ -196,8 +222,9 @@ def similarity(result: xr.Dataset, *, ax: Axes | None = None) -> Axes:
         ax.errorbar(
             x[0], y + shift, xerr=style.whiskers(x), fmt=marker, color=color, label=f"{name} groups", markersize=4.5
         )
-    rows = zip(result["metric"].values, result["gap"].values, strict=True)
-    ax.set_yticks(y, [f"{label(metric)}\n(gap {gap:z.3f})" for metric, gap in rows])
+    gap = _estimate("gap", [result], None, "similarity")
+    rows = zip(result["metric"].values, result[gap].values, strict=True)
+    ax.set_yticks(y, [f"{label(metric)}\n({label(gap)} {value:z.3f})" for metric, value in rows])
     ax.invert_yaxis()
     return finish(ax, "", "Similarity (cosine)")
 
@@ -221,19 +248,22 @@ def similarity_matrix(result: xr.Dataset, metric: str = "update", *, ax: Axes | 
 
 
 @overlaid
-def layer_gap(result: xr.Dataset, *, ax: Axes | None = None, **look: Unpack[Look]) -> Axes:
-    """Where groups part: the gap of the updates at each layer, marked where the corrected p is below 0.05.
+def layer_gap(
+    result: xr.Dataset, *, corrected: bool | None = None, ax: Axes | None = None, **look: Unpack[Look]
+) -> Axes:
+    """Where groups part: the gap of the updates at each layer, marked where Holm's p is below 0.05.
+
+    It is the corrected gap, and with ``corrected=False`` the paper's.
 
     Example:
         >>> ax = tlt.plot.layer_gap(tlt.similarity(run, by="subject"))
     """
     result = require(result, kind="similarity")
     ax = style.axes(ax)
-    names = [name for name in ("layer_gap", "layer_corrected_gap") if name in result]
-    pen = Pen.on(ax, len(names), **look)
-    for index, name in enumerate(names):
-        band(ax, result["layer"], bounds(result, name), **pen(label(name.removeprefix("layer_")), index))
-    significant = result["layer_gap"].where(result["layer_p_value"] < 0.05)
+    name = _estimate("layer_gap", [result], corrected, "similarity")
+    pen = Pen.on(ax, **look)
+    band(ax, result["layer"], bounds(result, name), **pen(label(name.removeprefix("layer_"))))
+    significant = result[name].where(result["layer_p_value"] < 0.05)
     text = None if "Holm p < 0.05" in ax.get_legend_handles_labels()[1] else "Holm p < 0.05"
     ax.plot(result["layer"], significant, "o", color=pen(None)["color"], markersize=4, label=text)
     return finish(ax, "Within − between (cosine)", zero=True)

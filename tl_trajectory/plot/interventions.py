@@ -8,10 +8,13 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
 from ..analysis.catalog import current
+from ..analysis.effects import best_effect
+from ..analysis.margins import require_traced_margin
 from ..analysis.parents import parents_of
 from ..analysis.statistics import mean_interval
 from ..errors import check_choice
 from ..results.selection import require
+from ..results.setups import require_one_setup
 from . import style
 from .labels import in_margin_units, label, literal
 from .series import Look, Pen, overlaid, side_by_side
@@ -96,8 +99,7 @@ def replay(result: xr.Dataset, *, ax: Axes | None = None, **look: Unpack[Look]) 
     ax.plot(result["layer"], result["margin"], **pen("recorded"))
     ax.plot(result["layer"], result["replayed_margin"], **pen("replayed", 1, linestyle="--"))
     action = "Removing" if result.attrs["pairing"] == "removal" else "Substituting"
-    method = result.attrs.get("method", "step")
-    ax.set_title(f"{action} {label(result.attrs['component'])} ({method} terms)")
+    ax.set_title(f"{action} {label(result.attrs['component'])} ({result.attrs['method']} terms)")
     return finish(ax, in_margin_units("Mean margin", result), zero=True)
 
 
@@ -115,20 +117,24 @@ def margin_shift(comparison: xr.Dataset, *, ax: Axes | None = None, **look: Unpa
 
 
 @side_by_side
-def span_effects(result: xr.Dataset, *, ax: Axes | None = None) -> Axes:
+def span_effects(result: xr.Dataset, *, centered: bool = True, ax: Axes | None = None) -> Axes:
     """The effects of spans by role: every span, and the mean with its interval.
+
+    They are the centred effects, and with ``centered=False`` the paper's.
 
     Example:
         >>> ax = tlt.plot.span_effects(tlt.span_effects(model, prompts[:4]))
     """
     result = current(result, kind="span_effects")
-    result = result.sortby("role_mean")
+    name = best_effect(result) if centered else "effect"
+    mean = "role_" + name.replace("effect", "mean")
+    result = result.sortby(mean)
     roles = result["role"].values
-    estimate = bounds(result, "role_mean")
+    estimate = bounds(result, mean)
     rng = np.random.default_rng(0)
     ax = style.axes(ax, (6.4, 1.2 + 0.4 * len(roles)))
     for y, role in enumerate(roles):
-        effects = result["effect"].values[result["span_role"].values == role]
+        effects = result[name].values[result["span_role"].values == role]
         jitter = y + rng.uniform(-0.25, 0.25, len(effects))
         ax.scatter(
             effects, jitter, 7, style.SKY, alpha=0.5, linewidths=0, rasterized=True, label=None if y else "one span"
@@ -144,19 +150,24 @@ def span_effects(result: xr.Dataset, *, ax: Axes | None = None) -> Axes:
     )
     ax.axvline(0, color=style.BLACK, linewidth=0.6)
     ax.set_yticks(range(len(roles)), [label(role) for role in roles])
-    return finish(ax, "", in_margin_units("Margin lost by removal", result))
+    return finish(ax, "", in_margin_units(f"Lead lost by removal: {label(name)}", result))
 
 
 @side_by_side
 def heads(run: xr.Dataset, *, span: str | None = None, ax: Axes | None = None) -> Axes:
-    """Each head's mean term, or the part of it that comes from one span. A dot marks one whose interval holds 0.
+    """Each head's mean direct attribution: its part of the final margin. A dot marks one whose interval holds 0.
+
+    With `span`, it shows what the head adds from that span to the margin of its own layer, which is its local term.
 
     Example:
         >>> ax = tlt.plot.heads(tlt.trace(model, prompts[:4], keep="heads"), span="question")
     """
     run = require(run, "head_term")
     check_choice("span", span, [None, *run["span"].values])
-    terms = run["head_term"] if span is None else run["head_span_term"].sel(span=span)
+    require_traced_margin(run, "The split by heads")
+    require_one_setup(run)
+    terms = run.get("head_direct_term", run["head_term"]) if span is None else run["head_span_term"].sel(span=span)
+    quantity = "direct attribution" if terms.name == "head_direct_term" else "local term"
     values, low, high = mean_interval(terms.values, parents_of(run))
     ax = style.axes(ax, (5.0, 3.9))
     image = ax.imshow(values, aspect="auto", interpolation="nearest", **style.about_zero(values))
@@ -168,7 +179,7 @@ def heads(run: xr.Dataset, *, span: str | None = None, ax: Axes | None = None) -
     )
     for axis in (ax.xaxis, ax.yaxis):
         axis.set_major_locator(MaxNLocator(12, integer=True))
-    style.colorbar(image, ax, [ax], "Mean term (logits)")
+    style.colorbar(image, ax, [ax], f"Mean {quantity} (logits)")
     return ax
 
 

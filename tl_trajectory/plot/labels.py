@@ -13,7 +13,13 @@ from ..analysis.groups import Groups
 from ..analysis.margins import margin_unit
 from ..results.schema import Result
 
-WORDS = {"mlp": "MLP", "mlp_rescale": "MLP rescale", "kl": "KL", "kl_to_last": "KL to last"}
+WORDS = {
+    "centered_effect": "centred effect",
+    "mlp": "MLP",
+    "mlp_rescale": "MLP rescale",
+    "kl": "KL",
+    "kl_to_last": "KL to last",
+}
 LAST_LATIN_MARK = "\u036f"
 # matplotlib takes each character from the first of these that has it. The last one comes with matplotlib-fontja.
 FALLBACK_FONTS = (

@@ -37,7 +37,20 @@ def _title(sweep: xr.Dataset) -> str:
     return f"{action} {label(sweep.attrs['component'])}{estimated}"
 
 
+def _thin_columns(sweep: xr.Dataset) -> dict[int, int]:
+    """The count of each column that at most half of the prompts have."""
+    counts = sweep["n"].values.reshape(sweep.sizes["layer"], -1).max(0)
+    return {column: count for column, count in enumerate(counts) if 0 < count <= counts.max() / 2}
+
+
 def _column_labels(sweep: xr.Dataset, dim: str) -> list[str]:
+    labels = _column_names(sweep, dim)
+    for column, count in _thin_columns(sweep).items():
+        labels[column] += f" (n={count})"
+    return labels
+
+
+def _column_names(sweep: xr.Dataset, dim: str) -> list[str]:
     """A position shows the first prompt's token, with a star where the others' differ."""
     columns = sweep[dim].values
     if dim != "position" or "token" not in sweep:
@@ -59,7 +72,8 @@ def _layer_labels(sweep: xr.Dataset) -> list[str]:
 def patch_map(sweep: xr.Dataset, value: Value | None = None, *, ax: Axes | None = None) -> Axes:
     """The map, blue where a patch raises the value. A dot marks a visible cell whose interval holds 0.
 
-    `value` is by default the recovery, where there is one.
+    `value` is by default the recovery, where there is one. A column that at most half of the prompts have is hatched,
+    and does not set the colour scale.
 
     Example:
         >>> ax = tlt.plot.patch_map(tlt.patch_sweep(model, prompts[:4], "attention", sources="zeros", over="head"))
@@ -71,7 +85,11 @@ def patch_map(sweep: xr.Dataset, value: Value | None = None, *, ax: Axes | None 
     n_rows, n_columns = estimate.shape
     ax = style.axes(ax, (float(np.clip(2.6 + 0.24 * n_columns, 3.6, 11)), 4.2))
     ax.set_facecolor("#E4E4E4")  # shows through where no prompt has a cell
-    image = ax.imshow(estimate, aspect="auto", interpolation="nearest", **style.about_zero(estimate))
+    thin = list(_thin_columns(sweep))
+    scale = style.about_zero(np.delete(estimate, thin, 1))
+    image = ax.imshow(estimate, aspect="auto", interpolation="nearest", **scale)
+    for column in thin:
+        ax.axvspan(column - 0.5, column + 0.5, fill=False, hatch="////", edgecolor=style.GREY, linewidth=0)
     has_dots = style.dot_unsure(ax, image, estimate, low, high)
     width, height = style.inches(ax)
     most_rows = min(16, max(2, int(4 * height)))
@@ -79,6 +97,8 @@ def patch_map(sweep: xr.Dataset, value: Value | None = None, *, ax: Axes | None 
     ax.set_yticks(range(0, n_rows, step), _layer_labels(sweep)[::step])
     ax.set(ylabel="Layer", title=_title(sweep), xticks=[])
     notes = ["· interval holds 0"] if has_dots else []
+    if thin:
+        notes.append("hatched: few prompts")
     x_label = ""
     if len(dims) > 1:
         label_width = 0.2 if dims[1] == "head" else 0.12

@@ -15,6 +15,7 @@ from matplotlib.ticker import MaxNLocator
 from matplotlib.transforms import offset_copy
 from numpy.typing import ArrayLike
 
+from ..analysis.regimes import as_of_an_answer
 from ..errors import TrajectoryError
 from ..results.schema import Array
 from ..results.selection import require
@@ -77,7 +78,7 @@ def line(name: object, index: int) -> dict[str, Any]:
     if branch != str(name) and branch in NAMED:
         return {"color": NAMED[branch], "linestyle": "--"}
     dashes = DASHES[index // len(colors) % len(DASHES)]
-    return {"color": NAMED.get(str(name), colors[index % len(colors)]), "linestyle": dashes}
+    return {"color": NAMED.get(as_of_an_answer(str(name)), colors[index % len(colors)]), "linestyle": dashes}
 
 
 def axes(ax: Axes | None, size: tuple[float, float] = (5.8, 3.3)) -> Axes:

@@ -12,10 +12,11 @@ import numpy as np
 import xarray as xr
 from matplotlib.axes import Axes
 
+from ..analysis.effects import best_effect
 from ..errors import check_choice
 from ..results.schema import Array
 from . import style
-from .labels import drawable, in_margin_units, literal, visible
+from .labels import drawable, in_margin_units, label, literal, visible
 from .series import side_by_side
 
 COLUMNS = 72
@@ -102,7 +103,7 @@ def span_text(result: xr.Dataset, prompt: str | None = None, *, ax: Axes | None 
     """
     part = style.one_prompt(result, prompt, kind="span_effects").isel(prompt=0)
     text = part["text"].item()
-    effects = part["effect"].values
+    effects = part[best_effect(part)].values
     owner = np.full(len(text), -1)
     for span in np.flatnonzero(~np.isnan(effects)):
         owner[part["span_start"].values[span] : part["span_end"].values[span]] = span
@@ -129,5 +130,5 @@ def span_text(result: xr.Dataset, prompt: str | None = None, *, ax: Axes | None 
         title=f"Answer: {literal(part['answer'].item() or 'unknown')}",
     )
     ax.set_axis_off()
-    style.colorbar(colors, ax, [ax], in_margin_units("Effect", result))
+    style.colorbar(colors, ax, [ax], in_margin_units(label(best_effect(part)).capitalize(), result))
     return ax
