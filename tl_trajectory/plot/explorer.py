@@ -6,10 +6,11 @@ import numpy as np
 import xarray as xr
 from matplotlib.colors import to_hex
 
-from ..analysis.decomposition import has_terms, least_biased_terms
+from ..analysis.decomposition import decompose, has_terms
+from ..analysis.effects import best_effect
 from ..analysis.margins import margin_unit
 from ..analysis.parents import row_name
-from ..analysis.regimes import stability
+from ..analysis.regimes import as_of_an_answer, stability
 from ..errors import TrajectoryError, listing
 from ..results.provenance import differences
 from ..results.schema import Array
@@ -51,6 +52,7 @@ def explorer_data(run: xr.Dataset, conditions: dict[Any, xr.Dataset], effects: x
         settled = stability(run)
         data |= {"regime": settled["regime"].values.tolist(), "margin": _numbers(run["margin"].values)}
         data |= {name: _numbers(settled[name].values) for name in ("tail_boundary", "tail_flips", "commitment_layer")}
+        data["colors"] = style.NAMED | {name: style.NAMED[as_of_an_answer(name)] for name in set(data["regime"])}
         data["conditions"] = _conditions(run, conditions)
         if run.attrs.get("rows") == "steps":
             data |= {name: _texts(run[name]) for name in ("parent", "step", "sentence")}
@@ -59,7 +61,7 @@ def explorer_data(run: xr.Dataset, conditions: dict[Any, xr.Dataset], effects: x
     elif "score" in run:
         data |= {"scores": _scores(run), "unit": margin_unit(run), "has_choices": "choice_text" in run}
     if has_terms(run):
-        terms = least_biased_terms(run).transpose("prompt", "component", "layer")
+        terms = decompose(run).transpose("prompt", "component", "layer")
         data |= {"components": terms["component"].values.tolist(), "terms": _numbers(terms.values[..., 1:])}
     if "top_token" in run:
         top = run[["top_token", "top_probability"]].isel(rank=slice(TOP_TOKENS))
@@ -105,7 +107,7 @@ def _pieces(run: xr.Dataset, effects: xr.Dataset | None) -> list[Any]:
         return [[[], [[str(id)]]] for id in run["prompt"].values]
     spans: dict[str, list[Any]] = {}
     if effects is not None:
-        columns = (effects[name].values for name in ("prompt", "span_start", "span_end", "effect"))
+        columns = (effects[name].values for name in ("prompt", "span_start", "span_end", best_effect(effects)))
         for id, starts, ends, values in zip(*columns, strict=True):
             of_prompt = zip(starts, ends, effects["span"].values, values, strict=True)
             spans[id] = sorted((start, *rest) for start, *rest in of_prompt if start >= 0)

@@ -153,7 +153,7 @@ function showText(i) {
   }
   $("opening").hidden = !data.pieces[i][0].length;
   const listed = [...new Set(spans.map(([, name, effect]) => `${name} ${signed(effect)}`))].join(", ");
-  $("effects").textContent = listed && `What removing each span costs the margin (blue helped, red hurt): ${listed}`;
+  $("effects").textContent = listed && `What removing each span costs the answer's lead (blue helped, red hurt): ${listed}`;
 }
 
 function showScores(i) {

@@ -28,6 +28,7 @@ from ..results.selection import conditions_of, require, with_prompt_dimension
 from .captions import CAPTIONS
 from .explorer import explorer_data, require_own_effects, sampled
 from .gallery import Plots, figures, picture, plots_of, plots_of_conditions
+from .privacy import without_paths
 
 MOST_PROMPTS = 3000
 MOST_ROWS = 15  # of another result's table
@@ -83,13 +84,14 @@ def report(
         refuse_existing(path, overwrite)
     refuse_mapping("results", None if isinstance(results, xr.Dataset) else results, "a list of results")
     further = [results] if isinstance(results, xr.Dataset | xr.DataArray) else list(results)
-    conditions = conditions_of(run) or {}
-    first: Any = next(iter(conditions.values()), run)
+    conditions = {name: without_paths(result) for name, result in (conditions_of(run) or {}).items()}
+    first: Any = next(iter(conditions.values())) if conditions else without_paths(run)
+    further = list(map(without_paths, further))
     if kind_of(first).name == "run" or effects is not None:
         first = require(first)
         conditions = {name: require(result) for name, result in conditions.items()}
         if effects is not None:
-            effects = with_prompt_dimension(require(effects, kind="span_effects"))
+            effects = with_prompt_dimension(require(without_paths(effects), kind="span_effects"))
             require_own_effects(first, effects)
             further.insert(0, effects)
         content = _of_runs(first, conditions, by) | _explorer(first, conditions, effects, max_prompts, seed)
@@ -160,7 +162,7 @@ def _of_runs(first: xr.Dataset, conditions: dict[Any, xr.Dataset], by: By) -> di
         "findings": told,
         "contrasts": contrasts(runs),
         "warnings": table.attrs["warnings"],
-        "cautions": attributed(doubted),
+        "cautions": table.attrs["caveats"] + attributed(doubted),
         "margin": ANSWERS[first.attrs.get("answers", "token")],
         "tails": " or ".join(dict.fromkeys(str(default_tail(run.sizes["layer"])) for run in runs.values())),
         "floor": FLOOR,
