@@ -52,7 +52,7 @@ def test_every_experiment(call, tmp_path):
     assert "same_answer" in call(
         "substitution-sweep {work} --component mlp --layers 3 --floor 0 --targets 4 --out live"
     )
-    assert "pure noise" in call("span-effects {work} --span question --span option_A --out spans")
+    assert "pure noise" in call("span-effects {work} --span question --span option_A --threshold 0.05 --out spans")
     assert "same_choice_share" in call("order-control {work} --out order")
     assert all((tmp_path / name / "summary.csv").exists() for name in ("skips", "live", "spans", "order"))
     call("demo --model {m} --limit 8 --out demo")

@@ -12,6 +12,7 @@ from .output import save_and_publish
 
 seed = click.option("--seed", default=0, help="For the statistics.")
 pairing = click.option("--pairing", default="all", type=click.Choice(["all", "first", "one_to_one"]), show_default=True)
+terms = click.option("--method", type=click.Choice(["net", "step"]), help="Net terms by default; step are the paper's.")
 component = flags.together(
     click.option("--component", required=True, type=click.Choice(["attention", "cross_attention", "mlp"])),
     click.option("--layers", required=True, callback=flags.integers, help="Such as 20-27."),
@@ -23,6 +24,7 @@ component = flags.together(
 @flags.by
 @flags.center
 @click.option("--width", default=4, show_default=True, help="Of the fragile and critical windows.")
+@flags.corrected
 @seed
 @flags.saving
 def aggregate(run: Path, by: tuple[str, ...], out: Path | None, overwrite: bool, **arguments: Any) -> None:
@@ -131,9 +133,7 @@ def compare(before: Path, after: Path, out: Path | None, overwrite: bool, **argu
 @flags.source
 @component
 @pairing
-@click.option(
-    "--method", default="step", type=click.Choice(["step", "net"]), help="The paper's terms, or unbiased ones."
-)
+@terms
 @click.option("--remove", is_flag=True, help="Remove the terms from all prompts, instead of substituting.")
 @flags.settling
 @seed

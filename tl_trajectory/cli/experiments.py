@@ -9,7 +9,7 @@ import click
 import tl_trajectory as tlt
 
 from . import flags
-from .analyses import component, pairing
+from .analyses import component, pairing, terms
 from .output import guard_folder, publish
 
 baseline = click.option("--run", type=Path, help="A run of the same prompts; by default they are traced first.")
@@ -21,6 +21,7 @@ baseline = click.option("--run", type=Path, help="A run of the same prompts; by 
 @click.option("--windows", default="all", show_default=True, help="all, paper, or first blocks such as 0,4,8.")
 @baseline
 @flags.center
+@flags.corrected
 def skip_sweep(windows: str, run: Path | None, **flag_values: Any) -> None:
     """Skip windows of blocks, and count flipped choices."""
     model, prompts, options = flags.work_of(flag_values)
@@ -34,6 +35,7 @@ def skip_sweep(windows: str, run: Path | None, **flag_values: Any) -> None:
 @flags.running
 @component
 @pairing
+@terms
 @click.option("--targets", "n_targets", type=click.IntRange(1), help="Sample this many of the wrong prompts.")
 @click.option(
     "--sources", "n_sources", default=32, type=click.IntRange(1), help="At most this many sources, and controls."
@@ -54,6 +56,7 @@ def substitution_sweep(component: Any, layers: list[int], run: Path | None, **fl
 @flags.running
 @click.option("--span", "spans", multiple=True, help="A span's name; repeat. Or: sentences. By default all spans.")
 @click.option("--method", default="delete", type=click.Choice(["delete", "mask"]), show_default=True)
+@click.option("--threshold", type=float, help="Add the paper's effect-based labels, whose threshold is 0.05.")
 def span_effects(spans: tuple[str, ...], **flag_values: Any) -> None:
     """Delete or mask each span, and group the effects by role."""
     model, prompts, options = flags.work_of(flag_values)

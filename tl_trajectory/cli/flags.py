@@ -167,6 +167,9 @@ keeping = together(
 by = option("--by", multiple=True, help="Group by this metadata field; repeat.")
 names = option("--name", "names", multiple=True, help="What each result is called, in their order; repeat.")
 center = option("--center/--no-center", default=True, help="Remove each update's mean over the vocabulary.")
+corrected = option(
+    "--corrected/--no-corrected", default=True, help="Find windows from the corrected rotation, or from the paper's."
+)
 settling = together(
     option("--tail", type=int, help="Last layers that must be settled."),
     option("--floor", default=0.3, show_default=True, help="The smallest settled |margin|."),

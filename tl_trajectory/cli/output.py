@@ -10,12 +10,15 @@ import click
 
 import tl_trajectory as tlt
 
+from .advice import advised
+
 if TYPE_CHECKING:
     import pandas as pd
     import xarray as xr
 
 TOP_CELLS = 15  # of a map, which are printed; its summary.csv has all
-PRINTED = "summary regime_by_label contrast window_kind adjusted_for k deleted_option effect_based control".split()
+PRINTED = """summary regime_by_label regime_by_length contrast window_kind adjusted_for k deleted_option effect_based
+control""".split()
 FORMATS = "tl_trajectory.formats"  # where --format is kept for `publish`
 OUTPUTS = ("summary.csv", "prompt.csv", "layer.csv", "figures", "report.html")
 
@@ -29,7 +32,7 @@ def show(table: "pd.DataFrame") -> None:
     is_wide = n_rows <= 6 <= n_columns
     click.echo((text.T if is_wide else text).to_string() + "\n")
     for note in table.attrs.get("caveats", ()):
-        click.echo(note + "\n")
+        click.echo(advised(note) + "\n")
 
 
 def files_of(result: "xr.Dataset", tables: "dict[str, pd.DataFrame]") -> dict[str, bytes]:

@@ -106,6 +106,12 @@ def summary(
         show(headline)
 
 
+def _last_names(paths: list[Path]) -> tuple[str, ...]:
+    """A page names its conditions without their folders, so equal names get numbers."""
+    names = [path.resolve().name for path in paths]
+    return tuple(f"{name} [{number}]" if names.count(name) > 1 else name for number, name in enumerate(names))
+
+
 def _named(results: list[Any], names: tuple[str, ...]) -> dict[str, Any]:
     if names and not len(set(names)) == len(names) == len(results):
         raise click.UsageError(f"There are {len(results)} results, so give as many different --name flags.")
@@ -137,7 +143,7 @@ def report(
     """Write one self-contained HTML page for a result, or for several of one kind side by side."""
     paths = [run, *others]
     loaded = [tlt.load(path, partial=partial) for path in paths]
-    conditions = _named(loaded, names or (tuple(map(str, paths)) if others else ()))
+    conditions = _named(loaded, names or (_last_names(paths) if others else ()))
     arguments |= {"effects": tlt.load(effects) if effects else None, "results": map(tlt.load, results)}
     tlt.report(conditions or loaded[0], out, by=by or None, **arguments)
     click.echo(f"Wrote {out}")

@@ -55,7 +55,7 @@ def _gpus_each(needs: Needs, by_node: list[int], may_grow: bool) -> int:
         if may_grow:
             warn(
                 "The cluster shows no GPU, so the workers use CPUs. To make an autoscaler add GPUs, pass "
-                "load={'device': 'cuda'} (--device cuda); 'cpu' ends this warning."
+                "load={'device': 'cuda'}; 'cpu' ends this warning."
             )
         return 0
     if total < needs.workers:
