@@ -12,6 +12,7 @@ from functools import partial
 from pathlib import Path
 
 import click
+import nulls
 import numpy as np
 import pandas as pd
 import populations
@@ -87,7 +88,7 @@ def replay(run: xr.Dataset) -> Values:
     """One group's terms take the place of the other's."""
     targets, sources = (run["prompt"].values[run["group"].values == group] for group in (0, 1))
     late = range(run.sizes["layer"] * 2 // 3, run.sizes["layer"])
-    replayed = partial(tlt.replay, run, "mlp", late, targets=targets, method="net")
+    replayed = partial(tlt.replay, run, "mlp", late, targets=targets)
     removal = {f"removal_{name}": values for name, values in values_of(replayed()).items()}
     return values_of(replayed(sources=sources)) | removal
 
@@ -118,6 +119,21 @@ def no_groups(run: xr.Dataset) -> Values:
 def no_tie(run: xr.Dataset) -> Values:
     labelled = run[["margin", "correct"]].assign(label=shuffled(run, "answer")).assign_attrs(answer_field="label")
     return {"label_tie_p_value": tlt.summary(labelled).get("label_tie_p_value", np.nan)}
+
+
+def no_length_tie(run: xr.Dataset) -> Values:
+    lengths = run["choice_tokens"].copy(data=np.random.default_rng(0).permutation(run["choice_tokens"].values))
+    return {"length_tie_p_value": tlt.summary(run.assign(choice_tokens=lengths)).get("length_tie_p_value", np.nan)}
+
+
+def claims(run: xr.Dataset) -> Values:
+    """A claim that the findings make counts as a rejection."""
+    return {name: np.array(float(not is_made)) for name, is_made in nulls.claims(run).items()}
+
+
+def findings_under(kind: str, answers: Callable[..., xr.Dataset]) -> "Study":
+    """The findings of samples whose answers are drawn anew."""
+    return Study(kind, claims, lambda run, n, rng: answers(prompts(run, n, rng), rng=rng), of_tests=True)
 
 
 def without_effects(effects: xr.Dataset) -> xr.Dataset:
@@ -185,7 +201,7 @@ STUDIES = {
         chains,
         lambda run: summary_of_chains(cuts := chains(run, None, None)) | {"drift_r2": drift_truth(cuts)["r2"]},
     ),
-    "decompose": Study("run", lambda run: statistics(tlt.decompose(run, "net"))),
+    "decompose": Study("run", lambda run: statistics(tlt.decompose(run))),
     "drift_regression": Study("run", lambda run: values_of(tlt.drift_regression(run)), truth=drift_truth),
     "replay": Study("run", replay, of_each_group),
     "early_exit": Study("run", lambda run: values_of(tlt.early_exit(run))),
@@ -201,6 +217,15 @@ STUDIES = {
     "test of similarity": Study("run", no_groups, of_each_group, of_tests=True),
     "test of labels": Study("run", no_tie, of_tests=True),
     "tests of spans": Study("span_effects", p_values, prepare=without_effects, of_tests=True),
+    "test of lengths": Study("whole", no_length_tie, of_tests=True),
+    "findings, even letters": findings_under("letters", partial(nulls.by_letter, shares=nulls.EVEN)),
+    "findings, skewed letters": findings_under("letters", partial(nulls.by_letter, shares=nulls.SKEWED)),
+    "findings, even whole answers": findings_under("whole", partial(nulls.by_letter, shares=nulls.EVEN)),
+    "findings, skewed whole answers": findings_under("whole", partial(nulls.by_letter, shares=nulls.SKEWED)),
+    "findings, long whole answers": findings_under("whole", nulls.by_length),
+    "findings, untrained model": Study("untrained", claims, of_tests=True),
+    "findings, planted in letters": Study("planted letters", claims, of_tests=True),
+    "findings, planted in whole answers": Study("planted whole", claims, of_tests=True),
 }
 
 
@@ -237,17 +262,28 @@ def _coverages(samples: dict[str, list[np.ndarray]], truth: Values) -> Iterator[
             yield variable, is_covered[is_defined].mean()
 
 
+def simulated(shape: str, n: int = 4000) -> dict[str, xr.Dataset]:
+    """A population for every study."""
+    noise = populations.noise_of(shape)
+    runs = {"letters": nulls.lettered(noise, n), "whole": nulls.whole(noise, n)}
+    planted = {f"planted {name}": nulls.planted(run) for name, run in runs.items()}
+    return populations.simulated(shape, n) | runs | planted
+
+
 def real(folder: Path) -> dict[str, xr.Dataset]:
-    """The results of a study by replicate.py. The groups are the first two answers against the others."""
+    """The results of a study by replicate.py. The groups are the first two answers against the others.
+
+    The folders `whole` and `untrained` may hold runs by whole answers, and of a model with random weights.
+    """
     results = {}
     for path in sorted(path for path in folder.iterdir() if (path / "manifest.json").exists()):
         result = tlt.load(path).load()
-        results.setdefault(result.attrs["kind"], result)
+        results.setdefault(path.name if path.name in ("whole", "untrained") else result.attrs["kind"], result)
     run = results["run"].isel(prompt=(results["run"]["option_rank"].values >= 0).sum(1) == 4)
     run = run.assign(group=run["answer"].isin(["A", "B"]).astype(int))
     averaged = tlt.margins(results["order_control"])
     comparison = tlt.compare(results["run"].sel(prompt=averaged["prompt"]), averaged)
-    return results | {"run": run, "comparison": comparison}
+    return results | {"run": run, "letters": run.drop_dims("axis"), "comparison": comparison}
 
 
 @click.command()
@@ -262,7 +298,7 @@ def main(
 ) -> None:
     """PATH is a folder of `replicate.py wisdom`, for the real populations. Each cell has a percentage for each size."""
     shapes = shapes or ("Gaussian", "skewed", *(["real"] if path else []))
-    sources = {shape: real(path) if shape == "real" else populations.simulated(shape) for shape in shapes}
+    sources = {shape: real(path) if shape == "real" else simulated(shape) for shape in shapes}
     print(f"| Analysis | Quantity | {' | '.join(shapes)} |\n|---|---|{'---|' * len(shapes)}")
     with ProcessPoolExecutor(processes) as pool:
         pending = {

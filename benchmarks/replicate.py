@@ -43,7 +43,7 @@ def means(columns: dict[Any, Any]) -> pd.DataFrame:
 
 
 def terms_by_regime(run: Any) -> pd.DataFrame:
-    """Each term's total from layer 1, in the stable-correct prompts and in all."""
+    """Each term's total from layer 1, in the stable-correct prompts and in all; and what is left beyond chance."""
     is_settled = (tlt.regimes(run) == "stable_correct").values
     columns = {}
     for method in ("step", "net", *(["written"] if "rescale_term" in run and "calibrate" not in run.attrs else [])):
@@ -51,6 +51,8 @@ def terms_by_regime(run: Any) -> pd.DataFrame:
         for component in totals.component.values:
             columns[f"{method}, {component}, stable-correct"] = totals.sel(component=component)[is_settled]
             columns[f"{method}, {component}, all"] = totals.sel(component=component)
+    excess = tlt.decompose(run, "excess").isel(layer=slice(1, None)).sum("layer", skipna=False)
+    columns |= {f"excess, {name}, all": excess.sel(component=name) for name in excess.component.values}
     return means(columns)
 
 
@@ -100,11 +102,17 @@ def wisdom(
     sizes = {"targets": (wrong, n_targets), "sources": (settled, n_sources), "controls": (wrong, n_sources)}
     pairs = {role: [by_id[id] for id in drawn(ids, n, seed + i)] for i, (role, (ids, n)) in enumerate(sizes.items())}
     for component in components if n_targets else ():
-        live = tlt.substitution_sweep(model, component, layers, **pairs, seed=seed, out=out / component, **options)
+        live = tlt.substitution_sweep(
+            model, component, layers, **pairs, method="step", seed=seed, out=out / component, **options
+        )
         step(f"Live substitution: {component}", live, out / component)
     if n_spans:
         chosen = [by_id[id] for id in drawn(regime.index, n_spans, seed)]
-        step("Span deletion", tlt.span_effects(model, chosen, seed=seed, out=out / "spans", **options), out / "spans")
+        step(
+            "Span deletion",
+            tlt.span_effects(model, chosen, threshold=0.05, seed=seed, out=out / "spans", **options),
+            out / "spans",
+        )
     if n_orders:
         order = tlt.order_control(model, drawn(prompts, n_orders, seed), out=out / "order", **options)
         step("Order control", order, out / "order")
@@ -171,11 +179,8 @@ def trajectory(
         step("Probe", tlt.probe(run, label, center=center, seeds=(500, 1000, 1500)), out / "probe")
     if n_skips:
         arguments = {"windows": "all", "run": run, "center": center, "seed": seed, "out": out / "skips"}
-        step(
-            "Block skipping",
-            tlt.skip_sweep(model, drawn(prompts, n_skips, seed), 4, **arguments, **options),
-            out / "skips",
-        )
+        sweep = tlt.skip_sweep(model, drawn(prompts, n_skips, seed), 4, corrected=False, **arguments, **options)
+        step("Block skipping, with the paper's windows", sweep, out / "skips")
 
 
 if __name__ == "__main__":
