@@ -13,7 +13,7 @@ def child_of(parent: Prompt, number: int, own_fields: dict[str, Any], **changes:
     """A changed copy, unchecked: one token, unlike a user's text, may be blank. `own_fields` join its metadata."""
     child = copy.copy(parent)
     meta = FrozenDict({"parent": parent.id, **own_fields, **parent.meta})
-    for name, value in {"id": f"{parent.id}/{number}", "meta": meta, **changes}.items():
+    for name, value in {"id": f"{parent.id}/{number}", "meta": meta, "_parent": parent.id, **changes}.items():
         object.__setattr__(child, name, value)
     return child
 

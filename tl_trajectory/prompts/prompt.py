@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, Literal
 
-from ..errors import TrajectoryError, check_flags, listing
+from ..errors import TrajectoryError, check_flags, check_text, listing
 from .checks import (
     MAX_OPTIONS,
     answer_label,
@@ -18,6 +18,7 @@ from .checks import (
 from .examples import after_examples, example_text
 from .frozen import FrozenDict, Options, SetNames, Spans, WordSet
 from .hashing import digest
+from .pairing import Paired
 from .rewriting import with_inserted, with_replaced
 from .template import Template, letters
 from .turns import Message, Tool, Turn, as_tools, as_turns
@@ -49,6 +50,7 @@ class Prompt:
         tools: The functions that a conversation offers, each as a JSON schema. The chat template writes them.
         join: What stands between the text and an answer, and is scored with it. By default that is a space, except
             after white space, in scripts such as Chinese, and where the assistant's turn starts.
+        paired_with: A second text, such as the corrupt one, for ``sources="paired"``. It follows changes of wording.
         word_sets: The members of each option, where the options are sets.
 
     Example:
@@ -73,6 +75,7 @@ class Prompt:
     is_chat: bool = field(default=False, repr=False, kw_only=True)
     tools: Sequence[Tool] = field(default=(), repr=False, hash=False, kw_only=True)
     join: str | None = field(default=None, repr=False, kw_only=True)
+    paired_with: str | None = field(default=None, repr=False, compare=False, kw_only=True)
     word_sets: tuple[WordSet, ...] = field(default=(), repr=False, init=False)
     # Set by `multiple_choice`: the wording, and a hash of the question that does not depend on it.
     template: Template | None = field(default=None, repr=False, compare=False, kw_only=True)
@@ -81,6 +84,7 @@ class Prompt:
     # Set by `compact`: the choices are word options, which are scored whole if one has several tokens.
     is_compact: bool = field(default=False, repr=False, compare=False, kw_only=True)
     _content: str | None = field(default=None, repr=False, compare=False, init=False)
+    _parent: str | None = field(default=None, repr=False, compare=False, init=False)
 
     def __post_init__(self) -> None:
         if self.id is not None:
@@ -97,6 +101,9 @@ class Prompt:
         object.__setattr__(self, "history", as_turns(self.history))
         object.__setattr__(self, "tools", as_tools(self.name, self.tools))
         object.__setattr__(self, "is_chat", bool(self.is_chat or self.history or self.tools))
+        check_text("paired_with", self.paired_with)
+        if not isinstance(self.paired_with, Paired | None):
+            object.__setattr__(self, "paired_with", Paired.of(self.paired_with, self.text))
         check_answer(self)
         check_unicode(self)
         spans = Spans(checked_spans(self.name, self.text, self.spans))
@@ -141,6 +148,11 @@ class Prompt:
     def name(self) -> str:
         """How messages refer to this prompt."""
         return _name(self.id, self.text or next(iter(self.choices), ""))
+
+    @property
+    def origin(self) -> str | None:
+        """The id of the prompt that the user gave, of which this may be one row."""
+        return self._parent or self.id
 
     def _cue_start(self) -> int:
         """Where the assistant's turn opens: at a ``cue`` span that closes the text, or else at the end."""

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from ..errors import TrajectoryError
+from .pairing import Paired
 
 if TYPE_CHECKING:
     from .prompt import Prompt
@@ -24,7 +25,10 @@ def with_replaced(prompt: "Prompt", old: str, new: str) -> "Prompt":
 
     spans = {name: (moved(name, start), moved(name, end)) for name, (start, end) in prompt.spans.items()}
     kept = {name: (start, end) for name, (start, end) in spans.items() if start < end}
-    return replace(prompt, text=prompt.text.replace(old, new), spans=kept)
+    paired = prompt.paired_with
+    if isinstance(paired, Paired):
+        paired = Paired.of(paired.replace(old, new), paired.own.replace(old, new))
+    return replace(prompt, text=prompt.text.replace(old, new), spans=kept, paired_with=paired)
 
 
 def with_inserted(
@@ -35,4 +39,8 @@ def with_inserted(
     for name, (start, end) in old_spans.items():
         spans[name] = (start + len(text), end + len(text)) if start >= at else (start, end)
     in_order = dict(sorted(spans.items(), key=lambda item: item[1]))
-    return replace(prompt, text=prompt.text[:at] + text + prompt.text[at:], spans=in_order)
+    longer = prompt.text[:at] + text + prompt.text[at:]
+    paired = prompt.paired_with
+    if isinstance(paired, Paired) and paired.own == prompt.text and (place := paired.moved(at)) is not None:
+        paired = Paired.of(paired[:place] + text + paired[place:], longer)
+    return replace(prompt, text=longer, spans=in_order, paired_with=paired)

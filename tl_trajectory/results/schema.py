@@ -143,10 +143,14 @@ def prompt_frame(
         "answer": (("prompt",), objects(prompt.answer or "" for prompt in prompts)),
         "prompt_hash": (("prompt",), objects(map(prompt_hash, prompts))),
     }
-    fields = dict.fromkeys(name for prompt in prompts for name in prompt.meta if metadata)
+    metas = [prompt.meta for prompt in prompts] if metadata else []
+    if metadata and any(prompt.paired_with for prompt in prompts):
+        pair = "paired_with" if any("source" in meta for meta in metas) else "source"
+        metas = [{**prompt.meta, pair: prompt.paired_with and str(prompt.paired_with)} for prompt in prompts]
+    fields = dict.fromkeys(name for meta in metas for name in meta)
     stored = [metadata_name(name, fields, reserved) for name in fields]
     for name, field in zip(stored, fields, strict=True):
-        variables[name] = (("prompt",), column([prompt.meta.get(field) for prompt in prompts]))
+        variables[name] = (("prompt",), column([meta.get(field) for meta in metas]))
     coords = {"prompt": objects(prompt.id for prompt in prompts)}
     distinct = dict.fromkeys(label for prompt in prompts for label in labels_of(prompt))
     if labels := {label: index for index, label in enumerate(distinct)}:

@@ -10,6 +10,7 @@ from ...errors import TrajectoryError, listing, warn
 from ..hashing import prompt_rng
 from ..prompt import Prompt
 from ..spans import rotate_options
+from .faults import BadCall
 from .items import Item
 from .rows import Values, field_name
 
@@ -26,6 +27,8 @@ def passes(item: Item, where: Where) -> bool:
     """Whether a row passes the filter. Values compare as text, since a CSV file holds nothing else."""
     if where is None or callable(where):
         return where is None or bool(where(Values(item.meta, set())))
+    if not isinstance(where, Mapping):
+        raise BadCall(f'where={where!r} must be a dictionary such as {{"subject": "physics"}}, or a function of a row.')
     for name, wanted in where.items():
         is_several = isinstance(wanted, Collection) and not isinstance(wanted, str)
         allowed = wanted if is_several else [wanted]

@@ -14,7 +14,6 @@ from .faults import BadCall, BadRow
 from .fields import as_index
 from .items import Item
 
-SOURCE = "source"  # the metadata field that holds the text with which a prompt is paired
 Spans = dict[str, tuple[int, int]]
 
 
@@ -28,15 +27,12 @@ class Wording:
     join: str | None
 
     def prompt(self, item: Item, examples: Sequence[Prompt] = ()) -> Prompt:
-        """The item's prompt, with any paired text in the same wording among its metadata."""
+        """The item's prompt, with any paired text in the same wording."""
         if item.paired_text is not None:
-            if SOURCE in item.meta:
-                raise BadCall(
-                    f"The paired text is kept as {SOURCE!r}, so rename that column or pass ignore={SOURCE!r}."
-                )
+            own = self.prompt(replace(item, paired_text=None), examples)
             context = item.context and item.context.replace(item.text, item.paired_text)
             other = replace(item, text=item.paired_text, context=context, subject=None, paired_text=None)
-            item = replace(item, meta=item.meta | {SOURCE: self.prompt(other, examples).text})
+            return replace(own, paired_with=self.prompt(other, examples).text)._with_content(own._content_hash())
         common: dict[str, Any] = {"id": item.id, "meta": item.meta, "join": self.join}
         if is_lettered(item):
             shown = () if self.examples_as_turns else examples
