@@ -53,6 +53,12 @@ def check_count(name: str, value: int | None, least: int = 1) -> None:
         raise TrajectoryError(f"{name}={value!r} must be a whole number of at least {least}.")
 
 
+def check_text(name: str, value: object) -> None:
+    """Refuse a name that is given but is no single text."""
+    if not isinstance(value, str | None):
+        raise TrajectoryError(f"{name}={value!r} must be one name, as a text.")
+
+
 def check_flags(**flags: object) -> None:
     """Refuse anything but a truth value or None, since a text such as "false" would count as true."""
     for name, value in flags.items():

@@ -1,7 +1,7 @@
 """The base of all edits."""
 
 from collections.abc import Callable, Iterable
-from typing import Any, ClassVar, Unpack
+from typing import Any, Self, Unpack
 
 from torch import Tensor
 
@@ -13,15 +13,12 @@ from ..models.origins import plain_tokenizer
 from ..models.tokenization import Tokenization, TokenOptions, with_chat
 from ..models.tokens import Encoder
 from ..prompts.collection import Prompts, as_prompts
-from ..prompts.prompt import Prompt
-from .plain_hooks import Reach, plain_hooks
+from .plain_hooks import ANY_PROMPT, Reach, plain_hooks
 from .plan import Plan, Scene
 
 
 class Edit:
     """An intervention. It is a printable value, which `trace` applies and records."""
-
-    _changes_text: ClassVar[bool] = False
 
     def _resolve(self, scene: Scene) -> Plan:
         """Check this edit against a model, and say what it does there."""
@@ -29,6 +26,10 @@ class Edit:
 
     def _reach(self) -> Reach:
         return Reach()
+
+    def _redrawn(self, draw: int) -> Self:
+        """This edit with other random numbers, if it has any."""
+        return self
 
     @taking_turns
     def hooks(
@@ -46,7 +47,7 @@ class Edit:
         Args:
             model: The model that will run.
             prompts: The prompts of the batch, which tell where spans and decision positions lie.
-                Without them the decision position is the last column of every row.
+                Without them the decision position is each row's last token that is no padding.
             tokens: The batch, if it is not ``tlt.tokenize(model, prompts).ids``.
             attention_mask: Its mask, if it has one.
             stack: See `trace`.
@@ -59,8 +60,8 @@ class Edit:
         net = Network(model, stack)
         prompt_list = [] if prompts is None else as_prompts(prompts)
         encoder = Encoder(net, plain_tokenizer(model), Tokenization(**with_chat(tokenization, prompt_list)))
-        scene = Scene(net, wiring_of(net), encoder, [str(prompt.id) for prompt in prompt_list])
-        return plain_hooks(repr(self), self._resolve(scene), self._reach(), scene, prompt_list, tokens, attention_mask)
+        scene = Scene(net, wiring_of(net), encoder, prompt_list or [ANY_PROMPT])
+        return plain_hooks(self, self._resolve(scene), self._reach(), scene, tokens, attention_mask)
 
 
 Edits = Edit | Iterable[Edit]
@@ -77,8 +78,3 @@ def as_edits(edits: Edits) -> tuple[Edit, ...]:
 def plan_of(edits: Iterable[Edit], scene: Scene) -> Plan:
     """What edits do together."""
     return sum((edit._resolve(scene) for edit in edits), Plan())
-
-
-def rewriting_of(edits: Iterable[Edit], scene: Scene) -> Callable[[Prompt], Prompt]:
-    """What those of the edits that change the text do to a prompt."""
-    return plan_of([edit for edit in edits if edit._changes_text], scene).rewrite

@@ -2,15 +2,15 @@
 
 import hashlib
 import math
-from dataclasses import KW_ONLY, dataclass
-from typing import Literal
+from dataclasses import KW_ONLY, dataclass, replace
+from typing import Literal, Self
 
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from ..engine.jobs import Action, Effects, Patch
+from ..engine.jobs import Action, Patch
 from ..errors import TrajectoryError, check_choice, check_count
 from ..models.hooks import unwrapped
 from ..models.network import Network, tensor_bytes
@@ -19,10 +19,10 @@ from ..models.unembedding import tensors
 from ..prompts.hashing import prompt_rng
 from ..results.schema import Layers, as_integers
 from .base import Edit
-from .places import Place, footprint, sites_of
 from .plain_hooks import Reach
-from .plan import Plan, Scene, for_each
-from .positions import Position, as_position, positions_in
+from .plan import Plan, Scene, at_positions
+from .positions import ANSWER, Position, Positions, Slots, as_position
+from .units import Unit, footprint, sites_of
 
 Stream = Literal["residual", "residual_pre", "attention", "mlp"]
 
@@ -80,15 +80,14 @@ class _Directed(Edit):
                 f"{self!r} has {vectors.shape[1]} numbers, but the stream of {scene.net.name} has {sites[0].shape[0]}."
             )
         order = sorted(range(len(sites)), key=lambda index: sites[index].layer)
-        place = Place(tuple(sites[index] for index in order))
+        unit = Unit(tuple(sites[index] for index in order))
         precision = torch.promote_types(scene.net.dtype, torch.float32)
         values = vectors.expand(len(sites), -1)[order, None].to(precision)
 
-        def effects_on(encoded: Encoded) -> Effects:
-            positions = positions_in(scene.net, encoded, self.position)
-            return Effects((Patch(place.sites, positions, values, action=action, key=id(self)),))
+        def patch(encoded: Encoded, slots: Slots) -> Patch:
+            return unit.patch([at for at, _ in slots], values, action, key=action)
 
-        return for_each(effects_on) + footprint(self, [place])
+        return at_positions(scene, Positions(self.position), patch) + footprint(self, [unit])
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -159,7 +158,8 @@ class ProjectOut(_Directed):
 class Noise(Edit):
     """Add Gaussian noise to the token embeddings of a span, as causal tracing does.
 
-    The noise depends only on `seed` and on the prompt's id, so it is the same in every pass of a prompt.
+    The noise depends only on `seed` and on the prompt's id, so it is the same in every pass and every row of a prompt.
+    `patch_sweep` averages several seeds.
 
     Attributes:
         span: A span's name.
@@ -191,20 +191,26 @@ class Noise(Edit):
     def __repr__(self) -> str:
         return f"Noise({self._position!r}, scale={float(self.scale)}, seed={self.seed})"
 
+    def _redrawn(self, draw: int) -> Self:
+        return replace(self, seed=self.seed + draw)
+
     def _resolve(self, scene: Scene) -> Plan:
         net = scene.net
         if net.single_step:
             raise TrajectoryError('The prompt is embedded by the encoder. To add noise there, pass stack="encoder".')
-        site = scene.wiring.sites.at("embedding", 0)
+        unit = Unit((scene.wiring.sites.at("embedding", 0),))
         deviation = float(self.scale) * _embedding_deviation(net)
 
-        def effects_on(encoded: Encoded) -> Effects:
-            positions = positions_in(net, encoded, self._position, with_answers=False)
-            rng = prompt_rng(self.seed, encoded.prompt.id)
-            noise = deviation * rng.standard_normal((1, len(positions), *site.shape), np.float32)
-            return Effects((Patch((site,), positions, torch.from_numpy(noise), action="add"),))
+        def patch(encoded: Encoded, slots: Slots) -> Patch:
+            drawn = prompt_rng(self.seed, encoded.prompt.origin).standard_normal(
+                (len(slots), *unit.sites[0].shape), np.float32
+            )
+            # The text draws first, so that its noise does not depend on the answer that is fed.
+            is_answer = [isinstance(slot, tuple) and slot[0] == ANSWER for _, slot in slots]
+            noise = deviation * drawn[np.argsort(np.argsort(is_answer, stable=True))]
+            return unit.patch([at for at, _ in slots], torch.from_numpy(noise[None]), "add")
 
-        return for_each(effects_on) + footprint(self, [Place((site,))])
+        return at_positions(scene, Positions(self._position), patch) + footprint(self, [unit])
 
 
 def _embedding_deviation(net: Network) -> float:

@@ -11,14 +11,13 @@ from torch import Tensor
 from ..engine.jobs import Call, Effects, Patch
 from ..errors import TrajectoryError
 from ..models.hooks import Spliced
-from ..models.sites import OVER_KEYS, Site, block_of, misses_the_stream
+from ..models.sites import BRANCHES, OVER_KEYS, Site, block_of, misses_the_stream
 from ..models.tokens import Encoded
 from .base import Edit
 from .fingerprints import fingerprint
-from .places import is_branch
 from .plain_hooks import Reach
-from .plan import Plan, Scene, for_each
-from .positions import Position, as_position, positions_in
+from .plan import Plan, Scene, at_positions, for_each
+from .positions import Position, Positions, Slots, as_position
 
 Checked = Callable[[Tensor, Any, list[str]], Tensor]
 
@@ -69,15 +68,17 @@ class Hook(Edit):
             function = _only_reading(function, self.name, str(scene.wiring.sites.at("attention", site.layer).point))
         call = Call(function, repr(self))
 
-        def effects_on(encoded: Encoded) -> Effects:
-            positions = None if self.position == "all" else positions_in(net, encoded, self.position)
-            return Effects((Patch((site,), positions, action=call, owner=str(encoded.prompt.id)),))
+        def patch(encoded: Encoded, slots: Slots | None = None) -> Patch:
+            positions = None if slots is None else [at for at, _ in slots]
+            return Patch((site,), positions, action=call, owner=str(encoded.prompt.id))
 
+        on_whole_rows = for_each(lambda encoded: [Effects((patch(encoded),))])
+        plan = on_whole_rows if self.position == "all" else at_positions(scene, Positions(self.position), patch)
         is_inside = is_in_block and site.component not in ("input", "output")
         needs_rows = self.position == "all" or site.needs_rows
-        return for_each(effects_on) + Plan(
+        return plan + Plan(
             inside=((self, [site.layer]),) if is_inside else (),
-            edits_stream=not is_branch(site),
+            edits_stream=site.component not in (*BRANCHES, "heads"),
             needs_plain=f"the hook at {self.name} needs whole rows" if needs_rows else "",
         )
 

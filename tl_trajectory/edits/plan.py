@@ -2,17 +2,19 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import cycle
 
-from ..engine.jobs import NO_EFFECTS, Effects
+from ..engine.jobs import NO_EFFECTS, Effects, Patch
 from ..engine.runner import Runner
 from ..errors import TrajectoryError, listing
 from ..models.network import Network
 from ..models.tokens import Encoded, Encoder
 from ..models.wiring import Wiring
 from ..prompts.prompt import Prompt
+from .positions import Positions, Slots
 
-# Gives the effects on some prompts. It may run the model on sources.
-Maker = Callable[[Sequence[Encoded], Runner], list[Effects]]
+# Gives each prompt's effects: one for each of its passes, or one for all. It may run the model on sources.
+Maker = Callable[[Sequence[Encoded], Runner], list[list[Effects]]]
 
 
 @dataclass(frozen=True)
@@ -20,13 +22,13 @@ class Scene:
     """What an edit is resolved against.
 
     Attributes:
-        ids: Of the prompts that will be edited, in order.
+        prompts: Those that will be edited, in order, as the user gave them.
     """
 
     net: Network
     wiring: Wiring
     encoder: Encoder
-    ids: Sequence[str] = ()
+    prompts: Sequence[Prompt]
 
 
 @dataclass(frozen=True)
@@ -35,7 +37,7 @@ class Plan:
 
     Attributes:
         rewriters: Changes of the text.
-        validators: Each raises for a prompt now what its maker would raise later.
+        validators: Each raises for some prompts now what its maker would raise later.
         skipped: The blocks that pass their input on.
         inside: For each edit that acts inside blocks, how it prints and those blocks.
         edits_stream: Whether anything but the branches may write to the stream.
@@ -43,7 +45,7 @@ class Plan:
     """
 
     rewriters: tuple[Callable[[Prompt], Prompt], ...] = ()
-    validators: tuple[Callable[[Encoded], object], ...] = ()
+    validators: tuple[Callable[[Sequence[Encoded]], object], ...] = ()
     makers: tuple[Maker, ...] = ()
     skipped: frozenset[int] = frozenset()
     inside: tuple[tuple[object, Sequence[int]], ...] = ()
@@ -75,23 +77,38 @@ class Plan:
             prompt = rewriter(prompt)
         return prompt
 
-    def validate(self, encoded: Encoded) -> None:
-        """Refuse a prompt that an edit does not fit."""
+    def validate(self, encoded: Sequence[Encoded]) -> None:
+        """Refuse prompts that an edit does not fit."""
         for validator in self.validators:
             validator(encoded)
 
-    def effects(self, encoded: Sequence[Encoded], runner: Runner) -> list[Effects]:
-        """All that is done to each of these prompts."""
-        totals = [Effects(skipped=self.skipped) if self.skipped else NO_EFFECTS] * len(encoded)
+    def effects(self, encoded: Sequence[Encoded], runner: Runner) -> list[list[Effects]]:
+        """All that is done to each of these prompts: to each of its passes, or to all alike."""
+        totals = [[Effects(skipped=self.skipped) if self.skipped else NO_EFFECTS]] * len(encoded)
         for maker in self.makers:
-            totals = [total + more for total, more in zip(totals, maker(encoded, runner), strict=True)]
+            totals = list(map(_added, totals, maker(encoded, runner)))
         return totals
 
 
-def for_each(effects_on: Callable[[Encoded], Effects]) -> Plan:
+def _added(earlier: list[Effects], later: list[Effects]) -> list[Effects]:
+    passes = range(max(len(earlier), len(later)))
+    return [first + second for _, first, second in zip(passes, cycle(earlier), cycle(later))]
+
+
+def for_each(effects_on: Callable[[Encoded], list[Effects]]) -> Plan:
     """The plan of an edit that needs no source."""
 
-    def maker(batch: Sequence[Encoded], runner: Runner) -> list[Effects]:
-        return [effects_on(encoded) for encoded in batch]
+    def maker(batch: Sequence[Encoded], runner: Runner | None = None) -> list[list[Effects]]:
+        return list(map(effects_on, batch))
 
-    return Plan(validators=(effects_on,), makers=(maker,))
+    return Plan(validators=(maker,), makers=(maker,))
+
+
+def at_positions(scene: Scene, positions: Positions, patch: Callable[[Encoded, Slots], Patch]) -> Plan:
+    """The plan of an edit that makes one patch of each pass at some positions."""
+
+    def effects_on(encoded: Encoded) -> list[Effects]:
+        passes = positions.in_passes(scene.net, encoded, positions.slots(scene.net, encoded))
+        return [Effects((patch(encoded, slots),)) if slots else NO_EFFECTS for slots in passes]
+
+    return for_each(effects_on)

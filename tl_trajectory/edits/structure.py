@@ -1,17 +1,17 @@
 """Edits that take something away: blocks, text, or attention to text."""
 
 from dataclasses import dataclass
-from typing import ClassVar
 
-from ..engine.jobs import Effects, Mask
-from ..errors import TrajectoryError
+from ..engine.jobs import NO_EFFECTS, Effects, Mask
+from ..errors import TrajectoryError, check_text
+from ..models.network import Network
 from ..models.tokens import Encoded
 from ..prompts.prompt import Prompt
 from ..prompts.spans import delete_spans
 from ..results.schema import Layers, as_integers, resolve_layers
 from .base import Edit
 from .plan import Plan, Scene, for_each
-from .positions import removable
+from .positions import Positions, Slots, tokens_in_text
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,9 @@ class DeleteSpan(Edit):
     """
 
     name: str
-    _changes_text: ClassVar[bool] = True
+
+    def __post_init__(self) -> None:
+        check_text("name", self.name)
 
     def _resolve(self, scene: Scene) -> Plan:
         return Plan(rewriters=(lambda prompt: without_span(scene, prompt, self.name),))
@@ -78,6 +80,7 @@ class MaskSpan(Edit):
     layers: Layers | None = None
 
     def __post_init__(self) -> None:
+        check_text("name", self.name)
         if self.layers is not None:
             object.__setattr__(self, "layers", as_integers("layers", self.layers))
             if not self.layers:
@@ -100,7 +103,22 @@ class MaskSpan(Edit):
             scene.wiring.require("pattern edits", net)
             scene.wiring.sites.over("scores", layers)
 
-        def effects_on(encoded: Encoded) -> Effects:
-            return Effects(masks=(Mask(removable(net, encoded, self.name), layers),))
+        plan = for_each(lambda encoded: masking(net, encoded, self.name, layers))
+        return plan + Plan(inside=((self, layers),) if layers else ())
 
-        return for_each(effects_on) + Plan(inside=((self, layers),) if layers else ())
+
+def masking(net: Network, encoded: Encoded, name: str, layers: tuple[int, ...] | None = None) -> list[Effects]:
+    """What hides a span in each of a prompt's passes."""
+    slots: Slots = [(at, name) for at in removable(net, encoded, name)]
+    passes = Positions(name).in_passes(net, encoded, slots) if net.kind == "encoder" else [slots]
+    return [Effects(masks=(Mask([at for at, _ in own], layers),)) if own else NO_EFFECTS for own in passes]
+
+
+def removable(net: Network, encoded: Encoded, name: str) -> range:
+    """The tokens of a span that may be deleted or masked. A row of a longer text has none until it has passed them."""
+    tokens = tokens_in_text(net, encoded, name)
+    if net.causal and encoded.whole_spans is not None and encoded.position < tokens.stop and name != "cue":
+        return range(0)
+    if not net.single_step and encoded.position in tokens:
+        raise TrajectoryError(f"{encoded.prompt.name}: span {name!r} holds the decision position, so it must stay.")
+    return tokens

@@ -1,6 +1,7 @@
 """Recording activations, for sources and for checks."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from itertools import groupby
 
 import torch
@@ -13,6 +14,7 @@ from .runner import Runner
 
 # Sites whose activations have one shape, so that they can be stacked and make one patch.
 SiteGroup = tuple[Site, ...]
+NOTHING = Reading({}, lambda captured: None)
 
 
 def by_shape(sites: Iterable[Site]) -> list[SiteGroup]:
@@ -35,11 +37,22 @@ def recording(groups: Sequence[SiteGroup], lengths: Sequence[int], into: dict[in
     return Reading({str(number): Read(group) for number, group in enumerate(groups)}, consume)
 
 
-def record(runner: Runner, jobs: Sequence[Job], groups: Sequence[SiteGroup]) -> list[list[Tensor]]:
-    """For each job and group, the activations over (site, read, ...)."""
+def record(
+    runner: Runner, jobs: Sequence[Job], groups: Sequence[SiteGroup], also: tuple[Sequence[Job], Reading] | None = None
+) -> list[list[Tensor]]:
+    """For each job and group, the activations over (site, read, ...). `also` are further jobs that share the passes."""
     recorded: dict[int, list[Tensor]] = {}
-    if jobs:
-        runner.run(jobs, recording(groups, [len(job.ids) for job in jobs], recorded))
+    recorder = recording(groups, [len(job.ids) for job in jobs], recorded)
+    other_jobs, other = also or ((), NOTHING)
+
+    def consume(captured: Captured) -> None:
+        for reading, first, count in ((recorder, 0, len(jobs)), (other, len(jobs), len(other_jobs))):
+            members = zip(captured.members, captured.places, strict=True)
+            if own := {member - first: places for member, places in members if 0 <= member - first < count}:
+                reading.consume(replace(captured, members=list(own), places=list(own.values())))
+
+    if jobs or other_jobs:
+        runner.run([*jobs, *other_jobs], Reading({**recorder.reads, **other.reads}, consume))
     return [recorded[index] for index in range(len(jobs))]
 
 
@@ -49,7 +62,7 @@ def record_variants(
     """For each variant and group, the activations over (site, read, ...)."""
     recorded: dict[int, list[Tensor]] = {}
     lengths = [len(jobs[variant.job].ids) for variant in variants]
-    runner.run(jobs, Reading({}, lambda captured: None), variants, recording(groups, lengths, recorded))
+    runner.run(jobs, NOTHING, variants, recording(groups, lengths, recorded))
     return [recorded[index] for index in range(len(variants))]
 
 

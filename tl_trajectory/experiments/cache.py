@@ -79,7 +79,7 @@ def from_cache(
         raise TrajectoryError('from_cache takes no keep="heads" and no hook point. Use trace for those.')
     offsets: list[int] = []
 
-    def align(encoder: Encoder) -> list[Encoded]:
+    def align(encoder: Encoder, _: object) -> list[Encoded]:
         if found := encoder.of_several_tokens(prompt_list):
             prompt, word = found
             raise TrajectoryError(

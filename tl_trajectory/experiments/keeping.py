@@ -46,11 +46,11 @@ class Keeping:
         """Entries come in a fixed order, and everything in a form that can be read more than once."""
         refuse_mapping("keep", keep, "a list of names")
         check_count("top_tokens", top_tokens)
-        names = [keep] if isinstance(keep, str) else list(keep)
+        names = list(keep) if isinstance(keep, Iterable) and not isinstance(keep, str) else [keep]
         hook_points = sorted({name for name in names if looks_like_a_hook_point(name)})
         if unknown := [name for name in names if name not in (*ENTRIES, *hook_points)]:
             raise TrajectoryError(
-                f"keep={unknown[0]!r} is not known. Use one of {listing(map(repr, ENTRIES))}, or a hook point's name."
+                f"keep={unknown[0]!r} is not known. Use {listing(map(repr, ENTRIES))}, a hook point's name, or ()."
             )
         if isinstance(vocabulary, str):
             raise TrajectoryError("vocabulary= takes a number or a list of tokens, not one text.")

@@ -84,7 +84,7 @@ def fit_lens(
     rng = np.random.default_rng(seed)
     rows: list[list[Encoded]] = []
 
-    def tokenise(encoder: Encoder) -> list[Encoded]:
+    def tokenise(encoder: Encoder, _: object) -> list[Encoded]:
         rows.extend(_rows(encoder, prompts, row_tokens if positions == "all" else None) for prompts in prompts_by_use)
         return rows[0] + rows[1]
 

@@ -9,17 +9,13 @@ import numpy as np
 import xarray as xr
 from torch import Tensor
 
-from ..edits.base import Edits, as_edits, rewriting_of
-from ..edits.plan import Scene
+from ..edits.base import Edits, as_edits
 from ..engine.reading import Captured
-from ..engine.selfcheck import checked
-from ..errors import TrajectoryError, is_integer
+from ..errors import TrajectoryError, check_text, is_integer
 from ..models.answers import Continuation
 from ..models.first_token import require_clear_start
 from ..models.lens import LensChoice
 from ..models.loading import Model, ModelOrName
-from ..models.network import Network
-from ..models.origins import plain_tokenizer
 from ..models.tokens import Encoded, Encoder
 from ..prompts.children import child_of, require_free
 from ..prompts.collection import Prompts, as_prompts
@@ -70,32 +66,31 @@ def trace_tokens(
     """
     rows_of_ids, prompts = _as_ids_or_prompts(prompts)
     require_free(prompts, ["token"])
+    check_text("span", span)
     edits = as_edits(edits)
     keeping = Keeping.of(keep, None, top_tokens)
     settings = Settings.of({**options, "lens": lens, "out": out}, prompts)
     if settings.position is not None or (rows_of_ids and (settings.chat or settings.eos or settings.bos is not None)):
         raise TrajectoryError("trace_tokens takes no position=, and adds nothing to token ids. Leave that option out.")
 
-    def build(model: Model) -> Task:
-        net = Network(model, settings.stack)
+    def tokenise(encoder: Encoder, rewritten: list[Prompt]) -> list[Encoded]:
+        net = encoder.net
         if not net.causal:
             raise TrajectoryError(f"The tokens of {net.name} also see those after them, so none predicts the next.")
-        encoder = Encoder(net, settings.tokenizer or plain_tokenizer(model), settings)
-        rewrite = rewriting_of(edits, Scene(net, checked(net), encoder))
         if rows_of_ids:
             parents = [_from_ids(encoder, prompt, ids) for prompt, ids in zip(prompts, rows_of_ids, strict=True)]
-            left_out: list[str] = []
         else:
             require_clear_start(encoder)
-            parents, left_out = encoder.encode_all([_open_or_bare(rewrite(prompt)) for prompt in prompts])
+            parents = encoder.encode_all(list(map(_open_or_bare, rewritten)))
         shares_row = not (edits or net.user_hooks())  # a function could look at the tokens after a position
-        rows = [row for parent in parents for row in _rows(encoder, parent, span, shares_row)]
-        children = [row.prompt for row in rows]
-        session = open_session(net, children, settings, edits, tokenise=lambda _: rows, needs_rows=keeping.needs_rows)
-        session = replace(session, left_out=left_out)
+        return [row for parent in parents for row in _rows(encoder, parent, span, shares_row)]
+
+    def build(model: Model) -> Task:
+        session = open_session(model, prompts, settings, edits, tokenise=tokenise, needs_rows=keeping.needs_rows)
+        n_rows = len(session.encoded)
         readout, frame = prepare_run(session, keeping, rows="tokens")
         task = run_task_of(session, keeping, readout, frame, sheet_type=_TokenSheet)
-        return replace(task, outline=replace(task.outline, order=np.arange(len(rows)), cost=np.ones(len(rows))))
+        return replace(task, outline=replace(task.outline, order=np.arange(n_rows), cost=np.ones(n_rows)))
 
     return run_task(model, settings, build)
 
@@ -145,7 +140,7 @@ def _rows(encoder: Encoder, parent: Encoded, span: str | None, shares_row: bool)
         prefix = parent.ids[: position + 1]
         spans = {name: range(tokens.start, min(tokens.stop, position + 1)) for name, tokens in parent.spans.items()}
         answer = Continuation(parent.ids if shares_row else prefix, (position,), (target,))
-        rows.append(Encoded(prompt, prefix, position, spans, parent.n_cut, (answer,)))
+        rows.append(Encoded(prompt, prefix, position, spans, parent.n_cut, (answer,), whole_spans=parent.spans))
     return rows
 
 

@@ -77,7 +77,7 @@ def apply_probe(
 
             encoded = session.rows(rows)
             pairs = zip(encoded, session.plan.effects(encoded, session.runner), strict=True)
-            jobs = [Job(tokens.ids, [tokens.position], effects, tokens.prompt.name) for tokens, effects in pairs]
+            jobs = [Job(tokens.ids, [tokens.position], effects[0], tokens.prompt.name) for tokens, effects in pairs]
             session.runner.run(jobs, Reading(reads, consume))
             return {
                 "probability": (("prompt", "class"), probability),

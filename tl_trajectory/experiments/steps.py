@@ -10,16 +10,12 @@ from typing import Unpack
 import xarray as xr
 
 from ..analysis.doubts import readout_warnings
-from ..edits.base import Edits, as_edits, rewriting_of
-from ..edits.plan import Scene
-from ..engine.selfcheck import checked
+from ..edits.base import Edits, as_edits
 from ..errors import TrajectoryError, check_count, listing, warn
 from ..models.chat import THINKING, Rendered, thinking_end
 from ..models.first_token import require_clear_start
 from ..models.lens import LensChoice
 from ..models.loading import Model, ModelOrName
-from ..models.network import Network
-from ..models.origins import plain_tokenizer
 from ..models.tokens import Encoded, Encoder, FixedIds
 from ..prompts.children import child_of, require_free
 from ..prompts.collection import Prompts, as_prompts
@@ -93,14 +89,12 @@ def trace_steps(
     settings = Settings.of({**options, "lens": lens, "out": out}, prompts)
     _check(settings, texts is None, cue, seed, temperature)
 
-    def build(model: Model) -> Task:
-        net = Network(model, settings.stack)
-        encoder = Encoder(net, settings.tokenizer or plain_tokenizer(model), settings)
+    def tokenise(encoder: Encoder, rewritten: list[Prompt]) -> list[Encoded]:
+        net = encoder.net
         if net.kind == "encoder" or (texts is None and not net.causal):
             raise TrajectoryError(f"{net.name} cannot continue a text. Use a decoder, or give T5 its reasoning=.")
         require_clear_start(encoder)
-        rewrite = rewriting_of(edits, Scene(net, checked(net), encoder))
-        questions = [_Question.of(encoder, rewrite(prompt), cue, opening) for prompt in prompts]
+        questions = [_Question.of(encoder, prompt, cue, opening) for prompt in rewritten]
         if texts is None:
             folder = None if out is None else RunFolder(out).path / "chains"
             writer = ChainWriter(net, end_ids_of(net, encoder.tokenizer), max_new_tokens, seed, temperature, folder)
@@ -108,9 +102,10 @@ def trace_steps(
         else:
             chains = [Chain.given(text, prompt) for text, prompt in zip(texts, prompts, strict=True)]
         _warn_of_broken_chains(prompts, chains, max_new_tokens)
-        rows = [row for question, chain in zip(questions, chains, strict=True) for row in question.rows(chain)]
-        children = [row.prompt for row in rows]
-        session = open_session(net, children, settings, edits, tokenise=lambda _: rows, needs_rows=keeping.needs_rows)
+        return [row for question, chain in zip(questions, chains, strict=True) for row in question.rows(chain)]
+
+    def build(model: Model) -> Task:
+        session = open_session(model, prompts, settings, edits, tokenise=tokenise, needs_rows=keeping.needs_rows)
         decoding = "greedy" if seed is None else f"seed {seed}, temperature {temperature}"
         readout, frame = prepare_run(session, keeping, rows="steps", reasoning=decoding if texts is None else "given")
         return run_task_of(session, keeping, readout, frame)
@@ -227,7 +222,8 @@ class _Question:
         rows = []
         for step, (cut, sentence) in enumerate([(0, ""), *chain.steps]):
             own_fields = dict(zip(OWN_FIELDS, (step, len(chain.steps), sentence, chain.status), strict=True))
-            rows.append(self._row(chain, step, cut, own_fields))
+            row = self._row(chain, step, cut, own_fields)
+            rows.append(replace(row, whole_spans={"reasoning": row.spans.get("reasoning", range(0))}))
         return rows
 
     def _row(self, chain: Chain, step: int, cut: int, own_fields: dict[str, str | int]) -> Encoded:

@@ -126,7 +126,7 @@ def tokenize(model: Model, prompts: Prompts, **options: Unpack[TokenizerOptions]
     with turn_on(model):
         net = Network(model, settings.stack)
         tokenizer = settings.tokenizer or plain_tokenizer(model)
-        encoded, _ = Encoder(net, tokenizer, settings).encode_all(prompts)
+        encoded = Encoder(net, tokenizer, settings).encode_all(prompts)
     lengths = np.array([len(row.ids) for row in encoded])
     mask = np.arange(lengths.max()) < lengths[:, None]
     ids = np.full(mask.shape, tokenizer.pad_token_id or 0)

@@ -33,6 +33,7 @@ class Encoded:
         spans: The range of tokens that each span touches.
         continuations: One for each whole choice, or for the open answer.
         is_plain: Whether all of those are joined plainly; see `AnswerTokens`.
+        whole_spans: Of a row that is cut from a longer text: the spans that it may have yet to reach. Else None.
     """
 
     prompt: Prompt
@@ -42,6 +43,7 @@ class Encoded:
     n_cut: int = 0
     continuations: tuple[Continuation, ...] = ()
     is_plain: bool = True
+    whole_spans: dict[str, range] | None = None
 
     @property
     def longest(self) -> Array:
@@ -161,8 +163,8 @@ class Encoder:
         spaced = (prompt for prompt in prompts if prompt.text.endswith(" ") and prompt.answer_kind != "none")
         self.trims_sources = any(self.seam(prompt).n_moved for prompt in spaced)
 
-    def encode_all(self, prompts: Sequence[Prompt]) -> tuple[list[Encoded], list[str]]:
-        """The prompts that are kept, and the ids of those left out as too long. Warns of both kinds of loss."""
+    def encode_all(self, prompts: Sequence[Prompt]) -> list[Encoded]:
+        """The tokens of the prompts that are kept. Warns of any that are left out or cut."""
         kept = []
         left_out = []
         for prompt in prompts:
@@ -184,7 +186,7 @@ class Encoder:
                 f"{len(long)} prompt(s) exceed the {nominal} tokens that {self.net.name} declares: {listing(long)}. "
                 "Its positions are relative, so they run whole; max_tokens= sets a limit."
             )
-        return kept, left_out
+        return kept
 
     def encode(self, prompt: Prompt, whole: bool = False) -> Encoded:
         """One prompt's tokens; with `whole`, however many they are."""

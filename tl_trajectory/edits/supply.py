@@ -1,0 +1,248 @@
+"""Recording what sources offer, and writing it into prompts. Every edit and sweep that overwrites goes through here."""
+
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import islice
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..engine.jobs import Effects, Job
+from ..engine.reading import Reading
+from ..engine.recording import SiteGroup, by_shape, record
+from ..engine.runner import Runner
+from ..errors import TrajectoryError, listing, warn
+from ..models.sites import Site
+from ..models.tokens import Encoded
+from ..prompts.prompt import Prompt
+from .plan import Scene
+from .positions import Positions, Slots
+from .sources import Mean, Source
+from .units import Unit
+
+REFERENCES_AT_ONCE = 64
+
+
+class Offer:
+    """What some source prompts can give to one pass: for each slot, the mean over those that have it.
+
+    Attributes:
+        row_of: Each slot's row among the recorded values.
+        position_of: Where a lone source has each slot.
+        stacks: For each site, its group's values over (site, row, ...) and its place in that group, once recorded.
+    """
+
+    def __init__(self, sources: Sequence[Encoded], jobs: Sequence[Job], slots: Sequence[Slots]) -> None:
+        self.jobs = jobs
+        self.shapes = list({(len(source.ids), *source.spans): source for source in sources}.values())
+        distinct = dict.fromkeys(slot for own in slots for _, slot in own)
+        self.row_of = {slot: row for row, slot in enumerate(distinct)}
+        self.rows = [[self.row_of[slot] for _, slot in own] for own in slots]
+        self.is_lone = len(jobs) == 1 and len(distinct) == len(slots[0])
+        self.position_of = {slot: at for at, slot in slots[0]} if self.is_lone else {}
+        self.stacks: dict[Site, tuple[Tensor, int]] = {}
+
+    def hold(self, groups: Sequence[SiteGroup], stacks: Sequence[Tensor]) -> None:
+        """Keep recorded values."""
+        by_group = zip(groups, stacks, strict=True)
+        self.stacks = {site: (stack, place) for group, stack in by_group for place, site in enumerate(group)}
+
+    def values(self, sites: SiteGroup, rows: slice | list[int]) -> Tensor:
+        """Those of consecutive sites of one group, over (site, row, ...)."""
+        stack, first = self.stacks[sites[0]]
+        return stack[first : first + len(sites), rows]
+
+
+class Filling(NamedTuple):
+    """The positions of one pass that are overwritten, and the rows of an offer that they get; zeros without one."""
+
+    positions: list[int]
+    rows: list[int]
+    offer: Offer | None
+
+    @classmethod
+    def of(cls, slots: Slots, offer: Offer | None) -> "Filling":
+        """Those of the slots that the offer has."""
+        if offer is None:
+            return cls([at for at, _ in slots], [], None)
+        matched = [(at, offer.row_of[slot]) for at, slot in slots if slot in offer.row_of]
+        return cls([at for at, _ in matched], [row for _, row in matched], offer)
+
+    def effects(self, units: Sequence[Unit]) -> Effects:
+        """What overwrites these units. The offer must be recorded."""
+        if self.offer is None or not self.positions:
+            return Effects(tuple(unit.patch(self.positions, None, key="zeros") for unit in units if self.positions))
+        is_run = self.rows == list(range(self.rows[0], self.rows[-1] + 1))
+        rows = slice(self.rows[0], self.rows[-1] + 1) if is_run else self.rows  # a slice copies nothing
+        key = (self.offer, str(rows))
+        return Effects(
+            tuple(unit.patch(self.positions, self.offer.values(unit.sites, rows), key=key) for unit in units)
+        )
+
+
+@dataclass
+class Supply:
+    """Pairs prompts with their sources at some positions, and records those at some units.
+
+    Attributes:
+        asks: Whether a source always takes its prompt's options and answer, and not only where its passes need them.
+    """
+
+    scene: Scene
+    source: Source
+    positions: Positions
+    units: Sequence[Unit]
+    asks: bool = False
+
+    def __post_init__(self) -> None:
+        self.is_mean = isinstance(self.source, Mean)
+        if self.positions.align == "pooled" and not self.is_mean:
+            raise TrajectoryError('align="pooled" averages over tokens, so it is for a mean. Give reference prompts.')
+        self.by_id = self.source.of(self.scene.prompts)
+        self.groups = by_shape({site for unit in self.units for site in unit.sites})
+        self.encoded: dict[Prompt, Encoded] = {}
+        self._offers: dict[Hashable, Offer] = {}
+        self._held: set[Offer] = set()
+        self._has_warned = False
+
+    def offers(self, target: Encoded, sources: Sequence[Prompt] | None = None) -> Sequence[Offer | None]:
+        """One for all of a prompt's passes, or one for each where they need different values. None stands for zeros."""
+        sources = self.by_id[target.prompt.origin] if sources is None else sources
+        if not sources:
+            return [None]
+        answers = self._answers(target)
+        asked = [_asking(sources[0], target.prompt)] if self.asks and not self.is_mean else sources
+        keys = [(id(sources) if self.is_mean else asked[0], answer) for answer in answers or [None]]
+        for number, key in enumerate(keys):
+            if key not in self._offers:
+                prompts = [_asking(source, target.prompt) for source in sources] if answers else asked
+                self._offers[key] = self._offer(
+                    [self.encode(prompt) for prompt in prompts], number if answers else None
+                )
+        return [self._offers[key] for key in keys]
+
+    def _answers(self, target: Encoded) -> list[Hashable]:
+        """What sets each pass apart, where a source must be fed the same answer to stand for it."""
+        net = self.scene.net
+        prompt = target.prompt
+        n_added = [len(answer.ids) - len(target.ids) for answer in target.continuations]
+        if net.kind == "encoder":  # the whole text sees how many masks there are
+            return [*n_added] if any(n_added) else []
+        has_tokens = any(n_added) or any(answer.steps for answer in target.continuations)
+        takes_answers = has_tokens and "all" in self.positions.names and not self.is_mean
+        text_sees_answers = bool(net.single_step and prompt.ending) or not prompt.text
+        texts = prompt.choices or prompt.options or [prompt.answer]
+        return [(text, prompt.ending, prompt.join) for text in texts] if takes_answers or text_sees_answers else []
+
+    def encode(self, source: Prompt) -> Encoded:
+        """A source's tokens."""
+        if source not in self.encoded:
+            self.encoded[source] = self.scene.encoder.encode(source)
+        return self.encoded[source]
+
+    def scored(self, target: Encoded) -> Encoded:
+        """A prompt's lone source, with its id, options and answer."""
+        source = self.encode(_asking(self.by_id[target.prompt.origin][0], target.prompt))
+        return replace(source, prompt=replace(source.prompt, id=target.prompt.id))
+
+    def _offer(self, sources: Sequence[Encoded], number: int | None) -> Offer:
+        """`number` is the answer whose pass is recorded; None for the text alone."""
+        net = self.scene.net
+        jobs = []
+        all_slots = []
+        for source in sources:
+            slots = self.positions.offered(net, source)
+            job = Job(source.ids, (), name=source.prompt.name)
+            if number is not None:
+                slots = self.positions.in_passes(net, source, slots, apart=True)[number]
+                job = replace(job, ids=source.continuations[number].ids, steps=source.continuations[number].steps)
+            jobs.append(replace(job, reads=[at for at, _ in slots] or [0]))
+            all_slots.append(slots or [(0, None)])  # it lacks every name, and so offers what nothing asks for
+        return Offer(sources, jobs, all_slots)
+
+    def fillings(
+        self, target: Encoded, slots: Slots, offers: Sequence[Offer | None], positions: Positions | None = None
+    ) -> list[Filling]:
+        """For each pass, or for all at once, what some slots of a prompt's text get. `positions` chose those."""
+        passes = (positions or self.positions).in_passes(self.scene.net, target, slots, apart=len(offers) > 1)
+        return [Filling.of(own, offers[number % len(offers)]) for number, own in enumerate(passes)]
+
+    def check(self, targets: Sequence[Encoded]) -> None:
+        """Refuse prompts that their sources do not fit, and tell once of tokens that stay as they are."""
+        net = self.scene.net
+        has_pattern = self.units[0].sites[0].component == "pattern" and not net.single_step
+        partly = []
+        for target in targets:
+            slots = self.positions.slots(net, target)
+            offers = self.offers(target)
+            for source in offers[0].shapes if offers[0] else ():
+                self.positions.require_fit(net, target, source, self.is_mean)
+                if has_pattern and len(source.ids) != len(target.ids):
+                    raise TrajectoryError(
+                        f"{target.prompt.name} and its source differ in length, so no pattern fits both."
+                    )
+            if slots and not Filling.of(slots, offers[0]).positions:
+                raise TrajectoryError(
+                    f"No token of {target.prompt.name} that is to be patched has a counterpart in its source."
+                )
+            wanted = self.positions.in_passes(net, target, slots, apart=len(offers) > 1)
+            filled = self.fillings(target, slots, offers)
+            if sum(len(filling.positions) for filling in filled) < sum(map(len, wanted)):
+                partly.append(target.prompt.id)
+        if partly and not self._has_warned:
+            self._has_warned = True
+            has_answers = "all" in self.positions.names and self.is_mean and targets[0].continuations
+            which = "tokens, such as those of the answers, with" if has_answers else "tokens with"
+            warn(f"In {len(partly)} prompt(s), {which} no counterpart in the source stay unpatched: {listing(partly)}.")
+
+    def record(
+        self, offers: Sequence[Offer | None], runner: Runner, also: tuple[Sequence[Job], Reading] | None = None
+    ) -> None:
+        """Give these offers their values, and let the others' go. `also` shares the pass of the lone sources."""
+        wanted = dict.fromkeys(offer for offer in offers if offer)
+        for stale in self._held - wanted.keys():
+            stale.stacks = {}
+        self._held = set(wanted)
+        lone = [offer for offer in wanted if offer.is_lone and not offer.stacks]
+        recorded = record(runner, [offer.jobs[0] for offer in lone], self.groups, also)
+        for offer, stacks in zip(lone, recorded, strict=True):
+            offer.hold(self.groups, stacks)
+        for offer in wanted:
+            if not offer.stacks:
+                offer.hold(self.groups, self._means(offer, runner))
+
+    def _means(self, offer: Offer, runner: Runner) -> list[Tensor]:
+        def recorded() -> Iterator[list[Tensor]]:
+            jobs = iter(offer.jobs)
+            while some := list(islice(jobs, REFERENCES_AT_ONCE)):
+                yield from record(runner, some, self.groups)
+
+        totals: list[Tensor] = []
+        counts = torch.zeros(len(offer.row_of), device="cpu")
+        for own_rows, stacks in zip(offer.rows, recorded(), strict=True):
+            rows = torch.tensor(own_rows, device="cpu")
+            counts += rows.bincount(minlength=len(counts))
+            totals = totals or [stack.new_zeros(len(stack), len(counts), *stack.shape[2:]).double() for stack in stacks]
+            for total, stack in zip(totals, stacks, strict=True):
+                total.index_add_(1, rows, stack.double())
+        return [(total / counts.view(-1, *[1] * (total.ndim - 2))).to(runner.net.dtype) for total in totals]
+
+    def effects(self, targets: Sequence[Encoded], runner: Runner) -> list[list[Effects]]:
+        """What overwrites all the units at all the positions, in each prompt's passes."""
+        self.check(targets)
+        all_offers = [self.offers(target) for target in targets]
+        self.record([offer for offers in all_offers for offer in offers], runner)
+        effects = []
+        for target, offers in zip(targets, all_offers, strict=True):
+            fillings = self.fillings(target, self.positions.slots(self.scene.net, target), offers)
+            effects.append([filling.effects(self.units) for filling in fillings])
+        return effects
+
+
+def _asking(source: Prompt, prompt: Prompt) -> Prompt:
+    """The source's text with the prompt's options and answer."""
+    if not source.text and prompt.answer_kind != "whole":
+        raise TrajectoryError(f"The source of {prompt.name} has no text.")
+    asked = ("options", "answer", "choices", "ending", "first_token", "is_compact", "join")
+    return replace(source, **{name: getattr(prompt, name) for name in asked})

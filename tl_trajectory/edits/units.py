@@ -1,0 +1,122 @@
+"""What an edit or a cell changes: a component, or some of its heads or neurons."""
+
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal, get_args
+
+import numpy as np
+from torch import Tensor
+
+from ..engine.jobs import Action, Patch
+from ..engine.recording import SiteGroup, by_shape
+from ..errors import TrajectoryError, check_choice, listing
+from ..models.sites import Site, heads_of
+from ..results.schema import Array, Layers, as_integers, resolve_layers
+from .plan import Plan, Scene
+
+Component = Literal[
+    "attention",
+    "cross_attention",
+    "mlp",
+    "residual",
+    "residual_pre",
+    "query",
+    "key",
+    "value",
+    "pattern",
+    "state_space",
+    "per_layer_input",
+]
+COMPONENTS = get_args(Component)
+STREAM = {"residual": "output", "residual_pre": "input"}
+WITHIN_ATTENTION = ("query", "key", "value", "pattern")
+WITH_HEADS = ("attention", "cross_attention", *WITHIN_ATTENTION)
+ByLayer = Mapping[int, int | Iterable[int]]  # heads or neurons
+
+
+@dataclass(frozen=True, eq=False)
+class Unit:
+    """A part of some sites, which one patch can serve.
+
+    Attributes:
+        members: Its heads or neurons; None for the whole site.
+    """
+
+    sites: SiteGroup
+    members: tuple[int, ...] | None = None
+
+    def patch(
+        self, positions: Sequence[int], values: Tensor | None, action: Action = "write", key: Hashable = None
+    ) -> Patch:
+        """Change this part at some positions. `values` are of the whole site; equal keys stand for equal ones."""
+        return Patch(self.sites, positions, values, self.members, action, key and (self, key))
+
+    def total(self, by_member: Array) -> Array:
+        """This part's sum of something over (..., member)."""
+        return np.asarray((by_member if self.members is None else by_member[..., self.members]).sum(-1))
+
+
+class Members(dict[int, tuple[int, ...]]):
+    """Heads or neurons by layer, checked, in a form that lets an edit be hashed."""
+
+    @classmethod
+    def of(cls, name: str, by_layer: ByLayer) -> "Members":
+        """`name` is the argument's."""
+        layers = as_integers(name, list(by_layer))
+        members = cls(zip(layers, (as_integers(name, own) for own in by_layer.values()), strict=True))
+        if not members or not all(members.values()):
+            raise TrajectoryError(
+                f"{name}={by_layer!r} names no block, or one with nothing in it, so it would never fire."
+            )
+        return members
+
+    def __hash__(self) -> int:  # type: ignore[override]
+        return hash(frozenset(self.items()))
+
+
+def sites_of(scene: Scene, component: str, layers: Layers | None, *, by_member: bool = False) -> tuple[Site, ...]:
+    """A component's sites in some blocks, or (None) in all that have it. `by_member` gives its heads or neurons."""
+    wiring = scene.wiring
+    name = STREAM.get(component, component)
+    if component in STREAM:
+        wiring.require("stream edits", scene.net)
+    elif component in WITHIN_ATTENTION:
+        wiring.require("pattern edits" if component == "pattern" else "query, key and value edits", scene.net)
+    else:
+        wiring.require("branch edits", scene.net)
+        check_choice("component", component, (*wiring.branches, *STREAM, *WITHIN_ATTENTION))
+        if by_member:
+            wiring.require("neuron edits" if component == "mlp" else "head edits", scene.net)
+            name = "neurons" if component == "mlp" else heads_of(component)
+    if layers is None:
+        return wiring.sites.of(name)
+    return wiring.sites.over(name, resolve_layers(layers, scene.net.n_layers))
+
+
+def units_of(
+    scene: Scene, component: str, layers: Layers, members: Iterable[int] | Members | None = None
+) -> list[Unit]:
+    """The units of a component in some blocks. `members` are the same in each, or given by layer."""
+    if isinstance(members, Members):
+        return [unit for layer, own in members.items() for unit in units_of(scene, component, layer, own)]
+    groups = by_shape(sites_of(scene, component, layers, by_member=members is not None))
+    return [Unit(group, None if members is None else _resolved(group[0], members)) for group in groups]
+
+
+def _resolved(site: Site, members: Iterable[int]) -> tuple[int, ...]:
+    count = site.shape[0]
+    word = "Neuron" if site.component == "neurons" else "Head"
+    shared = " of keys and values" if site.component in ("key", "value") else ""
+    if outside := [member for member in members if not -count <= member < count]:
+        raise TrajectoryError(
+            f"{word} {listing(outside)} is out of range: the model has {word.lower()}s 0 to {count - 1}{shared}."
+        )
+    return tuple(sorted({member % count for member in members}))
+
+
+def footprint(edit: object, units: Iterable[Unit]) -> Plan:
+    """The part of a plan that says where an edit writes."""
+    sites = [site for unit in units for site in unit.sites]
+    if sites[0].component in (*STREAM.values(), "embedding"):
+        return Plan(edits_stream=True)
+    return Plan(inside=((edit, [site.layer for site in sites]),))
