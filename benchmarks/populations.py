@@ -24,7 +24,14 @@ def noise_of(shape: str, seed: int = 0) -> Noise:
 
 
 def result(kind: str, n: int, variables: dict[str, Any], coords: dict[str, Any], **attrs: Any) -> xr.Dataset:
-    settings = {"model": "simulated", "n_layers": N_LAYERS, "noise": 0.0, "seed": 0, "dtype": "float32"}
+    settings = {
+        "model": "simulated",
+        "n_layers": N_LAYERS,
+        "noise": 0.0,
+        "seed": 0,
+        "dtype": "float32",
+        "metric": "margin",
+    }
     return xr.Dataset(variables, {"prompt": objects(map(str, range(n))), **coords}, {"kind": kind, **settings, **attrs})
 
 

@@ -52,6 +52,8 @@ def restated(result: Result) -> xr.Dataset:
     """A result whose statistics are those of the prompts that it holds now, after any selection or joining."""
     kind = kind_of(result)
     kind.check(result)
+    if empty := [dim for dim in kind.rows if result.sizes.get(dim) == 0]:
+        raise TrajectoryError(f"This selection has no {empty[0]}. Select at least one.")
     if kind.statistics is None:
         return result.to_dataset().assign_attrs(result.attrs) if isinstance(result, xr.DataArray) else result
     if "prompt" not in result.coords:

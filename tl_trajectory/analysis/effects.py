@@ -26,7 +26,7 @@ def span_role(span: str, target: str, competitor: str, answered: bool = True) ->
 
 
 def best_effect(result: xr.Dataset) -> str:
-    """The centred effect, unless the first release made the result without it."""
+    """The centred effect, unless the metric is no margin, or the first release made the result without it."""
     return "centered_effect" if "centered_effect" in result else "effect"
 
 
@@ -83,7 +83,7 @@ def span_statistics(result: xr.Dataset) -> xr.Dataset:
     role = result["span_role"].values[defined]
     prompt = np.nonzero(defined)[0]
     tables = {"role": effect_table(effect, role, prompt)}
-    if "centered_effect" in result:  # the first release did not measure it
+    if "centered_effect" in result:
         centered = effect_table(result["centered_effect"].values[defined], role, prompt).drop(columns="median")
         centered = centered.rename(columns=lambda name: name.replace("mean", "centered_mean"))
         tables["role"] = centered.join(tables["role"].drop(columns=["n", "p_value"]))
@@ -106,7 +106,7 @@ def span_statistics(result: xr.Dataset) -> xr.Dataset:
 
 def _caveat(result: xr.Dataset) -> str:
     caveats = [CAVEAT] if "threshold" in result.attrs else []
-    if "centered_effect" not in result:
+    if "centered_effect" not in result and result.attrs["metric"] == "margin":
         caveats.append("The competitor was picked from the scores before, so jitter alone shows in these effects.")
     elif (result["answer"].values == "").any():
         caveats.append(
@@ -121,7 +121,7 @@ SPAN_EFFECTS = Kind(
     details=(("prompt", "span"), ("deleted_option",), ("effect_based",), ("control",)),
     figures=("span_effects",),
     variables=tuple(
-        """effect span_role span_start span_end final_margin effect_based_label role effect_based control role_n
+        """shift effect span_role span_start span_end final_margin effect_based_label role effect_based control role_n
         role_mean role_mean_low role_mean_high role_median role_p_value effect_based_n effect_based_mean
         effect_based_median control_evidence control_gap centered_effect option_drop role_centered_mean
         role_centered_mean_low role_centered_mean_high deleted_option deleted_option_drop deleted_option_drop_low
@@ -129,7 +129,7 @@ SPAN_EFFECTS = Kind(
     ),
     statistics=span_statistics,
     caveat=_caveat,
-    over={"span": ("effect", "span_role", "centered_effect", "option_drop")},
+    over={"span": ("shift", "effect", "span_role", "centered_effect", "option_drop")},
     evidence=("final_margin",),
     decided=("effect",),
 )

@@ -7,7 +7,6 @@ import xarray as xr
 
 from ..results.kind import Kind, with_intervals
 from ..results.schema import Array, Variables, along_first_axis, with_variables
-from .margins import margin_unit
 from .ranking import rank_interval
 from .statistics import mean_interval, ratio, ratio_interval, with_bounds
 
@@ -26,8 +25,7 @@ def patch_statistics(result: xr.Dataset) -> xr.Dataset:
     """Each cell's mean shift, recovery and rank, and any audit. ``attrs["doubts"]`` lists what to distrust."""
     dims = map_dims(result)
     shift = result["shift"].transpose("prompt", *dims).values
-    gap = (result["source_margin"] - result["final_margin"]).values
-    gap = np.where(np.abs(gap) <= result.attrs["noise"], 0, gap)
+    gap = _source_gaps(result)
     recovery = ratio_interval(shift, along_first_axis(gap, shift.ndim))
     counts = (~np.isnan(shift)).sum(0)
     variables: Variables = {"n": (dims, counts)}
@@ -39,8 +37,8 @@ def patch_statistics(result: xr.Dataset) -> xr.Dataset:
     # A cell that few prompts have may lack a recovery though the gap is clear. The map marks those.
     if not np.isnan(gap).all() and np.isnan(recovery[0][counts == counts.max()]).any():
         doubts.append(
-            "Recovery is undefined where the sources' margins do not clearly differ from the prompts': the gap is "
-            f"{np.mean(gap):.2f} {margin_unit(result)} on average, and its interval holds 0. "
+            "Recovery is undefined where the sources do not clearly differ from the prompts: the gap is "
+            f"{np.mean(gap):.2g} on average, and its interval holds 0. "
             "Read mean_shift, or use other pairs."
         )
     if "exact_shift" in result:
@@ -52,6 +50,20 @@ def patch_statistics(result: xr.Dataset) -> xr.Dataset:
                 f'shifts at {correlation:.2f}, and err by {error:.0%} of their size. Use method="exact".'
             )
     return with_variables(result, variables).assign_attrs(doubts=json.dumps(doubts))
+
+
+def _source_gaps(result: xr.Dataset) -> Array:
+    """Each source's metric minus its prompt's; 0 where rounding could explain that."""
+    metric = result.attrs["metric"]
+    own, source = (
+        result[f"{whose}_{'margin' if metric == 'margin' else 'metric'}"].values for whose in ("final", "source")
+    )
+    noise = result.attrs["noise"]  # of logits
+    if metric == "kl":
+        noise = noise**2
+    elif metric not in ("margin", "log_probability"):
+        noise = noise * np.maximum(np.abs(own), np.abs(source))
+    return np.where(np.abs(source - own) <= noise, 0, source - own)
 
 
 def _audit(estimates: Array, exact: Array) -> tuple[float, float]:
@@ -73,11 +85,12 @@ PATCH_SWEEP = Kind(
     details=(("prompt",), ("prompt", "layer"), *(("prompt", "layer", dim) for dim in COLUMNS)),
     figures=("patch_map", "top_cells"),
     variables=(
-        *"shift exact_shift final_margin source_margin decision_position token n audit_correlation audit_error".split(),
+        *"""shift exact_shift final_margin source_margin final_metric source_metric decision_position token n
+        audit_correlation audit_error""".split(),
         *with_intervals(["mean_shift", "recovery", "rank", "source_gap"]),
     ),
     statistics=patch_statistics,
     over={"layer": ("shift", "exact_shift")} | dict.fromkeys(COLUMNS, ("shift", "exact_shift", "token")),
-    evidence=("final_margin", "source_margin"),
+    evidence=("final_margin", "source_margin", "final_metric"),
     decided=("shift",),
 )

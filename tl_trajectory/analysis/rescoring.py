@@ -109,6 +109,10 @@ def _calibrated(run: xr.Dataset) -> xr.Dataset:
 
 
 def _following(run: xr.Dataset, target: str | xr.DataArray) -> xr.Dataset:
+    if not isinstance(target, str | xr.DataArray):
+        raise TrajectoryError(
+            f"target={target!r} must be an option's label, a metadata field, or an array over prompt."
+        )
     name = target if isinstance(target, str) else str(target.name or "labelling")
     is_option = isinstance(target, str) and target in run.indexes["option"]
     if is_option and target in run.attrs.get("metadata", ()):

@@ -33,6 +33,8 @@ def skip_statistics(result: xr.Dataset) -> xr.Dataset:
         variables |= with_bounds("accuracy", ("window",), share_interval(result["skipped_correct"].values))
         variables["unskipped_accuracy"] = (("window",), nanmean(unskipped))
         variables |= with_bounds("mean_kl", ("window",), mean_interval(result["kl"].values))
+    if "shift" in result:
+        variables |= with_bounds("mean_shift", ("window",), mean_interval(result["shift"].values))
     result = with_variables(result, {"borderline": (("prompt",), is_borderline)} | variables)
     result = _with_kinds(result, is_borderline)
     result = _with_slopes(result)
@@ -113,12 +115,20 @@ SKIP_SWEEP = Kind(
     variables=(
         *"window fragile critical random flipped choice_shift choice_margin borderline median_choice_shift".split(),
         *with_intervals(
-            ["flip_share", "borderline_flip_share", "mean_choice_shift", "accuracy", "mean_kl", "flip_rank"]
+            [
+                "flip_share",
+                "borderline_flip_share",
+                "mean_choice_shift",
+                "accuracy",
+                "mean_kl",
+                "flip_rank",
+                "mean_shift",
+            ]
         ),
-        *"skipped_correct unskipped_accuracy window_kind adjusted_for".split(),
+        *"shift skipped_correct unskipped_accuracy window_kind adjusted_for".split(),
     ),
     statistics=skip_statistics,
-    over={"window": ("flipped", "choice_shift", "skipped_correct", "kl", *MASKS, *OF_THE_RUN)},
+    over={"window": ("shift", "flipped", "choice_shift", "skipped_correct", "kl", *MASKS, *OF_THE_RUN)},
     evidence=("choice_margin",),
-    decided=("choice_shift",),
+    decided=("choice_shift", "shift"),
 )

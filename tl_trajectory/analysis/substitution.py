@@ -89,7 +89,8 @@ def substitution_statistics(result: xr.Dataset) -> xr.Dataset:
     groups["all"] = _Pairs(*np.nonzero((kind == "same_answer") | (kind == "other_answer")))
     estimates = [_agreement(result, pairs) for pairs in groups.values()]
     variables: Variables = {"n_pairs": (("pairs",), np.array([len(pairs.target) for pairs in groups.values()]))}
-    for name in (*AGREEMENT, *(FROZEN if "frozen_shift" in result else ())):
+    names = AGREEMENT if "replay_shift" in result else (MEANS[0], SHARES[0])
+    for name in (*names, *(FROZEN if "frozen_shift" in result else ())):
         by_group = [of_group.get(name, np.full(3, np.nan)) for of_group in estimates]
         variables |= with_bounds(name, ("pairs",), np.stack(by_group, 1))
     result = with_variables(result.assign_coords(pairs=objects(PAIR_GROUPS)), variables)
@@ -107,7 +108,7 @@ def _agreement(result: xr.Dataset, pairs: _Pairs) -> dict[str, Array]:
     if not len(pairs.target):
         return {}
     live = result["live_shift"].values[pairs]
-    replayed = result["replay_shift"].values[pairs]
+    replayed = result.get("replay_shift", result["live_shift"]).values[pairs]  # only margins are replayed
     mean, spread = pairs.mean(np.stack([live, replayed], 1))
     estimates = dict(zip(MEANS, spread.around(mean).T, strict=True))
     signs = np.stack([live > 0, replayed > 0, np.sign(live) == np.sign(replayed)], 1).astype(float)

@@ -12,6 +12,7 @@ from ..engine.choosing import fastest_runner
 from ..engine.jobs import Job
 from ..engine.noise import noise_on
 from ..engine.paths import sort_key
+from ..engine.recording import record
 from ..engine.runner import Runner
 from ..engine.selfcheck import checked
 from ..errors import TrajectoryError, listing, warn
@@ -25,6 +26,7 @@ from ..models.sites import lies_in_a_block
 from ..models.tokens import Encoded, Encoder
 from ..prompts.prompt import Prompt
 from ..readout.continuations import OpenScorer, WholeScorer
+from ..readout.metrics import Gauge, Metric
 from ..readout.scorers import Part, Scorer, TokenScorer, answers_of
 from ..results.schema import Array
 from .settings import Settings
@@ -83,9 +85,25 @@ class Session:
         most_tokens = max(len(answer.targets) for encoded in self.encoded for answer in encoded.continuations)
         return float(noise * most_tokens**0.5)
 
-    def parts(self, encoded: Sequence[Encoded]) -> list[Part]:
-        """The passes of these prompts under the edits. This runs the model on any sources."""
-        return self.scorer.parts(encoded, self.plan.effects(encoded, self.runner))
+    def parts(self, encoded: Sequence[Encoded], plan: Plan | None = None) -> list[Part]:
+        """The passes of these prompts under the edits, or another plan. This runs the model on any sources."""
+        return self.scorer.parts(encoded, (plan or self.plan).effects(encoded, self.runner))
+
+    def gauge(self, metric: Metric, rows: Iterable[int]) -> Gauge:
+        """A metric, ready for some of the prompts. For the KL, this runs their unedited passes."""
+        unedited = {}
+        if metric.name == "kl":
+            parts = self.parts([self.scene.encoder.encode(self.prompts[row]) for row in rows], Plan())
+            jobs = [replace(part.job, reads=part.job.reads[:1]) for part in parts]
+            for part, (stream,) in zip(
+                parts, record(self.runner, jobs, [self.scene.wiring.sites.last_output]), strict=True
+            ):
+                unedited[part.encoded.prompt.id, part.number] = stream[0]
+        return Gauge(metric, self.scorer, self.net.n_layers - 1, self._given, unedited)
+
+    @cached_property
+    def _given(self) -> dict[str | None, Prompt]:
+        return {prompt.id: prompt for prompt in self.scene.prompts}
 
     def rows(self, rows: Iterable[int]) -> list[Encoded]:
         """The tokens of some of the prompts."""
@@ -108,14 +126,14 @@ def open_session(
     settings: Settings,
     edits: Sequence[Edit] = (),
     *,
-    tokenise: Callable[[Encoder], list[Encoded]] | None = None,
+    tokenise: Callable[[Encoder, list[Prompt]], list[Encoded]] | None = None,
     needs_rows: str = "",
     may_compact: bool = True,
 ) -> Session:
     """Check the model, tokenise, resolve the edits and choose a layout. Bad input fails here, before any work.
 
     Args:
-        tokenise: Gives the prompts' tokens, where they do not come from their texts.
+        tokenise: Gives the prompts' tokens, or those of their rows, where they do not simply come from their texts.
         needs_rows: Why the prefix tree cannot serve, if it cannot.
         may_compact: Whether prompts with very many labels among them take their compact form.
     """
@@ -124,28 +142,28 @@ def open_session(
     wiring.require("readout", net)
     lens = Lens.of(net, settings.lens, settings.transfer)
     encoder = Encoder(net, settings.tokenizer or plain_tokenizer(net.model), settings)
-    scene = Scene(net, wiring, encoder, [str(prompt.id) for prompt in prompts])
-    answers_of(prompts)  # refuses a mixture before any prompt is tokenised
+    scene = Scene(net, wiring, encoder, prompts)
     encoder.expect_sources(prompts)
     plan = plan_of(edits, scene)
+    rewritten = [plan.rewrite(prompt) for prompt in prompts]
     if tokenise is None:
+        answers_of(prompts)  # refuses a mixture before any prompt is tokenised
         require_clear_start(encoder)
-        rewritten = [plan.rewrite(prompt) for prompt in prompts]
         encoder.expect(rewritten)
-        encoded, left_out = encoder.encode_all(rewritten)
+        encoded = encoder.encode_all(rewritten)
     else:
-        encoded = tokenise(encoder)
-        left_out = []
+        encoded = tokenise(encoder, rewritten)
         encoder.expect([tokens.prompt for tokens in encoded])
         if encoder.scores_whole:
             encoded = [encoder.with_whole_options(tokens) for tokens in encoded]
-    too_long = set(left_out)
-    kept = [prompt for prompt in prompts if prompt.id not in too_long]
+    origins = {tokens.prompt.origin for tokens in encoded}
+    left_out = [str(prompt.id) for prompt in prompts if prompt.id not in origins]
+    rows = [tokens.prompt for tokens in encoded if tokens.prompt._parent]
+    kept = rows or [prompt for prompt in prompts if prompt.id in origins]
     if may_compact and _has_many_labels(kept):
         kept = [_compact(prompt) for prompt in kept]
         encoded = [replace(tokens, prompt=_compact(tokens.prompt)) for tokens in encoded]
-    for tokens in encoded:
-        plan.validate(tokens)
+    plan.validate(encoded)
     scorer = _scorer(lens, encoder, [tokens.prompt for tokens in encoded])
     user_hooks = net.user_hooks()
     runner = _runner(scene, settings, plan, encoded, user_hooks, needs_rows)

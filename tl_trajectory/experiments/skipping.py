@@ -19,6 +19,7 @@ from ..errors import TrajectoryError, check_choice, check_count
 from ..models.lens import Lens
 from ..models.loading import Model, ModelOrName
 from ..prompts.collection import Prompts, as_prompts
+from ..readout.metrics import Metric, MetricFunction, MetricName
 from ..readout.sheets import ScoreSheet, share_of, variants_of
 from ..readout.vocabulary import token_lead
 from ..results.schema import Array, Variables, as_integers, with_variables
@@ -38,6 +39,7 @@ def skip_sweep(
     width: int = 4,
     *,
     windows: Literal["all", "paper"] | Iterable[int] = "all",
+    metric: MetricName | MetricFunction = "margin",
     run: xr.Dataset | None = None,
     n_random: int = 5,
     center: bool = True,
@@ -51,7 +53,7 @@ def skip_sweep(
     Over `window` (its first block): `flip_share`, `borderline_flip_share` (in the fifth of prompts
     nearest a flip) and the mean and median shift of the unskipped choice's margin, with intervals.
     Also `accuracy`, beside `unskipped_accuracy`, and `mean_kl`: KL(unskipped ‖ skipped) of the next token, in nats.
-    Over (prompt, window): `flipped`, `choice_shift`, `skipped_correct` and `kl`.
+    Over (prompt, window): `flipped`, `choice_shift`, `skipped_correct`, `kl`, and the metric's `shift` with its mean.
     Without options the choice is the top token. `flip_rank` orders the windows, and says how surely.
 
     With a run, Table 3's rows are over `window_kind`. Over `adjusted_for`, `rotation_slope` says how the flip share
@@ -63,6 +65,7 @@ def skip_sweep(
         width: Blocks in a window.
         windows: ``"all"``; ``"paper"`` for the fragile, the critical and some random windows, which
             the masks `fragile`, `critical` and `random` tell apart; or the first blocks.
+        metric: See `patch_sweep`. Prompts without options or an answer have no shift of the margin.
         run: A run with states, from which the fragile and critical windows are found. For
             ``"paper"`` the prompts are traced if there is none.
         n_random: How many random windows ``"paper"`` draws, from all windows.
@@ -80,6 +83,7 @@ def skip_sweep(
     check_count("width", width)
     check_count("n_random", n_random, 0)
     prompts = as_prompts(prompts)
+    measure = Metric.of(metric, [] if metric == "margin" else prompts)
     edits = as_edits(edits)
     settings = Settings.of(options, prompts)
     if isinstance(windows, str):
@@ -110,15 +114,15 @@ def skip_sweep(
                 f"Windows of {width} blocks from {starts} are out of range: "
                 f"the model has layers 0 to {net.n_layers - 1}."
             )
-        frame = frame_of(session, "skip_sweep", SKIP_SWEEP.variables, width=width, seed=seed)
+        frame = frame_of(session, "skip_sweep", SKIP_SWEEP.variables, width=width, metric=measure.name, seed=seed)
         frame = frame.assign_coords(window=starts)
         is_of_kind: Variables = {name: (("window",), np.isin(starts, of_kind)) for name, of_kind in kinds.items()}
         frame = with_variables(frame, is_of_kind)
         if geometry is not None:
             frame = _with_windows_described(frame, geometry, width)
         skips = [Effects(skipped=frozenset(range(start, start + width))) for start in starts]
-        outline = Outline(frame, session.order(), session.lengths() * len(starts), 25 * len(starts) + 20)
-        return Task(outline, lambda rows, tick: _skipping(session, skips, rows, tick))
+        outline = Outline(frame, session.order(), session.lengths() * len(starts), 33 * len(starts) + 20)
+        return Task(outline, lambda rows, tick: _skipping(session, measure, skips, rows, tick))
 
     return run_task(model, settings, build)
 
@@ -192,20 +196,24 @@ class _NextTokens:
                 del self.waiting[cell]
 
 
-def _skipping(session: Session, skips: Sequence[Effects], rows: Array, tick: Tick) -> Variables:
+def _skipping(session: Session, metric: Metric, skips: Sequence[Effects], rows: Array, tick: Tick) -> Variables:
     parts = session.parts(session.rows(rows))
-    variants, varied_parts = variants_of(parts, [(row, skip) for row in range(len(rows)) for skip in skips])
+    variants, varied_parts = variants_of(parts, [(row, [skip]) for row in range(len(rows)) for skip in skips])
     last_output = session.scene.wiring.sites.last_output
-    before = ScoreSheet(session.scorer, parts, last_output)
-    after = ScoreSheet(session.scorer, varied_parts, last_output, share_of(tick, len(rows), len(variants)))
+    gauge = session.gauge(metric, rows)
+    before = ScoreSheet(gauge, parts, last_output)
+    after = ScoreSheet(gauge, varied_parts, last_output, share_of(tick, len(rows), len(variants)))
     tokens = _NextTokens(session.scorer.lens, len(rows), len(skips))
     reading = replace(before.reading, consume=lambda captured: tokens.enter(before, captured, False))
     variant_reading = replace(after.reading, consume=lambda captured: tokens.enter(after, captured, True))
     session.runner.run([part.job for part in parts], reading, variants, variant_reading)
     tokens.compare(at_least=1)
-    scores = np.concatenate([before.scores, after.scores.reshape(len(rows), len(skips), -1)], 1)
-    answers = answer_places(session.prompts[row] for row in rows)
-    return _choice_changes(scores, answers, tokens)
+    table = np.concatenate([before.scores, after.scores.reshape(len(rows), len(skips), -1)], 1)
+    prompts = [session.prompts[row] for row in rows]
+    targets = gauge.targets(table[:, 0], prompts)
+    values = gauge.values(np.concatenate(table), targets.repeat(table.shape[1])).reshape(table.shape[:2])
+    shift: Variables = {"shift": (("prompt", "window"), values[:, 1:] - values[:, :1])}
+    return _choice_changes(gauge.scores(table), answer_places(prompts), tokens) | shift
 
 
 def _choice_changes(scores: Array, answers: Array, tokens: _NextTokens) -> Variables:

@@ -9,21 +9,20 @@ import xarray as xr
 from ..analysis.effects import SPAN_EFFECTS, span_role, span_statistics
 from ..analysis.margins import Contest, answer_places
 from ..edits.base import Edits, as_edits
-from ..edits.positions import removable
-from ..edits.structure import without_span
-from ..engine.jobs import Effects, Mask
+from ..edits.structure import masking, removable, without_span
 from ..errors import TrajectoryError, check_choice, listing, refuse_mapping, warn
 from ..models.loading import Model, ModelOrName
 from ..models.tokens import Encoded
 from ..prompts.collection import Prompts, as_prompts
 from ..prompts.prompt import Prompt
 from ..prompts.spans import split_sentences
+from ..readout.metrics import Gauge, Metric, MetricFunction, MetricName
 from ..readout.sheets import final_scores, share_of
 from ..results.schema import Array, Variables, labels_of, objects, with_variables
 from ..work.tasks import Outline, Task, Tick
 from .frames import frame_of
 from .running import run_task
-from .session import Session, open_session, require_options
+from .session import Session, open_session
 from .settings import Options, Settings
 
 # A row among some prompts, and one of its spans.
@@ -36,6 +35,7 @@ def span_effects(
     spans: str | Iterable[str] | None = None,
     *,
     method: Literal["delete", "mask"] = "delete",
+    metric: MetricName | MetricFunction = "margin",
     threshold: float | None = None,
     seed: int = 0,
     edits: Edits = (),
@@ -59,6 +59,7 @@ def span_effects(
         spans: Names, or ``"sentences"`` for those of the question, or of the whole text if there is
             no such span. By default every span but the one that holds the decision position.
         method: ``"delete"`` the text and tokenise again, or ``"mask"`` it from attention.
+        metric: See `patch_sweep`. `shift` is its change, after − before. Except in the margin, `effect` is minus that.
         threshold: Adds the paper's labels (`effect_based_*`) and controls (`control_*`); its threshold is 0.05. They
             come from the effect itself, and so separate even pure noise.
         seed: For those controls.
@@ -73,7 +74,7 @@ def span_effects(
     prompts = as_prompts(prompts)
     edits = as_edits(edits)
     settings = Settings.of(options, prompts)
-    require_options(prompts, "span_effects")
+    measure = Metric.of(metric, prompts)
     refuse_mapping("spans", spans, "a list of names")
     if threshold is not None and not threshold >= 0:
         raise TrajectoryError(f"threshold={threshold} must be at least 0.")
@@ -101,14 +102,17 @@ def span_effects(
             raise TrajectoryError(
                 "No span can be removed: the prompts have none but the one with the decision position."
             )
-        frame = frame_of(session, "span_effects", SPAN_EFFECTS.variables, method=method, seed=seed, **labelling)
+        frame = frame_of(
+            session, "span_effects", SPAN_EFFECTS.variables, method=method, metric=measure.name, seed=seed, **labelling
+        )
         frame = with_variables(frame.assign_coords(span=objects(names)), _bounds(session.prompts, chosen, names))
 
         def compute(rows: Array, tick: Tick) -> Variables:
             cells = [(index, name) for index, row in enumerate(rows) for name in chosen[row]]
             remove = _masked if method == "mask" else _deleted
-            before, after = remove(session, session.rows(rows), cells, share_of(tick, len(rows), 1))
-            return _effects([session.prompts[row] for row in rows], names, cells, before, after)
+            gauge = session.gauge(measure, rows)
+            before, after = remove(session, gauge, session.rows(rows), cells, share_of(tick, len(rows), 1))
+            return _effects(gauge, [session.prompts[row] for row in rows], names, cells, before, after)
 
         cost = session.lengths() * np.array([1 + len(of_prompt) for of_prompt in chosen])
         return Task(Outline(frame, session.order(), cost, 86 * len(names) + 20), compute)
@@ -140,41 +144,51 @@ def _bounds(prompts: Sequence[Prompt], chosen: list[list[str]], names: list[str]
     return {"span_start": (("prompt", "span"), bounds[0]), "span_end": (("prompt", "span"), bounds[1])}
 
 
-def _masked(session: Session, encoded: list[Encoded], cells: list[Cell], tick: Tick) -> tuple[Array, Array]:
-    changes = [(row, Effects(masks=(Mask(encoded[row].span(name)),))) for row, name in cells]
-    return final_scores(session.runner, session.scorer, session.parts(encoded), changes, tick)
+def _masked(
+    session: Session, gauge: Gauge, encoded: list[Encoded], cells: list[Cell], tick: Tick
+) -> tuple[Array, Array]:
+    changes = [(row, masking(session.net, encoded[row], name)) for row, name in cells]
+    return final_scores(session.runner, gauge, session.parts(encoded), changes, tick)
 
 
-def _deleted(session: Session, encoded: list[Encoded], cells: list[Cell], tick: Tick) -> tuple[Array, Array]:
+def _deleted(
+    session: Session, gauge: Gauge, encoded: list[Encoded], cells: list[Cell], tick: Tick
+) -> tuple[Array, Array]:
     scene = session.scene
     shortened = [scene.encoder.encode(without_span(scene, encoded[row].prompt, name)) for row, name in cells]
-    scores, _ = final_scores(session.runner, session.scorer, session.parts(encoded + shortened), tick=tick)
+    scores, _ = final_scores(session.runner, gauge, session.parts(encoded + shortened), tick=tick)
     return scores[: len(encoded)], scores[len(encoded) :]
 
 
-def _effects(prompts: list[Prompt], names: list[str], cells: list[Cell], before: Array, after: Array) -> Variables:
-    """`before` holds each prompt's scores, and `after` each cell's."""
-    contest = Contest.in_own_order(before[:, None], answer_places(prompts))
-    margin = contest.margin(before[:, None])[:, 0]
-    effect, centered, drop = np.full((3, len(prompts), len(names)), np.nan)
+def _effects(
+    gauge: Gauge, prompts: list[Prompt], names: list[str], cells: list[Cell], before: Array, after: Array
+) -> Variables:
+    """`before` holds the gauge's row of each prompt, and `after` that of each cell."""
+    scores = gauge.scores(before)
+    contest = Contest.in_own_order(scores[:, None], answer_places(prompts))
+    margin = contest.margin(scores[:, None])[:, 0]
+    owners = np.array([row for row, _ in cells], int)
+    columns = [names.index(name) for _, name in cells]
+    shift, effect, centered, drop = np.full((4, len(prompts), len(names)), np.nan)
+    shift[owners, columns] = gauge.values(after, contest.target[owners]) - gauge.values(before, contest.target)[owners]
     role = np.full(effect.shape, "", object)
-    for (row, name), scores in zip(cells, after, strict=True):
+    for (row, name), column, changed in zip(cells, columns, gauge.scores(after), strict=True):
+        role[row, column] = name
+        if not (labels := labels_of(prompts[row])):
+            continue
         target = contest.target[row]
         competitor = contest.competitor[row, 0]
-        labels = labels_of(prompts[row])
-        column = names.index(name)
-        effect[row, column] = margin[row] - (scores[target] - scores[competitor])
-        fall = (before[row] - scores)[: len(labels)]
+        effect[row, column] = margin[row] - (changed[target] - changed[competitor])
+        fall = (scores[row] - changed)[: len(labels)]
         against_others = (fall - fall.mean()) * len(labels) / (len(labels) - 1)
         centered[row, column] = against_others[target]
         if name.startswith("option_") and name.removeprefix("option_") in labels:
             drop[row, column] = against_others[labels.index(name.removeprefix("option_"))]
         role[row, column] = span_role(name, labels[target], labels[competitor], prompts[row].answer is not None)
-    dims = ("prompt", "span")
-    return {
-        "effect": (dims, effect),
-        "centered_effect": (dims, centered),
-        "option_drop": (dims, drop),
-        "span_role": (dims, role),
-        "final_margin": (("prompt",), margin),
+    of_margins = {"effect": effect, "centered_effect": centered, "option_drop": drop}
+    by_span = (of_margins if gauge.metric.name == "margin" else {"effect": -shift}) | {
+        "shift": shift,
+        "span_role": role,
     }
+    variables: Variables = {name: (("prompt", "span"), values) for name, values in by_span.items()}
+    return variables | {"final_margin": (("prompt",), margin)}

@@ -12,12 +12,13 @@ from ..analysis.regimes import FLOOR
 from ..analysis.replay import PAIRINGS, Pairing, Terms, pair_up, require_some, wrong_and_settled
 from ..analysis.substitution import SUBSTITUTION_SWEEP
 from ..edits.base import Edits, as_edits
-from ..edits.places import footprint, places_of
+from ..edits.units import footprint, units_of
 from ..errors import TrajectoryError, check_choice, check_count
 from ..models.loading import Model, ModelOrName
 from ..prompts.collection import Prompts, as_prompts
 from ..prompts.hashing import digest
 from ..prompts.prompt import Prompt, prompt_hash
+from ..readout.metrics import Metric, MetricFunction, MetricName
 from ..readout.scorers import answers_of
 from ..results.schema import Array, Layers, as_integers, objects
 from ..work.tasks import Outline, Task
@@ -47,6 +48,7 @@ def substitution_sweep(
     floor: float = FLOOR,
     pairing: Pairing = "all",
     method: Terms = "net",
+    metric: MetricName | MetricFunction = "margin",
     seed: int = 0,
     edits: Edits = (),
     **options: Unpack[Options],
@@ -78,6 +80,7 @@ def substitution_sweep(
         floor: See `stability`.
         pairing: Of targets and sources; see `replay`.
         method: The terms that are replayed: ``"net"``, or the paper's ``"step"``; see `decompose`.
+        metric: What the live shifts measure; see `patch_sweep`. Only the margin has terms that can be replayed.
         seed: For the draws and the pairing.
         edits: Applied in every pass of a target. Sources run without them.
         **options: See `trace`.
@@ -111,6 +114,7 @@ def substitution_sweep(
     require_some(source_prompts, "source")
     require_options([*target_prompts, *source_prompts, *control_prompts], "substitution_sweep")
     answers_of([*target_prompts, *source_prompts, *control_prompts])
+    measure = Metric.of(metric, target_prompts)
     all_sources = as_prompts([*source_prompts, *control_prompts])
     require_memory(
         BYTES_PER_CELL * len(target_prompts) * len(all_sources),
@@ -123,8 +127,8 @@ def substitution_sweep(
         # Pairs are matched by their answers' labels, which the compact form would replace.
         session = open_session(model, target_prompts, settings, edits, may_compact=False)
         source_session = open_session(session.net, all_sources, settings, may_compact=False)
-        (place,) = places_of(session.scene, component, layers)
-        session.plan.require_running(footprint("The substitution", [place]))
+        (unit,) = units_of(session.scene, component, layers)
+        session.plan.require_running(footprint("The substitution", [unit]))
         is_control = np.array([prompt.id in control_ids for prompt in source_session.prompts])
         is_paired = _pairs(len(session.prompts), is_control, pairing, seed)
         frame = frame_of(
@@ -133,12 +137,13 @@ def substitution_sweep(
             SUBSTITUTION_SWEEP.variables,
             sources=digest([*map(prompt_hash, all_sources)], len(source_prompts)),
             component=component,
-            layers=str([site.layer for site in place.sites]),
+            layers=str([site.layer for site in unit.sites]),
             pairing=pairing,
             method=method,
+            metric=measure.name,
             seed=seed,
         ).assign_coords(source=objects(prompt.id for prompt in source_session.prompts))
-        substituter = Substituter(session, source_session, place, frame, is_paired, is_control)
+        substituter = Substituter(session, source_session, unit, measure, frame, is_paired, is_control)
         cost = session.lengths() + is_paired.sum(1)
         return Task(Outline(frame, session.order(), cost, BYTES_PER_CELL * len(all_sources) + 20), substituter.compute)
 

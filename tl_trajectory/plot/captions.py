@@ -50,8 +50,9 @@ CAPTIONS = {
     ),
     "patch_map": (
         "Patching map",
-        "A cell writes one activation of a source prompt into the prompt. The shift is the change of the final margin. "
-        "Recovery is that as a share of the gap to the source's margin: 0 is the prompt, and 1 the source.",
+        "A cell writes one activation of a source prompt into the prompt. The shift is the change of the final "
+        "margin, or of the metric that the scale names. "
+        "Recovery is that as a share of the gap to the source: 0 is the prompt, and 1 the source.",
     ),
     "top_cells": ("Largest cells", "The cells with the largest mean shift, with 95% intervals of value and of rank."),
     "gradient_audit": ("Audit", "The gradient's estimate of some cells, against their exact patches."),

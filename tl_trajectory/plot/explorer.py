@@ -130,7 +130,7 @@ def _marked(text: str, first: int, last: int, spans: list[Any]) -> list[Any]:
 
 def require_own_effects(run: xr.Dataset, effects: xr.Dataset) -> None:
     """Refuse span effects of other prompts, or of another model."""
-    if lines := differences(run.attrs, effects.attrs, SAME_AS_THE_RUN):
+    if lines := differences({"metric": "margin", **run.attrs}, effects.attrs, ("metric", *SAME_AS_THE_RUN)):
         raise TrajectoryError(f"effects= was not measured as this run was. What differs: {'; '.join(lines)}.")
     ids = effects["prompt"].values
     rows = run.indexes["prompt"].get_indexer(ids)

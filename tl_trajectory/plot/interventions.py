@@ -23,7 +23,7 @@ from .style import band, bounds, finish, line
 
 @overlaid
 def skip_sweep(sweep: xr.Dataset, *, ax: Axes | None = None, **look: Unpack[Look]) -> Axes:
-    """The share of choices that flip when each window is skipped, with intervals.
+    """The share of choices that flip when each window is skipped, with intervals; under another metric, its mean shift.
 
     Example:
         >>> ax = tlt.plot.skip_sweep(tlt.skip_sweep(model, prompts, width=2))
@@ -32,6 +32,10 @@ def skip_sweep(sweep: xr.Dataset, *, ax: Axes | None = None, **look: Unpack[Look
     ax = style.axes(ax, (6.6, 3.5))
     starts = sweep["window"].values
     width = sweep.attrs["width"]
+    x_label = f"First of {width} skipped blocks" if width > 1 else "Skipped block"
+    if sweep.attrs["metric"] != "margin":
+        band(ax, starts, bounds(sweep, "mean_shift"), **Pen.on(ax, **look)(None, marker="o", markersize=4))
+        return finish(ax, in_margin_units("Mean shift", sweep), x_label, zero=True)
     pen = Pen.on(ax, 2, **look)
     is_first = not ax.has_data()
     shares = {"flip_share": ("all prompts", "o"), "borderline_flip_share": ("borderline fifth", "s")}
@@ -50,12 +54,14 @@ def skip_sweep(sweep: xr.Dataset, *, ax: Axes | None = None, **look: Unpack[Look
             )
     ax.xaxis.set_major_locator(MaxNLocator("auto", integer=True))
     ax.set_ylim(-2, 102)
-    return finish(ax, "Choices that flip (%)", f"First of {width} skipped blocks" if width > 1 else "Skipped block")
+    return finish(ax, "Choices that flip (%)", x_label)
 
 
 @side_by_side
 def substitution(result: xr.Dataset, *, ax: Axes | None = None) -> Axes:
     """Each pair's live shift against its replayed one. On the diagonal the replay is right.
+
+    Under another metric than the margin nothing is replayed, so it shows each group's mean live shift.
 
     Example:
         >>> live = tlt.substitution_sweep(model, "mlp", [3], targets=prompts[:4], sources=prompts[4:8])
@@ -63,6 +69,11 @@ def substitution(result: xr.Dataset, *, ax: Axes | None = None) -> Axes:
     """
     result = current(result, kind="substitution_sweep")
     ax = style.axes(ax, (6.2, 3.7))
+    ax.set_title(f"Substituting {label(result.attrs['component'])}")
+    if "replay_shift" not in result:
+        estimate = bounds(result, "mean_live_shift")
+        ax.errorbar(list(map(label, result["pairs"].values)), estimate[0], style.whiskers(estimate), fmt="o")
+        return finish(ax, in_margin_units("Mean live shift", result), "Pairs", zero=True, legend=False)
     for i, (name, marker) in enumerate((("same_answer", "o"), ("other_answer", "x"), ("control", "^"))):
         if (inside := result["pair"].values == name).any():
             text = f"{label(name)} (r = {result['correlation'].sel(pairs=name).item():.2f})"
@@ -82,7 +93,6 @@ def substitution(result: xr.Dataset, *, ax: Axes | None = None) -> Axes:
             )
     ax.axline((0, 0), slope=1, color=style.GREY, linestyle="--", linewidth=1, label="live = replay")
     ax.axvline(0, color=style.BLACK, linewidth=0.6)
-    ax.set_title(f"Substituting {label(result.attrs['component'])}")
     return finish(ax, in_margin_units("Live shift", result), in_margin_units("Replayed shift", result), zero=True)
 
 
@@ -150,7 +160,7 @@ def span_effects(result: xr.Dataset, *, centered: bool = True, ax: Axes | None =
     )
     ax.axvline(0, color=style.BLACK, linewidth=0.6)
     ax.set_yticks(range(len(roles)), [label(role) for role in roles])
-    return finish(ax, "", in_margin_units(f"Lead lost by removal: {label(name)}", result))
+    return finish(ax, "", in_margin_units(f"Lost by removal: {label(name)}", result))
 
 
 @side_by_side

@@ -20,6 +20,12 @@ WORDS = {
     "kl": "KL",
     "kl_to_last": "KL to last",
 }
+METRIC_UNITS = {
+    "probability": "probability",
+    "log_probability": "log-probability, nats",
+    "probability_difference": "probability difference",
+    "kl": "KL, nats",
+}
 LAST_LATIN_MARK = "\u036f"
 # matplotlib takes each character from the first of these that has it. The last one comes with matplotlib-fontja.
 FALLBACK_FONTS = (
@@ -75,8 +81,10 @@ def label(name: object) -> str:
 
 
 def in_margin_units(quantity: str, result: Result) -> str:
-    """The label of an axis that shows margins, or changes of them."""
-    return f"{quantity} ({margin_unit(result)})"
+    """The label of an axis that shows margins or a sweep's metric, or changes of them."""
+    metric = result.attrs.get("metric", "margin")
+    unit = margin_unit(result) if metric == "margin" else METRIC_UNITS.get(metric, literal(metric.rpartition(" ")[0]))
+    return f"{quantity} ({unit})"
 
 
 def group_titles(groups: Groups) -> list[str]:

@@ -64,29 +64,37 @@ class _Targets:
         return table.index_put(index, values)
 
 
+def _log_probabilities(
+    lens: Lens, parts: Sequence[Part], places: Sequence[Array], streams: Streams, first: int
+) -> Float[Tensor, "part layer"]:
+    """The sum over each answer's tokens, with the true earlier ones fed."""
+    unembedding = lens.unembedding
+    device = unembedding.weight.device
+    targets = _Targets.of(parts, places)
+    distinct, which = np.unique(targets.reads, return_inverse=True)
+    log_probability = torch.zeros(len(which), streams.shape[1], dtype=unembedding.bias.dtype, device=device)
+    for chunk, features in _feature_chunks(lens, streams, torch.as_tensor(distinct), first):
+        partial_sums = [_log_sum_exp(logits) for _, logits in _slices(unembedding, features.flatten(0, 1))]
+        normaliser = unembedding.widen(torch.stack(partial_sums)).logsumexp(0).view(features.shape[:2])
+        within = np.flatnonzero((chunk.start <= which) & (which < chunk.stop))
+        rows = torch.as_tensor(which[within] - chunk.start, device=device)
+        logits = _own_logits(unembedding, features[rows], torch.as_tensor(targets.tokens[within], device=device))
+        log_probability[torch.as_tensor(within, device=device)] = logits - normaliser[rows]
+    return targets.by_part(log_probability, 0).sum(1)
+
+
 class WholeScorer(Scorer):
-    """A choice's score is the sum of its tokens' log-probabilities, with the true earlier ones fed."""
+    """A choice's score is the log-probability of its whole text."""
 
     answers = "whole"
 
     def score(
         self, parts: Sequence[Part], places: Sequence[Array], streams: Streams, first: int = 0, details: bool = False
     ) -> Scores:
-        unembedding = self.lens.unembedding
-        device = unembedding.weight.device
-        targets = _Targets.of(parts, places)
-        distinct, which = np.unique(targets.reads, return_inverse=True)
-        log_probability = torch.zeros(len(which), streams.shape[1], dtype=unembedding.bias.dtype, device=device)
-        for chunk, features in _feature_chunks(self.lens, streams, torch.as_tensor(distinct), first):
-            partial_sums = [_log_sum_exp(logits) for _, logits in _slices(unembedding, features.flatten(0, 1))]
-            normaliser = unembedding.widen(torch.stack(partial_sums)).logsumexp(0).view(features.shape[:2])
-            within = np.flatnonzero((chunk.start <= which) & (which < chunk.stop))
-            rows = torch.as_tensor(which[within] - chunk.start, device=device)
-            logits = _own_logits(unembedding, features[rows], torch.as_tensor(targets.tokens[within], device=device))
-            log_probability[torch.as_tensor(within, device=device)] = logits - normaliser[rows]
-        total = targets.by_part(log_probability, 0).sum(1).float()
+        total = _log_probabilities(self.lens, parts, places, streams, first).float()
         is_own = np.arange(self.width) == np.array([[part.number] for part in parts])
-        return {"score": torch.where(torch.as_tensor(is_own, device=device)[:, None], total[..., None], torch.nan)}
+        is_scored = torch.as_tensor(is_own, device=total.device)[:, None]
+        return {"score": torch.where(is_scored, total[..., None], torch.nan)}
 
 
 class OpenScorer(Scorer):
@@ -117,6 +125,9 @@ class OpenScorer(Scorer):
             scores["answer_log_probability"] = targets.by_part(by_token["log_probability"], 0).sum(1).float()
             scores["competitor_id"] = at_weakest("other_id")
         return scores
+
+    def log_probabilities(self, parts: Sequence[Part], places: Sequence[Array], streams: Streams, layer: int) -> Tensor:
+        return _log_probabilities(self.lens, parts, places, streams, layer).expand(-1, self.width)
 
 
 def _against_all(unembedding: Unembedding, features: Tensor, tokens: Tensor, details: bool) -> Scores:

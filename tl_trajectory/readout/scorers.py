@@ -2,7 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Literal, NamedTuple
+from itertools import cycle
+from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -50,6 +51,15 @@ def answers_of(prompts: Sequence[Prompt]) -> Answers:
     return next(iter(examples))
 
 
+class Scoring(Protocol):
+    """Whatever gives each pass a row of numbers."""
+
+    @property
+    def width(self) -> int: ...
+
+    def score(self, parts: Sequence[Part], places: Sequence[Array], streams: Streams, first: int) -> Scores: ...
+
+
 class Scorer(ABC):
     """One way to score answers.
 
@@ -64,18 +74,24 @@ class Scorer(ABC):
         self.has_options = any(labels_of(prompt) for prompt in prompts)
         self.width = max(2, *(len(prompt.options) for prompt in prompts))
 
-    def parts(self, encoded: Sequence[Encoded], effects: Sequence[Effects]) -> list[Part]:
-        """The passes of these prompts, whose rows count from 0."""
+    def parts(self, encoded: Sequence[Encoded], effects: Sequence[Sequence[Effects]]) -> list[Part]:
+        """The passes of these prompts, whose rows count from 0. A prompt has effects for each pass, or one for all."""
         parts = []
-        for row, (tokens, its_effects) in enumerate(zip(encoded, effects, strict=True)):
+        for row, (tokens, by_pass) in enumerate(zip(encoded, effects, strict=True)):
             name = tokens.prompt.name
             jobs = [
-                Job(answer.ids, (tokens.position, *answer.reads), its_effects, name, answer.steps)
-                for answer in tokens.continuations
+                Job(answer.ids, (tokens.position, *answer.reads), own, name, answer.steps)
+                for answer, own in zip(tokens.continuations, cycle(by_pass))
             ]
-            jobs = jobs or [Job(tokens.ids, (tokens.position,), its_effects, name)]
+            jobs = jobs or [Job(tokens.ids, (tokens.position,), by_pass[0], name)]
             parts += [Part(row, number, tokens, job) for number, job in enumerate(jobs)]
         return parts
+
+    def log_probabilities(
+        self, parts: Sequence[Part], places: Sequence[Array], streams: Streams, layer: int
+    ) -> Float[Tensor, "part option"] | None:
+        """Those of the options at one layer; None where the scores are those already."""
+        return None
 
     @abstractmethod
     def score(
@@ -103,6 +119,12 @@ class TokenScorer(Scorer):
         features = self.lens.features(streams, first)
         decisions = torch.as_tensor([of_part[0] for of_part in places], device=features.device)
         return {"score": self.table([part.encoded.prompt for part in parts]).scores(features[decisions])}
+
+    def log_probabilities(self, parts: Sequence[Part], places: Sequence[Array], streams: Streams, layer: int) -> Tensor:
+        decisions = torch.as_tensor([of_part[0] for of_part in places], device=streams.device)
+        features = self.lens.features(streams[decisions], layer)
+        normaliser = self.lens.unembedding.logits(features).logsumexp(-1)
+        return self.table([part.encoded.prompt for part in parts]).log_masses(features)[:, 0] - normaliser
 
     def table(self, prompts: Sequence[Prompt]) -> "OptionTable":
         """The options of these prompts."""
@@ -159,6 +181,10 @@ class OptionTable:
         if self.is_set is not None:
             scores = torch.where(self.is_set, self._of_members(logits).logsumexp(-1), scores)
         return scores.float().masked_fill(~self.is_present[:, None], torch.nan)
+
+    def log_masses(self, features: Float[Tensor, "prompt layer features"]) -> Float[Tensor, "prompt layer option"]:
+        """The log-sum-exp of each option's tokens; NaN where a prompt has no such option."""
+        return self._of_members(self._logits(features)).logsumexp(-1).masked_fill(~self.is_present[:, None], torch.nan)
 
     def lead(self, scores: Float[Tensor, "prompt layer option"], target: Array) -> Float[Tensor, "prompt layer"]:
         """The target's margin over the strongest other option."""

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from itertools import cycle
 
 import numpy as np
 
@@ -11,10 +12,10 @@ from ..engine.runner import Runner
 from ..models.sites import Site
 from ..results.schema import Array
 from ..work.tasks import Tick
-from .scorers import Part, Scorer
+from .scorers import Part, Scoring
 
-# A row among some prompts, and further effects on it.
-Change = tuple[int, Effects]
+# A row among some prompts, and further effects on each of its passes, or on all alike.
+Change = tuple[int, Sequence[Effects]]
 
 
 def ignore(done: float) -> None:
@@ -35,7 +36,7 @@ class ScoreSheet:
         scores: Over (row, layer, option), in each prompt's own order.
     """
 
-    def __init__(self, scorer: Scorer, parts: Sequence[Part], outputs: Sequence[Site], tick: Tick = ignore) -> None:
+    def __init__(self, scorer: Scoring, parts: Sequence[Part], outputs: Sequence[Site], tick: Tick = ignore) -> None:
         """`tick` is told how many parts are done."""
         self.scorer = scorer
         self.parts = parts
@@ -65,8 +66,8 @@ def variants_of(parts: Sequence[Part], changes: Sequence[Change]) -> tuple[list[
     variants = []
     varied_parts = []
     for number, (row, effects) in enumerate(changes):
-        for index in passes[row]:
-            variants.append(Variant(index, effects))
+        for index, own in zip(passes[row], cycle(effects)):
+            variants.append(Variant(index, own))
             varied_parts.append(Part(number, *parts[index][1:]))
     return variants, varied_parts
 
@@ -77,7 +78,7 @@ def share_of(tick: Tick, n_prompts: float, n_parts: int) -> Tick:
 
 
 def final_scores(
-    runner: Runner, scorer: Scorer, parts: Sequence[Part], changes: Sequence[Change] = (), tick: Tick = ignore
+    runner: Runner, scorer: Scoring, parts: Sequence[Part], changes: Sequence[Change] = (), tick: Tick = ignore
 ) -> tuple[Array, Array]:
     """The last layer's scores of each prompt and of each change, over (…, option). `tick` takes shares of the work."""
     last_output = runner.wiring.sites.last_output

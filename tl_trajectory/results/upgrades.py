@@ -19,6 +19,10 @@ def upgraded(stored: xr.Dataset) -> xr.Dataset:
     result = stored.assign_attrs(format_version=FORMAT_VERSION)
     if result.attrs.get("kind") in ("substitution_sweep", "replay"):
         result.attrs.setdefault("method", "step")  # where it is not recorded, there were no other terms
+    if result.attrs.get("kind") in ("patch_sweep", "skip_sweep", "substitution_sweep", "span_effects"):
+        result.attrs["metric"] = "margin"
+    if result.attrs.get("kind") == "patch_sweep":
+        result.attrs["draws"] = 1
     if result.attrs.get("kind") in ("geometry", "skip_sweep") and "fragile" in result:
         result.attrs["corrected"] = 0  # the windows came from the paper's rotation
     if "reasoning" in result.attrs and "n_steps" in result and "chain_status" not in result:
