@@ -5,20 +5,21 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ...analysis.margins import Contest, answer_places, final_margin
-from ...engine.jobs import Variant
+from ...analysis.margins import final_margin
+from ...edits.plan import Plan
+from ...edits.sources import Prompted
+from ...engine.jobs import NO_EFFECTS
+from ...models.tokens import Encoded
+from ...readout.metrics import Gauge, Metric
 from ...readout.scorers import Part
-from ...readout.sheets import ScoreSheet, final_scores, share_of, variants_of
+from ...readout.sheets import ScoreSheet, final_scores, share_of
 from ...results.schema import Array, Variables, fill
 from ...work.tasks import Tick
-from .estimates import audited, estimate, linearise
-from .grid import Cell, Grid
+from .estimates import Owned, audited, estimate
+from .grid import Grid
 from .paths import Paths
-from .sources import Values, Zeros
 
 ROUNDS_IN_A_BATCH = 3  # the prompts of a round take this many times fewer tokens than a batch, which keeps memory flat
-# A row among the prompts of a round, and one of its cells.
-Owned = tuple[int, Cell]
 
 
 @dataclass(frozen=True)
@@ -26,11 +27,13 @@ class Mapper:
     """One sweep's way to fill maps.
 
     Attributes:
+        draws: The edits under each draw of their noise. Every number is the mean over those.
         audit: How many cells of each prompt are exact where the rest are estimated; None where all are exact.
     """
 
     grid: Grid
-    sources: Zeros
+    metric: Metric
+    draws: Sequence[Plan]
     paths: Paths | None
     audit: int | None
     seed: int
@@ -39,7 +42,7 @@ class Mapper:
         """The variables of these prompts."""
         variables: Variables = {}
         for places in self._rounds(rows):
-            fill(variables, len(rows), places, self._round(rows[places], share_of(tick, len(places), 1)))
+            fill(variables, len(rows), places, self._round(rows[places], share_of(tick, len(places), len(self.draws))))
         return variables
 
     def _rounds(self, rows: Array) -> Iterator[Array]:
@@ -50,85 +53,86 @@ class Mapper:
 
     def _round(self, rows: Array, tick: Tick) -> Variables:
         session = self.grid.session
-        pairs = [self.sources.pairs[row] for row in rows]
-        values, source_scores = self.sources.record(pairs, self.grid.groups)
-        parts = session.parts([pair.encoded for pair in pairs])
-        answers = answer_places(pair.encoded.prompt for pair in pairs)
-        shift = np.full((len(pairs), *self.grid.shape), np.nan)
+        encoded = session.rows(rows)
+        gauge = session.gauge(self.metric, rows)
+        of_sources = self._record(encoded, gauge)
+        all_parts = [session.parts(encoded, plan) for plan in self.draws]
+        shift = np.full((len(rows), len(self.grid.windows), len(self.grid.columns)), np.nan)
         cells: list[Owned] = []
-        first_parts = [part for part in parts if part.number == 0]
-        for part in first_parts:
-            first_edited = part.job.effects.first_position(len(part.job.ids))
-            for cell in self.grid.cells(pairs[part.row], first_edited):
+        for part in (part for part in all_parts[0] if part.number == 0):
+            for cell in self.grid.cells(part.encoded, part.job.effects.first_position(len(part.job.ids))):
                 shift[part.row, *cell.place] = 0
-                if cell.positions:
+                if cell.fillings:
                     cells.append((part.row, cell))
-        exact = shift
+        maps = {"shift": shift}
         if self.audit is not None:
-            before, _ = final_scores(session.runner, session.scorer, parts)
-            linearised = linearise(self.grid, parts, pairs, values, Contest.in_own_order(before[:, None], answers))
-            estimates, distances = np.array([estimate(cell, linearised[row]) for row, cell in cells]).reshape(-1, 2).T
-            shift[_index(cells)] = estimates
-            cells = self._to_audit(cells, estimates, distances, [pair.encoded.prompt.id for pair in pairs])
-            exact = np.full(shift.shape, np.nan)
-        before, after = self._exact_scores(parts, cells, values, tick)
-        target = Contest.in_own_order(before[:, None], answers).target
-        margin = final_margin(before, target)
-        owners = _index(cells)[0]
-        exact[_index(cells)] = final_margin(after, target[owners]) - margin[owners] if cells else 0
-        source_margin = np.full(len(pairs), np.nan) if source_scores is None else final_margin(source_scores, target)
-        maps = {"shift": shift} if self.audit is None else {"shift": shift, "exact_shift": exact}
-        dims = ("prompt", "layer") if self.grid.over is None else ("prompt", "layer", self.grid.over)
-        variables: Variables = {name: (dims, grid if self.grid.over else grid[..., 0]) for name, grid in maps.items()}
-        return variables | {"final_margin": (("prompt",), margin), "source_margin": (("prompt",), source_margin)}
+            estimates = np.mean([estimate(session, gauge, parts, cells) for parts in all_parts], 0)
+            shift[_index(cells)] = estimates[0]
+            cells = audited(cells, estimates, self.audit, self.seed, [own.prompt.id for own in encoded])
+            maps["exact_shift"] = np.full(shift.shape, np.nan)
+        by_draw = [self._exact(gauge, encoded, parts, cells, of_sources, tick) for parts in all_parts]
+        means = {name: np.mean([own[name] for own in by_draw], 0) for name in by_draw[0]}
+        maps.get("exact_shift", shift)[_index(cells)] = means.pop("shift")
+        dim = self.grid.dim
+        dims = ("prompt", "layer", dim) if dim else ("prompt", "layer")
+        variables: Variables = {name: (dims, grid if dim else grid[..., 0]) for name, grid in maps.items()}
+        return variables | {name: (("prompt",), values) for name, values in means.items()}
 
-    def _to_audit(self, cells: list[Owned], estimates: Array, distances: Array, ids: Sequence[object]) -> list[Owned]:
-        owners = _index(cells)[0]
-        chosen = []
-        for row, prompt_id in enumerate(ids):
-            of_prompt = np.flatnonzero(owners == row)
-            picks = audited(estimates[of_prompt], distances[of_prompt], self.audit or 0, self.seed, prompt_id)
-            chosen += [cells[of_prompt[pick]] for pick in picks]
-        return chosen
-
-    def _exact_scores(
-        self, parts: Sequence[Part], cells: Sequence[Owned], values: Sequence[Values], tick: Tick
-    ) -> tuple[Array, Array]:
-        """The final scores of each prompt, and of each of these cells."""
+    def _record(self, encoded: Sequence[Encoded], gauge: Gauge) -> Array:
+        """Record what is written, and give the gauge's rows of the sources; NaN unless they are prompts."""
         session = self.grid.session
-        changes = [(row, cell.effects(values[row])) for row, cell in cells]
-        if self.paths is None or not cells:
-            return final_scores(session.runner, session.scorer, parts, changes, tick)
-        senders, sender_parts = variants_of(parts, changes)
-        reached = [pair for pair in zip(self.paths.variants(parts, senders), sender_parts, strict=True) if pair[0]]
-        variants: list[Variant] = [variant for variant, _ in reached if variant]
-        last_output = session.scene.wiring.sites.last_output
-        unpatched = ScoreSheet(session.scorer, parts, last_output)
-        reached_parts = [part for _, part in reached]
-        patched = ScoreSheet(session.scorer, reached_parts, last_output, share_of(tick, 1, len(variants)))
-        session.runner.run([part.job for part in parts], unpatched.reading, variants, patched.reading)
-        after = unpatched.scores[[row for row, _ in cells], 0]
-        rows = sorted({part.row for part in reached_parts})
-        after[rows] = patched.scores[rows, 0]
-        return unpatched.scores[:, 0], after
+        supply = self.grid.supply
+        offers = [offer for own in encoded for offer in supply.offers(own)]
+        if not isinstance(supply.source, Prompted):
+            supply.record(offers, session.runner)
+            return np.full((len(encoded), gauge.width), np.nan)
+        parts = session.scorer.parts(list(map(supply.scored, encoded)), [[NO_EFFECTS]] * len(encoded))
+        sheet = ScoreSheet(gauge, parts, session.scene.wiring.sites.last_output)
+        supply.record(offers, session.runner, ([part.job for part in parts], sheet.reading))
+        return sheet.scores[:, 0]
+
+    def _exact(
+        self,
+        gauge: Gauge,
+        encoded: Sequence[Encoded],
+        parts: Sequence[Part],
+        cells: Sequence[Owned],
+        of_sources: Array,
+        tick: Tick,
+    ) -> dict[str, Array]:
+        """Under one draw: the shift of each of these cells, and each prompt's own values and its source's."""
+        changes = [(row, cell.effects()) for row, cell in cells]
+        if self.paths and cells:
+            before, after = self.paths.final_scores(gauge, parts, changes, tick)
+        else:
+            before, after = final_scores(self.grid.session.runner, gauge, parts, changes, tick)
+        targets = gauge.targets(before, [own.prompt for own in encoded])
+        owners = _index(cells)[0]
+        values = {"shift": gauge.values(after, targets[owners]) - gauge.values(before, targets)[owners]}
+        for name, table in {"final": before, "source": of_sources}.items():
+            values[f"{name}_margin"] = final_margin(gauge.scores(table), targets)
+            if self.metric.name != "margin":
+                values[f"{name}_metric"] = gauge.values(table, targets)
+        return values
 
     def work(self) -> tuple[int, Array]:
         """How many patches run, and each prompt's cost in tokens that pass all blocks."""
         session = self.grid.session
         n_layers = session.net.n_layers
+        layout = session.runner.layout
         n_patches = 0
         costs = []
-        for pair in self.sources.pairs:
-            length = len(pair.source_rows)
-            cells = [cell for cell in self.grid.cells(pair, 0 if session.edits else None) if cell.positions]
-            firsts = [cell.positions[0] if session.runner.layout == "packed" else 0 for cell in cells]
-            starts = [0 if session.runner.layout == "plain" else cell.sites[0].first_block for cell in cells]
+        for encoded in session.encoded:
+            length = session.net.n_positions(len(encoded.ids))
+            cells = [cell for cell in self.grid.cells(encoded, 0 if session.edits else length) if cell.fillings]
+            firsts = [cell.fillings[0].positions[0] if layout == "packed" else 0 for cell in cells]
+            starts = [0 if layout == "plain" else cell.units[0].sites[0].first_block for cell in cells]
             cones = sum((length - first) * (n_layers - start) for first, start in zip(firsts, starts, strict=True))
             n_run = len(cells) if self.audit is None else min(self.audit, len(cells))
             n_patches += n_run
             n_whole = 2 if self.audit is None else 5  # the prompt and its source, and the passes of a gradient
             costs.append(n_whole * length + cones / n_layers * n_run / max(1, len(cells)))
-        return n_patches, np.array(costs)
+        return n_patches * len(self.draws), np.array(costs) * len(self.draws)
 
 
 def _index(cells: Sequence[Owned]) -> tuple[Array, ...]:

@@ -6,36 +6,32 @@ from typing import Literal
 
 from torch import Tensor
 
-from ...edits.places import Circuit, Place, places_of
+from ...edits.units import ByLayer, Members, Unit, units_of
 from ...engine.jobs import Effects, Job, Patch, Variant
 from ...engine.recording import record, record_variants
 from ...errors import TrajectoryError, check_choice
 from ...models.sites import BRANCHES, Site
+from ...readout.metrics import Gauge
 from ...readout.scorers import Part
-from ...results.schema import as_integers
+from ...readout.sheets import Change, ScoreSheet, share_of, variants_of
+from ...results.schema import Array
+from ...work.tasks import Tick
 from ..session import Session
 
-Receivers = Literal["logits"] | Mapping[Literal["query", "key", "value"], Circuit]
-# Each input of attention that receives, and its heads by layer. Empty for the logits.
-Circuits = dict[str, dict[int, tuple[int, ...]]]
+Receivers = Literal["logits"] | Mapping[Literal["query", "key", "value"], ByLayer]
 MIXERS = ("attention", "state_space", "cross_attention")
 
 
-def as_circuits(receivers: Receivers) -> Circuits:
-    """The checked argument."""
+def as_receivers(receivers: Receivers) -> dict[str, Members]:
+    """Each input of attention that receives, and its heads by layer; none for the logits."""
     if isinstance(receivers, str) and receivers == "logits":
         return {}
     by_input = receivers if isinstance(receivers, Mapping) else {}
-    if not by_input or not all(circuit and isinstance(circuit, Mapping) for circuit in by_input.values()):
+    if not by_input or not all(heads and isinstance(heads, Mapping) for heads in by_input.values()):
         raise TrajectoryError(f'receivers={receivers!r} must be "logits", or heads such as {{"query": {{9: [6, 9]}}}}.')
-    circuits: Circuits = {}
-    for component, circuit in by_input.items():
+    for component in by_input:
         check_choice("receivers", component, ("query", "key", "value"))
-        layers = as_integers("receivers", list(circuit))
-        circuits[component] = {layer: as_integers("receivers", circuit[layer]) for layer in layers}
-        if not all(circuits[component].values()):
-            raise TrajectoryError(f"receivers={receivers!r} names a block without heads.")
-    return circuits
+    return {component: Members.of("receivers", heads) for component, heads in by_input.items()}
 
 
 def _step(site: Site) -> tuple[int, int]:
@@ -46,19 +42,31 @@ def _step(site: Site) -> tuple[int, int]:
 class Paths:
     """Turns the patches of senders into those that let only their direct paths through."""
 
-    def __init__(self, session: Session, circuits: Circuits) -> None:
+    def __init__(self, session: Session, by_input: Mapping[str, Members]) -> None:
         self.session = session
         sites = session.scene.wiring.sites
         running = [layer for layer in range(session.net.n_layers) if layer not in session.plan.skipped]
         self.mixers = [sites.over(name, running) for name in MIXERS if sites.has(name)]
-        self.receivers = [
-            place
-            for component, circuit in circuits.items()
-            for layer, heads in circuit.items()
-            for place in places_of(session.scene, component, layer, heads)
-        ]
+        self.receivers = [unit for name, heads in by_input.items() for unit in units_of(session.scene, name, (), heads)]
 
-    def variants(self, parts: Sequence[Part], senders: Sequence[Variant]) -> list[Variant | None]:
+    def final_scores(
+        self, gauge: Gauge, parts: Sequence[Part], changes: Sequence[Change], tick: Tick
+    ) -> tuple[Array, Array]:
+        """The gauge's rows of each prompt, and of each change when only its paths are patched."""
+        senders, sender_parts = variants_of(parts, changes)
+        reached = [pair for pair in zip(self._variants(parts, senders), sender_parts, strict=True) if pair[0]]
+        variants = [variant for variant, _ in reached if variant]
+        last_output = self.session.scene.wiring.sites.last_output
+        unpatched = ScoreSheet(gauge, parts, last_output)
+        reached_parts = [part for _, part in reached]
+        patched = ScoreSheet(gauge, reached_parts, last_output, share_of(tick, 1, len(variants)))
+        self.session.runner.run([part.job for part in parts], unpatched.reading, variants, patched.reading)
+        after = unpatched.scores[[row for row, _ in changes], 0]
+        rows = sorted({part.row for part in reached_parts})
+        after[rows] = patched.scores[rows, 0]
+        return unpatched.scores[:, 0], after
+
+    def _variants(self, parts: Sequence[Part], senders: Sequence[Variant]) -> list[Variant | None]:
         """For each sender, the variant to score; None where no receiver comes after it."""
         jobs = [part.job for part in parts]
         whole_rows = [Job(job.ids, self._positions(job, 0), job.effects, job.name, job.steps) for job in jobs]
@@ -71,7 +79,7 @@ class Paths:
             by_layer[sender.effects.patches[0].sites[0].layer].append(index)
         received: list[Variant | None] = [None] * len(senders)
         for layer, indices in by_layer.items():
-            later = [place for place in self.receivers if place.sites[0].layer > layer]
+            later = [unit for unit in self.receivers if unit.sites[0].layer > layer]
             if later:
                 variants = self._received(jobs, [direct[index] for index in indices], later)
                 for index, variant in zip(indices, variants, strict=True):
@@ -95,17 +103,17 @@ class Paths:
                 frozen.append(Patch(group[n_earlier:], positions, outputs[n_earlier:, positions.start :]))
         return Variant(sender.job, sender.effects + Effects(tuple(frozen)))
 
-    def _received(self, jobs: Sequence[Job], direct: Sequence[Variant], receivers: Sequence[Place]) -> list[Variant]:
+    def _received(self, jobs: Sequence[Job], direct: Sequence[Variant], receivers: Sequence[Unit]) -> list[Variant]:
         """Record what the receivers get along those paths, and give it to them in an otherwise ordinary pass."""
         watched = []
         for path in direct:
             job = jobs[path.job]
             reads = self._positions(job, path.effects.first_position(len(job.ids)))
             watched.append(Variant(path.job, path.effects, reads))
-        recorded = record_variants(self.session.runner, jobs, watched, [place.sites for place in receivers])
+        recorded = record_variants(self.session.runner, jobs, watched, [unit.sites for unit in receivers])
         variants = []
         for path, stacks in zip(watched, recorded, strict=True):
             pairs = zip(receivers, stacks, strict=True)
-            patches = tuple(Patch(place.sites, path.reads, values, place.units) for place, values in pairs)
+            patches = tuple(unit.patch(path.reads, values) for unit, values in pairs)
             variants.append(Variant(path.job, Effects(patches)))
         return variants
