@@ -20,10 +20,10 @@ import xarray as xr
 
 import tl_trajectory as tlt
 from tl_trajectory.analysis.catalog import restated
-from tl_trajectory.analysis.lenses import fit_statistics
-from tl_trajectory.analysis.statistics import cosine, nanmean
+from tl_trajectory.analysis.decisions.fit_lens import fit_statistics
 from tl_trajectory.cli import flags
 from tl_trajectory.results.schema import objects
+from tl_trajectory.stats.intervals import cosine, nanmean
 
 Rng = np.random.Generator
 Values = dict[str, np.ndarray]

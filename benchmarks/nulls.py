@@ -5,8 +5,8 @@ import populations
 import xarray as xr
 
 import tl_trajectory as tlt
-from tl_trajectory.analysis.findings import contrasts, findings
-from tl_trajectory.analysis.margins import SCORES, decision_variables
+from tl_trajectory.analysis.decisions.contest import SCORES, decision_variables
+from tl_trajectory.analysis.reporting.findings import contrasts, findings
 from tl_trajectory.results.schema import objects, with_variables
 
 Rng = np.random.Generator

@@ -14,9 +14,9 @@ import numpy as np
 import pandas as pd
 
 import tl_trajectory as tlt
-from tl_trajectory.analysis.statistics import mean_interval
 from tl_trajectory.cli import Commands, flags
 from tl_trajectory.cli.output import publish, show
+from tl_trajectory.stats.intervals import mean_interval
 
 
 @click.group(cls=Commands)

@@ -18,7 +18,7 @@ from timing import Measured, hardware, measuring, print_race, race, require_agre
 
 import tl_trajectory as tlt
 from tl_trajectory.cli import flags
-from tl_trajectory.models import basis
+from tl_trajectory.lenses import basis
 from tl_trajectory.models.network import Network
 from tl_trajectory.models.unembedding import Unembedding
 

@@ -19,7 +19,7 @@ from timing import Measured, hardware, peak_flops, print_race, race, require_agr
 
 import tl_trajectory as tlt
 from tl_trajectory.cli import flags
-from tl_trajectory.experiments import substituting
+from tl_trajectory.experiments.patching import substituting
 
 OURS = "tl_trajectory"
 BARE = "bare"

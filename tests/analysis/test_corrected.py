@@ -8,8 +8,8 @@ from scipy import stats
 from sklearn.metrics import precision_score
 
 import tl_trajectory as tlt
-from tl_trajectory.analysis.design import Design
 from tl_trajectory.analysis.limits import VARIABLE
+from tl_trajectory.analysis.probes.design import Design
 
 
 def simulated(n, coherence=0.6, seed=0):

@@ -8,7 +8,7 @@ from scipy import stats
 from scipy.special import logsumexp
 
 import tl_trajectory as tlt
-from tl_trajectory.analysis.regimes import default_tail
+from tl_trajectory.analysis.decisions.regimes import default_tail
 
 
 def table_of(*paths):

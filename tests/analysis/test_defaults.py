@@ -9,7 +9,7 @@ import xarray as xr
 from oracle import close
 
 import tl_trajectory as tlt
-from tl_trajectory.analysis.summary import tables
+from tl_trajectory.analysis.reporting.summary import tables
 
 
 @pytest.fixture(scope="module")

@@ -8,7 +8,7 @@ from hypothesis import given, strategies
 from markdown_it import MarkdownIt
 
 import tl_trajectory as tlt
-from tl_trajectory.analysis.tables import Table
+from tl_trajectory.analysis.reporting.tables import Table
 from tl_trajectory.plot.labels import drawable
 
 

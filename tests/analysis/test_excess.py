@@ -10,7 +10,7 @@ import pytest
 from oracle import close
 
 import tl_trajectory as tlt
-from tl_trajectory.analysis.findings import findings
+from tl_trajectory.analysis.reporting.findings import findings
 
 NOISE = populations.noise_of("Gaussian")
 

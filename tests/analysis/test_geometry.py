@@ -10,7 +10,7 @@ from oracle import close, oracle_of
 from scipy.special import log_softmax
 
 import tl_trajectory as tlt
-from tl_trajectory.analysis.states import Sums
+from tl_trajectory.analysis.geometry.states import Sums
 
 CASES = [
     ("openai-community/gpt2", None),

@@ -7,9 +7,9 @@ import pytest
 from scipy import stats
 from sklearn.metrics import roc_auc_score
 
-from tl_trajectory.analysis.ranking import rank_interval
-from tl_trajectory.analysis.shares import placements, share_interval, shift_of_share
-from tl_trajectory.analysis.statistics import mean_interval, mean_spread, ratio_interval
+from tl_trajectory.stats.intervals import mean_interval, mean_spread, ratio_interval
+from tl_trajectory.stats.ranks import rank_interval
+from tl_trajectory.stats.shares import placements, share_interval, shift_of_share
 
 
 def coverage(estimate, truth):

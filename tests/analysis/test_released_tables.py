@@ -5,8 +5,8 @@ import pandas as pd
 import pytest
 
 import tl_trajectory as tlt
-from tl_trajectory.analysis.effects import effect_labels, effect_table, label_controls, span_role
-from tl_trajectory.analysis.regimes import regime_labels
+from tl_trajectory.analysis.causal.span_effects import effect_labels, effect_table, label_controls, span_role
+from tl_trajectory.analysis.decisions.regimes import regime_labels
 
 LATE = range(20, 28)
 

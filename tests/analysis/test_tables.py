@@ -6,7 +6,7 @@ from click.testing import CliRunner
 from oracle import close
 
 import tl_trajectory as tlt
-from tl_trajectory.analysis.tables import Table
+from tl_trajectory.analysis.reporting.tables import Table
 from tl_trajectory.cli import main
 
 TABLE = Table(

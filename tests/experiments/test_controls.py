@@ -8,7 +8,7 @@ from oracle import close, first, margin, oracle_of, with_first
 
 import tl_trajectory as tlt
 from tl_trajectory.analysis.catalog import restated
-from tl_trajectory.experiments.spans import _effects
+from tl_trajectory.experiments.controls.span_effects import _effects
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma2", "t5"])

@@ -10,7 +10,7 @@ from sklearn.linear_model import Ridge
 
 import tl_trajectory as tlt
 from tl_trajectory.cli import main
-from tl_trajectory.readout import translators
+from tl_trajectory.lenses import translators
 
 TEXTS = [prompt.text for prompt in tlt.sample_prompts("multilingual", where={"language": "English"})]
 HELD_OUT = "¿Who is the cat?"

@@ -8,7 +8,7 @@ import transformers
 from oracle import close, oracle_of, scores_of
 
 import tl_trajectory as tlt
-from tl_trajectory.models.loading import has_hooked_transformer
+from tl_trajectory.models.loading.load_model import has_hooked_transformer
 
 pytestmark = pytest.mark.skipif(not has_hooked_transformer(), reason="needs TransformerLens 3.9: make test-hooked")
 GPT2 = "openai-community/gpt2"

@@ -153,13 +153,13 @@ def test_a_model_that_cannot_fit_gets_advice_before_any_weight_is_read(tmp_path,
     import transformers
 
     transformers.LlamaConfig().save_pretrained(tmp_path)  # of 6.7 billion weights
-    monkeypatch.setattr("tl_trajectory.models.sizes.memory_of", lambda device: 24e9)
+    monkeypatch.setattr("tl_trajectory.models.loading.sizes.memory_of", lambda device: 24e9)
     with pytest.raises(
         tlt.TrajectoryError, match='take 27 GB in float32, and cpu has 24 GB. Pass dtype="bfloat16".*13 GB'
     ):
         tlt.load_model(tmp_path, device="cpu")
     with pytest.raises(tlt.TrajectoryError, match="no file named"):  # the advice gets past the check
         tlt.load_model(tmp_path, device="cpu", dtype="bfloat16")
-    monkeypatch.setattr("tl_trajectory.models.sizes.memory_of", lambda device: 8e9)
+    monkeypatch.setattr("tl_trajectory.models.loading.sizes.memory_of", lambda device: 8e9)
     with pytest.raises(tlt.TrajectoryError, match="8 GB. Use a quantised or smaller model"):
         tlt.load_model(tmp_path, device="cpu", dtype="bfloat16")

@@ -7,7 +7,7 @@ from click.testing import CliRunner
 
 import tl_trajectory as tlt
 from tl_trajectory.cli import main
-from tl_trajectory.plot.privacy import without_folders
+from tl_trajectory.plot.report.privacy import without_folders
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import tl_trajectory as tlt
-from tl_trajectory.results import netcdf
+from tl_trajectory.results.storage import netcdf
 
 RELEASE = Path(__file__).parents[1] / "fixtures" / "release_1"
 

@@ -14,7 +14,7 @@ import pytest
 from oracle import close, same_numbers
 
 import tl_trajectory as tlt
-from tl_trajectory.results.folder import RunFolder
+from tl_trajectory.results.storage.folder import RunFolder
 from tl_trajectory.work import tasks
 
 KEEP = ("states", "vocabulary")

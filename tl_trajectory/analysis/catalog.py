@@ -18,8 +18,8 @@ from ..results.setups import require_one_setup
 @cache
 def kinds() -> dict[str, Kind]:
     """Every kind that a module of this folder declares."""
-    names = [module.name for module in pkgutil.iter_modules([str(Path(__file__).parent)])]
-    modules = [import_module(f"{__package__}.{name}") for name in names]
+    names = [module.name for module in pkgutil.walk_packages([str(Path(__file__).parent)], f"{__package__}.")]
+    modules = map(import_module, names)
     return {item.name: item for module in modules for item in vars(module).values() if isinstance(item, Kind)}
 
 

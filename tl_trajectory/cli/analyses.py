@@ -97,7 +97,7 @@ def probe(
     run: Path, test: Path | None, positive: str | None, out: Path | None, overwrite: bool, **arguments: Any
 ) -> None:
     """How early a label can be read from the updates."""
-    from ..analysis.groups import Groups
+    from ..stats.groups import Groups
 
     loaded = tlt.load(run)
     classes = {str(name): name for name in Groups.of(loaded, arguments["label"]).names}
@@ -142,7 +142,7 @@ def replay(
     run: Path, remove: bool, tail: int | None, floor: float, out: Path | None, overwrite: bool, **arguments: Any
 ) -> None:
     """Replay wrong prompts with the recorded terms of stable-correct ones."""
-    from ..analysis.replay import wrong_and_settled
+    from ..analysis.causal.replay import wrong_and_settled
 
     loaded = tlt.load(run)
     if remove:

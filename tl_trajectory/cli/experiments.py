@@ -179,7 +179,7 @@ def trace_steps(reasoning_column: str | None, by: tuple[str, ...], **flag_values
 @flags.formats
 def fit_lens(model: str, out: Path, overwrite: bool, **flag_values: Any) -> None:
     """Fit a tuned lens, and compare it with the plain one on held-out text."""
-    from ..models.tuned import refuse_occupied
+    from ..lenses.tuned import refuse_occupied
 
     refuse_occupied(out, overwrite)
     guard_folder(out, overwrite)

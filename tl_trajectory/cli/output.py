@@ -25,7 +25,7 @@ OUTPUTS = ("summary.csv", "prompt.csv", "layer.csv", "figures", "report.html")
 
 def show(table: "pd.DataFrame") -> None:
     """Print a table with each interval beside its estimate."""
-    from ..analysis.tables import readable
+    from ..analysis.reporting.tables import readable
 
     text = readable(table.head(TOP_CELLS) if "rank" in table else table)
     n_rows, n_columns = text.shape
@@ -37,9 +37,9 @@ def show(table: "pd.DataFrame") -> None:
 
 def files_of(result: "xr.Dataset", tables: "dict[str, pd.DataFrame]") -> dict[str, bytes]:
     """A result's tables and figures, by their paths within its folder."""
-    from ..analysis.tables import Table
+    from ..analysis.reporting.tables import Table
     from ..plot.gallery import figures, picture, plots_of
-    from ..results.export import as_csv
+    from ..results.storage.export import as_csv
 
     files = {f"{name}.csv": as_csv(table) for name, table in tables.items()}
     headline = Table(tables["summary"])
@@ -56,7 +56,7 @@ def files_of(result: "xr.Dataset", tables: "dict[str, pd.DataFrame]") -> dict[st
 
 def _without_the_users(folder: Path, files: dict[str, bytes]) -> dict[str, bytes]:
     """Notes and redrawn figures may have the names that we would use. Only those that we wrote are replaced."""
-    from ..results.outputs import is_as_written
+    from ..results.storage.outputs import is_as_written
 
     editable = [name for name in files if name.endswith((".md", ".tex", ".pdf", ".svg"))]
     theirs = [name for name in editable if (folder / name).exists() and not is_as_written(folder, name)]
@@ -67,8 +67,8 @@ def _without_the_users(folder: Path, files: dict[str, bytes]) -> dict[str, bytes
 
 def publish(result: "xr.Dataset", folder: Path | None, by: tuple[str, ...] = ()) -> None:
     """Print a result's headline table, and write all its tables and figures."""
-    from ..analysis.summary import tables
-    from ..results.outputs import write_outputs
+    from ..analysis.reporting.summary import tables
+    from ..results.storage.outputs import write_outputs
 
     if "shard" in result.attrs:
         click.echo(f"Shard {result.attrs['shard']} is done. When all are, run: tl-trajectory merge {folder}")
@@ -84,8 +84,8 @@ def publish(result: "xr.Dataset", folder: Path | None, by: tuple[str, ...] = ())
 
 def guard_folder(out: Path, overwrite: bool) -> None:
     """Keep tables and figures from replacing those of something else, or from staying beside a new result."""
-    from ..results.folder import RunFolder
-    from ..results.outputs import RECORD
+    from ..results.storage.folder import RunFolder
+    from ..results.storage.outputs import RECORD
 
     folder = RunFolder(out)
     present = [name for name in OUTPUTS if (out / name).exists()]
@@ -99,9 +99,9 @@ def guard_folder(out: Path, overwrite: bool) -> None:
 
 def _record_released_outputs(out: Path) -> None:
     """The first release kept no record of its files, so they are found by the names that their result gives."""
-    from ..analysis.summary import tables
+    from ..analysis.reporting.summary import tables
     from ..plot.gallery import plots_of
-    from ..results.outputs import write_outputs
+    from ..results.storage.outputs import write_outputs
 
     summary = out / "summary.csv"
     if not (summary.is_file() and summary.read_bytes().startswith(codecs.BOM_UTF8)):
@@ -114,9 +114,9 @@ def _record_released_outputs(out: Path) -> None:
 
 def save_and_publish(result: "xr.Dataset", out: Path | None, overwrite: bool) -> None:
     """Store an analysis as ``result.nc``, and publish it."""
-    from ..results.folder import RunFolder
-    from ..results.outputs import remove_outputs
-    from ..results.sharing import refuse_sharing
+    from ..results.storage.folder import RunFolder
+    from ..results.storage.outputs import remove_outputs
+    from ..results.storage.sharing import refuse_sharing
 
     if out:
         if RunFolder(out).is_started():

@@ -60,7 +60,7 @@ def trace(
 @flags.formats
 def demo(model: str, out: Path | None, limit: int | None, overwrite: bool, **load: Any) -> None:
     """Trace the built-in, model-written questions; write the run, figures and a report."""
-    from ..results.outputs import write_outputs
+    from ..results.storage.outputs import write_outputs
 
     out = out or Path("demo-output") / Path(model).name
     guard_folder(out, overwrite)

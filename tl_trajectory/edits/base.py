@@ -6,12 +6,12 @@ from typing import Any, Self, Unpack
 from torch import Tensor
 
 from ..errors import TrajectoryError
-from ..models.examining import wiring_of
-from ..models.loading import Model
+from ..models.loading.load_model import Model
+from ..models.loading.origins import plain_tokenizer
 from ..models.network import Network, Stack, taking_turns
-from ..models.origins import plain_tokenizer
-from ..models.tokenization import Tokenization, TokenOptions, with_chat
-from ..models.tokens import Encoder
+from ..models.text.tokenization import Tokenization, TokenOptions, with_chat
+from ..models.text.tokens import Encoder
+from ..models.wiring.examining import wiring_of
 from ..prompts.collection import Prompts, as_prompts
 from .plain_hooks import ANY_PROMPT, Reach, plain_hooks
 from .plan import Plan, Scene

@@ -12,10 +12,10 @@ from torch import Tensor
 
 from ..engine.jobs import Action, Patch
 from ..errors import TrajectoryError, check_choice, check_count
-from ..models.hooks import unwrapped
 from ..models.network import Network, tensor_bytes
-from ..models.tokens import Encoded
+from ..models.text.tokens import Encoded
 from ..models.unembedding import tensors
+from ..models.wiring.hooks import unwrapped
 from ..prompts.hashing import prompt_rng
 from ..results.schema import Layers, as_integers
 from .base import Edit

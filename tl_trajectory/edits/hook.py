@@ -10,9 +10,9 @@ from torch import Tensor
 
 from ..engine.jobs import Call, Effects, Patch
 from ..errors import TrajectoryError
-from ..models.hooks import Spliced
-from ..models.sites import BRANCHES, OVER_KEYS, Site, block_of, misses_the_stream
-from ..models.tokens import Encoded
+from ..models.text.tokens import Encoded
+from ..models.wiring.hooks import Spliced
+from ..models.wiring.sites import BRANCHES, OVER_KEYS, Site, block_of, misses_the_stream
 from .base import Edit
 from .fingerprints import fingerprint
 from .plain_hooks import Reach

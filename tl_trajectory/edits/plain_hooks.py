@@ -14,11 +14,11 @@ from ..engine.recording import record
 from ..engine.runner import Runner
 from ..engine.writing import patch_taps, place_in_row, skip_taps
 from ..errors import TrajectoryError
-from ..models.aligning import find_prompts
-from ..models.hooks import Spliced, Tap
-from ..models.masking import masking_taps
-from ..models.sites import Site
-from ..models.tokens import Encoded
+from ..models.text.aligning import find_prompts
+from ..models.text.tokens import Encoded
+from ..models.wiring.hooks import Spliced, Tap
+from ..models.wiring.masking import masking_taps
+from ..models.wiring.sites import Site
 from ..prompts.prompt import Prompt
 from .plan import Plan, Scene
 from .positions import Position, Positions

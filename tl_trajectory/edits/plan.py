@@ -8,8 +8,8 @@ from ..engine.jobs import NO_EFFECTS, Effects, Patch
 from ..engine.runner import Runner
 from ..errors import TrajectoryError, listing
 from ..models.network import Network
-from ..models.tokens import Encoded, Encoder
-from ..models.wiring import Wiring
+from ..models.text.tokens import Encoded, Encoder
+from ..models.wiring.capabilities import Wiring
 from ..prompts.prompt import Prompt
 from .positions import Positions, Slots
 

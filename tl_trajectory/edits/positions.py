@@ -11,7 +11,7 @@ from typing import Literal, get_args
 
 from ..errors import TrajectoryError, check_choice, is_integer, listing, refuse_mapping
 from ..models.network import Network
-from ..models.tokens import Encoded
+from ..models.text.tokens import Encoded
 
 Name = str | int
 Position = Name | Sequence[Name]

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from ..engine.jobs import NO_EFFECTS, Effects, Mask
 from ..errors import TrajectoryError, check_text
 from ..models.network import Network
-from ..models.tokens import Encoded
+from ..models.text.tokens import Encoded
 from ..prompts.prompt import Prompt
 from ..prompts.spans import delete_spans
 from ..results.schema import Layers, as_integers, resolve_layers

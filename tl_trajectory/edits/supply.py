@@ -13,8 +13,8 @@ from ..engine.reading import Reading
 from ..engine.recording import SiteGroup, by_shape, record
 from ..engine.runner import Runner
 from ..errors import TrajectoryError, listing, warn
-from ..models.sites import Site
-from ..models.tokens import Encoded
+from ..models.text.tokens import Encoded
+from ..models.wiring.sites import Site
 from ..prompts.prompt import Prompt
 from .plan import Scene
 from .positions import Positions, Slots

@@ -10,7 +10,7 @@ from torch import Tensor
 from ..engine.jobs import Action, Patch
 from ..engine.recording import SiteGroup, by_shape
 from ..errors import TrajectoryError, check_choice, listing
-from ..models.sites import Site, heads_of
+from ..models.wiring.sites import Site, heads_of
 from ..results.schema import Array, Layers, as_integers, resolve_layers
 from .plan import Plan, Scene
 

@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 
-from ..models.attention import TESTED, packing_limit
-from ..models.hooks import paused
 from ..models.network import Network
-from ..models.wiring import CheckFailed, Wiring, expect_equal
+from ..models.wiring.attention import TESTED, packing_limit
+from ..models.wiring.capabilities import CheckFailed, Wiring, expect_equal
+from ..models.wiring.hooks import paused
 from .jobs import Job
 from .recording import outputs
 from .runner import Runner

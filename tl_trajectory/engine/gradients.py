@@ -8,15 +8,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..models.attention import rotary_limit
-from ..models.hooks import Tap, evaluating
 from ..models.network import Network
-from ..models.sites import Site
-from .batches import Batch
+from ..models.wiring.attention import rotary_limit
+from ..models.wiring.hooks import Tap, evaluating
+from ..models.wiring.sites import Site
 from .jobs import Job
+from .layouts.batches import Batch
+from .layouts.rows import RowLayout
 from .passes import Pass
 from .reading import Captured, Read, by_position
-from .rows import RowLayout
 from .runner import Runner
 
 MEMORY_SHARE = 3  # a pass that keeps all for its backward pass takes this many times fewer tokens

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from torch import Tensor
 
-from ..models.sites import Site
+from ..models.wiring.sites import Site
 from ..results.schema import Array
 
 Action = Literal["write", "add", "project_out"]

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from ..models.hooks import paused
-from ..models.lens import Lens
+from ..lenses.lens import Lens
 from ..models.network import Network
-from ..models.wiring import Wiring
+from ..models.wiring.capabilities import Wiring
+from ..models.wiring.hooks import paused
 from ..results.schema import NOTICEABLE
 from .choosing import fastest_runner
 from .jobs import Job

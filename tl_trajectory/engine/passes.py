@@ -7,13 +7,13 @@ from functools import partial
 from torch import Tensor
 
 from ..errors import TrajectoryError
-from ..models.hooks import Tap, replaced_forwards, stop
 from ..models.network import Network
-from ..models.sites import OTHER
 from ..models.unembedding import Unembedding
-from ..models.wiring import CheckFailed, Wiring, expect_equal
-from .batches import Batch, Kept
-from .depth import birth_taps, block_forwards, must_run
+from ..models.wiring.capabilities import CheckFailed, Wiring, expect_equal
+from ..models.wiring.hooks import Tap, replaced_forwards, stop
+from ..models.wiring.sites import OTHER
+from .layouts.batches import Batch, Kept
+from .layouts.depth import birth_taps, block_forwards, must_run
 from .reading import Captured, Read, reading_taps, require_fired
 from .writing import patch_taps, skip_taps
 

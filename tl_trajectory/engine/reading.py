@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from ..errors import TrajectoryError
-from ..models.hooks import Tap
-from ..models.sites import OTHER, OVER_KEYS, Site
+from ..models.wiring.hooks import Tap
+from ..models.wiring.sites import OTHER, OVER_KEYS, Site
 from ..results.schema import Array
 
 

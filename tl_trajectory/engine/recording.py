@@ -7,7 +7,7 @@ from itertools import groupby
 import torch
 from torch import Tensor
 
-from ..models.sites import OVER_KEYS, Site
+from ..models.wiring.sites import OVER_KEYS, Site
 from .jobs import Job, Variant
 from .reading import Captured, Read, Reading
 from .runner import Runner

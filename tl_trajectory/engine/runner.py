@@ -9,18 +9,18 @@ from typing import Literal
 import numpy as np
 
 from ..errors import TrajectoryError
-from ..models.attention import packing_limit, rotary_limit
-from ..models.hooks import evaluating, replaced_forwards
 from ..models.kernels import faster_forwards
+from ..models.loading.sizes import is_out_of_memory
 from ..models.network import Network
-from ..models.sizes import is_out_of_memory
-from ..models.wiring import Wiring
-from .batches import MOST_READS, Batch, Branch, Layout, Trunk, Twig
+from ..models.wiring.attention import packing_limit, rotary_limit
+from ..models.wiring.capabilities import Wiring
+from ..models.wiring.hooks import evaluating, replaced_forwards
 from .jobs import Call, Job, Patch, Variant
+from .layouts.batches import MOST_READS, Batch, Branch, Layout, Trunk, Twig
+from .layouts.rows import RowLayout
+from .layouts.tree import TreeLayout
 from .passes import LAST, Pass
 from .reading import Captured, Read, Reading
-from .rows import RowLayout
-from .tree import TreeLayout
 
 LayoutName = Literal["packed", "bucketed", "plain"]
 

@@ -6,12 +6,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..models.attention import packing_limit
-from ..models.examining import wiring_of
-from ..models.hooks import paused
 from ..models.network import Network
 from ..models.unembedding import Unembedding
-from ..models.wiring import CheckFailed, Wiring, expect_equal, probe_ids
+from ..models.wiring.attention import packing_limit
+from ..models.wiring.capabilities import CheckFailed, Wiring, expect_equal, probe_ids
+from ..models.wiring.examining import wiring_of
+from ..models.wiring.hooks import paused
 from .jobs import Effects, Job, Patch, Variant
 from .recording import outputs, record_variants
 from .runner import Runner

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ..models.hooks import Tap
-from ..models.sites import OVER_KEYS, Site
-from ..models.wiring import Wiring
+from ..models.wiring.capabilities import Wiring
+from ..models.wiring.hooks import Tap
+from ..models.wiring.sites import OVER_KEYS, Site
 from ..results.schema import Array
 from .jobs import Action, Call, Effects, Patch
 from .reading import OnDevice, by_position

@@ -8,14 +8,14 @@ import xarray as xr
 
 from ..edits.base import Edit
 from ..errors import TrajectoryError
-from ..models.loading import ModelOrName
+from ..models.loading.load_model import ModelOrName
 from ..prompts.prompt import Prompt
-from ..results.folder import RunFolder
-from ..results.writer import refuse_foreign
-from .keeping import Keep
+from ..results.storage.folder import RunFolder
+from ..results.storage.writer import refuse_foreign
 from .running import loaded
 from .settings import Settings
-from .trace import trace
+from .tracing.keeping import Keep
+from .tracing.trace import trace
 
 
 def traced_first(

@@ -10,10 +10,10 @@ import numpy as np
 import xarray as xr
 
 from ..errors import listing
-from ..models.belonging import identity_of
-from ..models.option_tokens import option_words
-from ..models.origins import origin_of
-from ..models.tokens import Encoded
+from ..lenses.belonging import identity_of
+from ..models.loading.origins import origin_of
+from ..models.text.option_tokens import option_words
+from ..models.text.tokens import Encoded
 from ..prompts.prompt import Prompt
 from ..results.provenance import REJOINED, provenance
 from ..results.schema import (

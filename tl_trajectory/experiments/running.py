@@ -8,9 +8,9 @@ import torch
 import xarray as xr
 
 from ..errors import TrajectoryError
-from ..models.loading import Model, ModelOrName, load_model
+from ..models.loading.load_model import Model, ModelOrName, load_model
+from ..models.loading.origins import is_tekken, origin_of, plain_tokenizer
 from ..models.network import Network, turn_on
-from ..models.origins import is_tekken, origin_of, plain_tokenizer
 from ..work.execute import execute
 from ..work.placement import Needs
 from ..work.tasks import Local, Task

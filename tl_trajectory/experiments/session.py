@@ -10,20 +10,20 @@ from ..edits.base import Edit, plan_of
 from ..edits.plan import Plan, Scene
 from ..engine.choosing import fastest_runner
 from ..engine.jobs import Job
+from ..engine.layouts.tree_paths import sort_key
 from ..engine.noise import noise_on
-from ..engine.paths import sort_key
 from ..engine.recording import record
 from ..engine.runner import Runner
 from ..engine.selfcheck import checked
 from ..errors import TrajectoryError, listing, warn
-from ..models.first_token import require_clear_start
-from ..models.lens import Lens
-from ..models.loading import Model
+from ..lenses.lens import Lens
+from ..models.loading.load_model import Model
+from ..models.loading.origins import plain_tokenizer
 from ..models.network import Network
-from ..models.option_tokens import Group, option_words
-from ..models.origins import plain_tokenizer
-from ..models.sites import lies_in_a_block
-from ..models.tokens import Encoded, Encoder
+from ..models.text.first_token import require_clear_start
+from ..models.text.option_tokens import Group, option_words
+from ..models.text.tokens import Encoded, Encoder
+from ..models.wiring.sites import lies_in_a_block
 from ..prompts.prompt import Prompt
 from ..readout.continuations import OpenScorer, WholeScorer
 from ..readout.metrics import Gauge, Metric

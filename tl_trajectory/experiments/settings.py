@@ -8,12 +8,12 @@ from typing import Any, Literal
 from transformers import PreTrainedTokenizerBase
 
 from ..errors import TrajectoryError, check_choice, check_count, check_flags, listing
-from ..models.lens import LensChoice, check_lens
+from ..lenses.lens import LensChoice, check_lens
 from ..models.network import Stack
-from ..models.option_tokens import GivenTokens
-from ..models.tokenization import TextOptions, Tokenization, TokenOptions, with_chat
+from ..models.text.option_tokens import GivenTokens
+from ..models.text.tokenization import TextOptions, Tokenization, TokenOptions, with_chat
 from ..prompts.prompt import Prompt
-from ..results.folder import RunFolder
+from ..results.storage.folder import RunFolder
 from ..work.options import WorkOptions
 
 TEMPLATE_HINT = " Arguments of a chat template go in chat_template_kwargs={…}."

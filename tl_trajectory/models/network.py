@@ -15,12 +15,12 @@ from accelerate.utils import align_module_device, has_offloaded_params
 from torch import Tensor, nn
 
 from ..errors import TrajectoryError, check_choice
-from .adapters import has_adapters
-from .hooks import StopPass, Tap, attached, hooked_modules, unwrapped
-from .loading import Model, has_hooked_transformer, require_working_version
-from .origins import origin_of
-from .sites import INPUT, OUTPUT, hook_name
-from .splices import spliced
+from .loading.adapters import has_adapters
+from .loading.load_model import Model, has_hooked_transformer, require_working_version
+from .loading.origins import origin_of
+from .wiring.hooks import StopPass, Tap, attached, hooked_modules, unwrapped
+from .wiring.sites import INPUT, OUTPUT, hook_name
+from .wiring.splices import spliced
 
 Stack = Literal["decoder", "encoder"]
 Arguments = ParamSpec("Arguments")

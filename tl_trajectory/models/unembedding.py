@@ -11,9 +11,9 @@ from torch import Tensor
 from torch.nn.functional import linear
 from transformers.activations import ACT2FN
 
-from .hooks import paused, unwrapped
 from .kernels import fastest_linear
 from .network import Network
+from .wiring.hooks import paused, unwrapped
 
 CHUNK = 1 << 22  # numbers of the unembedding that are widened at a time
 

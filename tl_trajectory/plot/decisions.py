@@ -7,13 +7,13 @@ import numpy as np
 import xarray as xr
 from matplotlib.axes import Axes
 
-from ..analysis.groups import By, Groups
-from ..analysis.margins import with_margins
-from ..analysis.parents import parents_of
-from ..analysis.regimes import FLOOR, as_of_an_answer, regime_names, stability
-from ..analysis.statistics import mean_interval
+from ..analysis.decisions.contest import with_margins
+from ..analysis.decisions.regimes import FLOOR, as_of_an_answer, regime_names, stability
 from ..errors import TrajectoryError, check_choice
 from ..results.selection import conditions_of
+from ..stats.groups import By, Groups
+from ..stats.intervals import mean_interval
+from ..stats.parents import parents_of
 from . import style
 from .labels import group_titles, in_margin_units, label, literal, model_name
 from .series import Look, Pen, overlaid, side_by_side

@@ -12,14 +12,14 @@ import xarray as xr
 from matplotlib.figure import Figure
 
 from ..analysis.catalog import kind_of
-from ..analysis.decomposition import decompose, has_terms
-from ..analysis.effects import best_effect
-from ..analysis.geometry import aggregate
-from ..analysis.groups import By, Groups
-from ..analysis.margins import has_traced_margin
-from ..analysis.regimes import regimes
-from ..analysis.steps import whole_chains
+from ..analysis.causal.span_effects import best_effect
+from ..analysis.decisions.contest import has_traced_margin
+from ..analysis.decisions.decompose import decompose, has_terms
+from ..analysis.decisions.regimes import regimes
+from ..analysis.decisions.trace_steps import whole_chains
+from ..analysis.geometry.aggregate import aggregate
 from ..results.schema import Result
+from ..stats.groups import By, Groups
 from . import decisions, geometry, interventions, patching, rows, text
 
 MOST_PANELS = 16

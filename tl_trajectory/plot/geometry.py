@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
 from ..analysis.catalog import current
-from ..analysis.geometry import windows_of
+from ..analysis.geometry.aggregate import windows_of
 from ..errors import TrajectoryError, check_choice
 from ..results.schema import Array
 from ..results.selection import require

@@ -8,13 +8,13 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
 from ..analysis.catalog import current
-from ..analysis.effects import best_effect
-from ..analysis.margins import require_traced_margin
-from ..analysis.parents import parents_of
-from ..analysis.statistics import mean_interval
+from ..analysis.causal.span_effects import best_effect
+from ..analysis.decisions.contest import require_traced_margin
 from ..errors import check_choice
 from ..results.selection import require
 from ..results.setups import require_one_setup
+from ..stats.intervals import mean_interval
+from ..stats.parents import parents_of
 from . import style
 from .labels import in_margin_units, label, literal
 from .series import Look, Pen, overlaid, side_by_side

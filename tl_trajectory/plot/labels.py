@@ -9,9 +9,9 @@ import xarray as xr
 from matplotlib import font_manager, rcParams
 from matplotlib.font_manager import FontProperties
 
-from ..analysis.groups import Groups
-from ..analysis.margins import margin_unit
+from ..analysis.decisions.contest import margin_unit
 from ..results.schema import Result
+from ..stats.groups import Groups
 
 WORDS = {
     "centered_effect": "centred effect",

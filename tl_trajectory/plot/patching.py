@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
 from ..analysis.catalog import current
-from ..analysis.patching import map_dims
+from ..analysis.causal.patch_sweep import map_dims
 from ..errors import TrajectoryError, check_choice, check_count
 from . import style
 from .labels import in_margin_units, label, literal

@@ -7,7 +7,7 @@ import xarray as xr
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
-from ..analysis.steps import whole_chains
+from ..analysis.decisions.trace_steps import whole_chains
 from ..errors import TrajectoryError, check_choice
 from ..results.selection import require
 from ..results.setups import require_one_setup

@@ -15,7 +15,7 @@ from matplotlib.ticker import MaxNLocator
 from matplotlib.transforms import offset_copy
 from numpy.typing import ArrayLike
 
-from ..analysis.regimes import as_of_an_answer
+from ..analysis.decisions.regimes import as_of_an_answer
 from ..errors import TrajectoryError
 from ..results.schema import Array
 from ..results.selection import require

@@ -12,7 +12,7 @@ import numpy as np
 import xarray as xr
 from matplotlib.axes import Axes
 
-from ..analysis.effects import best_effect
+from ..analysis.causal.span_effects import best_effect
 from ..errors import check_choice
 from ..results.schema import Array
 from . import style

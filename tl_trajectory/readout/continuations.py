@@ -8,7 +8,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from ..models.lens import Lens, Streams
+from ..lenses.lens import Lens, Streams
 from ..models.unembedding import Unembedding
 from ..results.schema import Array
 from .scorers import Part, Scorer, Scores

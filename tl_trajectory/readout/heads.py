@@ -8,12 +8,12 @@ import xarray as xr
 from einops import einsum
 from torch import Tensor
 
-from ..analysis.decomposition import step_terms
-from ..analysis.margins import Contest, answer_index
+from ..analysis.decisions.contest import Contest, answer_index
+from ..analysis.decisions.decompose import step_terms
 from ..engine.reading import Read
 from ..models.network import Network
-from ..models.outputs import OutputMap
-from ..models.sites import Site
+from ..models.wiring.outputs import OutputMap
+from ..models.wiring.sites import Site
 from ..prompts.prompt import Prompt
 from ..results.schema import Variables, objects
 from .measures import LAYERS, Decisions, Measure, Tensors, contest_of, final_direction

@@ -10,13 +10,13 @@ import xarray as xr
 from torch import Tensor
 from torch.nn.functional import cosine_similarity, pad
 
-from ..analysis.margins import Contest, answer_places
+from ..analysis.decisions.contest import Contest, answer_places
 from ..engine.reading import Captured, Read
-from ..models.basis import Basis
-from ..models.lens import Lens, Streams
-from ..models.sites import OVER_KEYS, Site
-from ..models.tokens import Encoded
-from ..models.wiring import Wiring
+from ..lenses.basis import Basis
+from ..lenses.lens import Lens, Streams
+from ..models.text.tokens import Encoded
+from ..models.wiring.capabilities import Wiring
+from ..models.wiring.sites import OVER_KEYS, Site
 from ..results.schema import Variables, objects
 from .scorers import OptionTable, TokenScorer
 from .stages import Stages, branch_outputs

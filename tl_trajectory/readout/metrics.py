@@ -13,10 +13,10 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from ..analysis.margins import Contest, answer_places
+from ..analysis.decisions.contest import Contest, answer_places
 from ..edits.fingerprints import fingerprint
 from ..errors import TrajectoryError, check_choice
-from ..models.lens import Streams
+from ..lenses.lens import Streams
 from ..prompts.prompt import Prompt
 from ..results.schema import Array
 from .scorers import Part, Scorer, Scores

@@ -4,7 +4,7 @@ import numpy as np
 import xarray as xr
 from transformers import PreTrainedTokenizerBase
 
-from ..analysis.margins import SCORES, Contest, answer_index, final_margin, margin_variables, path_variables
+from ..analysis.decisions.contest import SCORES, Contest, answer_index, final_margin, margin_variables, path_variables
 from ..errors import TrajectoryError
 from ..results.schema import Array, Variables, along_first_axis, by_label, objects
 from .measures import LAYERS, PROMPTS

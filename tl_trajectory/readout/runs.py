@@ -11,7 +11,7 @@ from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
 from ..engine.reading import Captured, Read, Reading
-from ..models.sites import Sites
+from ..models.wiring.sites import Sites
 from ..results.schema import Array, Variables, fill, objects
 from ..work.tasks import Tick
 from .measures import LAYERS, Decisions, Measure, States

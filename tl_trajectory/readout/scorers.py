@@ -12,9 +12,9 @@ from torch import Tensor
 
 from ..engine.jobs import Effects, Job
 from ..errors import TrajectoryError
-from ..models.lens import Lens, Streams
-from ..models.option_tokens import Group
-from ..models.tokens import Encoded
+from ..lenses.lens import Lens, Streams
+from ..models.text.option_tokens import Group
+from ..models.text.tokens import Encoded
 from ..prompts.prompt import Prompt
 from ..results.schema import Array, labels_of
 

@@ -9,7 +9,7 @@ import numpy as np
 from ..engine.jobs import Effects, Variant
 from ..engine.reading import Captured, Read, Reading
 from ..engine.runner import Runner
-from ..models.sites import Site
+from ..models.wiring.sites import Site
 from ..results.schema import Array
 from ..work.tasks import Tick
 from .scorers import Part, Scoring

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from ..engine.reading import Captured, Read
-from ..models.lens import Lens, Streams
+from ..lenses.lens import Lens, Streams
 from ..models.network import Network
-from ..models.outputs import layer_scales
-from ..models.wiring import Wiring
+from ..models.wiring.capabilities import Wiring
+from ..models.wiring.outputs import layer_scales
 from ..results.schema import Array
 
 MIDPOINTS = ("after_attention", "after_mlp")

@@ -10,9 +10,9 @@ from tqdm import tqdm
 
 from ..analysis.catalog import with_statistics
 from ..errors import TrajectoryError
-from ..results.folder import RunFolder, rows_of
 from ..results.schema import Array, Variables, fill, with_variables
-from ..results.writer import WHOLE, claimed, rows_of_part
+from ..results.storage.folder import RunFolder, rows_of
+from ..results.storage.writer import WHOLE, claimed, rows_of_part
 from .options import WorkOptions
 from .resuming import begin_or_resume
 from .tasks import Chunks, Pool

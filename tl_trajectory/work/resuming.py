@@ -11,12 +11,12 @@ import xarray as xr
 
 from ..analysis.catalog import kind_of
 from ..errors import TrajectoryError, warn
-from ..results import netcdf
-from ..results.atomic import write_bytes
-from ..results.folder import OPEN_PARTLY, Shard, rows_of
-from ..results.sameness import Evidence, mismatches
 from ..results.schema import Array
-from ..results.writer import Writer, rows_of_part
+from ..results.storage import netcdf
+from ..results.storage.atomic import write_bytes
+from ..results.storage.folder import OPEN_PARTLY, Shard, rows_of
+from ..results.storage.sameness import Evidence, mismatches
+from ..results.storage.writer import Writer, rows_of_part
 from .tasks import Chunks, Pool
 
 N_CHECKED = 4

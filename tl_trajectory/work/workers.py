@@ -12,8 +12,8 @@ from contextlib import contextmanager
 from typing import Any
 
 from ..errors import TrajectoryError, TrajectoryWarning, warn
-from ..results.sameness import mismatches
 from ..results.schema import Array, Variables
+from ..results.storage.sameness import mismatches
 from .placement import Needs, place
 from .tasks import Chunks, Outline, Task, Tick
 

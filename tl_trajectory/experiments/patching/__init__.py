@@ -1,1 +1,1 @@
-"""`patch_sweep`: maps of what restores an answer."""
+"""Experiments that write one prompt's activations into another's pass."""

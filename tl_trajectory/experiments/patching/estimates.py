@@ -10,7 +10,7 @@ from torch import Tensor
 from ...edits.supply import Filling
 from ...engine.gradients import Slope, run_with_gradients
 from ...engine.reading import Captured
-from ...models.sites import OVER_KEYS, Site
+from ...models.wiring.sites import OVER_KEYS, Site
 from ...prompts.hashing import prompt_rng
 from ...readout.metrics import Gauge
 from ...readout.scorers import Part

@@ -12,8 +12,8 @@ from ...edits.units import Unit, sites_of
 from ...engine.jobs import Effects
 from ...engine.recording import by_shape
 from ...errors import TrajectoryError, warn
-from ...models.sites import Site
-from ...models.tokens import Encoded
+from ...models.text.tokens import Encoded
+from ...models.wiring.sites import Site
 from ...results.schema import Layers, resolve_layers
 from ..session import Session
 

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ...analysis.margins import final_margin
+from ...analysis.decisions.contest import final_margin
 from ...edits.plan import Plan
 from ...edits.sources import Prompted
 from ...engine.jobs import NO_EFFECTS
-from ...models.tokens import Encoded
+from ...models.text.tokens import Encoded
 from ...readout.metrics import Gauge, Metric
 from ...readout.scorers import Part
 from ...readout.sheets import ScoreSheet, final_scores, share_of

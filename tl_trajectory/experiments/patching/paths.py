@@ -10,7 +10,7 @@ from ...edits.units import ByLayer, Members, Unit, units_of
 from ...engine.jobs import Effects, Job, Patch, Variant
 from ...engine.recording import record, record_variants
 from ...errors import TrajectoryError, check_choice
-from ...models.sites import BRANCHES, Site
+from ...models.wiring.sites import BRANCHES, Site
 from ...readout.metrics import Gauge
 from ...readout.scorers import Part
 from ...readout.sheets import Change, ScoreSheet, share_of, variants_of

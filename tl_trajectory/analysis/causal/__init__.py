@@ -1,0 +1,1 @@
+"""The statistics of experiments that change a pass."""

@@ -1,0 +1,135 @@
+"""Statistics of span effects: by role, and by the paper's effect-based labels."""
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from ...results.kind import Kind
+from ...results.schema import Array, objects, with_variables
+from ...stats.intervals import mean_spread, nanmean
+
+LABELS = ("evidence", "distractor", "neutral")
+CONTROL_DRAWS = 200
+CAVEAT = (
+    "The effect-based labels are assigned from the effects themselves, so they separate even pure noise and always "
+    "beat their controls. Rely on the table by role."
+)
+
+
+def span_role(span: str, target: str, competitor: str, answered: bool = True) -> str:
+    """What a span is, as known before it is removed."""
+    roles = {
+        f"option_{target}": "correct_option" if answered else "chosen_option",
+        f"option_{competitor}": "competitor",
+    }
+    return roles.get(span, "other_option" if span.startswith("option_") else span)
+
+
+def best_effect(result: xr.Dataset) -> str:
+    """The centred effect, unless the metric is no margin, or the first release made the result without it."""
+    return "centered_effect" if "centered_effect" in result else "effect"
+
+
+def effect_labels(effect: Array, threshold: float) -> Array:
+    """The paper's label of each effect."""
+    index = np.select([effect >= threshold, effect <= -threshold], [0, 1], default=2)
+    return objects(LABELS)[index]
+
+
+def effect_table(effect: Array, label: Array, prompt: Array) -> pd.DataFrame:
+    """For each label the count, mean and median of effects, with an interval and a test over prompts."""
+    rows = {}
+    for name in dict.fromkeys(label):
+        values = effect[label == name]
+        mean, spread = mean_spread(values, pd.factorize(prompt[label == name])[0])
+        rows[name] = (len(values), *spread.around(mean), np.median(values), float(spread.p_value(mean)))
+    columns = ["n", "mean", "mean_low", "mean_high", "median", "p_value"]
+    return pd.DataFrame.from_dict(rows, orient="index", columns=columns)
+
+
+def _deleted_options(drop: Array, role: Array) -> pd.DataFrame:
+    """How far a deleted option's own score falls: if it is correct, if it is wrong, and their paired difference."""
+    correct = nanmean(np.where(role == "correct_option", drop, np.nan), 1)
+    wrong = nanmean(np.where(np.isin(role, ["competitor", "other_option"]), drop, np.nan), 1)
+    wrong[np.isnan(correct)] = np.nan
+    drops = np.stack([correct, wrong, correct - wrong], 1)
+    mean, spread = mean_spread(drops)
+    table = pd.DataFrame(spread.around(mean).T, ["correct", "wrong", "difference"], ["drop", "drop_low", "drop_high"])
+    return table.assign(p_value=spread.p_value(mean))
+
+
+def label_controls(effect: Array, label: Array, seed: int = 0) -> pd.DataFrame:
+    """The mean effect of evidence and its gap to distractors: observed, shuffled, and with random signs."""
+    rng = np.random.default_rng(seed)
+
+    def scores(values: Array) -> tuple[float, float]:
+        evidence = float(nanmean(values[label == "evidence"]))
+        distractor = float(nanmean(values[label == "distractor"]))
+        return evidence, evidence - distractor
+
+    rows = {
+        "observed": scores(effect),
+        "shuffled": np.mean([scores(rng.permutation(effect)) for _ in range(CONTROL_DRAWS)], 0),
+        "sign_flipped": np.mean([scores(effect * rng.choice([-1, 1], len(effect))) for _ in range(CONTROL_DRAWS)], 0),
+    }
+    return pd.DataFrame.from_dict(rows, orient="index", columns=["evidence", "gap"])
+
+
+def span_statistics(result: xr.Dataset) -> xr.Dataset:
+    """Add the tables to a result with `effect` and `span_role` over (prompt, span)."""
+    result = result.drop_dims(["role", "effect_based", "control", "deleted_option"], errors="ignore")
+    defined = ~np.isnan(result["effect"].values)
+    effect = result["effect"].values[defined]
+    role = result["span_role"].values[defined]
+    prompt = np.nonzero(defined)[0]
+    tables = {"role": effect_table(effect, role, prompt)}
+    if "centered_effect" in result:
+        centered = effect_table(result["centered_effect"].values[defined], role, prompt).drop(columns="median")
+        centered = centered.rename(columns=lambda name: name.replace("mean", "centered_mean"))
+        tables["role"] = centered.join(tables["role"].drop(columns=["n", "p_value"]))
+        deleted = _deleted_options(result["option_drop"].values, result["span_role"].values)
+        if deleted["drop"].notna().any():
+            tables["deleted_option"] = deleted
+    if "threshold" in result.attrs:
+        labels = np.full(defined.shape, "", object)
+        labels[defined] = effect_labels(effect, result.attrs["threshold"])
+        tables["effect_based"] = effect_table(effect, labels[defined], prompt)[["n", "mean", "median"]]
+        tables["control"] = label_controls(effect, labels[defined], result.attrs["seed"])
+        result = with_variables(result, {"effect_based_label": (("prompt", "span"), labels)})
+        result = result.assign_attrs(caveat=CAVEAT)
+    for dim, table in tables.items():
+        result = result.assign_coords({dim: objects(table.index)})
+        note = {} if dim in ("role", "deleted_option") else {"caveat": CAVEAT}
+        result = result.assign({f"{dim}_{name}": (dim, table[name].to_numpy(), note) for name in table})
+    return result
+
+
+def _caveat(result: xr.Dataset) -> str:
+    caveats = [CAVEAT] if "threshold" in result.attrs else []
+    if "centered_effect" not in result and result.attrs["metric"] == "margin":
+        caveats.append("The competitor was picked from the scores before, so jitter alone shows in these effects.")
+    elif (result["answer"].values == "").any():
+        caveats.append(
+            "Without an answer, the followed option was picked from the scores before, so jitter alone shows."
+        )
+    return " ".join(caveats)
+
+
+SPAN_EFFECTS = Kind(
+    "span_effects",
+    rows=("role",),
+    details=(("prompt", "span"), ("deleted_option",), ("effect_based",), ("control",)),
+    figures=("span_effects",),
+    variables=tuple(
+        """shift effect span_role span_start span_end final_margin effect_based_label role effect_based control role_n
+        role_mean role_mean_low role_mean_high role_median role_p_value effect_based_n effect_based_mean
+        effect_based_median control_evidence control_gap centered_effect option_drop role_centered_mean
+        role_centered_mean_low role_centered_mean_high deleted_option deleted_option_drop deleted_option_drop_low
+        deleted_option_drop_high deleted_option_p_value""".split()
+    ),
+    statistics=span_statistics,
+    caveat=_caveat,
+    over={"span": ("shift", "effect", "span_role", "centered_effect", "option_drop")},
+    evidence=("final_margin",),
+    decided=("effect",),
+)

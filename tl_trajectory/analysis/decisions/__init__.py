@@ -1,0 +1,1 @@
+"""Margins, regimes and terms: how an answer forms."""

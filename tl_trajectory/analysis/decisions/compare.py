@@ -1,0 +1,250 @@
+"""Two runs, prompt by prompt."""
+
+import json
+
+import numpy as np
+import xarray as xr
+
+from ...errors import TrajectoryError, listing, warn
+from ...results.kind import Kind
+from ...results.provenance import differences, other_joins, provenance
+from ...results.schema import Array, Variables, objects, with_variables
+from ...results.selection import require, require_distinct
+from ...results.setups import require_one_setup
+from ...stats.intervals import mean_interval, nanmean, with_bounds
+from ...stats.parents import derived_from, parents_of
+from ...stats.shares import share_interval, shift_of_share
+from .chance import Chance
+from .contest import Contest, has_target
+from .predictions import predictions_of
+from .regimes import FLOOR, regime_names, skipped_in_tail, stability
+
+BORDERLINE = 0.2
+# The attributes whose differences a comparison names.
+TOLD = """model revision weights dtype weight_processing stack lens answers option_tokens template tokenization edits
+user_hooks""".split()
+
+
+def borderline(margin: Array) -> Array:
+    """The fifth of prompts whose margins are nearest 0."""
+    chosen = np.zeros(len(margin), bool)
+    chosen[np.argsort(np.abs(margin), kind="stable")[: max(1, round(BORDERLINE * len(margin)))]] = True
+    return chosen
+
+
+def flip_statistics(
+    flipped: Array, shift: Array, is_borderline: Array, dims: tuple[str, ...], parents: Array | None = None
+) -> Variables:
+    """The columns of the first paper's Table 3, from values over (prompt, *dims)."""
+    borderline_parents = None if parents is None else parents[is_borderline]
+    return (
+        with_bounds("flip_share", dims, share_interval(flipped, parents))
+        | with_bounds("borderline_flip_share", dims, share_interval(flipped[is_borderline], borderline_parents))
+        | with_bounds("mean_choice_shift", dims, mean_interval(shift, parents))
+        | {"median_choice_shift": (dims, np.asarray(np.median(shift, 0)))}
+    )
+
+
+def _option_sets(run: xr.Dataset) -> list[frozenset[str]]:
+    if "option_rank" not in run:
+        return [frozenset()] * run.sizes["prompt"]
+    labels = run["option"].values
+    return [frozenset(labels[rank >= 0]) for rank in run["option_rank"].values]
+
+
+def _paired(before: xr.Dataset, after: xr.Dataset) -> xr.Dataset:
+    """`after` in the order of `before`, once they are known to ask the same questions."""
+    for run in (before, after):
+        require_distinct(run)
+        require_one_setup(run)
+    if cause := other_joins(before.attrs, after.attrs):
+        raise TrajectoryError(f"The runs differ in {cause}. Trace the earlier one again.")
+    ids = before["prompt"].values
+    if odd := set(ids) ^ set(after["prompt"].values):
+        raise TrajectoryError(
+            f"The runs have different prompts: {len(odd)} ids are in one only ({listing(sorted(odd))}). "
+            "Select the shared ones with .sel, or give matching prompts the same id."
+        )
+    after = after.sel(prompt=ids)
+    differs = np.array(_option_sets(before)) != np.array(_option_sets(after))
+    if ("option_words" in before) != ("option_words" in after):
+        raise TrajectoryError("The options are sets of words in one run only. Trace the same options in both.")
+    for name in ("choice_text", "option_words"):
+        if name in before and name in after and not differs.any():
+            texts = after[name].reindex(option=before["option"].values).fillna("").values
+            differs = (before[name].fillna("").values != texts).any(1)
+    differs |= before["answer"].values != after["answer"].values
+    if differs.any():
+        raise TrajectoryError(f"These prompts have other options or answers in the two runs: {listing(ids[differs])}.")
+    return after
+
+
+def _choice_margins(before: xr.Dataset, after: xr.Dataset) -> tuple[Array, Array]:
+    """The lead of the first run's final choice, in each run. Without options only the first is stored."""
+    top_token_lead = before["final_lead"].values.astype(float)
+    unknown = np.full(before.sizes["prompt"], np.nan)
+    if "score" not in before or "score" not in after:
+        return top_token_lead, unknown
+    leads = []
+    for run in (before, after):
+        index = {label: i for i, label in enumerate(run["option"].values)}
+        score = run["score"].values[:, -1:]
+        choice = np.array([index.get(label, 0) for label in before["option"].values[Contest.of(before).choice]])
+        leads.append(Contest(score, run["option_rank"].values, choice).margin(score)[:, 0])
+    return np.where(np.isnan(leads[0]), top_token_lead, leads[0]), leads[1]
+
+
+def compare(before: xr.Dataset, after: xr.Dataset, *, tail: int | None = None, floor: float = FLOOR) -> xr.Dataset:
+    """Pair two runs by prompt id. They may differ in edits, template or model; every shift is after − before.
+
+    For each prompt: `flipped` (the final choice changed), `choice_margin` (the earlier choice's lead),
+    `borderline` (in the fifth nearest a flip), `choice_shift`, `correct_shift`, `final_shift`, its part beyond
+    chance as `excess_shift`, both regimes and `commitment_shift`; and `margin_shift` by layer where the depths agree.
+    Over prompts: their shares and means with paired intervals, `accuracy_shift`, and `regime_moves`.
+    ``attrs["differences"]`` says what differs.
+
+    Without an answer, both margins follow the first run's choice. Plain texts give flips alone. If ``"vocabulary"``
+    was kept they have margins too, and are refused where the top token changes, since each run follows its own.
+
+    Example:
+        >>> change = tlt.compare(run, tlt.trace(model, prompts, edits=[tlt.SkipBlocks([1])]))
+        >>> table = tlt.summary(change)
+    """
+    before = require(before, "prediction")
+    after = _paired(before, require(after, "prediction"))
+    told = differences(before.attrs, after.attrs, TOLD)
+    if changed := int((before["prompt_hash"].values != after["prompt_hash"].values).sum()):
+        told.append(f"the text of {changed} prompt(s)")
+        if before.attrs["template"] == after.attrs["template"]:
+            warn(f"{changed} prompt(s) share an id but not their text, and are compared as pairs.")
+    if differences(before.attrs, after.attrs, ("competitor", "target", "normalize", "calibrate")):
+        raise TrajectoryError(
+            "The runs use different competitor rules, targets or normalisations. Give them the same with tlt.margins."
+        )
+    lead, later_lead = _choice_margins(before, after)
+    by_prompt = {
+        "flipped": predictions_of(before, after) != predictions_of(after, before),
+        "choice_margin": lead,
+        "choice_shift": later_lead - lead,
+        "correct_shift": after["correct"].values.astype(float) - before["correct"].values,
+    }
+    coords = {"prompt": before["prompt"].values}
+    if not any(np.isnan(run["margin"].values).any() for run in (before, after)):
+        by_prompt |= _trajectory_shifts(before, after, tail, floor)
+    if "margin_shift" in by_prompt:
+        coords["layer"] = before["layer"].values
+    attrs = provenance("comparison", before, differences="; ".join(told), after=json.dumps(after.attrs, default=str))
+    variables: Variables = {name: (("prompt", "layer")[: values.ndim], values) for name, values in by_prompt.items()}
+    result = with_variables(xr.Dataset(coords=coords, attrs=attrs), variables)
+    return derived_from(before, result, comparison_statistics)
+
+
+def _trajectory_shifts(before: xr.Dataset, after: xr.Dataset, tail: int | None, floor: float) -> dict[str, Array]:
+    settled_before = stability(before, tail=tail, floor=floor)
+    settled_after = stability(after, tail=tail, floor=floor)
+    _warn_of_skipped_tail(before, settled_before.attrs["tail"])
+    _warn_of_skipped_tail(after, settled_after.attrs["tail"])
+    margin = before["margin"].values
+    later = margin_of_same_target(before, after)
+    if len(lost := before["prompt"].values[np.isnan(later).any(1)]):
+        raise TrajectoryError(
+            f"The top token of {len(lost)} plain text(s) changes ({listing(lost, 3)}), so the two margins follow "
+            "different tokens. To follow one, trace Prompt(text, answer=token, join='') with the first run's "
+            '`prediction` as the token. For the flips alone, trace without keep="vocabulary".'
+        )
+    shifts = {
+        "final_shift": later[:, -1] - margin[:, -1],
+        "regime_before": settled_before["regime"].values,
+        "regime_after": settled_after["regime"].values,
+    }
+    if all("score" in run and (run["option_rank"].values >= 0).any(1).all() for run in (before, after)):
+        shifts["excess_shift"] = _excess_shift(before, after)
+    if margin.shape == later.shape:
+        layer_before = settled_before["commitment_layer"].values
+        layer_after = settled_after["commitment_layer"].values
+        shifts["commitment_shift"] = layer_after - layer_before
+        shifts["margin_shift"] = later - margin
+    return shifts
+
+
+def _excess_shift(before: xr.Dataset, after: xr.Dataset) -> Array:
+    """An edit that only draws the scores together raises the margin even under random answers. This leaves that out."""
+    scores = [run["score"].reindex(option=before["option"]).values[:, -1:] for run in (before, after)]
+
+    def shift_if(answer: Array) -> Array:
+        rank = before["option_rank"].values
+        earlier, later = (Contest(score, rank, answer, before.attrs["competitor"]).margin(score) for score in scores)
+        return np.asarray(later - earlier)[:, 0]
+
+    return Chance.of(before).excess(shift_if)
+
+
+def comparison_statistics(result: xr.Dataset) -> xr.Dataset:
+    """Shares and means over the prompts of a comparison."""
+    if "choice_margin" not in result:
+        return _unselected(result)
+    is_borderline = borderline(result["choice_margin"].values)
+    parents = parents_of(result)
+    result = result.drop_dims(["from_regime", "to_regime"], errors="ignore")
+    variables = flip_statistics(result["flipped"].values, result["choice_shift"].values, is_borderline, (), parents)
+    variables |= with_bounds("accuracy_shift", (), shift_of_share(result["correct_shift"].values, parents))
+    for name in ("final_shift", "excess_shift", "commitment_shift", "margin_shift"):
+        if name in result:
+            dims = tuple(map(str, result[name].dims[1:]))
+            variables |= with_bounds(f"mean_{name}", dims, mean_interval(result[name].values, parents))
+    if "regime_before" in result:
+        earlier = result["regime_before"].values
+        later = result["regime_after"].values
+        names = objects(regime_names([*earlier, *later]))
+        moves = (earlier == names[:, None]).astype(int) @ (later[:, None] == names)
+        variables["regime_moves"] = (("from_regime", "to_regime"), moves)
+        result = result.assign_coords(from_regime=names, to_regime=names)
+    variables["borderline"] = (("prompt",), is_borderline)
+    return with_variables(result, dict(sorted(variables.items())))
+
+
+def _unselected(result: xr.Dataset) -> xr.Dataset:
+    """A comparison of the first release lacks values that its statistics need, so it must still be whole."""
+    lower_end = share_interval(result["flipped"].values)[1]
+    mean_shift = nanmean(result["choice_shift"].values)
+    stored = (result["flip_share_low"], result["mean_choice_shift"])
+    if stored[0].ndim or not np.allclose([lower_end, mean_shift], stored, equal_nan=True):
+        raise TrajectoryError("An earlier release made this comparison. Select from the runs, and compare them again.")
+    return result
+
+
+def margin_of_same_target(before: xr.Dataset, after: xr.Dataset) -> Array:
+    """Without an answer each run follows its own choice; a shift must follow the earlier run's in both.
+
+    It is NaN for a plain text whose top token changed, since a run keeps the margin of no other token.
+    """
+    margin: Array = after["margin"].values
+    moved = ~has_target(before) & (before["prediction"].values != after["prediction"].values)
+    if not moved.any():
+        return margin
+    margin = np.where(moved[:, None], np.nan, margin)
+    if "score" not in after or after.attrs.get("answers") == "open":
+        return margin
+    moved &= (after["option_rank"].values >= 0).any(1)
+    if moved.any():
+        part = after[["score", "embedding_score", "option_rank"]].isel(prompt=moved)
+        part = with_variables(part, {"answer": (("prompt",), before["prediction"].values[moved])})
+        contest = Contest.of(part.assign_attrs(target=""))
+        margin[moved] = contest.margin(part["score"].values)
+    return margin
+
+
+def _warn_of_skipped_tail(run: xr.Dataset, tail: int) -> None:
+    if inside := skipped_in_tail(run, tail):
+        warn(
+            f"Block {listing(inside)} of the tail is skipped. The margin cannot move there, which makes "
+            "trajectories look stable."
+        )
+
+
+COMPARISON = Kind(
+    "comparison",
+    details=(("prompt",), ("layer",), ("from_regime", "to_regime")),
+    statistics=comparison_statistics,
+    over={"layer": ("margin_shift",)},
+)

@@ -1,0 +1,65 @@
+"""How answers form over a chain of thought."""
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from ...stats.intervals import mean_interval, with_bounds
+from ...stats.shares import share_interval
+from .predictions import predictions_of
+
+
+def whole_chains(run: xr.Dataset) -> list[np.ndarray]:
+    """The rows, in the order of their steps, of each chain that is not empty or unfinished and has all its cuts."""
+    step = run["step"].values
+    n_steps = run["n_steps"].values
+    is_broken = n_steps == 0
+    if "chain_status" in run:
+        is_broken |= run["chain_status"].values == "unfinished"
+    chains = []
+    for rows in pd.Series(step).groupby(run["parent"].values, sort=False).indices.values():
+        steps, first_of_each = np.unique(step[rows], return_index=True)
+        if len(steps) == n_steps[rows[0]] + 1 and not is_broken[rows[0]]:
+            chains.append(rows[first_of_each])
+    return chains
+
+
+def _settling(predictions: np.ndarray) -> tuple[float, float, float]:
+    """One chain's settling step, that as a share of its length, and its agreement."""
+    agrees = predictions == predictions[-1]
+    n_steps = len(predictions) - 1
+    step = len(predictions) - np.cumprod(agrees[::-1]).sum()
+    return step, step / n_steps, agrees[:-1].mean()
+
+
+def _broken_counts(run: xr.Dataset) -> dict[str, float]:
+    if "chain_status" not in run:
+        return {}
+    statuses = pd.Series(run["chain_status"].values).groupby(run["parent"].values).first()
+    return {f"{status}_chains": int((statuses == status).sum()) for status in ("empty", "unfinished")}
+
+
+def step_summary(run: xr.Dataset) -> dict[str, float]:
+    """Means over whole chains, with intervals, and the numbers of chains that are left out.
+
+    `settling_step` is the first cut from which the last cut's prediction holds, and `settling_share` that step over the
+    chain's length. `agreement` is the share of the earlier cuts that predict what the last one does.
+    """
+    chains = whole_chains(run)
+    counts = _broken_counts(run)
+    if not chains:
+        return counts
+    prediction = predictions_of(run)
+    by_chain = [_settling(prediction[rows]) for rows in chains]
+    steps, shares, agreements = np.array(by_chain).T
+    estimates = {
+        "settling_step": mean_interval(steps),
+        "settling_share": share_interval(shares),
+        "agreement": share_interval(agreements),
+    }
+    correct = run["correct"].values.astype(float)
+    if not np.isnan(correct).all():
+        estimates["first_accuracy"] = share_interval(correct[[rows[0] for rows in chains]])
+        estimates["last_accuracy"] = share_interval(correct[[rows[-1] for rows in chains]])
+    bounded = [with_bounds(name, (), estimate) for name, estimate in estimates.items()]
+    return counts | {name: float(value) for variables in bounded for name, (_, value) in variables.items()}

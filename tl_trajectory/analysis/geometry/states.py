@@ -1,0 +1,88 @@
+"""Streaming a run's compact logits, and the mergeable sums over them."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import xarray as xr
+from scipy import sparse
+
+from ...errors import TrajectoryError, check_flags, listing, warn
+from ...results.schema import Array, along_first_axis, prompt_chunks
+from ...results.selection import require
+
+# States are stored in float32, so a smaller change than this, relative to the state, is no update.
+RESOLUTION = 2.0**-22
+
+
+def with_states(runs: Sequence[xr.Dataset], center: bool) -> list[xr.Dataset]:
+    """Runs whose states lie in one space."""
+    check_flags(center=center)
+    checked = [require(run, "state") for run in runs]
+    bases = {basis for run in checked for basis in run["basis"].values}
+    if len(bases) > 1 or len({run.sizes["layer"] for run in checked}) > 1:
+        models = listing(dict.fromkeys(run.attrs["model"] for run in checked))
+        raise TrajectoryError(
+            f"These prompts were traced with different models, stacks, lenses or vocabularies ({models}), so their "
+            "updates lie in different spaces. Analyse each on its own."
+        )
+    if checked[0].sizes["layer"] < 2:
+        raise TrajectoryError("A model of one layer has no updates.")
+    if not center and checked[0].attrs["centered_weights"]:
+        warn("This model's unembedding is centred, so center=False cannot give the raw logits. Use tlt.load_model.")
+    return checked
+
+
+def updates(run: xr.Dataset, center: bool, blocks: range | None = None) -> Iterator[tuple[slice, Array]]:
+    """Chunks of the updates of these blocks, by default all from 1, over (prompt, layer, axis), in float64.
+
+    They have the lengths and angles of the logit updates. The last axis is √V times the update's
+    mean over the vocabulary, which centring sets to 0.
+    """
+    layers = slice(None) if blocks is None else slice(blocks.start - 1, blocks.stop)
+    mean = run["mean_logit"].values[:, layers]
+    root_size = run.attrs["vocabulary_size"] ** 0.5
+    for rows, state in prompt_chunks(run["state"].isel(layer=layers), 1 << 19):
+        update = np.empty((len(state), state.shape[1] - 1, state.shape[2] + 1))
+        np.subtract(state[:, 1:], state[:, :-1], out=update[..., :-1], dtype=float)
+        update[..., -1] = 0 if center else np.diff(mean[rows]) * root_size
+        update[squares(update) <= RESOLUTION**2 * squares(state[:, 1:])] = 0
+        yield rows, update
+
+
+def squares(vectors: Array) -> Array:
+    """Squared lengths along the last axis."""
+    return np.asarray(np.vecdot(vectors, vectors))
+
+
+@dataclass
+class Sums:
+    """Float64 sums and counts of some cells. Sums over parts of the data add up to those over the whole."""
+
+    total: Array
+    count: Array
+
+    @classmethod
+    def empty(cls, n_cells: int, *shape: int) -> "Sums":
+        """No prompts yet."""
+        return cls(np.zeros((n_cells, *shape)), np.zeros(n_cells))
+
+    def add(self, cell: Array, values: Array) -> None:
+        """Add each prompt's values to its cell; -1 is no cell."""
+        rows = np.flatnonzero(cell >= 0)
+        used, place = np.unique(cell[rows], return_inverse=True)
+        membership = sparse.csr_array((np.ones(len(rows)), (place, rows)), (len(used), len(cell)))
+        self.total[used] += (membership @ values.reshape(len(cell), -1)).reshape(len(used), *values.shape[1:])
+        self.count[used] += np.bincount(place)
+
+    @property
+    def mean(self) -> Array:
+        """Each cell's mean."""
+        mean: Array = self.total / along_first_axis(self.count, self.total.ndim)
+        return mean
+
+
+def from_layer_zero(values: Array, missing: int = 1) -> Array:
+    """Values over (anything, layer, ...) with NaN for the first layers, where they are undefined."""
+    width = [(missing if axis == 1 else 0, 0) for axis in range(values.ndim)]
+    return np.pad(values, width, constant_values=np.nan)

@@ -1,0 +1,1 @@
+"""Reading a label from the updates."""

@@ -1,0 +1,1 @@
+"""How jobs lie in a batch."""

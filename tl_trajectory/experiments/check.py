@@ -1,0 +1,38 @@
+"""`check`: what a model supports."""
+
+from pathlib import Path
+
+import pandas as pd
+
+from ..engine.selfcheck import checked
+from ..models.loading.load_model import ModelOrName, load_model
+from ..models.network import Network, Stack, taking_turns
+
+
+@taking_turns
+def check(model: ModelOrName, *, stack: Stack | None = None) -> pd.DataFrame:
+    """What a model supports, and the reason for anything that it does not.
+
+    Every model passes this check before its first use, and a failure turns off only its own
+    feature. The table's ``attrs`` describe the model and give the measured margin noise.
+
+    Example:
+        >>> bool(tlt.check(model).loc["decomposition", "supported"])
+        True
+    """
+    net = Network(load_model(model) if isinstance(model, str | Path) else model, stack)
+    wiring = checked(net)
+    reasons = list(wiring.problems.values())
+    features = pd.Index(list(wiring.problems), name="feature")
+    table = pd.DataFrame({"supported": [not reason for reason in reasons], "reason": reasons}, index=features)
+    table.attrs = {
+        "model": net.name,
+        "kind": net.kind,
+        "stack": net.stack,
+        "layers": net.n_layers,
+        "blocks": wiring.block or "unknown",
+        "mixers": ", ".join(dict.fromkeys(wiring.mixers)) or "unknown",
+        "context": net.context or "unlimited",
+        "noise": wiring.noise,
+    }
+    return table

@@ -1,0 +1,1 @@
+"""Experiments that take something away, or reorder it."""

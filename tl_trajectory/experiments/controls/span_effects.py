@@ -1,0 +1,194 @@
+"""The second paper's span deletion, and its form as a mask."""
+
+from collections.abc import Iterable, Sequence
+from typing import Literal, Unpack
+
+import numpy as np
+import xarray as xr
+
+from ...analysis.causal.span_effects import SPAN_EFFECTS, span_role, span_statistics
+from ...analysis.decisions.contest import Contest, answer_places
+from ...edits.base import Edits, as_edits
+from ...edits.structure import masking, removable, without_span
+from ...errors import TrajectoryError, check_choice, listing, refuse_mapping, warn
+from ...models.loading.load_model import Model, ModelOrName
+from ...models.text.tokens import Encoded
+from ...prompts.collection import Prompts, as_prompts
+from ...prompts.prompt import Prompt
+from ...prompts.spans import split_sentences
+from ...readout.metrics import Gauge, Metric, MetricFunction, MetricName
+from ...readout.sheets import final_scores, share_of
+from ...results.schema import Array, Variables, labels_of, objects, with_variables
+from ...work.tasks import Outline, Task, Tick
+from ..frames import frame_of
+from ..running import run_task
+from ..session import Session, open_session
+from ..settings import Options, Settings
+
+# A row among some prompts, and one of its spans.
+Cell = tuple[int, str]
+
+
+def span_effects(
+    model: ModelOrName,
+    prompts: Prompts,
+    spans: str | Iterable[str] | None = None,
+    *,
+    method: Literal["delete", "mask"] = "delete",
+    metric: MetricName | MetricFunction = "margin",
+    threshold: float | None = None,
+    seed: int = 0,
+    edits: Edits = (),
+    **options: Unpack[Options],
+) -> xr.Dataset:
+    """Delete or mask each span in turn. Its effect is the answer's lead before − after.
+
+    Over (prompt, span): `centered_effect`, which takes the lead over the mean of the other options, and is NaN where a
+    prompt lacks the span; and `span_role`. The headline table, which `summary` gives, groups the effects by `role`,
+    known before the deletion, with intervals and a test.
+
+    The paper's `effect` takes the lead over the original competitor. That is picked from the scores before, so jitter
+    alone moves it.
+
+    Deleting an option deletes its label too, so only the contrast is evidence: `deleted_option_drop` is how far its own
+    score falls, against the others' mean, if it is correct, if it is wrong, and their difference.
+
+    Args:
+        model: See `trace`.
+        prompts: Prompts with options and spans.
+        spans: Names, or ``"sentences"`` for those of the question, or of the whole text if there is
+            no such span. By default every span but the one that holds the decision position.
+        method: ``"delete"`` the text and tokenise again, or ``"mask"`` it from attention.
+        metric: See `patch_sweep`. `shift` is its change, after − before. Except in the margin, `effect` is minus that.
+        threshold: Adds the paper's labels (`effect_based_*`) and controls (`control_*`); its threshold is 0.05. They
+            come from the effect itself, and so separate even pure noise.
+        seed: For those controls.
+        edits: Applied in every pass, before and after.
+        **options: See `trace`.
+
+    Example:
+        >>> effects = tlt.span_effects(model, prompts[:4])
+        >>> by_role = tlt.summary(effects)
+    """
+    check_choice("method", method, ("delete", "mask"))
+    prompts = as_prompts(prompts)
+    edits = as_edits(edits)
+    settings = Settings.of(options, prompts)
+    measure = Metric.of(metric, prompts)
+    refuse_mapping("spans", spans, "a list of names")
+    if threshold is not None and not threshold >= 0:
+        raise TrajectoryError(f"threshold={threshold} must be at least 0.")
+    labelling = {} if threshold is None else {"threshold": threshold}
+    by_sentence = isinstance(spans, str) and spans == "sentences"
+    listed = [spans] if isinstance(spans, str) else spans
+    asked = None if listed is None or by_sentence else list(dict.fromkeys(listed))
+    prompts = [split_sentences(prompt) for prompt in prompts] if by_sentence else prompts
+    present = dict.fromkeys(name for prompt in prompts for name in prompt.spans)
+    if unknown := [name for name in asked or () if name not in present]:
+        raise TrajectoryError(
+            f"No prompt has the span {listing(map(repr, unknown))}. The spans are: {listing(present, 12)}."
+        )
+
+    def build(model: Model) -> Task:
+        session = open_session(model, prompts, settings, edits)
+        if method == "mask":
+            session.scene.wiring.require("span masks", session.net)
+        if threshold is not None and threshold < session.noise:
+            warn(f"threshold={threshold} is below this model's margin noise, {session.noise:.3f}.")
+        chosen = [_chosen(session, encoded, asked, by_sentence) for encoded in session.encoded]
+        used = {name for of_prompt in chosen for name in of_prompt}
+        names = [name for name in present if name in used]
+        if not names:
+            raise TrajectoryError(
+                "No span can be removed: the prompts have none but the one with the decision position."
+            )
+        frame = frame_of(
+            session, "span_effects", SPAN_EFFECTS.variables, method=method, metric=measure.name, seed=seed, **labelling
+        )
+        frame = with_variables(frame.assign_coords(span=objects(names)), _bounds(session.prompts, chosen, names))
+
+        def compute(rows: Array, tick: Tick) -> Variables:
+            cells = [(index, name) for index, row in enumerate(rows) for name in chosen[row]]
+            remove = _masked if method == "mask" else _deleted
+            gauge = session.gauge(measure, rows)
+            before, after = remove(session, gauge, session.rows(rows), cells, share_of(tick, len(rows), 1))
+            return _effects(gauge, [session.prompts[row] for row in rows], names, cells, before, after)
+
+        cost = session.lengths() * np.array([1 + len(of_prompt) for of_prompt in chosen])
+        return Task(Outline(frame, session.order(), cost, 86 * len(names) + 20), compute)
+
+    effects = run_task(model, settings, build)
+    if labelling and "threshold" not in effects.attrs:  # the folder was begun without it, and its numbers do not change
+        effects = span_statistics(effects.assign_attrs(labelling))
+    return effects
+
+
+def _chosen(session: Session, encoded: Encoded, asked: list[str] | None, by_sentence: bool) -> list[str]:
+    """The spans of one prompt that are removed."""
+    if encoded.n_cut:
+        raise TrajectoryError(f'{encoded.prompt.name} is cut, so its spans are not whole. Pass too_long="skip".')
+    if asked is None:
+        asked = [name for name in encoded.prompt.spans if not by_sentence or name.startswith("sentence_")]
+        asked = [name for name in asked if session.net.single_step or encoded.position not in encoded.span(name)]
+    names = [name for name in asked if name in encoded.prompt.spans]
+    for name in names:
+        removable(session.net, encoded, name)
+    return names
+
+
+def _bounds(prompts: Sequence[Prompt], chosen: list[list[str]], names: list[str]) -> Variables:
+    bounds = np.full((2, len(chosen), len(names)), -1)
+    for row, of_prompt in enumerate(chosen):
+        for name in of_prompt:
+            bounds[:, row, names.index(name)] = prompts[row].spans[name]
+    return {"span_start": (("prompt", "span"), bounds[0]), "span_end": (("prompt", "span"), bounds[1])}
+
+
+def _masked(
+    session: Session, gauge: Gauge, encoded: list[Encoded], cells: list[Cell], tick: Tick
+) -> tuple[Array, Array]:
+    changes = [(row, masking(session.net, encoded[row], name)) for row, name in cells]
+    return final_scores(session.runner, gauge, session.parts(encoded), changes, tick)
+
+
+def _deleted(
+    session: Session, gauge: Gauge, encoded: list[Encoded], cells: list[Cell], tick: Tick
+) -> tuple[Array, Array]:
+    scene = session.scene
+    shortened = [scene.encoder.encode(without_span(scene, encoded[row].prompt, name)) for row, name in cells]
+    scores, _ = final_scores(session.runner, gauge, session.parts(encoded + shortened), tick=tick)
+    return scores[: len(encoded)], scores[len(encoded) :]
+
+
+def _effects(
+    gauge: Gauge, prompts: list[Prompt], names: list[str], cells: list[Cell], before: Array, after: Array
+) -> Variables:
+    """`before` holds the gauge's row of each prompt, and `after` that of each cell."""
+    scores = gauge.scores(before)
+    contest = Contest.in_own_order(scores[:, None], answer_places(prompts))
+    margin = contest.margin(scores[:, None])[:, 0]
+    owners = np.array([row for row, _ in cells], int)
+    columns = [names.index(name) for _, name in cells]
+    shift, effect, centered, drop = np.full((4, len(prompts), len(names)), np.nan)
+    shift[owners, columns] = gauge.values(after, contest.target[owners]) - gauge.values(before, contest.target)[owners]
+    role = np.full(effect.shape, "", object)
+    for (row, name), column, changed in zip(cells, columns, gauge.scores(after), strict=True):
+        role[row, column] = name
+        if not (labels := labels_of(prompts[row])):
+            continue
+        target = contest.target[row]
+        competitor = contest.competitor[row, 0]
+        effect[row, column] = margin[row] - (changed[target] - changed[competitor])
+        fall = (scores[row] - changed)[: len(labels)]
+        against_others = (fall - fall.mean()) * len(labels) / (len(labels) - 1)
+        centered[row, column] = against_others[target]
+        if name.startswith("option_") and name.removeprefix("option_") in labels:
+            drop[row, column] = against_others[labels.index(name.removeprefix("option_"))]
+        role[row, column] = span_role(name, labels[target], labels[competitor], prompts[row].answer is not None)
+    of_margins = {"effect": effect, "centered_effect": centered, "option_drop": drop}
+    by_span = (of_margins if gauge.metric.name == "margin" else {"effect": -shift}) | {
+        "shift": shift,
+        "span_role": role,
+    }
+    variables: Variables = {name: (("prompt", "span"), values) for name, values in by_span.items()}
+    return variables | {"final_margin": (("prompt",), margin)}

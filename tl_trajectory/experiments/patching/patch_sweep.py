@@ -1,0 +1,219 @@
+"""`patch_sweep`: its arguments, and the frame of its result."""
+
+import json
+from collections.abc import Sequence
+from typing import Literal, Unpack
+
+import numpy as np
+import xarray as xr
+
+from ...analysis.causal.patch_sweep import PATCH_SWEEP
+from ...edits.base import Edits, as_edits, plan_of
+from ...edits.directions import Noise
+from ...edits.positions import Align, Position, Positions, as_position
+from ...edits.sources import Mean, Prompted, Source, Sources
+from ...edits.supply import Supply
+from ...edits.units import COMPONENTS, WITH_HEADS, Component, Unit
+from ...errors import TrajectoryError, check_choice, check_count, listing, warn
+from ...models.loading.load_model import Model, ModelOrName
+from ...prompts.collection import Prompts, as_prompts
+from ...prompts.pairing import paired_source
+from ...prompts.prompt import Prompt
+from ...readout.metrics import Metric, MetricFunction, MetricName
+from ...results.schema import Layers, as_integers, objects, with_variables
+from ...work.tasks import Outline, Task
+from ..frames import frame_of
+from ..running import run_task
+from ..session import Session, open_session
+from ..settings import Options, Settings
+from .grid import Grid, Over, windows_of
+from .mapping import Mapper
+from .paths import Paths, Receivers, as_receivers
+
+SENDERS = ("attention", "cross_attention", "mlp")
+NAMED_SOURCES = ("zeros", "mean", "paired")
+
+
+def patch_sweep(
+    model: ModelOrName,
+    prompts: Prompts,
+    component: Component,
+    *,
+    sources: Sources | Literal["zeros", "mean", "paired"],
+    over: Over = "position",
+    metric: MetricName | MetricFunction = "margin",
+    method: Literal["exact", "gradient"] = "exact",
+    layers: Layers | None = None,
+    width: int = 1,
+    positions: Position = "all",
+    align: Align | None = None,
+    reference: Prompts | None = None,
+    receivers: Receivers | None = None,
+    audit: int = 20,
+    draws: int = 10,
+    seed: int = 0,
+    edits: Edits = (),
+    **options: Unpack[Options],
+) -> xr.Dataset:
+    """Write a source's activation into each prompt's pass, one cell of a map at a time, and measure what that does.
+
+    Over (prompt, layer, `over`): `shift`, the metric after − before; NaN where a prompt has none.
+    Over (layer, `over`), each with an interval over prompts: `mean_shift`; `recovery`, which is 0 at the prompts' own
+    metric and 1 at their sources'; and `rank`, by the size of the mean shift, from 1.
+
+    Args:
+        model: See `trace`.
+        prompts: Those that are patched, such as the corrupt ones.
+        component: See `Ablate`.
+        sources: As for `Substitute`, such as the clean prompts. Or ``"zeros"``, or ``"mean"``.
+        over: The map's columns: ``"position"``, ``"span"``, ``"head"``, or None for whole layers. A list of positions,
+            such as ``["subject[0]", "subject[1:-1]", "subject[-1]", "decision"]``, lines up prompts of any length.
+        metric: ``"margin"``, ``"probability"``, ``"log_probability"``, ``"probability_difference"`` or ``"kl"``. Or a
+            function of the final logits, over (prompt, vocabulary), and of the prompts, that gives a number for each.
+        method: ``"gradient"`` estimates every cell from one backward pass, and audits some: their true shifts are in
+            `exact_shift`, and `audit_correlation` and `audit_error` say how well the estimates agree.
+        layers: The map's rows; by default all.
+        width: A cell patches this many blocks, from its layer on.
+        positions: Patch only here; any position of `Ablate`.
+        align: See `Ablate`. Under ``"end"`` positions are counted from the end, −1 being the last.
+        reference: The prompts of the mean, which is taken for each aligned token; by default `prompts`.
+        receivers: Patches paths: the change passes through the stream and MLPs, but no other head, to the ``"logits"``
+            or to inputs of some heads, such as ``{"query": {9: [6, 9], 10: [0]}}``.
+        audit: How many cells of each prompt ``"gradient"`` also patches exactly.
+        draws: Under `Noise`, every number is the mean over so many seeds, counted from the edit's own.
+        seed: For the audit.
+        edits: Applied in every pass of a prompt. Sources run without them, so with `Noise` and the prompts as their own
+            sources this is causal tracing.
+        **options: See `trace`.
+
+    Example:
+        >>> clean = tlt.Prompt("Mary is the", ["yes", "no"], "yes")
+        >>> corrupt = tlt.Prompt("John is the", ["yes", "no"], "yes")
+        >>> grid = tlt.patch_sweep(model, corrupt, "residual_pre", sources=clean)
+        >>> round(float(grid.recovery.sel(layer=0).sum()), 2)
+        1.0
+    """
+    over = over if isinstance(over, str | None) else as_position(over, "over")  # type: ignore[assignment]
+    _check_choices(component, over, method, metric, width, audit)
+    check_count("draws", draws)
+    prompts = as_prompts(prompts)
+    measure = Metric.of(metric, prompts)
+    edits = as_edits(edits)
+    settings = Settings.of(options, prompts)
+    positions = as_position(positions, "positions")
+    layers = None if layers is None else as_integers("layers", layers)
+    source = _source(sources, prompts, reference)
+    where = _positions(over, positions, align, source, prompts)
+    by_input = None if receivers is None else as_receivers(receivers)
+    if by_input is not None and (component not in SENDERS or method != "exact" or width != 1):
+        raise TrajectoryError(f"A path is patched exactly, from one block's {listing(SENDERS)}. Leave out receivers=.")
+    if settings.position is not None and positions == "all" and over in ("head", None):
+        warn(
+            "position= is where the answer is read, so every position is patched. To patch only some, pass positions=."
+        )
+    n_draws = draws if any(isinstance(edit, Noise) for edit in edits) else 1
+    recorded = {
+        "component": component,
+        "over": over or "" if isinstance(over, str | None) else json.dumps(over),
+        "metric": measure.name,
+        "method": method,
+        "width": width,
+        "positions": repr(positions),
+        "align": where.align or ("start" if where.given == "all" else "named"),
+        "sources": str(source),
+        "receivers": "" if by_input is None else json.dumps(by_input or "logits"),
+        "audit": audit if method == "gradient" else 0,
+        "draws": n_draws,
+        "seed": seed,
+    }
+
+    def build(model: Model) -> Task:
+        needs_rows = "patterns are patched" if component == "pattern" else ""
+        session = open_session(model, prompts, settings, edits, needs_rows=needs_rows)
+        windows = windows_of(session, component, over, layers, width)
+        units = [Unit((site,)) for window in windows.values() for site in window]
+        supply = Supply(session.scene, source, where, units, asks=True)
+        grid = Grid(session, supply, over, windows)
+        frame = _with_axes(frame_of(session, "patch_sweep", PATCH_SWEEP.variables, **recorded), grid)
+        supply.check(session.encoded)
+        _warn_of_equal_sources(session, supply)
+        redrawn = [[edit._redrawn(draw) for edit in edits] for draw in range(1, n_draws)]
+        plans = [session.plan, *(plan_of(own_edits, session.scene) for own_edits in redrawn)]
+        paths = None if by_input is None else Paths(session, by_input)
+        mapper = Mapper(grid, measure, plans, paths, audit if method == "gradient" else None, seed)
+        n_patches, cost = mapper.work()
+        n_passes = (cost / session.lengths()).sum()
+        note = f"{n_patches:,} patches of {len(cost):,} prompt(s): about the work of {n_passes:,.0f} forward passes"
+        size = 16 * len(windows) * len(grid.columns) + 100
+        return Task(Outline(frame, session.order(), cost, size, note), mapper.compute)
+
+    return run_task(model, settings, build)
+
+
+def _check_choices(component: str, over: Over, method: str, metric: object, width: int, audit: int) -> None:
+    check_choice("component", component, COMPONENTS)
+    if not isinstance(over, tuple):
+        check_choice("over", over, ("position", "span", "head", None))
+    elif len(set(map(str, over))) < len(over):
+        raise TrajectoryError(f"over={list(over)!r} names a column twice.")
+    check_choice("method", method, ("exact", "gradient"))
+    check_count("width", width)
+    check_count("audit", audit, 5)
+    if over == "head" and component not in WITH_HEADS:
+        raise TrajectoryError(f"Only attention has heads, but the component is {component!r}. Pass another over=.")
+    if method == "gradient" and metric == "kl":
+        raise TrajectoryError(
+            'The KL has no slope at the unedited pass, so every estimate would be 0. Pass method="exact".'
+        )
+
+
+def _source(sources: Sources, prompts: Sequence[Prompt], reference: Prompts | None) -> Source:
+    word = sources if isinstance(sources, str) and len(sources.split()) == 1 else None
+    if word not in (*NAMED_SOURCES, None):  # it would be a source's text, so a slip such as "zero" would be patched in
+        raise TrajectoryError(
+            f"sources={word!r} is not known. Use one of {listing(map(repr, NAMED_SOURCES))}. "
+            f"For a source with that text, pass tlt.Prompt({word!r})."
+        )
+    if word == "mean":
+        return Mean(tuple(prompts if reference is None else as_prompts(reference)))
+    if reference is not None:
+        raise TrajectoryError('reference= is for sources="mean".')
+    return Source() if word == "zeros" else Prompted.parse([*map(paired_source, prompts)] if word else sources)
+
+
+def _positions(
+    over: Over, positions: Position, align: Align | None, source: Source, prompts: Sequence[Prompt]
+) -> Positions:
+    """All that any cell patches. Columns that are named say by themselves what corresponds."""
+    if isinstance(over, tuple):
+        if positions != "all":
+            raise TrajectoryError("A list in over= names the positions already. Leave out positions=.")
+        return Positions(over, align, is_lenient=True)
+    if over != "span" or positions != "all":
+        return Positions(positions, align)
+    groups = {id(own): own for own in source.of(prompts).values()}.values()
+    have_spans = all(other.spans for own in groups for other in own)
+    return Positions(positions, align or ("spans" if have_spans else None))
+
+
+def _warn_of_equal_sources(session: Session, supply: Supply) -> None:
+    if session.edits or not isinstance(supply.source, Prompted):
+        return
+    if equal := [own.prompt.id for own in session.encoded if np.array_equal(own.ids, supply.scored(own).ids)]:
+        warn(f"{len(equal)} source(s) equal their prompts, so patching them changes nothing: {listing(equal)}.")
+
+
+def _with_axes(frame: xr.Dataset, grid: Grid) -> xr.Dataset:
+    frame = frame.rename(position="decision_position").assign_coords(layer=list(grid.windows))
+    if grid.dim is None:
+        return frame
+    are_numbers = isinstance(grid.columns, range)
+    frame = frame.assign_coords({grid.dim: np.array(grid.columns) if are_numbers else objects(map(str, grid.columns))})
+    if grid.over != "position" or grid.session.net.single_step:
+        return frame
+    tokenizer = grid.session.scene.encoder.tokenizer
+    tokens = np.full((frame.sizes["prompt"], len(grid.columns)), "", object)
+    for row, encoded in zip(tokens, grid.session.encoded, strict=True):
+        columns = slice(-len(encoded.ids), None) if -1 in grid.columns else slice(len(encoded.ids))
+        row[columns] = [tokenizer.decode([token]) for token in encoded.ids.tolist()]
+    return with_variables(frame, {"token": (("prompt", "position"), tokens)})

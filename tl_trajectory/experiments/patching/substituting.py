@@ -1,0 +1,223 @@
+"""The passes of `substitution_sweep`: live, replayed and frozen shifts of each pair."""
+
+from collections.abc import Iterator, Sequence
+from copy import copy
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+import torch
+import xarray as xr
+
+from ...analysis.decisions.contest import choice_leads, final_margin
+from ...analysis.decisions.decompose import decompose
+from ...edits.positions import Positions
+from ...edits.sources import Source
+from ...edits.supply import Offer, Supply
+from ...edits.units import Unit
+from ...engine.reading import Captured
+from ...models.text.tokens import Encoded
+from ...readout.measures import Decisions, Measure, Tensors
+from ...readout.metrics import Gauge, Metric
+from ...readout.runs import Readout, RunSheet
+from ...readout.scorers import TokenScorer
+from ...readout.sheets import Change, ScoreSheet, share_of, variants_of
+from ...results.schema import Array, Variables, with_variables
+from ...work.tasks import Tick
+from ..session import Session
+from ..tracing.keeping import Keeping, prepare_run
+
+PAIRS_AT_ONCE = 1024
+
+
+@dataclass(frozen=True)
+class Substituter:
+    """Runs the pairs of some targets. The sources are recorded once, when they are first needed.
+
+    Attributes:
+        is_paired: Over (target, source); controls are paired by their choices instead.
+    """
+
+    targets: Session
+    sources: Session
+    unit: Unit
+    metric: Metric
+    frame: xr.Dataset
+    is_paired: Array
+    is_control: Array
+
+    @cached_property
+    def _tracer(self) -> "_Tracer":
+        return _Tracer.of(self.targets, _Outputs(self.unit))
+
+    @cached_property
+    def _supply(self) -> Supply:
+        supply = Supply(self.targets.scene, Source(), Positions("decision"), [self.unit])
+        supply.encoded |= {encoded.prompt: encoded for encoded in self.sources.encoded}
+        return supply
+
+    @cached_property
+    def _source_run(self) -> xr.Dataset:
+        return record_sources(self.sources, self._supply, self._offers(self.targets.encoded[0]))
+
+    def _offers(self, target: Encoded) -> list[Sequence[Offer | None]]:
+        return [self._supply.offers(target, [source]) for source in self.sources.prompts]
+
+    def compute(self, rows: Array, tick: Tick) -> Variables:
+        """The variables of these targets."""
+        source_run = self._source_run
+        kind = _kinds(self.frame["answer"].values[rows], source_run, self.is_paired[rows], self.is_control)
+        cells = np.nonzero(kind != "")
+        target_of, source_of = cells
+        gauge = self.targets.gauge(self.metric, rows)
+        changes = list(self._changes(rows, kind != ""))
+        target_run, before, after = self._tracer.run(rows, gauge, changes, tick)
+        margin = target_run["margin"].values[:, -1]
+        followed = gauge.targets(before, [self.targets.prompts[row] for row in rows])
+        patched = [target for target, _ in changes]
+        shifts = gauge.values(after, followed[patched]) - gauge.values(before, followed)[patched]
+        is_letter_free = np.diff(patched, append=-1) != 0
+        by_pair = {"live_shift": shifts[~is_letter_free]}
+        if self.metric.name == "margin":
+            by_pair["replay_shift"] = self._total(source_run)[source_of] - self._total(target_run)[target_of]
+            if isinstance(gauge.scorer, TokenScorer) and self.targets.scene.wiring.supports("direct attribution"):
+                frozen = _frozen_scores(self._tracer, self.unit, rows, target_run, source_run, cells)
+                by_pair["frozen_shift"] = final_margin(frozen, followed[target_of]) - margin[target_of]
+        if not self.targets.edits:  # a prompt in its own place changes nothing, whatever the sign of the rounding
+            is_itself = self.frame["prompt_hash"].values[rows][target_of] == source_run["prompt_hash"].values[source_of]
+            by_pair = {name: np.where(is_itself, 0, values) for name, values in by_pair.items()}
+        by_pair["source_lead"] = choice_leads(source_run)[source_of]
+        variables: Variables = {
+            "pair": (("prompt", "source"), kind),
+            "final_margin": (("prompt",), margin),
+            "letter_free_shift": (("prompt",), shifts[is_letter_free]),
+        }
+        for name, values in by_pair.items():
+            table = np.full(kind.shape, np.nan)
+            table[cells] = values
+            variables[name] = (("prompt", "source"), table)
+        return variables
+
+    def _changes(self, rows: Array, is_run: Array) -> Iterator[Change]:
+        """For each target, those of its sources and then that of their letter-free mean."""
+        supply = self._supply
+        targets = self.targets.rows(rows)
+        # Targets that get the same from the first source get the same from all.
+        keys = [tuple(supply.offers(target, self.sources.prompts[:1])) for target in targets]
+        by_key = {key: self._offers(target) for key, target in dict(zip(keys, targets, strict=True)).items()}
+        supply.record([offer for own in by_key.values() for offers in own for offer in offers], self.targets.runner)
+        means = {key: [self._letter_free(offers) for offers in zip(*own, strict=True)] for key, own in by_key.items()}
+        for row, (target, key) in enumerate(zip(targets, keys, strict=True)):
+            slots = supply.positions.slots(self.targets.net, target)
+            for offers in [*(by_key[key][source] for source in np.flatnonzero(is_run[row])), means[key]]:
+                yield row, [filling.effects([self.unit]) for filling in supply.fillings(target, slots, offers)]
+
+    def _letter_free(self, offers: Sequence[Offer]) -> Offer:
+        """The mean over the answers of each one's mean output."""
+        answers = self._source_run["answer"].values
+        values = torch.stack([offer.values(self.unit.sites, [0]) for offer in offers]).double()
+        by_answer = [
+            values[~self.is_control & (answers == answer)].mean(0) for answer in set(answers[~self.is_control])
+        ]
+        mean = copy(offers[0])
+        mean.hold([self.unit.sites], [torch.stack(by_answer).mean(0).to(self.targets.net.dtype)])
+        return mean
+
+    def _total(self, run: xr.Dataset) -> Array:
+        """Each prompt's recorded terms, summed over the unit's layers."""
+        terms = decompose(run, self.frame.attrs["method"]).sel(component=self.unit.sites[0].component)
+        return terms.sel(layer=[site.layer for site in self.unit.sites]).sum("layer").values
+
+
+def _kinds(answers: Array, sources: xr.Dataset, is_paired: Array, is_control: Array) -> Array:
+    """Each pair's group; "" for a pair that is not run."""
+    known = answers[:, None] != ""
+    same = known & (answers[:, None] == sources["answer"].values)
+    kind = np.where(is_paired, np.where(same, "same_answer", "other_answer"), "").astype(object)
+    kind[is_control & known & ~same & (answers[:, None] == sources["prediction"].values)] = "control"
+    return kind
+
+
+def _frozen_scores(
+    tracer: "_Tracer", unit: Unit, rows: Array, targets: xr.Dataset, sources: xr.Dataset, cells: tuple[Array, ...]
+) -> Array:
+    """Each pair's scores, if the source's outputs took the place of the target's in the last stream alone."""
+    session = tracer.session
+    stages = tracer.readout.stages
+    assert stages is not None and isinstance(session.scorer, TokenScorer)
+    later_scales = stages.later_scales[[site.layer for site in unit.sites]]
+    of_targets = np.einsum("psd,s->pd", targets["outputs"].values, later_scales)
+    of_sources = np.einsum("psd,s->pd", sources["outputs"].values, later_scales)
+    without_own = targets["last_stream"].values - of_targets
+    scores = [np.empty((0, session.scorer.width))]
+    for first in range(0, len(cells[0]), PAIRS_AT_ONCE):
+        target_of = cells[0][first : first + PAIRS_AT_ONCE]
+        source_of = cells[1][first : first + PAIRS_AT_ONCE]
+        streams = torch.from_numpy(without_own[target_of] + of_sources[source_of])[:, None]
+        table = session.scorer.table([session.encoded[row].prompt for row in rows[target_of]])
+        features = session.scorer.lens.features(streams, session.net.n_layers - 1)
+        scores.append(table.scores(features)[:, 0].cpu().numpy())
+    return np.concatenate(scores)
+
+
+class _Outputs(Measure):
+    """What the unit's branch wrote, and the last block's output, in a precision that loses nothing."""
+
+    def __init__(self, unit: Unit) -> None:
+        self.unit = unit
+
+    def measure(self, decisions: Decisions) -> Tensors:
+        written = decisions.captured.values[self.unit.sites[0].component]
+        stacked = torch.stack([written[site.layer] for site in self.unit.sites], 1)
+        dtype = torch.promote_types(stacked.dtype, torch.float32)
+        return {
+            "outputs": (("prompt", "site", "hidden"), stacked.to(dtype)),
+            "last_stream": (("prompt", "hidden"), decisions.outputs[:, -1].to(dtype)),
+        }
+
+
+@dataclass(frozen=True)
+class _Tracer:
+    """Traces prompts, and runs their patched passes as branches, which cost one token each."""
+
+    session: Session
+    readout: Readout
+    frame: xr.Dataset
+
+    @classmethod
+    def of(cls, session: Session, *measures: Measure) -> "_Tracer":
+        readout, frame = prepare_run(session, Keeping(), with_metadata=False)
+        return cls(session, replace(readout, measures=[readout.measures[0], *measures]), frame)
+
+    def run(self, rows: Array, gauge: Gauge, changes: Sequence[Change], tick: Tick) -> tuple[xr.Dataset, Array, Array]:
+        """The run of these prompts, and the gauge's rows of each prompt and each change."""
+        session = self.session
+        last_output = session.scene.wiring.sites.last_output
+        parts = session.parts(session.rows(rows))
+        variants, varied_parts = variants_of(parts, changes)
+        tick = share_of(tick, len(rows), len(parts) + len(variants))
+        sheet = RunSheet(self.readout, parts, tick)
+        before = ScoreSheet(gauge, parts, last_output)
+        after = ScoreSheet(gauge, varied_parts, last_output, tick)
+
+        def consume(captured: Captured) -> None:
+            last = last_output[0].layer
+            before.consume(replace(captured, values={"output": {last: captured.values["output"][last]}}))
+            sheet.consume(captured)
+
+        session.runner.run(
+            [part.job for part in parts], replace(sheet.reading, consume=consume), variants, after.reading
+        )
+        frame = self.frame.isel(prompt=rows)
+        return with_variables(frame, sheet.variables(frame)), before.scores[:, 0], after.scores[:, 0]
+
+
+def record_sources(session: Session, supply: Supply, offers: Sequence[Sequence[Offer | None]]) -> xr.Dataset:
+    """The run of all sources, whose passes also record these offers."""
+    tracer = _Tracer.of(session, _Outputs(supply.units[0]))
+    parts = session.parts(session.encoded)
+    sheet = RunSheet(tracer.readout, parts)
+    supply.record(
+        [offer for own in offers for offer in own], session.runner, ([part.job for part in parts], sheet.reading)
+    )
+    return with_variables(tracer.frame, sheet.variables(tracer.frame))

@@ -1,0 +1,223 @@
+"""`fit_lens`: a tuned lens for any model that can be traced."""
+
+import json
+from bisect import bisect_left
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Literal, Unpack
+
+import numpy as np
+import torch
+import xarray as xr
+from torch import Tensor
+from tqdm import tqdm
+
+from ...analysis.catalog import warned
+from ...analysis.decisions.fit_lens import fit_statistics
+from ...engine.jobs import Job
+from ...engine.reading import Captured, Read, Reading
+from ...errors import TrajectoryError, check_choice, check_count, listing
+from ...lenses.belonging import identity_of
+from ...lenses.lens import Lens, require_published_weights
+from ...lenses.translators import Moments, divergences, refined
+from ...lenses.tuned import TunedLens
+from ...models.loading.load_model import ModelOrName
+from ...models.network import Network, turn_on
+from ...models.text.tokens import Encoded, Encoder
+from ...prompts.collection import Prompts, as_prompts
+from ...prompts.prompt import Prompt, without_answer
+from ...results.provenance import provenance
+from ...results.schema import Array
+from ..running import loaded
+from ..session import Session, open_session
+from ..settings import Options, Settings
+
+HELD_OUT_SHARE = 0.1
+MOST_TESTED = 1024  # tokens, each of which costs the whole vocabulary at every layer
+TOKENS_AT_ONCE = 1024
+TOKENS_PER_STEP = 256
+ENOUGH = 4  # tokens for each dimension of the stream
+Positions = Literal["all", "decision"]
+
+
+def fit_lens(
+    model: ModelOrName,
+    texts: Prompts,
+    *,
+    test: Prompts | None = None,
+    positions: Positions = "all",
+    steps: int = 0,
+    row_tokens: int = 128,
+    seed: int = 0,
+    **options: Unpack[Options],
+) -> TunedLens:
+    """Fit a lens that predicts the last block's output from each earlier stream. Pass it as ``lens=``.
+
+    It is ridge regression toward the plain lens, in one pass and flat memory. ``lens.fit`` has, by layer,
+    KL(final ‖ lens) on held-out text beside the plain lens's. ``lens.save(folder)`` writes the ``tuned-lens`` format.
+    A fitted lens is a probe: it can show what a layer holds before the model uses it.
+
+    Args:
+        model: See `trace`.
+        texts: Texts or prompts, of the kind on which the lens will be used. Answers are ignored.
+        test: Held-out texts; by default a tenth of `texts`. At most 1,024 of their tokens are scored.
+        positions: ``"all"`` tokens, or only each prompt's ``"decision"``, which is all that T5's decoder has.
+            A decoder's first token is left out, and an opening that texts share counts once.
+        steps: Of further descent on the KL divergence itself, each on 256 tokens.
+        row_tokens: For a decoder, a text without options is split into rows of this length. Nothing is dropped.
+        seed: For the held-out texts and the descent.
+        **options: Those of `trace` for loading, tokens and batches.
+
+    Example:
+        >>> lens = tlt.fit_lens(model, prompts)
+        >>> table = tlt.summary(lens.fit)
+        >>> tuned = tlt.trace(model, prompts, lens=lens)
+    """
+    check_choice("positions", positions, ("all", "decision"))
+    check_count("steps", steps, 0)
+    check_count("row_tokens", row_tokens, 2)
+    if unused := options.keys() & {"lens", "out", "overwrite", "workers", "shard", "option_tokens", "transfer"}:
+        raise TrajectoryError(f"fit_lens takes no {listing(sorted(unused))}. To store the lens, use its .save(folder).")
+    prompts_by_use = [as_prompts(texts), [] if test is None else as_prompts(test)]
+    settings = Settings.of(options, prompts_by_use[0])
+    model = loaded(model, settings)
+    rng = np.random.default_rng(seed)
+    rows: list[list[Encoded]] = []
+
+    def tokenise(encoder: Encoder, _: object) -> list[Encoded]:
+        rows.extend(_rows(encoder, prompts, row_tokens if positions == "all" else None) for prompts in prompts_by_use)
+        return rows[0] + rows[1]
+
+    with turn_on(model):
+        net = Network(model, settings.stack)
+        require_published_weights(net, "fit_lens")
+        session = open_session(net, prompts_by_use[0], settings, tokenise=tokenise)
+        trained, tested = _jobs(net, _split(rows[0], rng) if test is None else rows, positions)
+        plain = session.scorer.lens
+        moments = Moments(net.n_layers, model.cfg.d_model, plain.unembedding.bias)
+        chunks = list(_chunks(trained, TOKENS_AT_ONCE))
+        for chunk in tqdm(chunks, disable=not settings.progress, delay=2, leave=False):
+            moments.add(_streams(session, chunk))
+        translators = [moments.translator(block) for block in range(net.n_layers)]
+        if steps:
+            progress = tqdm(range(steps), disable=not settings.progress, delay=2, leave=False)
+            batches = (_streams(session, _drawn(trained, rng)) for _ in progress)
+            translators = refined(translators, plain.unembedding, batches, steps)
+        weights = torch.stack([translator.weight.cpu() for translator in translators])
+        biases = torch.stack([translator.bias.cpu() for translator in translators])
+        lens = TunedLens(net.name, weights, biases)
+        fit = _fit(session, Lens.of(net, lens), _thinned(tested, MOST_TESTED, rng), moments.n)
+    return replace(lens, fit=warned(fit.assign_attrs(steps=steps, positions=positions, seed=seed)))
+
+
+def _rows(encoder: Encoder, prompts: Sequence[Prompt], row_tokens: int | None) -> list[Encoded]:
+    rows = []
+    for prompt in prompts:
+        bare = without_answer(prompt)
+        if row_tokens is None or prompt.options or encoder.chat or not encoder.net.causal:
+            rows.append(encoder.encode(bare))
+            continue
+        ids = encoder.encode(bare, whole=True).ids
+        opening = ids[: int(ids[0] == encoder.tokenizer.bos_token_id)]
+        length = min(row_tokens, encoder.limit or row_tokens) - len(opening)
+        for start in range(len(opening), len(ids), length):
+            row = np.concatenate([opening, ids[start : start + length]])
+            rows.append(Encoded(bare, row, len(row) - 1, {}))
+    return rows
+
+
+def _split(rows: list[Encoded], rng: np.random.Generator) -> list[list[Encoded]]:
+    """The rows to fit on, and those that are held out."""
+    rows = list({row.ids.tobytes(): row for row in rows}.values())
+    shuffled = [rows[row] for row in rng.permutation(len(rows))]
+    n_held_out = min(max(1, round(HELD_OUT_SHARE * len(rows))), MOST_TESTED)
+    return [shuffled[n_held_out:], shuffled[:n_held_out]]
+
+
+def _n_shared(first: Array, second: Array) -> int:
+    n = min(len(first), len(second))
+    return int(np.cumprod(first[:n] == second[:n]).sum())
+
+
+def _jobs(net: Network, rows_by_use: list[list[Encoded]], positions: Positions) -> list[list[Job]]:
+    """Jobs that read each distinct stream once, so that none which is tested was fitted on."""
+    seen: list[Array] = []
+    jobs: list[list[Job]] = [[], []]
+    for own_jobs, rows in zip(jobs, rows_by_use, strict=True):
+        for row in sorted(rows, key=lambda row: row.ids.tobytes()):
+            place = bisect_left(seen, row.ids.tobytes(), key=np.ndarray.tobytes)
+            neighbours = seen[max(0, place - 1) : place + 1]
+            if any(np.array_equal(row.ids, other) for other in neighbours):
+                continue
+            seen.insert(place, row.ids)
+            first = max([1, *(_n_shared(row.ids, other) for other in neighbours)]) if net.causal else 0
+            reads = [row.position] if positions == "decision" or net.single_step else range(first, len(row.ids))
+            if reads:
+                own_jobs.append(Job(row.ids, reads, name=row.prompt.name))
+    if not all(jobs):
+        raise TrajectoryError(
+            f"No token is left to {'test' if jobs[0] else 'fit'} the lens on. Give more texts, and different ones."
+        )
+    return jobs
+
+
+def _chunks(jobs: Sequence[Job], n_tokens: int) -> Iterator[Sequence[Job]]:
+    start = n_read = 0
+    for end, job in enumerate(jobs, 1):
+        n_read += len(job.reads)
+        if n_read >= n_tokens or end == len(jobs):
+            yield jobs[start:end]
+            start = end
+            n_read = 0
+
+
+def _drawn(jobs: Sequence[Job], rng: np.random.Generator) -> list[Job]:
+    """The jobs of one step."""
+    drawn = [jobs[index] for index in rng.choice(len(jobs), min(len(jobs), TOKENS_PER_STEP), replace=False)]
+    return _thinned(next(_chunks(drawn, TOKENS_PER_STEP)), TOKENS_PER_STEP, rng)
+
+
+def _thinned(jobs: Sequence[Job], most: int, rng: np.random.Generator) -> list[Job]:
+    """The same jobs, with a random few of their reads."""
+    ends = np.cumsum([len(job.reads) for job in jobs])
+    is_kept = np.split(rng.permutation(ends[-1]) < most, ends[:-1])
+    return [
+        replace(job, reads=np.array(job.reads)[mask].tolist())
+        for job, mask in zip(jobs, is_kept, strict=True)
+        if mask.any()
+    ]
+
+
+def _streams(session: Session, jobs: Sequence[Job]) -> Tensor:
+    """The embeddings and every block's output, over (read, 1 + layer, d)."""
+    sites = session.scene.wiring.sites
+    by_job: dict[int, Tensor] = {}
+
+    def consume(captured: Captured) -> None:
+        streams = torch.cat([captured.stack("embedding"), captured.stack("output")], 1)
+        for member, places in zip(captured.members, captured.places, strict=True):
+            by_job[member] = streams[places.tolist()]
+
+    reads = {"embedding": Read([sites.at("input", 0)]), "output": Read(sites.of("output"))}
+    session.runner.run(jobs, Reading(reads, consume))
+    return torch.cat([by_job[member] for member in range(len(jobs))])
+
+
+def _fit(session: Session, lens: Lens, tested: list[Job], n_trained: int) -> xr.Dataset:
+    outputs = _streams(session, tested)[:, 1:]
+    kl = divergences(lens, outputs).cpu().numpy()
+    plain_kl = divergences(session.scorer.lens, outputs).cpu().numpy()
+    texts = np.repeat(np.arange(len(tested)), [len(job.reads) for job in tested])
+    width = outputs.shape[-1]
+    doubts = []
+    if n_trained < ENOUGH * width:
+        doubts.append(
+            f"The lens was fitted on {n_trained:,} tokens, which is too few for a stream of {width:,} dimensions. "
+            f"Fit it on at least {ENOUGH * width:,}, and better {20 * width:,}."
+        )
+    if kl.mean() > plain_kl.mean():
+        doubts.append("On held-out text the fitted lens is worse than the plain one. Fit it on more, or with steps=.")
+    net = session.net
+    settings = {**identity_of(net), "lens": lens.name}
+    attrs = provenance("lens_fit", None, n_tokens=n_trained, n_tested=len(kl), doubts=json.dumps(doubts), **settings)
+    return xr.Dataset(fit_statistics(kl, plain_kl, texts), {"layer": np.arange(net.n_layers)}, attrs)

@@ -1,0 +1,191 @@
+"""`from_cache`: a run from activations that the user has already cached."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Unpack
+
+import numpy as np
+import torch
+import xarray as xr
+from torch import Tensor
+
+from ...engine.jobs import Job
+from ...engine.reading import Captured
+from ...engine.recording import outputs
+from ...errors import TrajectoryError
+from ...lenses.lens import LensChoice
+from ...models.loading.load_model import Model
+from ...models.network import Network, taking_turns
+from ...models.text.aligning import find_prompts
+from ...models.text.option_tokens import GivenTokens
+from ...models.text.tokens import OR_FIRST, Encoded, Encoder
+from ...models.wiring.capabilities import CheckFailed, expect_equal
+from ...models.wiring.sites import Site
+from ...prompts.collection import Prompts, as_prompts
+from ...readout.runs import RunSheet
+from ...readout.stages import MIDPOINTS, Stages
+from ...results.schema import with_variables
+from ...results.setups import with_setup
+from ..session import Session, open_session
+from ..settings import Settings, TokenizerOptions, refuse_unknown
+from .keeping import Keep, Keeping, Vocabulary, prepare_run
+
+
+class CacheOptions(TokenizerOptions, total=False):
+    """The keywords that `from_cache` takes besides those that it names."""
+
+    option_tokens: GivenTokens
+    transfer: bool
+
+
+@taking_turns
+def from_cache(
+    model: Model,
+    cache: Mapping[str, Tensor],
+    prompts: Prompts,
+    *,
+    tokens: Tensor,
+    attention_mask: Tensor | None = None,
+    keep: Keep = ("states",),
+    lens: LensChoice = "norm",
+    vocabulary: Vocabulary = None,
+    **options: Unpack[CacheOptions],
+) -> xr.Dataset:
+    """The run that `trace` would give, from the user's own `ActivationCache`.
+
+    The cache needs block 0's `hook_resid_pre` and every `hook_resid_post`; `decompose` also needs
+    the attention and MLP outputs. Each prompt is looked up in its row, whatever its BOS and padding.
+
+    Args:
+        model: The model that filled the cache.
+        cache: Activations by hook name.
+        prompts: One for each row.
+        tokens: The ids that were run.
+        attention_mask: Their mask, if they had one.
+        keep: See `trace`; ``"heads"`` and hook points are not offered.
+        lens: See `trace`.
+        vocabulary: See `trace`.
+        **options: Those of `trace` for tokens; for instance `position`, `stack` and `chat`.
+
+    Example:
+        >>> ids = tlt.tokenize(model, prompts[0]).ids
+        >>> _, cache = model.run_with_cache(ids)
+        >>> one = tlt.from_cache(model, cache, prompts[0], tokens=ids)
+    """
+    prompt_list = as_prompts(prompts)
+    keeping = Keeping.of(keep, vocabulary)
+    refuse_unknown(options, CacheOptions.__annotations__)
+    if "heads" in keeping.entries or keeping.hook_points:
+        raise TrajectoryError('from_cache takes no keep="heads" and no hook point. Use trace for those.')
+    offsets: list[int] = []
+
+    def align(encoder: Encoder, _: object) -> list[Encoded]:
+        if found := encoder.of_several_tokens(prompt_list):
+            prompt, word = found
+            raise TrajectoryError(
+                f"{prompt.name} has the option {word!r} of several tokens, which needs a pass of its own. "
+                f"Use trace{OR_FIRST}"
+            )
+        rows = find_prompts(encoder, prompt_list, tokens, attention_mask)
+        offsets.extend(0 if encoder.net.single_step else offset for _, offset in rows)
+        return [encoded for encoded, _ in rows]
+
+    settings = Settings.of({**options, "lens": lens, "layout": "plain"}, prompt_list)
+    session = open_session(model, prompt_list, settings, tokenise=align)
+    wiring = session.scene.wiring
+    width = tokens.shape[-1]
+    columns = [encoded.position + offset for encoded, offset in zip(session.encoded, offsets, strict=True)]
+    inner = [*wiring.branches, *(name for name in MIDPOINTS if wiring.sites.has(name))]
+    captured = _captured(session, _CacheReader(session.net, cache, columns, width), inner)
+    if not (is_finite := captured.stack("output").isfinite()).all():
+        row, layer, _ = (~is_finite).nonzero()[0].tolist()
+        raise TrajectoryError(f"{prompt_list[row].name} has NaN or infinite activations at layer {layer} of the cache.")
+    if attention_mask is None:
+        padding = offsets if session.net.causal else [width - len(encoded.ids) for encoded in session.encoded]
+        _require_unseen_padding(session, captured, padding)
+    with_branches = wiring.block is not None and set(inner) <= captured.values.keys()
+    edited = with_branches and not _adds_up(session, captured)
+    readout, frame = prepare_run(session, keeping, edited=edited, with_branches=with_branches)
+    sheet = RunSheet(readout, session.parts(session.encoded))
+    with torch.no_grad():
+        sheet.consume(captured)
+    hooks = "changes to the stream in the cache" if edited else frame.attrs["user_hooks"]
+    run = with_variables(frame, sheet.variables(frame))
+    return with_setup(run.assign_attrs(layout="cache", layout_reason="", user_hooks=hooks))
+
+
+class _CacheReader:
+    """Finds a site in the cache under any of its names."""
+
+    def __init__(self, net: Network, cache: Mapping[str, Tensor], columns: Sequence[int], width: int) -> None:
+        self.net = net
+        self.cache = cache
+        self.columns = columns
+        self.width = width
+        self.names = defaultdict(list)
+        held = set(cache.keys())
+        for name, point in net.points.items():
+            if name in held:
+                self.names[point].append(name)
+
+    def read(self, site: Site) -> Tensor | None:
+        """Each prompt's activation at its decision position."""
+        names = self.names[self.net.points[str(site.point)]]
+        if not names:
+            return None
+        values = self.cache[names[0]].detach()
+        values = values[None] if values.ndim == 2 else values  # made with remove_batch_dim
+        n_rows = len(self.columns)
+        if len(values) != n_rows or (values.shape[1] != self.width and not self.net.single_step):
+            raise TrajectoryError(
+                f"The cache's {names[0]} has shape {tuple(values.shape)}, but tokens has {(n_rows, self.width)}. "
+                "Pass the tokens that filled it, and keep all positions."
+            )
+        picked: Tensor = values[range(n_rows), self.columns].to(self.net.device)
+        return picked * site.scale
+
+
+def _captured(session: Session, reader: _CacheReader, inner: Sequence[str]) -> Captured:
+    """Every component that the cache holds for all layers."""
+    sites = session.scene.wiring.sites
+    first_input = sites.at("input", 0)
+    if missing := [site.point for site in (first_input, *sites.of("output")) if reader.read(site) is None]:
+        raise TrajectoryError(f"The cache lacks {missing[0]}. It needs the input of block 0 and every block's output.")
+    wanted = {"embedding": (first_input,)} | {name: sites.of(name) for name in ("output", "input", *inner)}
+    rows = range(len(session.encoded))
+    captured = Captured(list(rows), [np.array([row]) for row in rows])
+    for name, own_sites in wanted.items():
+        by_layer = {site.layer: values for site in own_sites if (values := reader.read(site)) is not None}
+        if len(by_layer) == len(own_sites):
+            captured.values[name] = by_layer
+    if "input" not in captured.values:
+        earlier = {layer: captured.values["output"][layer - 1] for layer in range(1, sites.n_layers)}
+        captured.values["input"] = captured.values["embedding"] | earlier
+    return captured
+
+
+def _require_unseen_padding(session: Session, captured: Captured, padding: list[int]) -> None:
+    """Without a mask the model may have attended to the padding. The row with the most of it shows whether it did."""
+    row = int(np.argmax(padding))
+    if padding[row] == 0:
+        return
+    encoded = session.encoded[row]
+    alone = outputs(session.runner, [Job(encoded.ids, [encoded.position], name=encoded.prompt.name)])[0]
+    try:
+        expect_equal(session.net, captured.stack("output")[row], alone, "")
+    except CheckFailed:
+        raise TrajectoryError(
+            f"{encoded.prompt.name} is padded, and its cached activations differ from those of the prompt "
+            "alone, so the model probably attended to the padding. Run it with an attention_mask, and pass that here."
+        ) from None
+
+
+def _adds_up(session: Session, captured: Captured) -> bool:
+    """Whether the branches account for the whole stream, or a hook wrote to it as well."""
+    streams = Stages.of(session.net, session.scene.wiring, session.scorer.lens, False, frozenset()).streams(captured)
+    expected = torch.cat([streams["translated"], streams["layer_scale"]])
+    try:
+        expect_equal(session.net, expected, torch.cat([streams["input"], captured.stack("output")]), "")
+    except CheckFailed:
+        return False
+    return True

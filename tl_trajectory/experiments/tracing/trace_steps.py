@@ -1,0 +1,250 @@
+"""`trace_steps`: a row for every cut of a chain of thought."""
+
+import re
+from bisect import bisect_left
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Unpack
+
+import xarray as xr
+
+from ...analysis.reporting.doubts import readout_warnings
+from ...edits.base import Edits, as_edits
+from ...errors import TrajectoryError, check_count, listing, warn
+from ...lenses.lens import LensChoice
+from ...models.loading.load_model import Model, ModelOrName
+from ...models.text.chat import THINKING, Rendered, thinking_end
+from ...models.text.first_token import require_clear_start
+from ...models.text.tokens import Encoded, Encoder, FixedIds
+from ...prompts.children import child_of, require_free
+from ...prompts.collection import Prompts, as_prompts
+from ...prompts.prompt import Prompt, without_answer
+from ...readout.vocabulary import TOP
+from ...results.storage.folder import RunFolder
+from ...results.storage.writer import refuse_foreign
+from ...work.tasks import Task
+from ..running import run_task
+from ..session import open_session, require_options
+from ..settings import ModelOptions, Settings
+from .chains import ChainWriter, end_ids_of
+from .cuts import Chain, Reply
+from .keeping import Keep, Keeping, prepare_run, run_task_of
+
+CUE = "Answer:"
+OWN_FIELDS = ("step", "n_steps", "sentence", "chain_status")
+# A last line such as "A:" or "Réponse :" asks for the answer, unless it asks for the reasoning.
+CUE_LINE = re.compile(r"(?<=\n)(?!.*(think|thought|reason|step|solution|expla|work))\w+( \w+){0,2} ?[:：]\s*\Z", re.I)
+
+
+def trace_steps(
+    model: ModelOrName,
+    prompts: Prompts,
+    reasoning: str | Iterable[str] | Mapping[str, str] | None = None,
+    *,
+    cue: str | None = None,
+    opening: str = "",
+    max_new_tokens: int = 256,
+    seed: int | None = None,
+    temperature: float = 1.0,
+    edits: Edits = (),
+    keep: Keep = (),
+    lens: LensChoice = "norm",
+    out: str | Path | None = None,
+    top_tokens: int = TOP,
+    **options: Unpack[ModelOptions],
+) -> xr.Dataset:
+    """Cut a chain of thought after 0, 1, 2, … sentences, close any thinking block, add the cue, and read the answer.
+
+    The result is a run with a row for each cut. `parent` is the prompt's id, `step` counts the sentences out of
+    `n_steps`, and `sentence` is the last of them. The chain is the span ``reasoning``. `chain_status` is ``"whole"``,
+    ``"empty"`` or ``"unfinished"``, and `summary` says when the answers of the whole chains settle.
+
+    Args:
+        model: See `trace`.
+        prompts: With options or an answer. The chain comes before any cue that closes their text.
+        reasoning: One text for each prompt, in order or by id. Without it the model writes each chain, unedited,
+            until it ends its turn or starts a line with the cue. Closing sentences that give the answer are no steps.
+            With `out`, each chain is stored at once, and never written twice.
+        cue: What asks for the answer after each cut; by default the prompt's own, or else ``"Answer:"``.
+        opening: Starts every chain, such as ``"Let's think step by step."``. It is in every cut.
+        max_new_tokens: The longest chain that the model writes.
+        seed: Samples the chains; by default they are greedy.
+        temperature: For sampling.
+        **options: These and the other arguments are those of `trace`.
+
+    Example:
+        >>> steps = tlt.trace_steps(model, prompts[0], "It is not A. It is not C.")
+        >>> steps.step.values.tolist()
+        [0, 1, 2]
+    """
+    prompts = as_prompts(prompts)
+    require_options(prompts, "trace_steps")
+    require_free(prompts, OWN_FIELDS)
+    check_count("max_new_tokens", max_new_tokens)
+    check_count("seed", seed, 0)
+    texts = None if reasoning is None else _as_texts(reasoning, prompts)
+    edits = as_edits(edits)
+    keeping = Keeping.of(keep, None, top_tokens)
+    settings = Settings.of({**options, "lens": lens, "out": out}, prompts)
+    _check(settings, texts is None, cue, seed, temperature)
+
+    def tokenise(encoder: Encoder, rewritten: list[Prompt]) -> list[Encoded]:
+        net = encoder.net
+        if net.kind == "encoder" or (texts is None and not net.causal):
+            raise TrajectoryError(f"{net.name} cannot continue a text. Use a decoder, or give T5 its reasoning=.")
+        require_clear_start(encoder)
+        questions = [_Question.of(encoder, prompt, cue, opening) for prompt in rewritten]
+        if texts is None:
+            folder = None if out is None else RunFolder(out).path / "chains"
+            writer = ChainWriter(net, end_ids_of(net, encoder.tokenizer), max_new_tokens, seed, temperature, folder)
+            chains = _written(writer, encoder, questions, settings.progress)
+        else:
+            chains = [Chain.given(text, prompt) for text, prompt in zip(texts, prompts, strict=True)]
+        _warn_of_broken_chains(prompts, chains, max_new_tokens)
+        return [row for question, chain in zip(questions, chains, strict=True) for row in question.rows(chain)]
+
+    def build(model: Model) -> Task:
+        session = open_session(model, prompts, settings, edits, tokenise=tokenise, needs_rows=keeping.needs_rows)
+        decoding = "greedy" if seed is None else f"seed {seed}, temperature {temperature}"
+        readout, frame = prepare_run(session, keeping, rows="steps", reasoning=decoding if texts is None else "given")
+        return run_task_of(session, keeping, readout, frame)
+
+    run = run_task(model, settings, build)
+    if lens != "raw":
+        for note in readout_warnings(run):
+            warn(f"{run.attrs['model']}: {note}")
+    return run
+
+
+def _as_texts(reasoning: str | Iterable[str] | Mapping[str, str], prompts: Sequence[Prompt]) -> list[str]:
+    if isinstance(reasoning, Mapping):
+        if missing := [prompt.id for prompt in prompts if prompt.id not in reasoning]:
+            raise TrajectoryError(f"reasoning= has no chain for {listing(missing)}. Map every prompt's id to one.")
+        reasoning = [reasoning[str(prompt.id)] for prompt in prompts]
+    texts = [reasoning] if isinstance(reasoning, str) else list(reasoning)
+    if len(texts) != len(prompts) or not all(isinstance(text, str) for text in texts):
+        raise TrajectoryError(f"reasoning= has {len(texts)} item(s) for {len(prompts)} prompt(s). Give one text each.")
+    if broken := [prompt.id for prompt, text in zip(prompts, texts, strict=True) if re.search("[\ud800-\udfff]", text)]:
+        raise TrajectoryError(f"reasoning= has invalid Unicode for {listing(broken)}. Mend or remove those characters.")
+    return texts
+
+
+def _check(settings: Settings, generates: bool, cue: str | None, seed: int | None, temperature: float) -> None:
+    if cue is not None and not (isinstance(cue, str) and cue.strip()):
+        raise TrajectoryError(f'cue={cue!r} must be a text that asks for the answer, such as "Answer:".')
+    if not temperature > 0 or (temperature != 1 and seed is None) or (seed is not None and not generates):
+        raise TrajectoryError(
+            "seed= and a temperature= above 0 sample the chains that the model writes; both need seed=."
+        )
+    if settings.position is not None or settings.too_long == "skip":
+        raise TrajectoryError('trace_steps reads each cut at its cue, so it takes no position= and no too_long="skip".')
+    if generates and settings.workers and settings.out is None:
+        raise TrajectoryError("Workers share the chains that they write through a folder. Pass out= as well.")
+    if generates and settings.out is not None:
+        refuse_foreign(RunFolder(settings.out), settings.overwrite)
+
+
+def _written(writer: ChainWriter, encoder: Encoder, questions: Sequence["_Question"], progress: bool) -> list[Chain]:
+    all_ids = writer.write_all([question.start() for question in questions], progress)
+    chains = []
+    for ids, question in zip(all_ids, questions, strict=True):
+        reply = Reply.of(encoder.tokenizer, ids, writer.end_ids, writer.max_new_tokens)
+        chains.append(reply.chain(question.prompt, question.cue, question.turn, question.opening))
+    return chains
+
+
+def _warn_of_broken_chains(prompts: Sequence[Prompt], chains: Sequence[Chain], max_new_tokens: int) -> None:
+    causes = {
+        "unfinished": (f"stop at max_new_tokens={max_new_tokens}", "Raise it."),
+        "empty": ("have no reasoning ahead of the answer", 'Ask for it in the prompt, or pass opening="Let me think."'),
+    }
+    for status, (cause, remedy) in causes.items():
+        if ids := [prompt.id for prompt, chain in zip(prompts, chains, strict=True) if chain.status == status]:
+            warn(
+                f"{len(ids)} chain(s) {cause}: {listing(ids)}. Their chain_status is {status!r}, and they are left out "
+                f"of when answers settle. {remedy if chains[0].ids is not None else ''}".rstrip()
+            )
+
+
+def _cue_start(prompt: Prompt, cue: str | None) -> int:
+    """Where the prompt's own cue starts, with or without a span; the text's end if it has none."""
+    text = prompt.text
+    if prompt._cue_start() < len(text):
+        return prompt._cue_start()
+    closing = re.compile(rf"(?<!\w)(final )?({re.escape((cue or CUE).strip())}|{CUE})\s*\Z", re.IGNORECASE)
+    match = (None if cue else CUE_LINE.search(text)) or closing.search(text)
+    return match.start() if match else len(text)
+
+
+@dataclass(frozen=True)
+class _Question:
+    """A prompt without its cue, ready for a chain.
+
+    Attributes:
+        asked: The prompt with only that text, and no options.
+        rendered: That, up to where the model writes.
+    """
+
+    encoder: Encoder
+    prompt: Prompt
+    asked: Prompt
+    rendered: Rendered
+    cue: str
+    opening: str
+
+    @classmethod
+    def of(cls, encoder: Encoder, prompt: Prompt, cue: str | None, opening: str) -> "_Question":
+        cue_start = _cue_start(prompt, cue)
+        text = prompt.text[:cue_start]
+        if not text.strip():
+            raise TrajectoryError(f"{prompt.name} has no text before its cue, so there is nothing to reason about.")
+        before_the_cue = {name: span for name, span in prompt.spans.items() if span[0] < cue_start and name != "cue"}
+        spans = {name: (start, min(end, cue_start)) for name, (start, end) in before_the_cue.items()}
+        text = text if text[-1].isspace() else text + "\n"
+        asked = replace(without_answer(prompt), text=text, spans=spans)
+        rendered = encoder.chat.render(asked) if encoder.chat else Rendered.as_it_is(text)
+        return cls(encoder, prompt, asked, rendered, cue or prompt.text[cue_start:] or CUE, opening)
+
+    def start(self) -> Encoded:
+        """What the model continues."""
+        return self.encoder.encode_rendered(self.asked, replace(self.rendered, text=self.rendered.text + self.opening))
+
+    @property
+    def turn(self) -> str:
+        """What opens the model's turn, and may open a thinking block."""
+        if self.encoder.chat:
+            return self.encoder.chat.generation
+        return next((start for start, _ in THINKING if self.asked.text.rstrip().endswith(start)), "")
+
+    def rows(self, chain: Chain) -> list[Encoded]:
+        """One for each cut."""
+        rows = []
+        for step, (cut, sentence) in enumerate([(0, ""), *chain.steps]):
+            own_fields = dict(zip(OWN_FIELDS, (step, len(chain.steps), sentence, chain.status), strict=True))
+            row = self._row(chain, step, cut, own_fields)
+            rows.append(replace(row, whole_spans={"reasoning": row.spans.get("reasoning", range(0))}))
+        return rows
+
+    def _row(self, chain: Chain, step: int, cut: int, own_fields: dict[str, str | int]) -> Encoded:
+        chat = self.encoder.chat
+        space = " " if chain.ids is None and cut and self.opening and not self.opening[-1].isspace() else ""
+        reasoning = self.opening + space + chain.text[:cut]
+        before = self.rendered.text
+        end = thinking_end(self.turn + reasoning)
+        if chat and not end and (not reasoning or chain.ids is None) and not thinking_end(chat.generation):
+            before = before.removesuffix(chat.generation) + chat.answer  # as `trace` opens a written answer
+        joint = end or ("\n" if reasoning and not reasoning.endswith("\n") else "")
+        written = reasoning + joint + self.cue
+        start = len(self.asked.text)
+        spans = dict(self.asked.spans) | ({"reasoning": (start, start + len(reasoning))} if reasoning else {})
+        spans["cue"] = (start + len(reasoning + joint), start + len(written))
+        whole = replace(self.prompt, text=self.asked.text + written, spans=spans)
+        prompt = child_of(whole, step, own_fields)
+        own_part = (len(before), len(before) + len(written), start - len(before))
+        rendered = Rendered(before + written, (self.rendered.parts[0], own_part))
+        if chain.ids is None or not cut:
+            return self.encoder.encode_rendered(prompt, rendered)
+        n_edges = bisect_left(chain.edges, cut) + 1
+        edges = [len(before + self.opening) + edge for edge in chain.edges[:n_edges]]
+        return self.encoder.encode_rendered(prompt, rendered, FixedIds(chain.ids[: n_edges - 1], edges))

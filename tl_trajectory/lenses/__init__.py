@@ -1,0 +1,1 @@
+"""Ways to read an inner layer through the unembedding."""

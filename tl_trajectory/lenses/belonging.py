@@ -1,0 +1,55 @@
+"""Whether a lens or a probe belongs to the model to which it is applied."""
+
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from ..errors import TrajectoryError
+from ..models.network import Network
+
+
+def identity_of(net: Network) -> dict[str, str]:
+    """The attributes by which a result, and whatever is fitted on it, knows its model again."""
+    return {
+        "model": net.name,
+        "weights": net.fingerprint,
+        "weights_rounded": json.dumps(net.rounded_fingerprints),
+        "dtype": str(net.dtype).removeprefix("torch."),
+        "stack": net.stack,
+    }
+
+
+def model_differences(fitted: Mapping[str, Any], net: Network) -> list[str]:
+    """How the model that these attributes describe is not this one. Without a fingerprint, its name decides."""
+    name = Path(fitted["model"]).name
+    has_the_name = name.lower() == Path(net.name).name.lower()
+    is_the_model = _has_the_weights(fitted, identity_of(net)) if "weights" in fitted else has_the_name
+    lines = []
+    if not is_the_model:
+        lines.append(f"on other weights of {name}" if has_the_name else f"on another model, {name}")
+    if fitted.get("stack", net.stack) != net.stack:
+        lines.append(f"on the {fitted['stack']}, not the {net.stack}")
+    return lines
+
+
+def _has_the_weights(fitted: Mapping[str, Any], own: Mapping[str, str]) -> bool:
+    if fitted.get("dtype") == own["dtype"] or "weights_rounded" not in fitted:
+        return bool(fitted["weights"] == own["weights"])
+    coarsest = {fitted["dtype"], own["dtype"]} & {"bfloat16", "float16"} or {"float32"}
+    theirs = json.loads(fitted["weights_rounded"])
+    ours = json.loads(own["weights_rounded"])
+    return any(theirs[dtype] == ours[dtype] for dtype in coarsest)
+
+
+def transferred(what: str, differences: Sequence[str], net: Network, transfer: bool) -> str:
+    """What a result records of a lens or a probe that does not belong here, once the user has asked for that."""
+    if not differences:
+        return ""
+    origin = f"The {what} was fitted {'; '.join(differences)}."
+    if not transfer:
+        raise TrajectoryError(
+            f"{origin} It does not belong to {net.name} as that is run here. Run the model as the {what} was fitted, "
+            f"or fit a new {what}. To carry it over on purpose, pass transfer=True."
+        )
+    return f"{origin} It was carried over on request."

@@ -1,0 +1,1 @@
+"""Where a model can be read and changed, and what it supports."""

@@ -1,0 +1,96 @@
+"""What the self-check knows of a model, and the means of checking."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from ...errors import TrajectoryError
+from ..network import Network
+from .masking import Masking
+from .sites import BRANCHES, Sites
+
+
+class CheckFailed(Exception):  # noqa: N818
+    """One part of the self-check did not hold."""
+
+
+@dataclass
+class Wiring:
+    """What the self-check found.
+
+    Attributes:
+        sites: All that can be read.
+        block: How a block's branches are arranged; None if they do not add up.
+        mixers: For each block, what stands in the place of attention.
+        masking: How a span is hidden in all blocks.
+        problems: For each feature that was checked, why it is off; "" if it works.
+        noise: An estimate of how far batching alone moves a margin, from short random prompts.
+        last_measured: The prompts on which the noise was last measured, and its value there.
+        packs_up_to: The longest prompt on which the prefix tree was seen to equal plain rows.
+    """
+
+    sites: Sites
+    block: Literal["sequential", "parallel", "post_norm"] | None = None
+    mixers: tuple[str, ...] = ()
+    masking: Masking | None = None
+    returns_tuple: bool = False
+    problems: dict[str, str] = field(default_factory=dict)
+    noise: float = 0.0
+    last_measured: tuple[object, float] = (None, 0.0)
+    packs_up_to: int = 0
+
+    @property
+    def branches(self) -> list[str]:
+        """The components that write to the stream, in order."""
+        return [name for name in BRANCHES if self.block and self.sites.has(name)]
+
+    def supports(self, feature: str) -> bool:
+        """Whether a feature passed its check."""
+        return self.problems[feature] == ""
+
+    def require(self, feature: str, net: Network) -> None:
+        """Refuse a feature that failed its check."""
+        if not self.supports(feature):
+            raise TrajectoryError(
+                f"{net.name} does not support {feature}: {self.problems[feature]}. "
+                "`tl-trajectory check MODEL` lists what it supports."
+            )
+
+    def attempt(self, feature: str, check: Callable[[], None], needs: Iterable[str] = ()) -> None:
+        """Run one check, and record its outcome."""
+        try:
+            if reasons := [self.problems[other] for other in needs if not self.supports(other)]:
+                raise CheckFailed(reasons[0])
+            check()
+            self.problems[feature] = ""
+        except CheckFailed as error:
+            self.problems[feature] = str(error)
+        except (torch.OutOfMemoryError, TrajectoryError):
+            raise
+        except Exception as error:  # an unknown architecture may fail in any way; that only turns the feature off
+            self.problems[feature] = f"its check raised {type(error).__name__}: {str(error)[:120]}"
+
+
+def distance(actual: Tensor, wanted: Tensor) -> float:
+    """The largest error of a vector, relative to its length."""
+    actual = actual.cpu().double()
+    wanted = wanted.cpu().double()
+    return float(((actual - wanted).norm(dim=-1) / wanted.norm(dim=-1).clamp(min=1e-12)).max())
+
+
+def expect_equal(net: Network, actual: Tensor, wanted: Tensor, otherwise: str) -> None:
+    """Fail a check unless two tensors agree to the precision of the model's dtype."""
+    error = distance(actual, wanted)
+    if not error <= net.tolerance:
+        raise CheckFailed(f"{otherwise} (relative error {error:.1e})")
+
+
+def probe_ids(net: Network, n: int, seed: int = 0) -> Tensor:
+    """Ordinary token ids for checks, from the commoner part of the vocabulary."""
+    size = net.model.cfg.d_vocab
+    low = min(size // 4, 1000)
+    high = min(size - size // 8, 5000)
+    return torch.randint(low, high, (n,), generator=torch.Generator().manual_seed(seed))

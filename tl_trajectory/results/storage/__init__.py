@@ -1,0 +1,1 @@
+"""Files, run folders, and the upgrade of old ones."""

@@ -1,0 +1,149 @@
+"""Reading a run folder: a manifest, the prompts, and shards that are each named by their own hash.
+
+A shard is written whole or not at all and is never changed, so no crash and no second writer can
+corrupt finished work. What is finished is always worked out from the shards themselves.
+"""
+
+import hashlib
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import xarray as xr
+
+from ...errors import TrajectoryError
+from ..schema import LARGE, Array, Variables, fill, with_variables
+from . import netcdf
+from .lazy import ShardedArray
+from .manifest import Manifest
+
+ROW = "prompt_row"
+HASH_LENGTH = 24
+SHARD_NAME = re.compile(rf"[0-9a-f]{{{HASH_LENGTH}}}\.nc")
+OPEN_PARTLY = "To open the finished prompts, load it with partial=True."
+
+
+@dataclass(frozen=True)
+class Shard:
+    """An intact shard.
+
+    Attributes:
+        rows: The rows of the folder's prompts that it holds.
+        run: The name of the run that wrote it; "" if the first release did.
+    """
+
+    path: Path
+    rows: Array
+    run: str
+
+    def read(self) -> xr.Dataset:
+        """Its small variables, and the shapes of its large ones."""
+        return netcdf.read(self.path, LARGE)
+
+
+def is_intact(path: Path) -> bool:
+    """Whether a shard file still has the hash that is its name."""
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()[:HASH_LENGTH] == path.stem
+
+
+def rows_of(shards: Sequence[Shard]) -> Array:
+    """The distinct rows that these shards hold, in order."""
+    return np.unique(np.concatenate([np.empty(0, int), *(shard.rows for shard in shards)]))
+
+
+def variables_of(dataset: xr.Dataset) -> Variables:
+    """A shard's variables, without its row numbers."""
+    stored = dataset.drop_vars(ROW).variables
+    return {str(name): (tuple(map(str, values.dims)), values.values) for name, values in stored.items()}
+
+
+class RunFolder:
+    """The files of one long run or experiment."""
+
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path).expanduser()
+        self.manifest_file = self.path / "manifest.json"
+        self.prompts = self.path / "prompts.nc"
+        self.sentinels = self.path / "sentinels.nc"  # a few prompts that every part of a split computes
+        self.result = self.path / "result.nc"  # an experiment's finished statistics
+
+    def is_started(self) -> bool:
+        """Whether the folder has a manifest of ours."""
+        return Manifest.read(self.manifest_file) is not None
+
+    def manifest(self) -> Manifest:
+        """The manifest, which must be there."""
+        if (manifest := Manifest.read(self.manifest_file)) is not None:
+            return manifest
+        if self.manifest_file.exists():
+            raise TrajectoryError(f"{self.manifest_file} is damaged, or belongs to another program.")
+        raise TrajectoryError(f"{self.path} is no run folder: it has no {self.manifest_file.name}.")
+
+    def frame(self) -> xr.Dataset:
+        """The prompts and settings that the folder was started with."""
+        self.manifest()
+        return netcdf.read(self.prompts)
+
+    def shards(self) -> list[Path]:
+        """Every shard file. Other files beside them are the user's."""
+        return sorted(path for path in self.path.glob("shards/*.nc") if SHARD_NAME.fullmatch(path.name))
+
+    def opened_shards(self) -> Iterator[tuple[Shard, xr.Dataset]]:
+        """Every shard with its small variables. One that is damaged, or from another run, is an error."""
+        manifest = self.manifest()
+        adopted = set(manifest.adopted)
+        for path in self.shards():
+            if not is_intact(path):
+                raise TrajectoryError(f"The shard {path} is damaged. Run the same command again to redo it.")
+            content = netcdf.read(path, LARGE)
+            shard = Shard(path, content[ROW].values, content.attrs.get("run", ""))
+            if (shard.run != manifest.run and path.name not in adopted) or shard.rows.max() >= manifest.n_prompts:
+                raise TrajectoryError(
+                    f"The shard {path} is from another run. Remove it; to join the parts of one run, use merge."
+                )
+            yield shard, content
+
+    def assemble(self, rows: Array | None = None, partial: bool = False) -> xr.Dataset:
+        """All prompts, those at `rows`, or the finished ones, as one Dataset whose large variables stay on disk."""
+        frame = self.frame()
+        n = frame.sizes["prompt"]
+        shard_of = np.full(n, -1)
+        row_of = np.zeros(n, int)
+        paths: list[Path] = []
+        layouts = set()
+        first_release = set()
+        names = set()
+        small: Variables = {}
+        large: Variables = {}
+        for shard, content in self.opened_shards():
+            shard_of[shard.rows] = len(paths)
+            row_of[shard.rows] = np.arange(len(shard.rows))
+            paths.append(shard.path)
+            layouts.add(content.attrs["layout"])
+            variables = variables_of(content)
+            names.add(frozenset(variables))
+            if not shard.run:
+                first_release.add(frozenset((name, values.shape[1:]) for name, (_, values) in variables.items()))
+            if len(first_release) > 1:
+                raise TrajectoryError(f"The shards in {self.path} are from different runs. Start it again.")
+            large |= {name: item for name, item in variables.items() if name in LARGE}
+            fill(small, n, shard.rows, {name: item for name, item in variables.items() if name not in LARGE})
+        if partial and paths and (shard_of < 0).any():
+            rows = np.flatnonzero(shard_of >= 0)
+            frame.attrs["unfinished"] = f"{len(rows)} of {n}"
+        wanted = np.arange(n) if rows is None else rows
+        if missing := int((shard_of[wanted] < 0).sum()):
+            raise TrajectoryError(
+                f"{self.path} is unfinished: {missing} of {len(wanted)} prompts are missing. "
+                "Run the same command again to resume, or merge the other shards into it."
+                + (f" {OPEN_PARTLY}" if paths else "")
+            )
+        result = with_variables(frame, small).assign_attrs(layout="+".join(sorted(layouts)))
+        for name, (dims, like) in large.items():
+            result[name] = ShardedArray(name, like, paths, shard_of, row_of).as_variable(dims)
+        # A folder that an earlier release began has only the variables that that release wrote.
+        result = result.drop_vars(frozenset.union(*names) - frozenset.intersection(*names))
+        return result if rows is None else result.isel(prompt=rows)

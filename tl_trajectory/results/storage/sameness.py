@@ -1,0 +1,108 @@
+"""Whether two things are the same work: by their descriptions, and by their numbers."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import xarray as xr
+
+from ...errors import listing
+from ..kind import Kind
+from ..provenance import differences, other_joins
+from ..schema import SETUP, Array, Variables, with_variables
+from . import netcdf
+from .folder import ROW, Shard, variables_of
+
+MEASURED = ("window_rotation", "window_update_size")  # from a run, so that another processor rounds them otherwise
+# A folder may lack these: the first release recorded no setup, and split the blocks of fewer families.
+LATER = (SETUP, "stage", "component", "question_start", *MEASURED)
+# The noise bounds single values. The root mean square of many of them stays well below it.
+LARGEST = 1.5
+TYPICAL = 0.5
+MANY = 32
+LEAST = 1e-3  # another processor may differ by this much,
+ROUNDING = 1e-4  # or by this share of the values
+
+
+def mismatches(stored: xr.Dataset, wanted: xr.Dataset) -> list[str]:
+    """What differs between two descriptions of the same work."""
+    ids = stored["prompt"].values
+    wanted_ids = wanted["prompt"].values
+    if not np.array_equal(ids, wanted_ids):
+        odd = sorted(set(ids) ^ set(wanted_ids))
+        detail = f"in one only: {listing(odd)}" if odd else "in another order"
+        return [f"prompts: {len(ids)} against {len(wanted_ids)} ({detail})"]
+    lines = differences(stored.attrs, wanted.attrs)
+    for name, values in wanted.variables.items():
+        if name == SETUP or (name in LATER and name not in stored.variables):
+            continue
+        if name not in stored.variables:
+            lines.append(f"{name}: new")
+        elif stored.variables[name].equals(values):
+            continue
+        elif name in MEASURED and stored[name].shape == values.shape:
+            if not np.allclose(stored[name].values, values.values, rtol=0.01, equal_nan=True):
+                lines.append(f"{name}: from another run")
+        elif values.dims[:1] != ("prompt",) or stored[name].shape != values.shape:
+            lines.append(f"{name}: {listing(stored[name].values.flat)} against {listing(values.values.flat)}")
+        else:
+            rows = zip(ids, stored[name].values, values.values, strict=True)
+            if changed := [id for id, old, new in rows if netcdf.to_json(old) != netcdf.to_json(new)]:
+                lines.append(f"{name} of prompt {listing(changed)}")
+    cause = other_joins(stored.attrs, wanted.attrs)
+    return [cause, *lines] if cause and lines else lines
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """Compares the numbers of some prompts, within a run's noise.
+
+    Attributes:
+        names: The variables that are compared.
+        ids: The ids of all the run's prompts.
+    """
+
+    names: tuple[str, ...]
+    noise: float
+    ids: Array
+
+    @classmethod
+    def of(cls, kind: Kind, *frames: xr.Dataset) -> "Evidence":
+        """The evidence for work of one kind, at the largest noise that any of its descriptions gives."""
+        is_precise = frames[0].attrs["dtype"] in ("float32", "float64")
+        names = kind.evidence + (kind.decided if is_precise else ())
+        return cls(names, max(frame.attrs["noise"] for frame in frames), frames[0]["prompt"].values)
+
+    def sample(self, rows: Array, variables: Variables) -> xr.Dataset:
+        """The evidence among some rows' variables, indexed by row."""
+        kept = {name: item for name, item in variables.items() if name in self.names}
+        return with_variables(xr.Dataset(coords={"prompt": rows}), kept)
+
+    def stored(self, shards: Sequence[Shard], rows: Array) -> list[xr.Dataset]:
+        """The evidence that each shard has on these rows."""
+        contents = [shard.read() for shard in shards if np.isin(shard.rows, rows).any()]
+        samples = [self.sample(content[ROW].values, variables_of(content)) for content in contents]
+        return [sample.isel(prompt=np.isin(sample["prompt"].values, rows)) for sample in samples]
+
+    def disagreement(self, first: xr.Dataset, second: xr.Dataset) -> str:
+        """A difference beyond noise on a row that both samples have, in words; "" if there is none."""
+        rows = np.intersect1d(first["prompt"].values, second["prompt"].values)
+        if not len(rows):
+            return ""
+        shared = [name for name in self.names if name in first and name in second]
+        for name in shared:
+            one = first[name].sel(prompt=rows).values.astype(float)
+            other = second[name].sel(prompt=rows).values.astype(float)
+            if one.shape != other.shape or (np.isnan(one) != np.isnan(other)).any():
+                return f"{name} has other entries"
+            change = one - other
+            if name == "score":  # the noise is that of margins, which a shift of all options does not move
+                n_options = (~np.isnan(change)).sum(-1, keepdims=True)
+                change -= np.nansum(change, -1, keepdims=True) / n_options.clip(1)
+            errors = np.nan_to_num(np.abs(change)).reshape(len(rows), -1)
+            rounding = max(LEAST, ROUNDING * np.nan_to_num(np.abs(one)).max())
+            is_broad = errors.size >= MANY and np.sqrt((errors**2).mean()) > TYPICAL * self.noise + rounding
+            if is_broad or errors.max() > LARGEST * self.noise + rounding:
+                worst = rows[errors.max(1).argmax()]
+                return f"{name} of prompt {self.ids[worst]!r} differs by {errors.max():.3g}"
+        return ""

@@ -1,0 +1,1 @@
+"""Intervals, ranks and groups. It knows nothing of language models."""
