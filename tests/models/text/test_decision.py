@@ -85,7 +85,7 @@ def test_a_template_gets_a_fixed_date_and_a_folder_keeps_its_own(model, question
 
 def test_a_released_folder_with_the_cue_elsewhere_is_refused_and_kept(tmp_path):
     """This template opens a reply as the fixture's did, but writes one otherwise."""
-    released = Path(__file__).parents[1] / "fixtures" / "release_1"
+    released = Path(__file__).parents[2] / "fixtures" / "release_1"
     folder = shutil.copytree(released / "unfinished" / "chat_run", tmp_path / "run")
     options = with_template("{{ bos_token }}" + template("<final>"))
     with pytest.raises(tlt.TrajectoryError, match="the tokens that are fed.*where the cue.*partial=True"):

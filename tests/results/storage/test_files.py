@@ -15,7 +15,7 @@ import tl_trajectory as tlt
 from tl_trajectory.results.schema import column, with_variables
 from tl_trajectory.results.storage.export import as_csv
 
-FIXTURES = Path(__file__).parents[1] / "fixtures"
+FIXTURES = Path(__file__).parents[2] / "fixtures"
 text = st.text(st.characters(), max_size=8)
 value = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats() | text,

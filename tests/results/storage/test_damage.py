@@ -11,7 +11,7 @@ import pytest
 import tl_trajectory as tlt
 from tl_trajectory.results.storage import netcdf
 
-RELEASE = Path(__file__).parents[1] / "fixtures" / "release_1"
+RELEASE = Path(__file__).parents[2] / "fixtures" / "release_1"
 
 
 def flip(path, content, index, bit=0x80):

@@ -51,7 +51,7 @@ def test_net_written_and_rescaling_terms(load, folder, questions, family):
 
 
 def test_a_stored_run_of_the_first_release_has_net_terms():
-    run = tlt.load(Path(__file__).parents[1] / "fixtures" / "release_1" / "results" / "run.nc").isel(prompt=[0])
+    run = tlt.load(Path(__file__).parents[2] / "fixtures" / "release_1" / "results" / "run.nc").isel(prompt=[0])
     after_attention = margin(run.stage_score.values[0, :, 0], 0)
     close(tlt.decompose(run, "net").sel(component="mlp")[0], run.margin[0] - after_attention)
     with pytest.raises(tlt.TrajectoryError, match="trace again"):

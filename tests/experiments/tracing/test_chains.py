@@ -270,7 +270,7 @@ def test_a_moved_model_finds_its_chains(model, folder, questions, tmp_path):
 
 
 def test_released_chains_are_marked_as_far_as_is_known():
-    release = Path(__file__).parents[1] / "fixtures" / "release_2"
+    release = Path(__file__).parents[2] / "fixtures" / "release_2"
     given_chains = tlt.load(release / "results" / "steps_run.nc")
     written = tlt.load(release / "finished" / "written_chains")
     assert set(given_chains.chain_status.values) == {"whole"} and set(written.chain_status.values) == {"unknown"}
