@@ -9,11 +9,12 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from oracle import close
 
-from tl_trajectory.engine.choosing import fastest_runner
+from tl_trajectory.engine.choosing import Needs, runner_for
 from tl_trajectory.engine.jobs import Call, Effects, Job, Mask, Patch, Variant
 from tl_trajectory.engine.recording import record, record_variants
 from tl_trajectory.engine.selfcheck import checked
 from tl_trajectory.models.network import Network
+from tl_trajectory.work.settings import Settings
 
 COMPONENTS = ("input", "output", "attention", "mlp", "heads", "query", "key", "value", "neurons", "embedding")
 FLIP = Call(lambda x, hook, ids: 1.5 * x.flip(1), "flip")
@@ -21,7 +22,7 @@ FLIP = Call(lambda x, hook, ids: 1.5 * x.flip(1), "flip")
 
 def runner_of(model, **settings):
     net = Network(model)
-    return replace(fastest_runner(net, checked(net), Job(np.arange(20, 32), [0]), None), **settings)
+    return replace(runner_for(net, checked(net), Job(np.arange(20, 32), [0]), Settings(), Needs()), **settings)
 
 
 def random_effects(rng, runner, length):

@@ -5,18 +5,22 @@ import signal
 from pathlib import Path
 
 import pytest
-from oracle import same_numbers
+from oracle import close, same_numbers
 
 import tl_trajectory as tlt
 from tl_trajectory.experiments.running import worker_recipe
-from tl_trajectory.experiments.settings import Settings
 from tl_trajectory.work import tasks
 from tl_trajectory.work.placement import Needs, Share, place
+from tl_trajectory.work.settings import Settings
+
+
+@pytest.fixture(autouse=True)
+def _local_ray(monkeypatch):
+    monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # on any system, this keeps Ray on loopback
+    monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
 
 
 def test_ray_equals_one_process_also_when_a_worker_dies(folder, model, prompts, tmp_path, monkeypatch):
-    monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # on any system, this keeps Ray on loopback
-    monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
     monkeypatch.setattr(tasks, "CHUNK_PROMPTS", 200)
     import ray
 
@@ -84,3 +88,12 @@ def test_a_cluster_that_has_no_gpu_yet():
 def test_workers_use_the_device_of_a_loaded_model(model):
     assert worker_recipe(model, Settings(workers=2))[1]["device"] == model.cfg.device.split(":")[0]
     assert worker_recipe(model, Settings(workers=2, load={"device": "cuda"}))[1]["device"] == "cuda"
+
+
+def test_a_metric_of_the_users_reaches_workers(model, questions, tmp_path):
+    def entropy(logits, prompts):
+        return -(logits.softmax(-1) * logits.log_softmax(-1)).sum(-1)
+
+    arguments = dict(sources="zeros", over=None, metric=entropy)
+    shared = tlt.patch_sweep(model, questions, "mlp", workers=2, out=tmp_path, **arguments)
+    close(shared["shift"], tlt.patch_sweep(model, questions, "mlp", **arguments)["shift"], 1e-3)

@@ -1,7 +1,8 @@
 """`load`: opening a stored result, or as much of one as is finished."""
 
 from pathlib import Path
-from typing import Any
+
+import xarray as xr
 
 from ..errors import TrajectoryError, check_flags
 from ..results.storage.files import read
@@ -9,10 +10,11 @@ from ..results.storage.folder import RunFolder
 from .catalog import with_statistics
 
 
-def load(path: str | Path, *, partial: bool = False) -> Any:
+def load(path: str | Path, *, partial: bool = False) -> xr.Dataset:
     """Open a saved result or a run folder. No code is run, and torch is not imported.
 
-    A file is read whole. Of a folder, the large variables stay on disk until they are used.
+    A DataArray that was saved comes back as one. A file is read whole.
+    Of a folder, the large variables stay on disk until they are used.
 
     Args:
         path: The file or the folder.

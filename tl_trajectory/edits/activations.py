@@ -1,5 +1,7 @@
 """Edits that write over activations: ablation and substitution."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, field
 

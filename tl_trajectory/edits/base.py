@@ -1,18 +1,17 @@
 """The base of all edits."""
 
 from collections.abc import Callable, Iterable
-from typing import Any, Self, Unpack
+from typing import Any, Self
 
 from torch import Tensor
 
 from ..errors import TrajectoryError
 from ..models.loading.load_model import Model
-from ..models.loading.origins import plain_tokenizer
-from ..models.network import Network, Stack, taking_turns
-from ..models.text.tokenization import Tokenization, TokenOptions, with_chat
+from ..models.network import Network, taking_turns
 from ..models.text.tokens import Encoder
 from ..models.wiring.examining import wiring_of
 from ..prompts.collection import Prompts, as_prompts
+from ..work.settings import FOR_TOKENS, Settings, takes_options
 from .plain_hooks import ANY_PROMPT, Reach, plain_hooks
 from .plan import Plan, Scene
 
@@ -31,6 +30,7 @@ class Edit:
         """This edit with other random numbers, if it has any."""
         return self
 
+    @takes_options(FOR_TOKENS)
     @taking_turns
     def hooks(
         self,
@@ -39,8 +39,7 @@ class Edit:
         *,
         tokens: Tensor | None = None,
         attention_mask: Tensor | None = None,
-        stack: Stack | None = None,
-        **tokenization: Unpack[TokenOptions],
+        **options: object,
     ) -> list[tuple[str, Callable[..., Any]]]:
         """This edit as ``(hook name, function)`` pairs for ``model.run_with_hooks``.
 
@@ -50,16 +49,16 @@ class Edit:
                 Without them the decision position is each row's last token that is no padding.
             tokens: The batch, if it is not ``tlt.tokenize(model, prompts).ids``.
             attention_mask: Its mask, if it has one.
-            stack: See `trace`.
-            **tokenization: See `trace`; these also apply to an edit's source or reference.
+            **options: See `trace`; these also apply to an edit's source or reference.
 
         Example:
             >>> hooks = tlt.Ablate("mlp", [1]).hooks(model, prompts[0])
             >>> logits = model.run_with_hooks(tlt.tokenize(model, prompts[0]).ids, fwd_hooks=hooks)
         """
-        net = Network(model, stack)
         prompt_list = [] if prompts is None else as_prompts(prompts)
-        encoder = Encoder(net, plain_tokenizer(model), Tokenization(**with_chat(tokenization, prompt_list)))
+        settings = Settings.of(options, prompt_list, FOR_TOKENS)
+        net = Network(model, settings.stack)
+        encoder = Encoder(net, settings)
         scene = Scene(net, wiring_of(net), encoder, prompt_list or [ANY_PROMPT])
         return plain_hooks(self, self._resolve(scene), self._reach(), scene, tokens, attention_mask)
 

@@ -1,5 +1,7 @@
 """Edits along directions of the stream: steering, projecting out, and noise."""
 
+from __future__ import annotations
+
 import hashlib
 import math
 from dataclasses import KW_ONLY, dataclass, replace

@@ -76,8 +76,8 @@ class _Watch:
         self.edit = edit
         self.runner = Runner(scene.net, scene.wiring, most=1)
         self.is_padding = self._embedded = torch.zeros(0, 0, dtype=torch.bool, device="cpu")
-        self.pad_ids = [scene.encoder.tokenizer.pad_token_id, getattr(scene.net.model.tokenizer, "pad_token_id", None)]
-        self.pad_ids = list({id or 0 for id in self.pad_ids})
+        tokenizers = (scene.encoder.tokenizer, scene.net.model.tokenizer)
+        self.pad_ids = list({getattr(tokenizer, "pad_token_id", None) or 0 for tokenizer in tokenizers})
         self.taps = [Tap(scene.wiring.sites.at("input", 0).point, self._begin)]
         if not scene.net.single_step and (sites := scene.wiring.sites.of("embedding")):
             jobs = [Job(np.array([id], np.int32), [0]) for id in self.pad_ids]

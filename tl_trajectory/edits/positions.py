@@ -56,7 +56,7 @@ class Positions:
     @cached_property
     def names(self) -> Sequence[Name]:
         """Each position that was named."""
-        return self.given if isinstance(self.given, tuple | list) else (self.given,)  # type: ignore[return-value]
+        return self.given if isinstance(self.given, tuple | list) else (self.given,)
 
     def slots(self, net: Network, encoded: Encoded) -> Slots:
         """Those of a prompt's text, in order. A token that two names choose belongs to the first."""
@@ -172,7 +172,7 @@ def tokens_in_text(net: Network, encoded: Encoded, name: Name) -> range:
         index = int(name)
     elif name not in encoded.prompt.spans and (match := PART_OF_SPAN.fullmatch(name)):
         span = match["span"]
-        index, *ends = (text and int(text) for text in match.group("index", "start", "stop"))
+        index, *ends = (int(text) if text else None for text in match.group("index", "start", "stop"))
         part = slice(*ends)
     if not isinstance(span, str):
         whole = range(len(encoded.ids))

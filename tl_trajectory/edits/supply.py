@@ -132,7 +132,7 @@ class Supply:
         has_tokens = any(n_added) or any(answer.steps for answer in target.continuations)
         takes_answers = has_tokens and "all" in self.positions.names and not self.is_mean
         text_sees_answers = bool(net.single_step and prompt.ending) or not prompt.text
-        texts = prompt.choices or prompt.options or [prompt.answer]
+        texts = prompt.choices or prompt.options or [str(prompt.answer)]
         return [(text, prompt.ending, prompt.join) for text in texts] if takes_answers or text_sees_answers else []
 
     def encode(self, source: Prompt) -> Encoded:

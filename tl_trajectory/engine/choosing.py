@@ -1,30 +1,64 @@
 """Choosing the fastest layout that is exact."""
 
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 from ..models.network import Network
 from ..models.wiring.attention import TESTED, packing_limit
 from ..models.wiring.capabilities import CheckFailed, Wiring, expect_equal
 from ..models.wiring.hooks import paused
+from ..models.wiring.sites import lies_in_a_block
+from ..work.settings import Settings
 from .jobs import Job
 from .recording import outputs
 from .runner import Runner
 
+MOST_PASSES = 512
 
-def fastest_runner(net: Network, wiring: Wiring, longest: Job, tokens: int | None, needs_rows: str = "") -> Runner:
-    """The runner for jobs up to this one's length. `needs_rows` says why the prefix tree cannot serve."""
+
+@dataclass(frozen=True)
+class Needs:
+    """What some work asks of a layout. A text is the reason, which a result records.
+
+    Attributes:
+        rows: Why the prefix tree cannot serve.
+        alone: Why each prompt runs alone and unpadded: a function that sees whole rows may index them in any way.
+        points: The hook points that the user reads.
+        hooked: Those at which the user has hooks on the model.
+    """
+
+    rows: str = ""
+    alone: str = ""
+    points: Sequence[str] = ()
+    hooked: Sequence[str] = ()
+
+
+NO_NEEDS = Needs()
+
+
+def runner_for(net: Network, wiring: Wiring, longest: Job, settings: Settings, needs: Needs) -> Runner:
+    """The fastest runner that the model can have and the work allows, for jobs up to this one's length."""
+    alone = "the model has hooks of the user's" if needs.hooked else needs.alone
+    in_rows = [name for name in needs.points if wiring.sites.named(name, net.points, net.prefix).needs_rows]
+    to_the_end = not all(map(lies_in_a_block, [*needs.points, *needs.hooked]))
     rows = Runner(
         net,
         wiring,
         layout="bucketed",
-        tokens=tokens or (1536 if net.device.type == "cpu" else 16384),
-        may_pad=wiring.supports("padding"),
+        most=settings.batch_size or (1 if alone else MOST_PASSES),
+        to_the_end=to_the_end,
+        tokens=settings.batch_tokens or (1536 if net.device.type == "cpu" else 16384),
+        may_pad=wiring.supports("padding") and not alone,
         mixes_depths=wiring.supports("mixed depths"),
-        fast_kernel=wiring.supports("fast kernel"),
+        fast_kernel=wiring.supports("fast kernel") and settings.layout != "plain",
     )
-    if not wiring.supports("block shortcuts"):
-        return replace(rows, layout="plain", reason=wiring.problems["block shortcuts"])
-    if reason := wiring.problems["packed layout"] or needs_rows:
+    if reason := "asked for" if settings.layout == "plain" else alone or wiring.problems["block shortcuts"]:
+        return replace(rows, layout="plain", reason=reason)
+    if (
+        reason := wiring.problems["packed layout"]
+        or needs.rows
+        or ("a hook point is kept" if in_rows or to_the_end else "")
+    ):
         return replace(rows, reason=reason)
     if len(longest.ids) > packing_limit(net):
         return replace(rows, reason=f"a prompt exceeds the model's window of {packing_limit(net):.0f} tokens")

@@ -10,7 +10,8 @@ from ..models.network import Network
 from ..models.wiring.capabilities import Wiring
 from ..models.wiring.hooks import paused
 from ..results.schema import NOTICEABLE
-from .choosing import fastest_runner
+from ..work.settings import Settings
+from .choosing import NO_NEEDS, runner_for
 from .jobs import Job
 from .recording import outputs
 from .runner import Runner
@@ -38,7 +39,7 @@ def noise_on(
     # Experiments often trace the same prompts many times over.
     key = (net.fingerprint, lens.name, tuple(option_tokens), [(job.ids.tobytes(), job.reads[0]) for job in sample])
     if wiring.last_measured[0] != key:
-        fastest = fastest_runner(net, wiring, by_length[-1], tokens)
+        fastest = runner_for(net, wiring, by_length[-1], Settings(batch_tokens=tokens), NO_NEEDS)
         wiring.last_measured = (key, _measure(fastest, lens, sample, option_tokens))
     return wiring.last_measured[1]
 

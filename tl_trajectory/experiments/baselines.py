@@ -12,8 +12,8 @@ from ..models.loading.load_model import ModelOrName
 from ..prompts.prompt import Prompt
 from ..results.storage.folder import RunFolder
 from ..results.storage.writer import refuse_foreign
+from ..work.settings import Settings
 from .running import loaded
-from .settings import Settings
 from .tracing.keeping import Keep
 from .tracing.trace import trace
 

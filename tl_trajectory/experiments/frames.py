@@ -17,8 +17,6 @@ from ..models.text.tokens import Encoded
 from ..prompts.prompt import Prompt
 from ..results.provenance import REJOINED, provenance
 from ..results.schema import (
-    RESERVED,
-    RESERVED_FOR_TEXTS,
     Array,
     Variables,
     by_label,
@@ -27,20 +25,19 @@ from ..results.schema import (
     with_variables,
 )
 from ..results.setups import with_setup
+from ..results.variables import RESERVED, RESERVED_FOR_TEXTS
 from .session import Session
 
 BY_OPTION = ("prompt", "option")
 
 
-def frame_of(
-    session: Session, kind: str, reserved: Iterable[str] = (), *, with_metadata: bool = True, **settings: Any
-) -> xr.Dataset:
+def frame_of(session: Session, kind: str, reserved: Iterable[str] = (), **settings: object) -> xr.Dataset:
     """`reserved` names the result's own variables, and `settings` its own attributes."""
     has_texts = session.scorer.answers != "token" or any(map(_has_texts, session.prompts))
     sets = _word_sets(session)
     taken = RESERVED.union(reserved, RESERVED_FOR_TEXTS if has_texts else (), () if sets is None else ["option_words"])
     attrs = provenance(kind, **_model_attrs(session), **_work_attrs(session), **settings)
-    frame = with_setup(prompt_frame(session.prompts, attrs, taken, with_metadata))
+    frame = with_setup(prompt_frame(session.prompts, attrs, taken))
     counts = {
         "n_tokens": session.lengths(),
         "n_cut": [encoded.n_cut for encoded in session.encoded],

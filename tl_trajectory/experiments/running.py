@@ -8,14 +8,15 @@ import torch
 import xarray as xr
 
 from ..errors import TrajectoryError
+from ..lenses.lens import check_lens
 from ..models.loading.load_model import Model, ModelOrName, load_model
 from ..models.loading.origins import is_tekken, origin_of, plain_tokenizer
 from ..models.network import Network, turn_on
 from ..work.execute import execute
 from ..work.placement import Needs
+from ..work.settings import Settings
 from ..work.tasks import Local, Task
 from ..work.workers import ray_pool
-from .settings import Settings
 
 
 def loaded(model: ModelOrName, settings: Settings) -> Model:
@@ -29,6 +30,7 @@ def loaded(model: ModelOrName, settings: Settings) -> Model:
 
 def run_task(model: ModelOrName, settings: Settings, build: Callable[[Model], Task]) -> xr.Dataset:
     """The result of the task that `build` makes for the loaded model."""
+    check_lens(settings.lens)
     if settings.workers:
         return _on_workers(model, settings, build)
     model = loaded(model, settings)

@@ -5,10 +5,11 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
+from torch import Tensor
 
 from ..edits.base import Edit, plan_of
 from ..edits.plan import Plan, Scene
-from ..engine.choosing import fastest_runner
+from ..engine.choosing import NO_NEEDS, Needs, runner_for
 from ..engine.jobs import Job
 from ..engine.layouts.tree_paths import sort_key
 from ..engine.noise import noise_on
@@ -18,21 +19,18 @@ from ..engine.selfcheck import checked
 from ..errors import TrajectoryError, listing, warn
 from ..lenses.lens import Lens
 from ..models.loading.load_model import Model
-from ..models.loading.origins import plain_tokenizer
 from ..models.network import Network
 from ..models.text.first_token import require_clear_start
 from ..models.text.option_tokens import Group, option_words
 from ..models.text.tokens import Encoded, Encoder
-from ..models.wiring.sites import lies_in_a_block
 from ..prompts.prompt import Prompt
 from ..readout.continuations import OpenScorer, WholeScorer
 from ..readout.metrics import Gauge, Metric
 from ..readout.scorers import Part, Scorer, TokenScorer, answers_of
 from ..results.schema import Array
-from .settings import Settings
+from ..work.settings import Settings
 
 SORT_WINDOW = 8192  # prompts are reordered only within windows, so that a folder reads back in order quickly
-MOST_PASSES = 512
 MANY_LABELS = 100
 
 
@@ -91,15 +89,15 @@ class Session:
 
     def gauge(self, metric: Metric, rows: Iterable[int]) -> Gauge:
         """A metric, ready for some of the prompts. For the KL, this runs their unedited passes."""
-        unedited = {}
-        if metric.name == "kl":
-            parts = self.parts([self.scene.encoder.encode(self.prompts[row]) for row in rows], Plan())
-            jobs = [replace(part.job, reads=part.job.reads[:1]) for part in parts]
-            for part, (stream,) in zip(
-                parts, record(self.runner, jobs, [self.scene.wiring.sites.last_output]), strict=True
-            ):
-                unedited[part.encoded.prompt.id, part.number] = stream[0]
+        given = [self.scene.encoder.encode(self.prompts[row]) for row in rows if metric.name == "kl"]
+        unedited = self.last_streams(self.parts(given, Plan()))
         return Gauge(metric, self.scorer, self.net.n_layers - 1, self._given, unedited)
+
+    def last_streams(self, parts: Sequence[Part]) -> dict[tuple[str | None, int], Tensor]:
+        """The last block's output at the decision, by prompt id and pass."""
+        jobs = [replace(part.job, reads=part.job.reads[:1]) for part in parts]
+        recorded = zip(parts, record(self.runner, jobs, [self.scene.wiring.sites.last_output]), strict=True)
+        return {(part.encoded.prompt.id, part.number): stream[0] for part, (stream,) in recorded}
 
     @cached_property
     def _given(self) -> dict[str | None, Prompt]:
@@ -127,21 +125,21 @@ def open_session(
     edits: Sequence[Edit] = (),
     *,
     tokenise: Callable[[Encoder, list[Prompt]], list[Encoded]] | None = None,
-    needs_rows: str = "",
+    needs: Needs = NO_NEEDS,
     may_compact: bool = True,
 ) -> Session:
     """Check the model, tokenise, resolve the edits and choose a layout. Bad input fails here, before any work.
 
     Args:
         tokenise: Gives the prompts' tokens, or those of their rows, where they do not simply come from their texts.
-        needs_rows: Why the prefix tree cannot serve, if it cannot.
+        needs: What the work asks of the layout, besides what edits and hooks do.
         may_compact: Whether prompts with very many labels among them take their compact form.
     """
     net = model if isinstance(model, Network) else Network(model, settings.stack)
     wiring = checked(net)
     wiring.require("readout", net)
     lens = Lens.of(net, settings.lens, settings.transfer)
-    encoder = Encoder(net, settings.tokenizer or plain_tokenizer(net.model), settings)
+    encoder = Encoder(net, settings)
     scene = Scene(net, wiring, encoder, prompts)
     encoder.expect_sources(prompts)
     plan = plan_of(edits, scene)
@@ -166,7 +164,11 @@ def open_session(
     plan.validate(encoded)
     scorer = _scorer(lens, encoder, [tokens.prompt for tokens in encoded])
     user_hooks = net.user_hooks()
-    runner = _runner(scene, settings, plan, encoded, user_hooks, needs_rows)
+    needs = replace(needs, alone=plan.needs_plain, hooked=user_hooks)
+    longest = max(encoded, key=lambda tokens: len(tokens.longest))
+    runner = runner_for(
+        net, wiring, Job(longest.longest, [longest.position], name=longest.prompt.name), settings, needs
+    )
     return Session(scene, settings, edits, plan, kept, encoded, left_out, user_hooks, scorer, runner)
 
 
@@ -209,28 +211,6 @@ def _check_given_tokens(encoder: Encoder, prompts: Sequence[Prompt]) -> None:
             f"option_tokens= asks for one token an option, so {listing(dict.fromkeys(long))} are read at their first "
             "token, and any other continuation of it counts for them. Name them too, or leave it out."
         )
-
-
-def _runner(
-    scene: Scene, settings: Settings, plan: Plan, encoded: Sequence[Encoded], user_hooks: Sequence[str], needs_rows: str
-) -> Runner:
-    longest = max(encoded, key=lambda tokens: len(tokens.longest))
-    # A function that sees whole rows may index them in any way, so each prompt runs alone and unpadded.
-    foreign = "the model has hooks of the user's" if user_hooks else plan.needs_plain
-    why_plain = "asked for" if settings.layout == "plain" else foreign
-    longest_job = Job(longest.longest, [longest.position], name=longest.prompt.name)
-    runner = fastest_runner(scene.net, scene.wiring, longest_job, settings.batch_tokens, why_plain or needs_rows)
-    runner = replace(runner, most=settings.batch_size or (1 if foreign else MOST_PASSES))
-    if not why_plain:
-        return runner
-    return replace(
-        runner,
-        layout="plain",
-        reason=why_plain,
-        may_pad=runner.may_pad and not foreign,
-        fast_kernel=runner.fast_kernel and settings.layout != "plain",
-        to_the_end=not all(map(lies_in_a_block, user_hooks)),
-    )
 
 
 def require_options(prompts: Sequence[Prompt], what: str) -> None:

@@ -12,6 +12,7 @@ from torch import Tensor
 from ..errors import TrajectoryError
 from ..models.network import Network
 from ..models.unembedding import Unembedding
+from ..results.provenance import UNFITTED
 from .belonging import model_differences, transferred
 from .tuned import CONFIG, TunedLens
 
@@ -41,6 +42,7 @@ class Lens:
     @classmethod
     def of(cls, net: Network, choice: LensChoice = "norm", transfer: bool = False) -> "Lens":
         """The lens ``"norm"`` or ``"raw"``, or a tuned one, which may be in a folder."""
+        check_lens(choice)
         unembedding = Unembedding.of(net)
         if choice == "norm":
             return cls(unembedding)
@@ -89,7 +91,7 @@ def require_published_weights(net: Network, what: str) -> None:
 def check_lens(lens: object) -> None:
     """Refuse anything but the name of a lens, a fitted one, or the folder of a tuned one."""
     is_folder = isinstance(lens, str | Path) and (Path(lens).expanduser() / CONFIG).is_file()
-    if not (is_folder or isinstance(lens, TunedLens) or (isinstance(lens, str) and lens in ("norm", "raw"))):
+    if not (is_folder or isinstance(lens, TunedLens) or lens in UNFITTED):
         raise TrajectoryError(
             f"lens={lens!r} is not known. Use 'norm', 'raw', the result of fit_lens or the folder of a tuned lens."
         )

@@ -113,11 +113,8 @@ class _Divergence(_OfLogits):
     name = "kl"
 
     def of_logits(self, gauge: "Gauge", parts: Sequence[Part], logits: Tensor) -> Tensor:
-        widen = gauge.scorer.lens.unembedding.widen
-        distinct = {key: number for number, key in enumerate({(part.encoded.prompt.id, part.number) for part in parts})}
-        unedited = widen(gauge.logits(torch.stack([gauge.unedited[key] for key in distinct]))).log_softmax(-1)
-        log_p = unedited[[distinct[part.encoded.prompt.id, part.number] for part in parts]]
-        return (log_p.exp() * (log_p - widen(logits).log_softmax(-1))).sum(-1)
+        log_p = gauge.log_probabilities([gauge.unedited[part.encoded.prompt.id, part.number] for part in parts])
+        return (log_p.exp() * (log_p - logits.to(log_p).log_softmax(-1))).sum(-1)
 
 
 class _Function(_OfLogits):
@@ -162,6 +159,12 @@ class Gauge:
     def logits(self, streams: Streams) -> Float[Tensor, "row vocabulary"]:
         """From the last block's outputs."""
         return self.scorer.lens.unembedding.logits(self.scorer.lens.features(streams, self.last)[:, 0])
+
+    def log_probabilities(self, streams: Sequence[Tensor]) -> Float[Tensor, "row vocabulary"]:
+        """Of the next token. A stream that is listed several times is unembedded once."""
+        distinct = {id(stream): stream for stream in streams}
+        logits = self.scorer.lens.unembedding.widen(self.logits(torch.stack(list(distinct.values()))))
+        return logits.log_softmax(-1)[[list(distinct).index(id(stream)) for stream in streams]]
 
     def score(self, parts: Sequence[Part], places: Sequence[Array], streams: Streams, first: int) -> Scores:
         """See `Scorer.score`."""

@@ -1,24 +1,43 @@
 """The attributes that say how a result was made."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from functools import cache
 from importlib import metadata
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import xarray as xr
 
 from .. import __version__
 from .schema import FORMAT_VERSION
 
-# These may differ between the parts of one result, since they do not define its numbers.
-INCIDENTAL = frozenset(
-    """versions layout layout_reason device noise model revision format_version doubts data has_chat_template
-    chat_cue setup rejoined weights_rounded lens_doubts transfer""".split()
-)
-# Not every release recorded these, so they count only where both results have them.
-LATER = frozenset({"sizes", "weights_checksum", "chat_date", "mixers", "given_option_tokens", "seed", "threshold"})
+UNFITTED = ("norm", "raw")  # the lenses that a name alone gives
 # Names the prompts whose answers are joined otherwise than up to release 0.2. Results of those releases lack it.
 REJOINED = "rejoined"
+
+
+class Role(NamedTuple):
+    """What an attribute takes part in.
+
+    Attributes:
+        is_setting: Whether each prompt's numbers depend on it, so that it is in their hash.
+        compared: When it must agree between the parts of one piece of work.
+    """
+
+    is_setting: bool = True
+    compared: Literal["always", "where both have it", "never"] = "always"
+
+
+# Any other attribute is a setting and is always compared, so a new one cannot be forgotten.
+_NAMES = {
+    Role(False, "never"): """versions layout layout_reason device noise model revision format_version doubts data
+        has_chat_template chat_cue setup rejoined weights_rounded lens_doubts transfer""",
+    Role(False, "always"): """tokens template option_tokens metadata left_out after shard unfinished keep top_tokens
+        vocabulary_size centered_weights head_component caveat""",
+    Role(False, "where both have it"): "sizes weights_checksum mixers seed threshold",
+    Role(True, "where both have it"): "chat_date given_option_tokens",
+}
+ROLES = defaultdict(Role, {name: role for role, names in _NAMES.items() for name in names.split()})
 IN_WORDS = {
     "tokens": "the tokens that are fed (by other texts, another tokenizer or chat template, or another release's rule "
     "for where the cue and the answers go)"
@@ -45,8 +64,8 @@ def provenance(kind: str, source: xr.Dataset | None = None, **settings: object) 
 def differences(first: Mapping[str, Any], second: Mapping[str, Any], names: Iterable[str] | None = None) -> list[str]:
     """One line for each attribute that differs; by default among all that affect the numbers."""
     if names is None:
-        unknown_to_one = LATER & (first.keys() ^ second.keys())
-        names = sorted((first.keys() | second.keys()) - INCIDENTAL - unknown_to_one)
+        shared = {name for name in first.keys() & second.keys() if ROLES[name].compared != "never"}
+        names = sorted(shared | {name for name in first.keys() ^ second.keys() if ROLES[name].compared == "always"})
     return [
         IN_WORDS.get(name) or f"{name}: {str(first.get(name))[:200]} against {str(second.get(name))[:200]}"
         for name in names

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from ..errors import TrajectoryError, is_integer, listing, refuse_mapping, warn
 from ..prompts.prompt import Prompt, prompt_hash
+from .variables import RESERVED
 
 FORMAT_VERSION = 2
 
@@ -20,39 +21,8 @@ Layers = int | Iterable[int]
 
 NOTICEABLE = 1e-3  # noise, in logits, from which it is measured on the prompts themselves and reported
 SETUP = "setup_hash"
-# Read from a folder only when they are used.
-LARGE = frozenset(
-    """state residual attention_output cross_attention_output mlp_output state_space_output per_layer_input_output
-    head_span_term attention_mass""".split()
-)
-# A metadata field with one of these names is stored as ``meta_<name>``.
-RESERVED = LARGE | frozenset(
-    """prompt layer option stage component axis hidden rank head span
-    text answer prompt_hash setup_hash within_noise option_rank n_tokens n_cut position basis
-    score embedding_score stage_score margin drift boundary competitor correct prediction tied option_mass
-    direct_term rescale_term table_term mean_logit hidden_cosine logit_cosine centered_logit_cosine final_token
-    final_lead top_token top_token_id top_probability entropy kl kl_to_last head_term head_rest head_direct_term
-    question_start""".split()
-)
-# Reserved only in runs that have them, since earlier runs stored such metadata fields under their own names.
-RESERVED_FOR_TEXTS = frozenset(
-    "choice_text choice_tokens choice_characters answer_rank answer_log_probability prediction_id".split()
-)
 # An open answer competes with the best other token.
 OPEN_OPTIONS = ("answer", "other")
-REMEDIES = {
-    "state": 'Trace with keep="states".',
-    "averaged_score": "An earlier release made it. Run order_control again.",
-    "kl": 'Trace with keep=("states", "vocabulary").',
-    "top_token": 'Trace with keep="vocabulary".',
-    "head_term": 'Trace with keep="heads".',
-    "score": "Trace prompts that have options.",
-    "stage_score": "It needs prompts with options, and the attention and MLP outputs of a model whose parts "
-    "add up: see `tl-trajectory check MODEL`.",
-    "rescale_term": "It needs a model whose head is linear after one norm, and a run of this release: trace again.",
-    "direct_term": "It needs prompts with options, and a model whose head is linear after one norm: see "
-    "`tl-trajectory check MODEL`.",
-}
 
 
 def objects(values: Iterable[object]) -> Array:
@@ -134,17 +104,15 @@ def by_label(values: Array, rank: Array, absent: object = np.nan) -> Array:
     return np.where(index >= 0, np.take_along_axis(values, index.clip(0), -1), absent)  # type: ignore[call-overload]
 
 
-def prompt_frame(
-    prompts: Sequence[Prompt], attrs: Mapping[str, Any], reserved: frozenset[str], metadata: bool
-) -> xr.Dataset:
+def prompt_frame(prompts: Sequence[Prompt], attrs: Mapping[str, Any], reserved: frozenset[str]) -> xr.Dataset:
     """The part of a result that is known before the model runs."""
     variables: Variables = {
         "text": (("prompt",), objects(prompt.text for prompt in prompts)),
         "answer": (("prompt",), objects(prompt.answer or "" for prompt in prompts)),
         "prompt_hash": (("prompt",), objects(map(prompt_hash, prompts))),
     }
-    metas = [prompt.meta for prompt in prompts] if metadata else []
-    if metadata and any(prompt.paired_with for prompt in prompts):
+    metas = [prompt.meta for prompt in prompts]
+    if any(prompt.paired_with for prompt in prompts):
         pair = "paired_with" if any("source" in meta for meta in metas) else "source"
         metas = [{**prompt.meta, pair: prompt.paired_with and str(prompt.paired_with)} for prompt in prompts]
     fields = dict.fromkeys(name for meta in metas for name in meta)

@@ -9,11 +9,9 @@ import pandas as pd
 import xarray as xr
 
 from ..errors import TrajectoryError, listing
-from .schema import REMEDIES, Array, Result
+from .schema import Array, Result
 from .setups import AnyResult
-
-# Variables that are of use only with all of one dimension.
-NEEDS_ALL = {"state": "axis", "stage_score": "stage", "head_term": "head"}
+from .variables import VARIABLES, Variable
 
 
 def conditions_of(value: object) -> dict[Any, Any] | None:
@@ -34,13 +32,14 @@ def require(result: xr.Dataset, *names: str, kind: str = "run") -> xr.Dataset:
         )
     for name in names:
         if name not in result.variables:
-            raise TrajectoryError(f"This {kind} has no {name!r}. {REMEDIES.get(name, '')}".strip())
+            remedy = VARIABLES.get(name, Variable(remedy="An earlier release may have made it.")).remedy
+            raise TrajectoryError(f"This {kind} has no {name!r}. {remedy}".strip())
     if kind != "run":
         return result
     if not np.array_equal(result["layer"].values, np.arange(result.attrs["n_layers"])):
         raise TrajectoryError("This run lacks some of its layers. Analyse the whole run, and select layers afterwards.")
     traced_sizes = json.loads(result.attrs.get("sizes", "{}"))
-    whole_dims = [NEEDS_ALL[name] for name in names if name in NEEDS_ALL]
+    whole_dims = filter(None, (VARIABLES[name].needs_all for name in names if name in VARIABLES))
     for dim in whole_dims:
         if result.sizes.get(dim, 0) < traced_sizes.get(dim, 1):
             raise TrajectoryError(

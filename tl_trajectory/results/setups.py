@@ -12,25 +12,20 @@ import xarray as xr
 
 from ..errors import TrajectoryError
 from ..prompts.hashing import digest
-from .provenance import INCIDENTAL, differences
+from .provenance import ROLES, differences
 from .schema import SETUP, Array, Result, objects, variable
 
 AnyResult = TypeVar("AnyResult", bound=Result)
 
 # The attribute that says which hash the attributes stand for. An array holds its hashes in a coordinate of this name.
 OWN = "setup"
-# Every attribute is a setting, but for these. They say which prompts there are, what is kept of them, or what is drawn.
-NO_SETTINGS = INCIDENTAL | frozenset(
-    """tokens template option_tokens metadata left_out after shard unfinished keep top_tokens sizes vocabulary_size
-    centered_weights head_component mixers weights_checksum caveat seed threshold""".split()
-)
 
 _settings_by_hash: dict[str, dict[str, Any]] = {}  # of the results that were made or opened, to name what differs
 
 
 def settings_of(attrs: Mapping[str, Any]) -> dict[str, Any]:
     """The attributes on which each prompt's numbers depend."""
-    settings = {name: value for name, value in attrs.items() if name not in NO_SETTINGS}
+    settings = {name: value for name, value in attrs.items() if ROLES[name].is_setting}
     if "sources" in settings and not settings["sources"].startswith(("zeros", "mean")):
         settings["sources"] = "prompts"  # which, like the prompts themselves, may differ between the parts of a study
     return settings
@@ -59,7 +54,7 @@ def with_setup(result: AnyResult, source: Result | None = None) -> AnyResult:
         hashes[is_joined] = [digest(own, other) for other in earlier[is_joined]]
     column = {_name(result): variable(("prompt",), hashes)}
     marked: Any = result.assign_coords(column) if OWN in column else result.assign(column)
-    return marked.assign_attrs({OWN: own})  # type: ignore[no-any-return]
+    return marked.assign_attrs({OWN: own})
 
 
 def note_settings(result: xr.Dataset) -> None:

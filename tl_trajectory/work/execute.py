@@ -13,12 +13,12 @@ from ..errors import TrajectoryError
 from ..results.schema import Array, Variables, fill, with_variables
 from ..results.storage.folder import RunFolder, rows_of
 from ..results.storage.writer import WHOLE, claimed, rows_of_part
-from .options import WorkOptions
 from .resuming import begin_or_resume
+from .settings import Settings
 from .tasks import Chunks, Pool
 
 
-def execute(pool: Pool, options: WorkOptions) -> xr.Dataset:
+def execute(pool: Pool, options: Settings) -> xr.Dataset:
     """The result of a pool's task."""
     if options.out is not None:
         return _into_folder(pool, RunFolder(options.out), options)
@@ -29,7 +29,7 @@ def execute(pool: Pool, options: WorkOptions) -> xr.Dataset:
     return with_statistics(with_variables(outline.frame, whole))
 
 
-def _into_folder(pool: Pool, folder: RunFolder, options: WorkOptions) -> xr.Dataset:
+def _into_folder(pool: Pool, folder: RunFolder, options: Settings) -> xr.Dataset:
     outline = pool.outline
     index, count = options.shard or WHOLE
     own_rows = rows_of_part(len(outline.order), (index, count))
@@ -55,7 +55,7 @@ def _into_folder(pool: Pool, folder: RunFolder, options: WorkOptions) -> xr.Data
         return result
 
 
-def _work(pool: Pool, rows: Array, options: WorkOptions) -> Iterator[tuple[Array, Variables]]:
+def _work(pool: Pool, rows: Array, options: Settings) -> Iterator[tuple[Array, Variables]]:
     chunks = Chunks(pool.outline, rows, bool(options.out or options.workers), options.batch_tokens or 512)
     if options.progress and pool.outline.note:
         print(pool.outline.note, file=sys.stderr)

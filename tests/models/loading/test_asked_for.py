@@ -9,10 +9,10 @@ import tiny
 import torch
 import transformers as tf
 from oracle import close
+from tl_trajectory.experiments.settings import Settings
 
 import tl_trajectory as tlt
 from tl_trajectory.experiments.running import worker_recipe
-from tl_trajectory.experiments.settings import Settings
 from tl_trajectory.models.loading import sizes
 from tl_trajectory.models.loading.load_model import has_hooked_transformer
 

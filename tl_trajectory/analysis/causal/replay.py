@@ -20,7 +20,7 @@ from ...stats.parents import parents_of, require_independent
 from ...stats.shares import dependent_share, share_interval
 from ..catalog import warned
 from ..decisions.decompose import BIASED, decompose, default_method
-from ..decisions.regimes import as_of_an_answer, regimes
+from ..decisions.regimes import FLOOR, as_of_an_answer, regimes
 
 Pairing = Literal["all", "first", "one_to_one"]
 PAIRINGS = get_args(Pairing)
@@ -38,7 +38,7 @@ def require_some(prompts: Sized, role: str) -> None:
         )
 
 
-def wrong_and_settled(run: xr.Dataset, tail: int | None, floor: float) -> tuple[list[str], list[str]]:
+def wrong_and_settled(run: xr.Dataset, tail: int | None = None, floor: float = FLOOR) -> tuple[list[str], list[str]]:
     """The ids of the paper's targets and sources."""
     regime = regimes(run, tail=tail, floor=floor).to_series().map(as_of_an_answer)
     return list(regime.index[regime.str.endswith("_wrong")]), list(regime.index[regime == "stable_correct"])

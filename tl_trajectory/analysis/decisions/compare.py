@@ -101,7 +101,7 @@ def compare(before: xr.Dataset, after: xr.Dataset, *, tail: int | None = None, f
     `borderline` (in the fifth nearest a flip), `choice_shift`, `correct_shift`, `final_shift`, its part beyond
     chance as `excess_shift`, both regimes and `commitment_shift`; and `margin_shift` by layer where the depths agree.
     Over prompts: their shares and means with paired intervals, `accuracy_shift`, and `regime_moves`.
-    ``attrs["differences"]`` says what differs.
+    ``attrs["differences"]`` says what differs. See `stability` for `tail` and `floor`.
 
     Without an answer, both margins follow the first run's choice. Plain texts give flips alone. If ``"vocabulary"``
     was kept they have margins too, and are refused where the top token changes, since each run follows its own.

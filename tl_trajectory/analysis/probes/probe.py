@@ -182,6 +182,8 @@ def _states(runs: list[xr.Dataset], center: bool, layer: int) -> Array:
 def fit_probe(run: xr.Dataset, label: Label, k: int, *, center: bool = True, strength: float = STRENGTH) -> xr.Dataset:
     """The probe on the first `k` updates, fitted on all prompts. `save` stores it, and `apply_probe` uses it.
 
+    See `probe` for the arguments.
+
     Example:
         >>> fitted = tlt.fit_probe(run, "subject", k=2)
     """

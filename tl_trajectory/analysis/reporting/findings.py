@@ -8,6 +8,7 @@ import pandas as pd
 import xarray as xr
 
 from ...errors import TrajectoryError, listing
+from ...results.provenance import UNFITTED
 from ...results.schema import Array, Result
 from ...stats.intervals import mean_interval, mean_spread, nanmean
 from ...stats.parents import parents_of, row_name
@@ -133,7 +134,7 @@ def cautions(run: xr.Dataset, row: pd.Series) -> list[str]:
     if (n := row.get("n_parents", row["n"])) < FEW:
         sentences.append(f"With {n:.0f} independent prompt(s), the intervals may be too narrow.")
     lens = run.attrs.get("lens", "")
-    if lens.startswith("tuned"):
+    if lens and lens not in UNFITTED:
         sentences.append("The lens is fitted, so it can show what a layer holds before the model uses it.")
     elif lens:
         sentences.append("The plain lens reads early layers poorly, so an answer may form before it shows.")

@@ -200,7 +200,7 @@ def _bounded(name: str, estimate: Iterable[float]) -> dict[str, float]:
 def _totals(terms: xr.DataArray) -> dict[str, float]:
     """The mean of each term's total from layer 1."""
     totals = mean_interval(terms.values[:, 1:].sum(1), parents_of(terms))
-    cells = {}
+    cells: dict[str, float] = {}
     for component, estimate in zip(terms["component"].values, totals.T, strict=True):
         cells |= _bounded(f"{terms.attrs['method']}_{component}", estimate)
     return cells

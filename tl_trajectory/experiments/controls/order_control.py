@@ -1,7 +1,5 @@
 """Whether a choice is about an option's text or about its place."""
 
-from typing import Unpack
-
 import numpy as np
 import xarray as xr
 
@@ -17,13 +15,14 @@ from ...readout.runs import Readout, RunSheet
 from ...readout.sheets import share_of
 from ...readout.stages import Stages
 from ...results.schema import Array, Variables, by_label, objects
+from ...work.settings import Settings, takes_options
 from ...work.tasks import Outline, Task, Tick
 from ..frames import frame_of
 from ..running import run_task
 from ..session import open_session, require_options
-from ..settings import Options, Settings
 
 
+@takes_options()
 def order_control(
     model: ModelOrName,
     prompts: Prompts,
@@ -31,7 +30,7 @@ def order_control(
     tail: int | None = None,
     floor: float = FLOOR,
     edits: Edits = (),
-    **options: Unpack[Options],
+    **options: object,
 ) -> xr.Dataset:
     """Rotate each question's options through every place, and see whether the choice and the regime stay.
 

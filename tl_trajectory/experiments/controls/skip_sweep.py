@@ -1,8 +1,8 @@
 """The first paper's block skipping."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import replace
-from typing import Literal, Unpack
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 import torch
@@ -14,25 +14,24 @@ from ...analysis.decisions.contest import Contest, answer_places, final_margin
 from ...analysis.geometry.aggregate import aggregate
 from ...edits.base import Edits, as_edits
 from ...engine.jobs import Effects
-from ...engine.reading import Captured
 from ...errors import TrajectoryError, check_choice, check_count
-from ...lenses.lens import Lens
+from ...lenses.lens import Streams
 from ...models.loading.load_model import Model, ModelOrName
 from ...prompts.collection import Prompts, as_prompts
-from ...readout.metrics import Metric, MetricFunction, MetricName
-from ...readout.sheets import ScoreSheet, share_of, variants_of
+from ...readout.metrics import ROWS_AT_ONCE, Gauge, Metric, MetricFunction, MetricName
+from ...readout.scorers import Part, Scores
+from ...readout.sheets import final_scores, share_of
 from ...readout.vocabulary import token_lead
 from ...results.schema import Array, Variables, as_integers, with_variables
+from ...work.settings import Settings, takes_options
 from ...work.tasks import Outline, Task, Tick
 from ..baselines import traced_first
 from ..frames import frame_of
 from ..running import run_task
 from ..session import Session, open_session
-from ..settings import Options, Settings
-
-PASSES_AT_ONCE = 128  # whose logits over the whole vocabulary are held
 
 
+@takes_options()
 def skip_sweep(
     model: ModelOrName,
     prompts: Prompts,
@@ -46,7 +45,7 @@ def skip_sweep(
     corrected: bool = True,
     seed: int = 0,
     edits: Edits = (),
-    **options: Unpack[Options],
+    **options: object,
 ) -> xr.Dataset:
     """Skip windows of blocks, one at a time, and measure what happens to the final choice.
 
@@ -70,7 +69,7 @@ def skip_sweep(
             ``"paper"`` the prompts are traced if there is none.
         n_random: How many random windows ``"paper"`` draws, from all windows.
         center: See `aggregate`.
-        corrected: Likewise. The windows and their rotation are the paper's if it is False.
+        corrected: Find the windows from the corrected rotation, or else from the paper's.
         seed: For the random windows.
         edits: Applied in every pass, the unskipped one too.
         **options: See `trace`.
@@ -149,81 +148,57 @@ def _marked_windows(geometry: xr.Dataset) -> dict[str, list[int]]:
     return {name: [int(geometry[name].values.argmax())] for name in ("fragile", "critical")}
 
 
-class _NextTokens:
-    """Compares the next token's distribution in each skipped pass with that in its prompt's own.
+@dataclass(frozen=True)
+class _WithNextToken:
+    """A gauge's rows, and behind them three columns that set the next token against the unskipped pass's.
 
-    Attributes:
-        kl, lead, flipped: Over (prompt, pass), where pass 0 is the unskipped one. `lead` is that of its top token.
+    Those are the KL divergence, the lead of the unskipped top token, and whether another is now on top.
     """
 
-    def __init__(self, lens: Lens, n_prompts: int, n_windows: int) -> None:
-        self.unembedding = lens.unembedding
-        self.n_windows = n_windows
-        self.unskipped: dict[int, Tensor] = {}
-        self.waiting: dict[tuple[int, int], Tensor] = {}  # a product with the vocabulary pays only for many passes
-        self.kl, self.lead = np.zeros((2, n_prompts, 1 + n_windows))
-        self.flipped = np.zeros(self.kl.shape, bool)
+    gauge: Gauge
+    unskipped: Mapping[tuple[str | None, int], Tensor]
 
-    def enter(self, sheet: ScoreSheet, captured: Captured, is_skipped: bool) -> None:
-        """Take one batch, and hand it on to its sheet."""
-        sheet.consume(captured)
-        streams = captured.stack("output")[:, 0]
-        for member, place in zip(captured.members, captured.first_places().tolist(), strict=True):
-            part = sheet.parts[member]
-            if part.number == 0 and is_skipped:
-                self.waiting[part.row // self.n_windows, 1 + part.row % self.n_windows] = streams[place]
-            elif part.number == 0:
-                self.unskipped[part.row] = self.waiting[part.row, 0] = streams[place]
-        self.compare(at_least=PASSES_AT_ONCE)
+    @property
+    def width(self) -> int:
+        return self.gauge.width + 3
 
-    def compare(self, at_least: int) -> None:
-        """Work off the waiting passes, for as long as there are so many."""
-        while len(self.waiting) >= at_least:
-            cells = list(self.waiting)[:PASSES_AT_ONCE]
-            prompts, passes = np.array(cells).T
-            distinct, which = np.unique(prompts, return_inverse=True)
-            streams = [*(self.waiting[cell] for cell in cells), *(self.unskipped[prompt] for prompt in distinct)]
-            logits = self.unembedding.logits(self.unembedding.features(torch.stack(streams)))
-            before = torch.as_tensor(len(cells) + which, device=logits.device)
-            top = logits.argmax(-1)
-            log_p = self.unembedding.widen(logits).log_softmax(-1)
-            kl = (log_p[before].exp() * (log_p[before] - log_p[: len(cells)])).sum(-1)
-            self.kl[prompts, passes] = kl.cpu().numpy()
-            lead, _ = token_lead(logits[: len(cells), None], top[before])
-            self.lead[prompts, passes] = lead[:, 0].cpu().numpy()
-            self.flipped[prompts, passes] = (top[before] != top[: len(cells)]).cpu().numpy()
-            for cell in cells:
-                del self.waiting[cell]
+    def score(self, parts: Sequence[Part], places: Sequence[Array], streams: Streams, first: int) -> Scores:
+        rows = self.gauge.score(parts, places, streams, first)["score"]
+        columns = rows.new_full((len(parts), 1, 3), torch.nan)
+        firsts = [index for index, part in enumerate(parts) if part.number == 0]
+        for start in range(0, len(firsts), ROWS_AT_ONCE):
+            some = firsts[start : start + ROWS_AT_ONCE]
+            before = self.gauge.log_probabilities([self.unskipped[parts[index].encoded.prompt.id, 0] for index in some])
+            after = self.gauge.log_probabilities([streams[places[index][0]] for index in some])
+            kl = (before.exp() * (before - after)).sum(-1)
+            lead, _ = token_lead(after[:, None], before.argmax(-1))
+            columns[some, 0] = torch.stack([kl, lead[:, 0], after.argmax(-1) != before.argmax(-1)], 1).to(columns)
+        return {"score": torch.cat([rows, columns], -1)}
 
 
 def _skipping(session: Session, metric: Metric, skips: Sequence[Effects], rows: Array, tick: Tick) -> Variables:
     parts = session.parts(session.rows(rows))
-    variants, varied_parts = variants_of(parts, [(row, [skip]) for row in range(len(rows)) for skip in skips])
-    last_output = session.scene.wiring.sites.last_output
     gauge = session.gauge(metric, rows)
-    before = ScoreSheet(gauge, parts, last_output)
-    after = ScoreSheet(gauge, varied_parts, last_output, share_of(tick, len(rows), len(variants)))
-    tokens = _NextTokens(session.scorer.lens, len(rows), len(skips))
-    reading = replace(before.reading, consume=lambda captured: tokens.enter(before, captured, False))
-    variant_reading = replace(after.reading, consume=lambda captured: tokens.enter(after, captured, True))
-    session.runner.run([part.job for part in parts], reading, variants, variant_reading)
-    tokens.compare(at_least=1)
-    table = np.concatenate([before.scores, after.scores.reshape(len(rows), len(skips), -1)], 1)
+    scoring = _WithNextToken(gauge, session.last_streams(parts))
+    changes = [(row, [skip]) for row in range(len(rows)) for skip in skips]
+    before, after = final_scores(session.runner, scoring, parts, changes, share_of(tick, len(rows), 1))
+    table = np.concatenate([before[:, None], after.reshape(len(rows), len(skips), -1)], 1)
     prompts = [session.prompts[row] for row in rows]
-    targets = gauge.targets(table[:, 0], prompts)
-    values = gauge.values(np.concatenate(table), targets.repeat(table.shape[1])).reshape(table.shape[:2])
+    targets = gauge.targets(before, prompts)
+    values = gauge.values(np.concatenate(table)[:, :-3], targets.repeat(table.shape[1])).reshape(table.shape[:2])
     shift: Variables = {"shift": (("prompt", "window"), values[:, 1:] - values[:, :1])}
-    return _choice_changes(gauge.scores(table), answer_places(prompts), tokens) | shift
+    return _choice_changes(gauge.scores(table), answer_places(prompts), table[..., -3:]) | shift
 
 
-def _choice_changes(scores: Array, answers: Array, tokens: _NextTokens) -> Variables:
+def _choice_changes(scores: Array, answers: Array, next_token: Array) -> Variables:
     """From scores over (prompt, pass, option), where pass 0 is the unskipped one."""
+    kl, top_lead, has_other_top = np.moveaxis(next_token, -1, 0)
     shape = scores.shape[:2]
     flat = scores.reshape(-1, scores.shape[-1])
     choice = Contest.in_own_order(flat[:, None], np.full(len(flat), -1)).choice.reshape(shape)
     has_options = ~np.isnan(scores[:, :1, 0])
-    lead = np.where(has_options, final_margin(flat, choice[:, 0].repeat(shape[1])).reshape(shape), tokens.lead)
-    flipped = np.where(has_options, choice != choice[:, :1], tokens.flipped)
+    lead = np.where(has_options, final_margin(flat, choice[:, 0].repeat(shape[1])).reshape(shape), top_lead)
+    flipped = np.where(has_options, choice != choice[:, :1], has_other_top > 0)
     is_correct = final_margin(flat, answers.repeat(shape[1])).reshape(shape) > 0
     correct = np.where(answers[:, None] >= 0, is_correct, np.nan)
     by_window = ("prompt", "window")
@@ -233,5 +208,5 @@ def _choice_changes(scores: Array, answers: Array, tokens: _NextTokens) -> Varia
         "flipped": (by_window, flipped[:, 1:]),
         "choice_shift": (by_window, lead[:, 1:] - lead[:, :1]),
         "skipped_correct": (by_window, correct[:, 1:]),
-        "kl": (by_window, tokens.kl[:, 1:]),
+        "kl": (by_window, kl[:, 1:]),
     }

@@ -1,7 +1,7 @@
 """The second paper's span deletion, and its form as a mask."""
 
 from collections.abc import Iterable, Sequence
-from typing import Literal, Unpack
+from typing import Literal
 
 import numpy as np
 import xarray as xr
@@ -19,16 +19,17 @@ from ...prompts.spans import split_sentences
 from ...readout.metrics import Gauge, Metric, MetricFunction, MetricName
 from ...readout.sheets import final_scores, share_of
 from ...results.schema import Array, Variables, labels_of, objects, with_variables
+from ...work.settings import Settings, takes_options
 from ...work.tasks import Outline, Task, Tick
 from ..frames import frame_of
 from ..running import run_task
 from ..session import Session, open_session
-from ..settings import Options, Settings
 
 # A row among some prompts, and one of its spans.
 Cell = tuple[int, str]
 
 
+@takes_options()
 def span_effects(
     model: ModelOrName,
     prompts: Prompts,
@@ -39,7 +40,7 @@ def span_effects(
     threshold: float | None = None,
     seed: int = 0,
     edits: Edits = (),
-    **options: Unpack[Options],
+    **options: object,
 ) -> xr.Dataset:
     """Delete or mask each span in turn. Its effect is the answer's lead before − after.
 

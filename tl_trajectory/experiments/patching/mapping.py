@@ -102,13 +102,12 @@ class Mapper:
     ) -> dict[str, Array]:
         """Under one draw: the shift of each of these cells, and each prompt's own values and its source's."""
         changes = [(row, cell.effects()) for row, cell in cells]
-        if self.paths and cells:
-            before, after = self.paths.final_scores(gauge, parts, changes, tick)
-        else:
-            before, after = final_scores(self.grid.session.runner, gauge, parts, changes, tick)
+        changes = self.paths.changes(parts, changes) if self.paths and cells else changes
+        before, after = final_scores(self.grid.session.runner, gauge, parts, changes, tick)
         targets = gauge.targets(before, [own.prompt for own in encoded])
         owners = _index(cells)[0]
         values = {"shift": gauge.values(after, targets[owners]) - gauge.values(before, targets)[owners]}
+        values["shift"][[not any(effects) for _, effects in changes]] = 0  # no receiver comes after its sender
         for name, table in {"final": before, "source": of_sources}.items():
             values[f"{name}_margin"] = final_margin(gauge.scores(table), targets)
             if self.metric.name != "margin":

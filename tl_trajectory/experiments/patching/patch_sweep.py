@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Sequence
-from typing import Literal, Unpack
+from typing import Literal
 
 import numpy as np
 import xarray as xr
@@ -14,6 +14,7 @@ from ...edits.positions import Align, Position, Positions, as_position
 from ...edits.sources import Mean, Prompted, Source, Sources
 from ...edits.supply import Supply
 from ...edits.units import COMPONENTS, WITH_HEADS, Component, Unit
+from ...engine.choosing import Needs
 from ...errors import TrajectoryError, check_choice, check_count, listing, warn
 from ...models.loading.load_model import Model, ModelOrName
 from ...prompts.collection import Prompts, as_prompts
@@ -21,11 +22,11 @@ from ...prompts.pairing import paired_source
 from ...prompts.prompt import Prompt
 from ...readout.metrics import Metric, MetricFunction, MetricName
 from ...results.schema import Layers, as_integers, objects, with_variables
+from ...work.settings import Settings, takes_options
 from ...work.tasks import Outline, Task
 from ..frames import frame_of
 from ..running import run_task
 from ..session import Session, open_session
-from ..settings import Options, Settings
 from .grid import Grid, Over, windows_of
 from .mapping import Mapper
 from .paths import Paths, Receivers, as_receivers
@@ -34,6 +35,7 @@ SENDERS = ("attention", "cross_attention", "mlp")
 NAMED_SOURCES = ("zeros", "mean", "paired")
 
 
+@takes_options()
 def patch_sweep(
     model: ModelOrName,
     prompts: Prompts,
@@ -53,7 +55,7 @@ def patch_sweep(
     draws: int = 10,
     seed: int = 0,
     edits: Edits = (),
-    **options: Unpack[Options],
+    **options: object,
 ) -> xr.Dataset:
     """Write a source's activation into each prompt's pass, one cell of a map at a time, and measure what that does.
 
@@ -128,8 +130,8 @@ def patch_sweep(
     }
 
     def build(model: Model) -> Task:
-        needs_rows = "patterns are patched" if component == "pattern" else ""
-        session = open_session(model, prompts, settings, edits, needs_rows=needs_rows)
+        needs = Needs(rows="patterns are patched" if component == "pattern" else "")
+        session = open_session(model, prompts, settings, edits, needs=needs)
         windows = windows_of(session, component, over, layers, width)
         units = [Unit((site,)) for window in windows.values() for site in window]
         supply = Supply(session.scene, source, where, units, asks=True)

@@ -7,15 +7,12 @@ from typing import Literal
 from torch import Tensor
 
 from ...edits.units import ByLayer, Members, Unit, units_of
-from ...engine.jobs import Effects, Job, Patch, Variant
+from ...engine.jobs import NO_EFFECTS, Effects, Job, Patch, Variant
 from ...engine.recording import record, record_variants
 from ...errors import TrajectoryError, check_choice
 from ...models.wiring.sites import BRANCHES, Site
-from ...readout.metrics import Gauge
 from ...readout.scorers import Part
-from ...readout.sheets import Change, ScoreSheet, share_of, variants_of
-from ...results.schema import Array
-from ...work.tasks import Tick
+from ...readout.sheets import Change, variants_of
 from ..session import Session
 
 Receivers = Literal["logits"] | Mapping[Literal["query", "key", "value"], ByLayer]
@@ -49,22 +46,13 @@ class Paths:
         self.mixers = [sites.over(name, running) for name in MIXERS if sites.has(name)]
         self.receivers = [unit for name, heads in by_input.items() for unit in units_of(session.scene, name, (), heads)]
 
-    def final_scores(
-        self, gauge: Gauge, parts: Sequence[Part], changes: Sequence[Change], tick: Tick
-    ) -> tuple[Array, Array]:
-        """The gauge's rows of each prompt, and of each change when only its paths are patched."""
-        senders, sender_parts = variants_of(parts, changes)
-        reached = [pair for pair in zip(self._variants(parts, senders), sender_parts, strict=True) if pair[0]]
-        variants = [variant for variant, _ in reached if variant]
-        last_output = self.session.scene.wiring.sites.last_output
-        unpatched = ScoreSheet(gauge, parts, last_output)
-        reached_parts = [part for _, part in reached]
-        patched = ScoreSheet(gauge, reached_parts, last_output, share_of(tick, 1, len(variants)))
-        self.session.runner.run([part.job for part in parts], unpatched.reading, variants, patched.reading)
-        after = unpatched.scores[[row for row, _ in changes], 0]
-        rows = sorted({part.row for part in reached_parts})
-        after[rows] = patched.scores[rows, 0]
-        return unpatched.scores[:, 0], after
+    def changes(self, parts: Sequence[Part], patches: Sequence[Change]) -> list[Change]:
+        """Each patch of a sender, as the change that lets only its paths through."""
+        senders, sender_parts = variants_of(parts, patches)
+        changes: list[tuple[int, list[Effects]]] = [(row, []) for row, _ in patches]
+        for variant, part in zip(self._variants(parts, senders), sender_parts, strict=True):
+            changes[part.row][1].append(variant.effects if variant else NO_EFFECTS)
+        return list(changes)
 
     def _variants(self, parts: Sequence[Part], senders: Sequence[Variant]) -> list[Variant | None]:
         """For each sender, the variant to score; None where no receiver comes after it."""
@@ -114,6 +102,6 @@ class Paths:
         variants = []
         for path, stacks in zip(watched, recorded, strict=True):
             pairs = zip(receivers, stacks, strict=True)
-            patches = tuple(unit.patch(path.reads, values) for unit, values in pairs)
+            patches = tuple(unit.patch(path.reads or (), values) for unit, values in pairs)
             variants.append(Variant(path.job, Effects(patches)))
         return variants

@@ -186,7 +186,8 @@ class _Tracer:
 
     @classmethod
     def of(cls, session: Session, *measures: Measure) -> "_Tracer":
-        readout, frame = prepare_run(session, Keeping(), with_metadata=False)
+        bare = [replace(prompt, meta={}) for prompt in session.prompts]
+        readout, frame = prepare_run(replace(session, prompts=bare), Keeping())
         return cls(session, replace(readout, measures=[readout.measures[0], *measures]), frame)
 
     def run(self, rows: Array, gauge: Gauge, changes: Sequence[Change], tick: Tick) -> tuple[xr.Dataset, Array, Array]:

@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Mapping, Sequence
-from typing import Literal, Unpack, get_args
+from typing import Literal, get_args
 
 import numpy as np
 import xarray as xr
@@ -21,17 +21,18 @@ from ...prompts.prompt import Prompt, prompt_hash
 from ...readout.metrics import Metric, MetricFunction, MetricName
 from ...readout.scorers import answers_of
 from ...results.schema import Array, Layers, as_integers, objects
+from ...work.settings import Settings, takes_options
 from ...work.tasks import Outline, Task
 from ..baselines import traced_first
 from ..frames import frame_of
 from ..running import run_task
 from ..session import open_session, require_options
-from ..settings import Options, Settings
 from .substituting import Substituter
 
 BYTES_PER_CELL = 100
 
 
+@takes_options()
 def substitution_sweep(
     model: ModelOrName,
     component: Literal["attention", "cross_attention", "mlp"],
@@ -51,7 +52,7 @@ def substitution_sweep(
     metric: MetricName | MetricFunction = "margin",
     seed: int = 0,
     edits: Edits = (),
-    **options: Unpack[Options],
+    **options: object,
 ) -> xr.Dataset:
     """Put each source's attention or MLP output into each target's pass, and set the result beside the replay.
 

@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections.abc import Mapping
-from typing import Any, Unpack
+from typing import Any
 
 import numpy as np
 import torch
@@ -19,27 +19,32 @@ from ...lenses.basis import basis_of
 from ...lenses.belonging import model_differences, transferred
 from ...models.loading.load_model import Model, ModelOrName
 from ...prompts.collection import Prompts, as_prompts
+from ...results.provenance import UNFITTED
 from ...results.schema import Array, Variables
 from ...results.selection import require
+from ...work.settings import Settings, takes_options
 from ...work.tasks import Outline, Task, Tick
 from ..frames import frame_of
 from ..running import run_task
 from ..session import Session, open_session
-from ..settings import Options, Settings
 
 OF_THE_TEMPLATE = ("system", "chat_template_kwargs", "chat_date")
 # The keywords that change a probe's inputs. Those for overlong prompts choose the text, which is new anyway.
 TOKEN_SETTINGS = ("position", "bos", "eos", "chat", *OF_THE_TEMPLATE)
 
 
+@takes_options()
 def apply_probe(
-    model: ModelOrName, probe: xr.Dataset, prompts: Prompts, *, edits: Edits = (), **options: Unpack[Options]
+    model: ModelOrName, probe: xr.Dataset, prompts: Prompts, *, edits: Edits = (), **options: object
 ) -> xr.Dataset:
     """Score prompts with a probe from `fit_probe`, running only the blocks that it reads.
 
     Gives `probability` over (prompt, class) and each prompt's `predicted` class. Tokenisation, stack
     and lens are those of the probe's run; a tuned lens and any edits must be passed again. Other weights, edits or
     settings are refused, unless ``transfer=True``. See `trace` for the rest.
+
+    Args:
+        probe: From `fit_probe`.
 
     Example:
         >>> scored = tlt.apply_probe(model, tlt.fit_probe(run, "subject", k=2), ["What is a cell?"])
@@ -95,7 +100,7 @@ def _tokenization(attrs: Mapping[str, Any]) -> dict[str, Any]:
 
 def _settings(fitted: Mapping[str, Any], options: Mapping[str, Any]) -> Settings:
     """Those of the probe's run, but for the ones that are given."""
-    lens = "norm" if fitted["lens"].startswith("tuned") else fitted["lens"]
+    lens = fitted["lens"] if fitted["lens"] in UNFITTED else "norm"
     inherited = {**_tokenization(fitted), "stack": fitted["stack"], "lens": lens}
     if not options.get("chat", True):
         inherited |= dict.fromkeys(OF_THE_TEMPLATE)

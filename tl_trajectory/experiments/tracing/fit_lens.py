@@ -4,7 +4,7 @@ import json
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Literal, Unpack
+from typing import Literal
 
 import numpy as np
 import torch
@@ -16,7 +16,7 @@ from ...analysis.catalog import warned
 from ...analysis.decisions.fit_lens import fit_statistics
 from ...engine.jobs import Job
 from ...engine.reading import Captured, Read, Reading
-from ...errors import TrajectoryError, check_choice, check_count, listing
+from ...errors import TrajectoryError, check_choice, check_count
 from ...lenses.belonging import identity_of
 from ...lenses.lens import Lens, require_published_weights
 from ...lenses.translators import Moments, divergences, refined
@@ -28,9 +28,9 @@ from ...prompts.collection import Prompts, as_prompts
 from ...prompts.prompt import Prompt, without_answer
 from ...results.provenance import provenance
 from ...results.schema import Array
+from ...work.settings import FOR_PASSES, Settings, takes_options
 from ..running import loaded
 from ..session import Session, open_session
-from ..settings import Options, Settings
 
 HELD_OUT_SHARE = 0.1
 MOST_TESTED = 1024  # tokens, each of which costs the whole vocabulary at every layer
@@ -40,6 +40,7 @@ ENOUGH = 4  # tokens for each dimension of the stream
 Positions = Literal["all", "decision"]
 
 
+@takes_options(FOR_PASSES)
 def fit_lens(
     model: ModelOrName,
     texts: Prompts,
@@ -49,7 +50,7 @@ def fit_lens(
     steps: int = 0,
     row_tokens: int = 128,
     seed: int = 0,
-    **options: Unpack[Options],
+    **options: object,
 ) -> TunedLens:
     """Fit a lens that predicts the last block's output from each earlier stream. Pass it as ``lens=``.
 
@@ -76,10 +77,10 @@ def fit_lens(
     check_choice("positions", positions, ("all", "decision"))
     check_count("steps", steps, 0)
     check_count("row_tokens", row_tokens, 2)
-    if unused := options.keys() & {"lens", "out", "overwrite", "workers", "shard", "option_tokens", "transfer"}:
-        raise TrajectoryError(f"fit_lens takes no {listing(sorted(unused))}. To store the lens, use its .save(folder).")
+    if "out" in options:
+        raise TrajectoryError("fit_lens takes no out=. To store the lens, use its .save(folder).")
     prompts_by_use = [as_prompts(texts), [] if test is None else as_prompts(test)]
-    settings = Settings.of(options, prompts_by_use[0])
+    settings = Settings.of(options, prompts_by_use[0], FOR_PASSES)
     model = loaded(model, settings)
     rng = np.random.default_rng(seed)
     rows: list[list[Encoded]] = []

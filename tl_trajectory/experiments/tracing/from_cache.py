@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from typing import Unpack
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -13,11 +13,9 @@ from ...engine.jobs import Job
 from ...engine.reading import Captured
 from ...engine.recording import outputs
 from ...errors import TrajectoryError
-from ...lenses.lens import LensChoice
 from ...models.loading.load_model import Model
 from ...models.network import Network, taking_turns
 from ...models.text.aligning import find_prompts
-from ...models.text.option_tokens import GivenTokens
 from ...models.text.tokens import OR_FIRST, Encoded, Encoder
 from ...models.wiring.capabilities import CheckFailed, expect_equal
 from ...models.wiring.sites import Site
@@ -26,18 +24,14 @@ from ...readout.runs import RunSheet
 from ...readout.stages import MIDPOINTS, Stages
 from ...results.schema import with_variables
 from ...results.setups import with_setup
+from ...work.settings import FOR_TOKENS, Settings, takes_options
 from ..session import Session, open_session
-from ..settings import Settings, TokenizerOptions, refuse_unknown
 from .keeping import Keep, Keeping, Vocabulary, prepare_run
 
-
-class CacheOptions(TokenizerOptions, total=False):
-    """The keywords that `from_cache` takes besides those that it names."""
-
-    option_tokens: GivenTokens
-    transfer: bool
+KNOWN = (*FOR_TOKENS, "lens", "option_tokens", "transfer")
 
 
+@takes_options(KNOWN)
 @taking_turns
 def from_cache(
     model: Model,
@@ -47,9 +41,8 @@ def from_cache(
     tokens: Tensor,
     attention_mask: Tensor | None = None,
     keep: Keep = ("states",),
-    lens: LensChoice = "norm",
     vocabulary: Vocabulary = None,
-    **options: Unpack[CacheOptions],
+    **options: object,
 ) -> xr.Dataset:
     """The run that `trace` would give, from the user's own `ActivationCache`.
 
@@ -63,9 +56,8 @@ def from_cache(
         tokens: The ids that were run.
         attention_mask: Their mask, if they had one.
         keep: See `trace`; ``"heads"`` and hook points are not offered.
-        lens: See `trace`.
         vocabulary: See `trace`.
-        **options: Those of `trace` for tokens; for instance `position`, `stack` and `chat`.
+        **options: Those of `trace` for the lens and for tokens; for instance `position`, `stack` and `chat`.
 
     Example:
         >>> ids = tlt.tokenize(model, prompts[0]).ids
@@ -74,7 +66,7 @@ def from_cache(
     """
     prompt_list = as_prompts(prompts)
     keeping = Keeping.of(keep, vocabulary)
-    refuse_unknown(options, CacheOptions.__annotations__)
+    settings = replace(Settings.of(options, prompt_list, KNOWN), layout="plain")
     if "heads" in keeping.entries or keeping.hook_points:
         raise TrajectoryError('from_cache takes no keep="heads" and no hook point. Use trace for those.')
     offsets: list[int] = []
@@ -90,7 +82,6 @@ def from_cache(
         offsets.extend(0 if encoder.net.single_step else offset for _, offset in rows)
         return [encoded for encoded, _ in rows]
 
-    settings = Settings.of({**options, "lens": lens, "layout": "plain"}, prompt_list)
     session = open_session(model, prompt_list, settings, tokenise=align)
     wiring = session.scene.wiring
     width = tokens.shape[-1]

@@ -3,12 +3,13 @@
 import json
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
 import numpy as np
 import xarray as xr
 
+from ...engine.choosing import Needs
 from ...errors import TrajectoryError, check_count, listing, refuse_mapping, warn
 from ...lenses.basis import Basis, basis_of
 from ...models.text.option_tokens import single_token
@@ -62,9 +63,9 @@ class Keeping:
         return cls([name for name in ENTRIES if name in names], hook_points, tokens, top_tokens)
 
     @property
-    def needs_rows(self) -> str:
-        """Why the prefix tree cannot serve, if it cannot."""
-        return "attention patterns are read" if "heads" in self.entries else ""
+    def needs(self) -> Needs:
+        """What reading these asks of the layout."""
+        return Needs(rows="attention patterns are read" if "heads" in self.entries else "", points=self.hook_points)
 
 
 def prepare_run(
@@ -174,18 +175,13 @@ def _restricted(session: Session, vocabulary: Vocabulary) -> list[int] | None:
     return sorted(tokens)
 
 
-def run_task_of(
-    session: Session, keeping: Keeping, readout: Readout, frame: xr.Dataset, sheet_type: type[RunSheet] = RunSheet
-) -> Task:
+def run_task_of(session: Session, readout: Readout, frame: xr.Dataset, sheet_type: type[RunSheet] = RunSheet) -> Task:
     """The work that fills a run."""
-    runner = session.runner
-    if any(block_of(name, session.net.prefix) is None for name in keeping.hook_points):
-        runner = replace(runner, to_the_end=True, layout="bucketed" if runner.layout == "packed" else runner.layout)
 
     def compute(rows: Array, tick: Tick) -> Variables:
         parts = session.parts(session.rows(rows))
         sheet = sheet_type(readout, parts, share_of(tick, len(rows), len(parts)))
-        runner.run([part.job for part in parts], sheet.reading)
+        session.runner.run([part.job for part in parts], sheet.reading)
         return sheet.variables(frame.isel(prompt=rows))
 
     return Task(Outline(frame, session.order(), session.lengths(), readout.bytes_per_prompt(frame)), compute)

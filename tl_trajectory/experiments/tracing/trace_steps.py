@@ -4,15 +4,12 @@ import re
 from bisect import bisect_left
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import Unpack
 
 import xarray as xr
 
 from ...analysis.reporting.doubts import readout_warnings
 from ...edits.base import Edits, as_edits
 from ...errors import TrajectoryError, check_count, listing, warn
-from ...lenses.lens import LensChoice
 from ...models.loading.load_model import Model, ModelOrName
 from ...models.text.chat import THINKING, Rendered, thinking_end
 from ...models.text.first_token import require_clear_start
@@ -23,10 +20,10 @@ from ...prompts.prompt import Prompt, without_answer
 from ...readout.vocabulary import TOP
 from ...results.storage.folder import RunFolder
 from ...results.storage.writer import refuse_foreign
+from ...work.settings import Settings, takes_options
 from ...work.tasks import Task
 from ..running import run_task
 from ..session import open_session, require_options
-from ..settings import ModelOptions, Settings
 from .chains import ChainWriter, end_ids_of
 from .cuts import Chain, Reply
 from .keeping import Keep, Keeping, prepare_run, run_task_of
@@ -37,6 +34,7 @@ OWN_FIELDS = ("step", "n_steps", "sentence", "chain_status")
 CUE_LINE = re.compile(r"(?<=\n)(?!.*(think|thought|reason|step|solution|expla|work))\w+( \w+){0,2} ?[:：]\s*\Z", re.I)
 
 
+@takes_options()
 def trace_steps(
     model: ModelOrName,
     prompts: Prompts,
@@ -49,10 +47,8 @@ def trace_steps(
     temperature: float = 1.0,
     edits: Edits = (),
     keep: Keep = (),
-    lens: LensChoice = "norm",
-    out: str | Path | None = None,
     top_tokens: int = TOP,
-    **options: Unpack[ModelOptions],
+    **options: object,
 ) -> xr.Dataset:
     """Cut a chain of thought after 0, 1, 2, … sentences, close any thinking block, add the cue, and read the answer.
 
@@ -86,7 +82,7 @@ def trace_steps(
     texts = None if reasoning is None else _as_texts(reasoning, prompts)
     edits = as_edits(edits)
     keeping = Keeping.of(keep, None, top_tokens)
-    settings = Settings.of({**options, "lens": lens, "out": out}, prompts)
+    settings = Settings.of(options, prompts)
     _check(settings, texts is None, cue, seed, temperature)
 
     def tokenise(encoder: Encoder, rewritten: list[Prompt]) -> list[Encoded]:
@@ -96,7 +92,7 @@ def trace_steps(
         require_clear_start(encoder)
         questions = [_Question.of(encoder, prompt, cue, opening) for prompt in rewritten]
         if texts is None:
-            folder = None if out is None else RunFolder(out).path / "chains"
+            folder = None if settings.out is None else RunFolder(settings.out).path / "chains"
             writer = ChainWriter(net, end_ids_of(net, encoder.tokenizer), max_new_tokens, seed, temperature, folder)
             chains = _written(writer, encoder, questions, settings.progress)
         else:
@@ -105,13 +101,13 @@ def trace_steps(
         return [row for question, chain in zip(questions, chains, strict=True) for row in question.rows(chain)]
 
     def build(model: Model) -> Task:
-        session = open_session(model, prompts, settings, edits, tokenise=tokenise, needs_rows=keeping.needs_rows)
+        session = open_session(model, prompts, settings, edits, tokenise=tokenise, needs=keeping.needs)
         decoding = "greedy" if seed is None else f"seed {seed}, temperature {temperature}"
         readout, frame = prepare_run(session, keeping, rows="steps", reasoning=decoding if texts is None else "given")
-        return run_task_of(session, keeping, readout, frame)
+        return run_task_of(session, readout, frame)
 
     run = run_task(model, settings, build)
-    if lens != "raw":
+    if settings.lens != "raw":
         for note in readout_warnings(run):
             warn(f"{run.attrs['model']}: {note}")
     return run
@@ -226,7 +222,7 @@ class _Question:
             rows.append(replace(row, whole_spans={"reasoning": row.spans.get("reasoning", range(0))}))
         return rows
 
-    def _row(self, chain: Chain, step: int, cut: int, own_fields: dict[str, str | int]) -> Encoded:
+    def _row(self, chain: Chain, step: int, cut: int, own_fields: dict[str, object]) -> Encoded:
         chat = self.encoder.chat
         space = " " if chain.ids is None and cut and self.opening and not self.opening[-1].isspace() else ""
         reasoning = self.opening + space + chain.text[:cut]

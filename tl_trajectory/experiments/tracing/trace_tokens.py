@@ -2,8 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from pathlib import Path
-from typing import Any, Unpack
+from typing import Any
 
 import numpy as np
 import xarray as xr
@@ -12,7 +11,6 @@ from torch import Tensor
 from ...edits.base import Edits, as_edits
 from ...engine.reading import Captured
 from ...errors import TrajectoryError, check_text, is_integer
-from ...lenses.lens import LensChoice
 from ...models.loading.load_model import Model, ModelOrName
 from ...models.text.answers import Continuation
 from ...models.text.first_token import require_clear_start
@@ -24,10 +22,10 @@ from ...prompts.prompt import Prompt, without_answer
 from ...readout.runs import RunSheet
 from ...readout.vocabulary import TOP
 from ...results.schema import Array
+from ...work.settings import Settings, takes_options
 from ...work.tasks import Task
 from ..running import run_task
 from ..session import open_session
-from ..settings import ModelOptions, Settings
 from .keeping import Keep, Keeping, prepare_run, run_task_of
 
 TokenIds = Tensor | Array | Sequence[int] | Sequence[Sequence[int]]
@@ -35,6 +33,7 @@ NO_ANSWER = -1
 SHOWN = 12  # the tokens, up to its own, that a row's text shows
 
 
+@takes_options()
 def trace_tokens(
     model: ModelOrName,
     prompts: Prompts | TokenIds,
@@ -42,10 +41,8 @@ def trace_tokens(
     *,
     edits: Edits = (),
     keep: Keep = (),
-    lens: LensChoice = "norm",
-    out: str | Path | None = None,
     top_tokens: int = TOP,
-    **options: Unpack[ModelOptions],
+    **options: object,
 ) -> xr.Dataset:
     """Read every position in one pass: a run with a row for each, whose open answer is the next token.
 
@@ -69,7 +66,7 @@ def trace_tokens(
     check_text("span", span)
     edits = as_edits(edits)
     keeping = Keeping.of(keep, None, top_tokens)
-    settings = Settings.of({**options, "lens": lens, "out": out}, prompts)
+    settings = Settings.of(options, prompts)
     if settings.position is not None or (rows_of_ids and (settings.chat or settings.eos or settings.bos is not None)):
         raise TrajectoryError("trace_tokens takes no position=, and adds nothing to token ids. Leave that option out.")
 
@@ -86,10 +83,10 @@ def trace_tokens(
         return [row for parent in parents for row in _rows(encoder, parent, span, shares_row)]
 
     def build(model: Model) -> Task:
-        session = open_session(model, prompts, settings, edits, tokenise=tokenise, needs_rows=keeping.needs_rows)
+        session = open_session(model, prompts, settings, edits, tokenise=tokenise, needs=keeping.needs)
         n_rows = len(session.encoded)
         readout, frame = prepare_run(session, keeping, rows="tokens")
-        task = run_task_of(session, keeping, readout, frame, sheet_type=_TokenSheet)
+        task = run_task_of(session, readout, frame, sheet_type=_TokenSheet)
         return replace(task, outline=replace(task.outline, order=np.arange(n_rows), cost=np.ones(n_rows)))
 
     return run_task(model, settings, build)

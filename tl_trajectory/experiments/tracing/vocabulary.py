@@ -130,7 +130,7 @@ def token_span_map(
         run: A run with states.
         token: A token's text or id, or one for each prompt.
         by: See `aggregate`.
-        center: See `aggregate`; False is the token's raw logit.
+        center: See `aggregate`. False gives the token's raw logit.
 
     Example:
         >>> maps = tlt.token_span_map(model, run, " A")

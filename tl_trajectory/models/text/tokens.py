@@ -6,18 +6,18 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 
 import numpy as np
-from transformers import PreTrainedTokenizerBase
 
 from ...errors import TrajectoryError, listing, warn
 from ...prompts.prompt import Prompt
 from ...prompts.spans import span_of
 from ...results.schema import Array
+from ...work.settings import Settings
+from ..loading.origins import plain_tokenizer
 from ..network import Network
 from .answers import AnswerTokens, Continuation, answer_tokens, continuation, is_scored_whole, room_needed
 from .chat import Chat, Rendered
 from .option_tokens import Group, OptionTokens
 from .seams import Seam, Speller
-from .tokenization import Tokenization
 
 # A token's id and its characters in the prompt's text; None for one that is not from that text.
 Token = tuple[int, tuple[int, int] | None]
@@ -76,9 +76,9 @@ class Encoder:
         trims_sources: Whether a text with no answer loses its closing spaces, as the run's prompts do.
     """
 
-    def __init__(self, net: Network, tokenizer: PreTrainedTokenizerBase, settings: Tokenization) -> None:
+    def __init__(self, net: Network, settings: Settings) -> None:
         self.net = net
-        self.tokenizer = tokenizer
+        self.tokenizer = tokenizer = settings.tokenizer or plain_tokenizer(net.model)
         self.settings = settings
         self.speller = Speller(net, tokenizer)
         self.options = OptionTokens(self.speller, settings.option_tokens)

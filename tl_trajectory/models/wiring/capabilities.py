@@ -12,6 +12,12 @@ from ..network import Network
 from .masking import Masking
 from .sites import BRANCHES, Sites
 
+Feature = Literal[
+    "readout", "decomposition", "direct attribution", "heads", "stream edits", "branch edits", "head edits",
+    "neuron edits", "query, key and value edits", "pattern edits", "span masks", "padding", "fast kernel",
+    "block shortcuts", "thin last block", "packed layout", "mixed depths", "attention shortcut",
+]  # fmt: skip
+
 
 class CheckFailed(Exception):  # noqa: N818
     """One part of the self-check did not hold."""
@@ -37,7 +43,7 @@ class Wiring:
     mixers: tuple[str, ...] = ()
     masking: Masking | None = None
     returns_tuple: bool = False
-    problems: dict[str, str] = field(default_factory=dict)
+    problems: dict[Feature, str] = field(default_factory=dict)
     noise: float = 0.0
     last_measured: tuple[object, float] = (None, 0.0)
     packs_up_to: int = 0
@@ -47,11 +53,11 @@ class Wiring:
         """The components that write to the stream, in order."""
         return [name for name in BRANCHES if self.block and self.sites.has(name)]
 
-    def supports(self, feature: str) -> bool:
+    def supports(self, feature: Feature) -> bool:
         """Whether a feature passed its check."""
         return self.problems[feature] == ""
 
-    def require(self, feature: str, net: Network) -> None:
+    def require(self, feature: Feature, net: Network) -> None:
         """Refuse a feature that failed its check."""
         if not self.supports(feature):
             raise TrajectoryError(
@@ -59,7 +65,7 @@ class Wiring:
                 "`tl-trajectory check MODEL` lists what it supports."
             )
 
-    def attempt(self, feature: str, check: Callable[[], None], needs: Iterable[str] = ()) -> None:
+    def attempt(self, feature: Feature, check: Callable[[], None], needs: Iterable[Feature] = ()) -> None:
         """Run one check, and record its outcome."""
         try:
             if reasons := [self.problems[other] for other in needs if not self.supports(other)]:

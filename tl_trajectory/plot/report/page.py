@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from importlib import resources
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import jinja2
 import numpy as np
@@ -85,7 +85,7 @@ def report(
     refuse_mapping("results", None if isinstance(results, xr.Dataset) else results, "a list of results")
     further = [results] if isinstance(results, xr.Dataset | xr.DataArray) else list(results)
     conditions = {name: without_paths(result) for name, result in (conditions_of(run) or {}).items()}
-    first: Any = next(iter(conditions.values())) if conditions else without_paths(run)
+    first: Any = next(iter(conditions.values())) if conditions else without_paths(cast(xr.Dataset, run))
     further = list(map(without_paths, further))
     if kind_of(first).name == "run" or effects is not None:
         first = require(first)

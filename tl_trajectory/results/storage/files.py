@@ -2,7 +2,7 @@
 
 import shutil
 from pathlib import Path
-from typing import Any
+from typing import cast
 
 import xarray as xr
 
@@ -33,7 +33,7 @@ def save(result: xr.Dataset | xr.DataArray, path: str | Path, *, overwrite: bool
     return path
 
 
-def read(path: Path) -> Any:
+def read(path: Path) -> xr.Dataset:
     """The result in a file that `save` wrote."""
     result = netcdf.read(path)
-    return result[ARRAY].rename(result.attrs[ARRAY]) if ARRAY in result.attrs else result
+    return cast(xr.Dataset, result[ARRAY].rename(result.attrs[ARRAY])) if ARRAY in result.attrs else result

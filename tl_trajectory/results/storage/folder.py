@@ -14,7 +14,8 @@ import numpy as np
 import xarray as xr
 
 from ...errors import TrajectoryError
-from ..schema import LARGE, Array, Variables, fill, with_variables
+from ..schema import Array, Variables, fill, with_variables
+from ..variables import LARGE
 from . import netcdf
 from .lazy import ShardedArray
 from .manifest import Manifest
