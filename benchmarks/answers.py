@@ -21,7 +21,7 @@ from tl_trajectory.cli import flags
 OURS = "tl_trajectory"
 model_option = click.option("--model", "name", default="HuggingFaceTB/SmolLM2-135M-Instruct", show_default=True)
 data_option = click.option("--data", help="Questions, such as ARC-Easy's; by default the built-in ones.")
-sizes_option = click.option("--batch-sizes", default="1,8,32", callback=flags.integers, show_default=True)
+sizes_option = click.option("--batch-sizes", default="1,8,32", type=flags.integers, show_default=True)
 repeats_option = click.option("--repeats", default=3, show_default=True)
 
 
@@ -97,7 +97,7 @@ def steps(name: str, data: str | None, batch_sizes: list[int], repeats: int, cha
 
 
 @main.command()
-@click.option("--lengths", default="10,100", callback=flags.integers, show_default=True)
+@click.option("--lengths", default="10,100", type=flags.integers, show_default=True)
 def memory(lengths: list[int]) -> None:
     """Peak memory for answers of growing length, with a vocabulary of 262,144."""
     sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 6, "head_dim": 16}

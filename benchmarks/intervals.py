@@ -289,7 +289,7 @@ def real(folder: Path) -> dict[str, xr.Dataset]:
 @click.command()
 @click.argument("path", required=False, type=Path)
 @click.option("--draws", default=200, show_default=True, help="Samples of each size.")
-@click.option("--sizes", default="8,32,128", callback=flags.integers, show_default=True)
+@click.option("--sizes", default="8,32,128", type=flags.integers, show_default=True)
 @click.option("--only", multiple=True, type=click.Choice(list(STUDIES)), help="Run only this; repeat.")
 @click.option("--shape", "shapes", multiple=True, type=click.Choice(["Gaussian", "skewed", "real"]), help="Likewise.")
 @click.option("--processes", default=2, show_default=True)

@@ -111,7 +111,7 @@ def speed(name: str, n: int, maps: tuple[str, ...], early: bool, lean: bool, rep
 
 @main.command()
 @model_option
-@click.option("--sizes", default="30,300", callback=flags.integers, show_default=True)
+@click.option("--sizes", default="30,300", type=flags.integers, show_default=True)
 def growth(name: str, sizes: list[int]) -> None:
     """Time and peak memory of the map by position, as the pairs grow."""
     model = tlt.load_model(name)

@@ -59,7 +59,7 @@ def terms_by_regime(run: Any) -> pd.DataFrame:
 @main.command()
 @flags.running
 @click.option("--per-regime", default=150, show_default=True, help="The balanced subset.")
-@click.option("--layers", callback=flags.integers, help="By default 20-27, scaled down for models of under 28 layers.")
+@click.option("--layers", type=flags.integers, help="By default 20-27, scaled down for models of under 28 layers.")
 @click.option("--spans", "n_spans", default=600, show_default=True, help="Prompts for span deletion; 0 for none.")
 @click.option("--targets", "n_targets", default=300, show_default=True, help="Targets of live substitution, or 0.")
 @click.option("--sources", "n_sources", default=150, show_default=True, help="Its sources, and as many controls.")
@@ -77,7 +77,7 @@ def wisdom(
 ) -> None:
     """The Shape of Wisdom, on at most 3,000 questions unless --limit is given."""
     name, prompts, options = flags.work_of(given)
-    seed = given["seed"]
+    seed = given["seed"] or 0
     out = options.pop("out")
     model = tlt.load_model(name, **options.pop("load"))
     prompts = drawn(prompts, given["limit"] or 3000, seed)
@@ -144,7 +144,7 @@ def trajectory(
 ) -> None:
     """Logit-Trajectory, on prompts cut to 256 tokens unless --max-tokens is given."""
     name, prompts, options = flags.work_of(given)
-    seed = given["seed"]
+    seed = given["seed"] or 0
     out = options.pop("out")
     model = tlt.load_model(name, **options.pop("load"))
     options = {"max_tokens": 256, "too_long": "cut" if prompts[0].options else "cut_end", **options}

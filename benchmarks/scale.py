@@ -47,7 +47,7 @@ def numbered(n: int) -> list[tlt.Prompt]:
 @main.command()
 @click.option("--model", "name", default=SMOL, show_default=True, help="Or 'tiny' for a random-weight Llama.")
 @click.option("--data", help="Sampled at each size; by default short sums.")
-@click.option("--sizes", default="200,2000", callback=flags.integers, show_default=True)
+@click.option("--sizes", default="200,2000", type=flags.integers, show_default=True)
 @click.option("--max-characters", type=int, help="Use only prompts up to this length.")
 def growth(name: str, data: str | None, sizes: list[int], max_characters: int | None) -> None:
     """Trace to a folder and aggregate it, at several sizes."""

@@ -251,7 +251,7 @@ class Bench:
 @click.option("--only", multiple=True, type=click.Choice(WORKS), help="Run only this; repeat.")
 @click.option("--size", default=1, show_default=True, help="Multiplies the number of prompts; try 20 on a GPU.")
 @click.option(
-    "--batch-sizes", default="1,4,8,16,32", callback=flags.integers, show_default=True, help="Tried for the baselines."
+    "--batch-sizes", default="1,4,8,16,32", type=flags.integers, show_default=True, help="Tried for the baselines."
 )
 @click.option("--repeats", default=3, show_default=True)
 @click.option("--dtype", default="float32", show_default=True)

@@ -1,203 +1,133 @@
-"""Commands that run an experiment into a folder."""
+"""Commands that run a model on prompts. Each has the flags of its function's arguments."""
 
-import re
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import click
 
 import tl_trajectory as tlt
 
 from . import flags
-from .analyses import component, pairing, terms
-from .output import guard_folder, publish
+from .declared import parameters, purpose
+from .edits import by_layer, editing, edits_of
+from .flags import Decorator, Flags
+from .output import publish
 
-baseline = click.option("--run", type=Path, help="A run of the same prompts; by default they are traced first.")
-
-
-@click.command("skip-sweep")
-@flags.running
-@click.option("--width", default=4, show_default=True, help="Blocks in a window.")
-@click.option("--windows", default="all", show_default=True, help="all, paper, or first blocks such as 0,4,8.")
-@baseline
-@flags.center
-@flags.corrected
-def skip_sweep(windows: str, run: Path | None, **flag_values: Any) -> None:
-    """Skip windows of blocks, and count flipped choices."""
-    model, prompts, options = flags.work_of(flag_values)
-    chosen: Any = windows if windows in ("all", "paper") else flags.integers_in(windows)
-    traced = tlt.load(run) if run else None
-    result = tlt.skip_sweep(model, prompts, windows=chosen, run=traced, seed=flag_values["seed"], **options)
-    publish(result, options["out"])
+# Finishes a function's arguments, given all the flags as they were typed.
+Adapter = Callable[[Flags, Flags], None]
 
 
-@click.command("substitution-sweep")
-@flags.running
-@component
-@pairing
-@terms
-@click.option("--targets", "n_targets", type=click.IntRange(1), help="Sample this many of the wrong prompts.")
-@click.option(
-    "--sources", "n_sources", default=32, type=click.IntRange(1), help="At most this many sources, and controls."
-)
-@baseline
-@flags.settling
-def substitution_sweep(component: Any, layers: list[int], run: Path | None, **flag_values: Any) -> None:
-    """Patch stable-correct prompts into wrong ones, live and as a replay."""
-    model, prompts, options = flags.work_of(flag_values)
-    traced = tlt.load(run) if run else None
-    result = tlt.substitution_sweep(
-        model, component, layers, prompts=prompts, run=traced, seed=flag_values["seed"], **options
-    )
-    publish(result, options["out"])
+def experiment(
+    function: str, *own: Decorator, adapt: Adapter | None = None, without: str = "", **named: str
+) -> click.Command:
+    """The command of a function of a model and prompts. `own` flags stand in for the arguments `without`."""
+    known = parameters(function)
+
+    def run(by: tuple[str, ...], **typed: object) -> None:
+        model, prompts, arguments = flags.work_of(typed)
+        seed = flags.take(dict(typed), ["seed"])
+        arguments |= {"prompts": prompts, **(seed if "seed" in known else {})}
+        if "edits" in known:
+            arguments["edits"] = edits_of(arguments, prompts, seed.get("seed", 0))
+        if arguments.get("keep") == "none":
+            arguments["keep"] = ()
+        if adapt:
+            adapt(arguments, typed)
+        publish(getattr(tlt, function)(model, **arguments), arguments["out"], by)
+
+    derived = flags.of(function, f"model prompts edits seed {without}", **named)
+    command = flags.together(derived, *own, *[editing] * ("edits" in known), flags.by, flags.running)(run)
+    return click.command(function.replace("_", "-"), help=purpose(function))(command)
 
 
-@click.command("span-effects")
-@flags.running
-@click.option("--span", "spans", multiple=True, help="A span's name; repeat. Or: sentences. By default all spans.")
-@click.option("--method", default="delete", type=click.Choice(["delete", "mask"]), show_default=True)
-@click.option("--threshold", type=float, help="Add the paper's effect-based labels, whose threshold is 0.05.")
-def span_effects(spans: tuple[str, ...], **flag_values: Any) -> None:
-    """Delete or mask each span, and group the effects by role."""
-    model, prompts, options = flags.work_of(flag_values)
-    chosen = spans[0] if len(spans) == 1 else spans or None
-    publish(tlt.span_effects(model, prompts, chosen, seed=flag_values["seed"], **options), options["out"])
+def _receivers(texts: list[str]) -> dict[str, dict[int, list[int]]]:
+    heads: dict[str, list[str]] = {}
+    for component, _, head in (text.partition(":") for text in texts):
+        heads.setdefault(component, []).append(head)
+    try:
+        return {component: by_layer(",".join(own)) for component, own in heads.items()}
+    except ValueError:
+        raise click.UsageError("--receiver takes logits alone, or inputs of heads such as query:9.6.") from None
 
 
-@click.command("order-control")
-@flags.running
-@flags.settling
-def order_control(**flag_values: Any) -> None:
-    """Rotate the options, and see whether choices and regimes survive."""
-    model, prompts, options = flags.work_of(flag_values)
-    publish(tlt.order_control(model, prompts, **options), options["out"])
-
-
-@click.command("apply-probe")
-@flags.running
-@click.option("--probe", required=True, type=Path, help="From fit-probe.")
-def apply_probe(probe: Path, **flag_values: Any) -> None:
-    """Score prompts with a fitted probe."""
-    model, prompts, options = flags.work_of(flag_values)
-    publish(tlt.apply_probe(model, tlt.load(probe), prompts, **options), options["out"])
-
-
-def _field(prompts: "list[tlt.Prompt]", name: str) -> list[Any]:
-    if missing := [prompt.id for prompt in prompts if prompt.meta.get(name.lower()) is None]:
-        raise click.ClickException(f"Prompt {missing[0]!r} has no value in the column {name!r}.")
-    return [prompt.meta[name.lower()] for prompt in prompts]
-
-
-def _patched_positions(ctx: click.Context, param: click.Parameter, texts: tuple[str, ...]) -> list[int | str] | None:
-    return [flags.index_or_name(text) for text in texts] or None
-
-
-def _receivers(ctx: click.Context, param: click.Parameter, texts: tuple[str, ...]) -> object:
-    if texts in ((), ("logits",)):
-        return texts[0] if texts else None
-    circuits: dict[str, dict[int, list[int]]] = {}
-    for text in texts:
-        if not (match := re.fullmatch(r"(query|key|value):(\d+)\.(\d+)", text)):
-            raise click.BadParameter(f"{text!r} is neither logits alone nor a head's input such as query:9.6.")
-        circuits.setdefault(match[1], {}).setdefault(int(match[2]), []).append(int(match[3]))
-    return circuits
-
-
-@click.command("patch-sweep")
-@flags.running
-@click.option(
-    "--component", required=True, help="residual, residual_pre, attention, mlp, query, key, value, pattern, …"
-)
-@click.option("--sources", help="zeros, mean, or a file in the prompts' order; by default the --paired-column.")
-@click.option("--over", default="position", type=click.Choice(["position", "span", "head", "layer"]), show_default=True)
-@click.option("--method", default="exact", type=click.Choice(["exact", "gradient"]), show_default=True)
-@click.option("--layers", callback=flags.integers, help="Such as 16-19; by default all.")
-@click.option("--width", default=1, show_default=True, help="Blocks that a cell patches.")
-@click.option("--patch-at", "positions", multiple=True, callback=_patched_positions, help="Only this position; repeat.")
-@click.option("--align", type=click.Choice(["end", "spans"]), help="For pairs of unequal length.")
-@click.option(
-    "--receiver", "receivers", multiple=True, callback=_receivers, help="logits, or such as query:9.6; repeat."
-)
-@click.option("--audit", default=20, show_default=True, help="Exact cells for each prompt, with --method gradient.")
-@click.option("--noise", help="Add noise to this span. Without sources, this is causal tracing.")
-@flags.by
-def patch_sweep(sources: Any, over: str, noise: str | None, by: tuple[str, ...], **flag_values: Any) -> None:
-    """Patch each cell of a map from a source, and see what restores the answer."""
-    if not (sources or flag_values["paired_with"] or noise):
+def with_sources(arguments: Flags, typed: Flags) -> None:
+    """By default the paired column, or under noise the prompts themselves."""
+    sources = typed["sources"]
+    if sources is None and not (typed["paired_with"] or typed.get("noise")):
         raise click.UsageError("Pass --paired-column or --sources.")
-    model, prompts, options = flags.work_of(flag_values)
     if sources is None:
-        sources = "paired" if flag_values["paired_with"] else prompts
+        arguments["sources"] = "paired" if typed["paired_with"] else arguments["prompts"]
     elif sources not in ("zeros", "mean", "paired"):
-        _, sources, _ = flags.work_of(flag_values | {"data": sources, "paired_with": None})
-    options |= {
-        "over": None if over == "layer" else over,
-        "edits": [tlt.Noise(noise, seed=flag_values["seed"])] if noise else [],
-    }
-    publish(tlt.patch_sweep(model, prompts, sources=sources, seed=flag_values["seed"], **options), options["out"], by)
+        arguments["sources"] = flags.prompts_of(typed | {"data": sources, "paired_with": None})
 
 
-@click.command("trace-tokens")
-@flags.running
-@flags.keeping
-@click.option("--span", help="Only the positions of this span.")
-@flags.by
-def trace_tokens(by: tuple[str, ...], **flag_values: Any) -> None:
-    """Trace every position, with the next token as its answer."""
-    model, prompts, options = flags.work_of(flag_values)
-    publish(tlt.trace_tokens(model, prompts, **options), options["out"], by)
+def _patching(arguments: Flags, typed: Flags) -> None:
+    with_sources(arguments, typed)
+    if typed["over"] in ("layer", "None"):
+        arguments["over"] = None
+    if receivers := arguments.pop("receivers"):
+        arguments["receivers"] = "logits" if receivers == ("logits",) else _receivers(receivers)
 
 
-@click.command("trace-steps")
-@flags.running
-@flags.keeping
-@click.option("--reasoning-column", help="The column of each prompt's chain; by default the model writes it.")
-@click.option("--cue", help="What asks for the answer after each cut.")
-@click.option("--opening", help="What starts every chain.")
-@click.option("--max-new-tokens", type=int, help="The longest chain that the model writes; by default 256.")
-@click.option("--temperature", type=float, help="Sample the chains, with --seed; by default they are greedy.")
-@flags.by
-def trace_steps(reasoning_column: str | None, by: tuple[str, ...], **flag_values: Any) -> None:
-    """Trace each cut of a chain of thought."""
-    model, prompts, options = flags.work_of(flag_values)
-    reasoning = _field(prompts, reasoning_column) if reasoning_column else None
-    seed = flag_values["seed"] if "temperature" in options else None
-    publish(tlt.trace_steps(model, prompts, reasoning, seed=seed, **options), options["out"], by)
+def _steps(arguments: Flags, typed: Flags) -> None:
+    arguments["seed"] = arguments.get("seed", 0) if "temperature" in arguments else None
+    if name := arguments.pop("reasoning_column", None):
+        arguments["reasoning"] = [prompt.meta.get(name.lower()) for prompt in arguments["prompts"]]
+        if None in arguments["reasoning"]:
+            missing = arguments["prompts"][arguments["reasoning"].index(None)]
+            raise click.ClickException(f"{missing.name} has no value in the column {name!r}.")
 
 
-@click.command("fit-lens")
-@click.option("--model", required=True, help="A Hugging Face name or a folder.")
+def windows(text: str) -> str | list[int]:
+    """Those of `skip_sweep`."""
+    return text if text in ("all", "paper") else flags.integers(text)
+
+
+@click.command("fit-lens", help=purpose("fit_lens"))
+@flags.of("fit_lens", only="positions steps row_tokens")
+@flags.together(flags.model, flags.reading, flags.formats)
 @click.option("--out", required=True, type=Path, help="The folder of the lens, for --lens.")
 @click.option("--overwrite", is_flag=True, help="Replace a lens that is there.")
-@click.option("--positions", default="all", type=click.Choice(["all", "decision"]), show_default=True)
-@click.option("--steps", default=0, show_default=True, help="Of descent on the KL divergence, after the regression.")
-@click.option("--row-tokens", default=128, show_default=True, help="Long texts are split into rows of this length.")
-@flags.reading
-@flags.loading
-@flags.stack
-@flags.tokenizing
-@flags.formats
-def fit_lens(model: str, out: Path, overwrite: bool, **flag_values: Any) -> None:
-    """Fit a tuned lens, and compare it with the plain one on held-out text."""
+@flags.of("Settings", only="stack bos eos chat system chat_template_kwargs chat_date max_tokens too_long")
+def fit_lens(**typed: object) -> None:
     from ..lenses.tuned import refuse_occupied
 
-    refuse_occupied(out, overwrite)
-    guard_folder(out, overwrite)
-    seed = flag_values["seed"]
-    texts = flags.prompts_of(flag_values)
-    load = flags.take(flag_values, flags.LOADING)
-    lens = tlt.fit_lens(model, texts, seed=seed, load=load, **flags.take(flag_values, list(flag_values)))
-    publish(lens.fit, lens.save(out, overwrite=overwrite))
+    given: Flags = dict(typed)
+    refuse_occupied(given["out"], given["overwrite"])
+    model, texts, arguments = flags.work_of(given)
+    saving = flags.take(arguments, ["out", "overwrite"])
+    lens = tlt.fit_lens(model, texts, seed=given["seed"] or 0, **arguments)
+    publish(lens.fit, lens.save(saving["out"], overwrite=saving["overwrite"]))
 
 
+sources = click.option(
+    "--sources", help="zeros, mean, or a file in the prompts' order; by default the --paired-column."
+)
 COMMANDS = (
+    experiment("trace"),
+    experiment("trace_tokens"),
+    experiment(
+        "trace_steps",
+        click.option("--reasoning-column", help="The column of each prompt's chain; by default the model writes it."),
+        adapt=_steps,
+        without="reasoning",
+    ),
+    experiment(
+        "patch_sweep",
+        sources,
+        click.option("--receiver", "receivers", multiple=True, help="logits, or such as query:9.6; repeat."),
+        adapt=_patching,
+        without="sources receivers reference",
+        positions="--patch-at",
+    ),
+    experiment(
+        "skip_sweep",
+        click.option("--windows", type=windows, help="all (the default), paper, or first blocks such as 0,4,8."),
+        without="windows",
+    ),
+    experiment("substitution_sweep", without="targets sources controls", n_targets="--targets", n_sources="--sources"),
+    experiment("span_effects", spans="--span"),
+    experiment("order_control"),
+    experiment("apply_probe"),
     fit_lens,
-    patch_sweep,
-    trace_tokens,
-    trace_steps,
-    skip_sweep,
-    substitution_sweep,
-    span_effects,
-    order_control,
-    apply_probe,
 )

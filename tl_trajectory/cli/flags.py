@@ -1,4 +1,4 @@
-"""Flags that several commands share, and their translation into arguments."""
+"""Turning the arguments of functions into flags, and flags back into arguments."""
 
 import json
 import re
@@ -10,17 +10,18 @@ import click
 
 import tl_trajectory as tlt
 
-from ..prompts.readers.answers import FORMATS as ANSWER_FORMATS
+from .declared import Parameter, meaning, parameters
 from .output import FORMATS, guard_folder
 
-Decorator = Callable[[Any], Any]
+Command = Callable[..., None]
+Decorator = Callable[[Command], Command]
 Flags = dict[str, Any]
 
 
 def together(*decorators: Decorator) -> Decorator:
     """Several options as one decorator."""
 
-    def apply(command: Any) -> Any:
+    def apply(command: Command) -> Command:
         for decorator in reversed(decorators):
             command = decorator(command)
         return command
@@ -28,7 +29,7 @@ def together(*decorators: Decorator) -> Decorator:
     return apply
 
 
-def integers_in(text: str) -> list[int]:
+def integers(text: str) -> list[int]:
     """``16-19,23`` as integers; as in the papers, a range includes its end."""
     listed = []
     for part in map(str.strip, text.split(",")):
@@ -38,21 +39,25 @@ def integers_in(text: str) -> list[int]:
         elif ends and int(ends[1]) <= int(ends[2]):
             listed += range(int(ends[1]), int(ends[2]) + 1)
         else:
-            raise click.BadParameter(f"{text!r} is not a list such as 16-19,23.")
+            raise ValueError(f"{text!r} is not a list such as 16-19,23.")
     return listed
 
 
-def integers(ctx: click.Context, param: click.Parameter, text: str | None) -> list[int] | None:
-    """The callback of a flag that takes such a list."""
-    return None if text is None else integers_in(text)
+def position(text: str) -> int | str:
+    """A token index, or a name."""
+    return int(text) if re.fullmatch(r"-?\d+", text) else text
 
 
-def _shard(ctx: click.Context, param: click.Parameter, text: str | None) -> tuple[int, int] | None:
-    if text is None:
-        return None
+def part(text: str) -> tuple[int, int]:
+    """A shard."""
     if not (match := re.fullmatch(r"(\d+)/(\d+)", text)):
-        raise click.BadParameter(f"{text!r} is not of the form i/n, such as 0/4.")
+        raise ValueError(f"{text!r} is not of the form i/n, such as 0/4.")
     return int(match[1]), int(match[2])
+
+
+def result(path: str) -> object:
+    """A stored result."""
+    return tlt.load(path)
 
 
 def _where(ctx: click.Context, param: click.Parameter, pairs: tuple[str, ...]) -> dict[str, list[str]] | None:
@@ -65,149 +70,89 @@ def _where(ctx: click.Context, param: click.Parameter, pairs: tuple[str, ...]) -
     return where or None
 
 
-def _json(ctx: click.Context, param: click.Parameter, text: str | None) -> object:
-    try:
-        return None if text is None else json.loads(text)
-    except ValueError as error:
-        raise click.BadParameter(f"{text!r} is not JSON: {error}") from None
+def one_or_list(ctx: click.Context, param: click.Parameter, values: tuple[object, ...]) -> object:
+    """The callback of a flag that may be repeated."""
+    return values[0] if len(values) == 1 else list(values) or None
 
 
-def _choice(*values: str) -> click.Choice[str]:
-    return click.Choice(values)
+SEVERAL = {"multiple": True, "callback": one_or_list}
+# How a flag is read, by the first of these patterns with which its argument's annotation begins.
+READINGS: dict[str, Flags] = {
+    r"(Layers|Iterable\[int)": {"type": integers},
+    r"(Position\b|Over)": {"type": position, **SEVERAL},
+    r"int \| str": {"type": position},
+    r"tuple\[int": {"type": part, "metavar": "I/N"},
+    r"(int|Vocabulary)": {"type": int},
+    r"float": {"type": float},
+    r"xr.Dataset": {"type": result},
+    r"Mapping": {"type": json.loads, "metavar": "JSON"},
+    r"Where": {"multiple": True, "callback": _where, "metavar": "FIELD=VALUE"},
+    r"(By|Keep|WordOptions|.*(Sequence|Iterable)\[(str|Field))": SEVERAL,
+}
 
 
-option = click.option
-formats = option(
+def _option(function: str, parameter: Parameter, flag: str | None) -> Decorator:
+    name, annotation, default = parameter
+    flag = flag or "--" + name.replace("_", "-")
+    reading = next((reading for pattern, reading in READINGS.items() if re.match(pattern, annotation)), {})
+    text = meaning(function, name) + (" Repeat it for several." if reading.get("multiple") else "")
+    if re.fullmatch(r"[\d.]+|'\w+'|True", default or ""):
+        text += f"  [default: {default}]"
+    if annotation.startswith("bool"):
+        return click.option(f"{flag}/--no-{flag[2:]}", name, default=None, help=text)
+    if choices := re.fullmatch(r"Literal\[([^]]*)\]( \| (None|torch.*))?", annotation):
+        reading = {"type": click.Choice(re.findall(r"'(\w+)'", choices[1]))}
+    return click.option(flag, name, required=default is None, help=text, **reading)
+
+
+def of(function: str, without: str = "", only: str = "", **named: str) -> Decorator:
+    """Flags for a function's arguments. One that is not given is None, so the function's own default counts.
+
+    `without` and `only` list arguments, and `named` gives those whose flag has another name.
+    """
+    chosen = [own for own in parameters(function).values() if own.name not in without.split()]
+    chosen = [own for own in chosen if own.name in only.split() or not only]
+    return together(*(_option(function, own, named.get(own.name)) for own in chosen))
+
+
+LOADING = "device dtype revision device_map trust_remote_code"
+COLUMNS = {name: f"--{name}-column" for name in "text passage choices answer id messages ending ignore".split()}
+formats = click.option(
     "--format",
     multiple=True,
-    type=_choice("png", "pdf", "svg"),
+    type=click.Choice(["png", "pdf", "svg"]),
     expose_value=False,
     callback=lambda context, _, suffixes: context.meta.update({FORMATS: suffixes}),
     help="Of the figures; repeat. By default png.",
 )
-loading = together(
-    option("--device", help="By default the accelerator, if there is one."),
-    option("--dtype", type=_choice("float32", "bfloat16", "float16", "float64"), help="By default float32."),
-    option("--revision", help="A hub branch, tag or commit."),
-    option("--device-map", help="Spread the model over devices, for instance: auto."),
-    option("--trust-remote-code", is_flag=True, default=None, help="Let the model's repository run its own code."),
-)
-stack = option("--stack", type=_choice("decoder", "encoder"), help="Which stack of an encoder-decoder.")
+model = together(click.option("--model", required=True, help="A hub name or a folder."), of("load_model", only=LOADING))
 reading = together(
-    option("--data", required=True, help="A file, a folder, a hub dataset, or sample:questions."),
-    option("--text-column", "text", help="The column of the text or question, a nested a.b, or a text with {column}."),
-    option("--passage-column", "passage", help="The column of a text that comes before it."),
-    option("--messages-column", "messages", help="The column of a conversation."),
-    option("--paired-column", "paired_with", help="The column of a second text, for --sources paired."),
-    option("--answer-key", help="A file with one answer on each line."),
-    option("--ignore-column", "ignore", multiple=True, help="A column to drop, so that no result holds it; repeat."),
-    option("--ending-column", "ending", help="The column of a text that is scored after each choice."),
-    option("--join", help="What stands between the text and an answer; '' for nothing."),
-    option("--token-ids/--no-token-ids", default=None, help="Whether options that are numbers are token ids."),
-    option("--verbatim/--no-verbatim", default=None, help="Whether the text lists its choices, and is fed as it is."),
-    option("--choices-column", "choices", multiple=True, help="The column of the choices; repeat for one each."),
-    option("--option", "options", multiple=True, help="A word to read after the text, or its column; repeat."),
-    option("--answer-column", "answer", help="The column of the answer."),
-    option("--id-column", "id", help="The column of ids."),
-    option("--answer-format", type=_choice(*ANSWER_FORMATS), help="If the data leaves it open."),
-    option("--where", multiple=True, callback=_where, help="Keep rows with FIELD=VALUE; repeat."),
-    option("--first", type=int, help="Keep only the first rows."),
-    option("--limit", type=int, help="Keep a random sample of this size."),
-    option("--stratify", multiple=True, help="Sample evenly from each value of this field; repeat."),
-    option("--seed", default=0, help="For sampling, shuffling and statistics."),
-    option("--shuffle-options/--no-shuffle-options", default=None, help="Put the choices in a random order."),
-    option("--score-by", type=_choice("letters", "texts", "open"), help="Letters, whole texts or an open answer."),
-    option("--compact", is_flag=True, help="Store word options under the labels A, B, …, where they are many."),
-    option("--instruction", help="The template's first line; '' for none."),
-    option("--examples", help="A source of few-shot examples."),
-    option("--shots", type=int, help="Examples for each prompt; by default 5."),
-    option("--examples-as-turns", is_flag=True, help="Show the examples as earlier turns."),
-    option("--bad-rows", type=_choice("error", "drop"), help="By default an error."),
-    option("--encoding", help="Of a text file."),
-    option("--delimiter", help="Of a text file."),
-    option("--header/--no-header", default=None, help="Whether a table has a header."),
-    option("--sheet", help="Of a workbook."),
-    option("--config", help="Of a hub dataset."),
-    option("--split", help="Of a hub dataset or a folder."),
-    option("--stream", is_flag=True, help="Read a hub dataset without downloading it."),
+    click.option("--data", required=True, help="A file, a folder, a hub dataset, or sample:questions."),
+    of("read_prompts", "source template", options="--option", paired_with="--paired-column", **COLUMNS),
+    click.option("--compact", is_flag=True, help="Store word options under the labels A, B, …, where they are many."),
+    click.option("--instruction", help="The template's first line; '' for none."),
 )
-tokenizing = together(
-    option("--bos/--no-bos", default=None, help="Force the BOS token on or off."),
-    option("--eos", is_flag=True, default=None, help="Append the EOS token."),
-    option("--chat", is_flag=True, default=None, help="Apply the chat template."),
-    option("--system", help="A system message, with --chat."),
-    option("--chat-template-kwargs", callback=_json, help='With --chat, as JSON: {"enable_thinking": false}'),
-    option("--chat-date", help="For a chat template that holds the date, such as 2026-01-31."),
-    option("--max-tokens", type=int, help="A limit below the model's own."),
-    option("--too-long", type=_choice("error", "cut", "cut_end", "skip"), help="By default an error."),
-)
-running = together(
-    option("--model", required=True, help="A Hugging Face name or a folder."),
-    option("--out", required=True, type=Path, help="The folder to write; the same command resumes it."),
-    reading,
-    loading,
-    stack,
-    option("--lens", help="norm (the default), raw, or the folder of a tuned lens."),
-    option("--transfer", is_flag=True, help="Use a lens or a probe that was fitted on other weights or settings."),
-    option("--position", help="A token index, or a span whose last token is read."),
-    tokenizing,
-    option("--layout", type=_choice("auto", "plain"), help="plain turns every shortcut off."),
-    option("--batch-size", type=int, help="The most prompts in a batch."),
-    option("--batch-tokens", type=int, help="The most tokens in a batch."),
-    option("--workers", type=int, help="Spread the work over this many Ray workers."),
-    option("--shard", callback=_shard, help="Run only part i/n, counting from 0; see merge."),
-    option("--overwrite", is_flag=True, help="Start the folder again."),
-    option("--progress/--no-progress", default=True, help="Show a progress bar."),
-    formats,
-)
-top_tokens = option("--top-tokens", type=int, help="Keep this many top tokens for each layer.")
-keeping = together(
-    option("--keep", multiple=True, help="states, residual, vocabulary or a hook point; repeat."), top_tokens
-)
-by = option("--by", multiple=True, help="Group by this metadata field; repeat.")
-names = option("--name", "names", multiple=True, help="What each result is called, in their order; repeat.")
-center = option("--center/--no-center", default=True, help="Remove each update's mean over the vocabulary.")
-corrected = option(
-    "--corrected/--no-corrected", default=True, help="Find windows from the corrected rotation, or from the paper's."
-)
-settling = together(
-    option("--tail", type=int, help="Last layers that must be settled."),
-    option("--floor", default=0.3, show_default=True, help="The smallest settled |margin|."),
-)
+folder = click.option("--out", required=True, type=Path, help="The folder to write; the same command resumes it.")
+running = together(model, folder, reading, of("Settings", "out tokenizer load"), formats)
+by = click.option("--by", multiple=True, help="Group by this metadata field; repeat.")
 saving = together(
-    option("--out", type=Path, help="A folder for the result, its tables and its figures."),
-    option("--overwrite", is_flag=True, help="Replace a result that is there."),
+    click.option("--out", type=Path, help="A folder for the result, its tables and its figures."),
+    click.option("--overwrite", is_flag=True, help="Replace a result that is there."),
     formats,
 )
-partial = option("--partial", is_flag=True, help="Open the finished prompts of an unfinished folder.")
-source = click.argument("run", type=Path)
-
-LOADING = ("device", "dtype", "revision", "device_map", "trust_remote_code")
-READING = """text choices options answer id answer_format where first limit stratify shuffle_options examples shots
-bad_rows encoding delimiter header sheet config split stream score_by passage messages paired_with answer_key ignore
-verbatim examples_as_turns ending join token_ids""".split()
 
 
-def index_or_name(text: str) -> int | str:
-    """A position as it is typed."""
-    return int(text) if re.fullmatch(r"-?\d+", text) else text
-
-
-def take(flags: Flags, names: Iterable[str]) -> Flags:
-    """Remove these flags, and return those that were given."""
-    return {name: value for name in names if (value := flags.pop(name, None)) is not None and value != ()}
+def take(flags: Flags, names: Iterable[str] | None = None) -> Flags:
+    """Remove these flags, by default all, and return those that were given."""
+    names = list(flags if names is None else names)
+    return {name: value for name in names if (value := flags.pop(name, None)) is not None}
 
 
 def prompts_of(flags: Flags) -> "list[tlt.Prompt]":
     """Read the prompts, and remove their flags."""
     data = flags.pop("data")
-    instruction = flags.pop("instruction")
-    reading = take(flags, READING)
-    for name in ("choices", "options"):
-        if len(reading.get(name, ())) == 1:  # one column that lists them
-            (reading[name],) = reading[name]
-    reading["seed"] = flags.pop("seed")
-    if instruction is not None:
+    reading = take(flags, parameters("read_prompts"))
+    if (instruction := flags.pop("instruction")) is not None:
         reading["template"] = tlt.Template(instruction)
     if data.startswith("sample:"):
         prompts = tlt.sample_prompts(data.removeprefix("sample:"), **reading)
@@ -219,9 +164,8 @@ def prompts_of(flags: Flags) -> "list[tlt.Prompt]":
 def work_of(flags: Flags) -> "tuple[str, list[tlt.Prompt], Flags]":
     """The model's name, the prompts, and the remaining flags as arguments."""
     flags = dict(flags)
-    guard_folder(flags["out"], flags["overwrite"])
-    model = flags.pop("model")
+    guard_folder(flags["out"], bool(flags["overwrite"]))
+    name = flags.pop("model")
     prompts = prompts_of(flags)
-    load = take(flags, LOADING)
-    flags["position"] = flags["position"] and index_or_name(flags["position"])
-    return model, prompts, take(flags, list(flags)) | {"load": load}
+    load = take(flags, LOADING.split())
+    return name, prompts, take(flags) | {"load": load}

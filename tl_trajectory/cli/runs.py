@@ -10,14 +10,17 @@ import tl_trajectory as tlt
 from . import flags
 from .output import guard_folder, publish, show
 
+names = click.option("--name", "names", multiple=True, help="What each result is called, in their order; repeat.")
+partial = click.option("--partial", is_flag=True, help="Open the finished prompts of an unfinished folder.")
+
 
 @click.command()
 @click.argument("model")
-@flags.loading
-@flags.stack
-def check(model: str, stack: Any, **load: Any) -> None:
+@flags.of("load_model", only=flags.LOADING)
+@flags.of("Settings", only="stack")
+def check(model: str, stack: Any, **load: object) -> None:
     """Print what a model supports."""
-    table = tlt.check(tlt.load_model(model, **flags.take(load, flags.LOADING)), stack=stack)
+    table = tlt.check(tlt.load_model(model, **flags.take(load)), stack=stack)
     for name, value in table.attrs.items():
         click.echo(f"{name:28}{value:.1e}" if name == "noise" else f"{name:28}{value}")
     click.echo()
@@ -26,46 +29,20 @@ def check(model: str, stack: Any, **load: Any) -> None:
 
 
 @click.command()
-@flags.running
-@click.option("--keep", multiple=True, help="states (the default), residual, vocabulary, heads, a hook point or none.")
-@flags.top_tokens
-@click.option("--vocabulary", type=int, help="Restrict geometry to the K most frequent tokens.")
-@click.option("--skip-blocks", callback=flags.integers, help="Skip these blocks, such as 16-19.")
-@click.option("--delete-span", multiple=True, help="Delete this span; repeat.")
-@click.option("--mask-span", multiple=True, help="Mask this span; repeat.")
-@flags.by
-def trace(
-    keep: tuple[str, ...],
-    skip_blocks: list[int] | None,
-    delete_span: tuple[str, ...],
-    mask_span: tuple[str, ...],
-    by: tuple[str, ...],
-    **flag_values: Any,
-) -> None:
-    """Trace prompts through a model; write the run, its summary and its figures."""
-    model, prompts, options = flags.work_of(flag_values)
-    edits = [*map(tlt.DeleteSpan, delete_span), *map(tlt.MaskSpan, mask_span)]
-    skips = [tlt.SkipBlocks(skip_blocks)] if skip_blocks else []
-    kept = [name for name in keep or ["states"] if name != "none"]
-    run = tlt.trace(model, prompts, edits=[*edits, *skips], keep=kept, **options)
-    publish(run, options["out"], by)
-
-
-@click.command()
 @click.option("--model", default="google/flan-t5-base", show_default=True, help="A Hugging Face name or a folder.")
 @click.option("--out", type=Path, help="By default demo-output/MODEL.")
 @click.option("--limit", type=int, help="Use only this many of the questions.")
 @click.option("--overwrite", is_flag=True, help="Start the folder again.")
-@flags.loading
+@flags.of("load_model", only=flags.LOADING)
 @flags.formats
-def demo(model: str, out: Path | None, limit: int | None, overwrite: bool, **load: Any) -> None:
+def demo(model: str, out: Path | None, limit: int | None, overwrite: bool, **load: object) -> None:
     """Trace the built-in, model-written questions; write the run, figures and a report."""
     from ..results.storage.outputs import write_outputs
 
     out = out or Path("demo-output") / Path(model).name
     guard_folder(out, overwrite)
     prompts = tlt.sample_prompts(limit=limit, stratify="subject" if limit else None)
-    run = tlt.trace(model, prompts, out=out, overwrite=overwrite, load=flags.take(load, flags.LOADING))
+    run = tlt.trace(model, prompts, out=out, overwrite=overwrite, load=flags.take(load))
     publish(run, out)
     write_outputs(out, {"report.html": tlt.report(run).html.encode("utf-8", "backslashreplace")})
     click.echo(f"Open {out / 'report.html'}")
@@ -83,23 +60,23 @@ def merge(folders: tuple[Path, ...], out: Path | None) -> None:
 
 @click.command()
 @click.argument("results", nargs=-1, required=True, type=Path)
-@flags.names
+@names
 @click.option("--table", type=click.Choice(["latex", "markdown"]), help="Print it in this form.")
 @flags.by
-@flags.settling
-@flags.partial
+@flags.of("stability", only="tail floor")
+@partial
 def summary(
     results: tuple[Path, ...],
     names: tuple[str, ...],
     table: str | None,
     by: tuple[str, ...],
     partial: bool,
-    **settling: Any,
+    **settling: object,
 ) -> None:
     """Print the headline table of one result, or of several of one kind."""
     loaded = [tlt.load(path, partial=partial) for path in results]
     unnamed = loaded if len(loaded) > 1 else loaded[0]
-    headline = tlt.summary(_named(loaded, names) or unnamed, by=by or None, **settling)
+    headline = tlt.summary(_named(loaded, names) or unnamed, by=by or None, **flags.take(settling))
     if table:
         click.echo(getattr(headline, table)(), nl=False)
     else:
@@ -119,16 +96,16 @@ def _named(results: list[Any], names: tuple[str, ...]) -> dict[str, Any]:
 
 
 @click.command()
-@flags.source
+@click.argument("run", type=Path)
 @click.argument("others", nargs=-1, type=Path)
-@flags.names
+@names
 @click.option("--out", required=True, type=Path, help="The HTML file.")
 @click.option("--effects", type=Path, help="The result of span-effects on the same prompts.")
 @click.option("--result", "results", multiple=True, type=Path, help="A further result to show, such as a map; repeat.")
 @flags.by
 @click.option("--max-prompts", default=3000, show_default=True, help="Beyond this, the explorer shows a sample.")
 @click.option("--overwrite", is_flag=True, help="Replace the file.")
-@flags.partial
+@partial
 def report(
     run: Path,
     others: tuple[Path, ...],
@@ -152,7 +129,7 @@ def report(
 @click.command()
 @flags.reading
 @click.option("--show", "n", default=1, show_default=True, help="How many prompts to print.")
-def read(n: int, **flag_values: Any) -> None:
+def read(n: int, **flag_values: object) -> None:
     """Show how data is read, without running a model."""
     prompts = flags.prompts_of(flag_values)
     click.echo(f"{len(prompts)} prompts")
@@ -160,4 +137,4 @@ def read(n: int, **flag_values: Any) -> None:
         click.echo(f"\nid: {prompt.id}\nanswer: {prompt.answer}\nmetadata: {dict(prompt.meta)}\n{prompt.text}")
 
 
-COMMANDS = (check, trace, demo, merge, summary, report, read)
+COMMANDS = (check, demo, merge, summary, report, read)

@@ -1,0 +1,84 @@
+"""Edits, as far as flags can say them."""
+
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+import tl_trajectory as tlt
+
+from .flags import Flags, integers, position, together
+
+if TYPE_CHECKING:
+    from numpy.typing import ArrayLike
+
+    from ..edits.base import Edit
+
+PLACE = re.compile(r"(?P<what>.+?):(?P<layers>[-\d.,]+)(:(?P<scale>[^:@]+))?(@(?P<position>.+))?")
+PARTS = "such as mlp:2-4, attention:9.6,9.9 for heads, or mlp:3.17@subject[-1],decision for a neuron at two positions"
+
+
+def place(text: str) -> tuple[str, Flags]:
+    """``WHAT:LAYERS[:SCALE][@POSITIONS]`` as what is named, and the other arguments of an edit."""
+    if not (match := PLACE.fullmatch(text)):
+        raise ValueError(f"{text!r} is not a place {PARTS}.")
+    arguments: Flags = {"layers": by_layer(match["layers"]) if "." in match["layers"] else integers(match["layers"])}
+    if match["position"]:
+        names = list(map(position, match["position"].split(",")))
+        arguments["position"] = names if len(names) > 1 else names[0]
+    return match["what"], arguments | ({"scale": float(match["scale"])} if match["scale"] else {})
+
+
+def by_layer(text: str) -> dict[int, list[int]]:
+    """``9.6,9.9`` as heads or neurons by layer."""
+    members: dict[int, list[int]] = {}
+    for name in text.split(","):
+        if not (match := re.fullmatch(r"(\d+)\.(\d+)", name)):
+            raise ValueError(f"{name!r} is no head or neuron such as 9.6.")
+        members.setdefault(int(match[1]), []).append(int(match[2]))
+    return members
+
+
+editing = together(
+    click.option("--delete-span", multiple=True, help="Delete this span; repeat."),
+    click.option("--mask-span", multiple=True, help="Mask this span; repeat."),
+    click.option("--skip-blocks", type=integers, help="Skip these blocks, such as 16-19."),
+    click.option("--noise", help="Add noise to the embeddings of this span."),
+    click.option("--ablate", multiple=True, type=place, help=f"Write zeros at a place {PARTS}; repeat."),
+    click.option("--mean-ablate", multiple=True, type=place, help="Write the mean over the prompts at such a place."),
+    click.option("--substitute", multiple=True, type=place, help="Write the --paired-column's activation there."),
+    click.option("--edit-align", type=click.Choice(["end", "spans", "pooled"]), help="How those two pair tokens."),
+    click.option("--project-out", multiple=True, type=place, help="Remove a direction, such as vector.npy:3-5@all."),
+    click.option("--steer", multiple=True, type=place, help="Add a vector times a scale, such as vector.npy:15:-2."),
+)
+
+
+def edits_of(flags: Flags, prompts: "list[tlt.Prompt]", seed: int) -> "list[Edit]":
+    """The edits, in the order of the flags above, which are removed."""
+    edits: list[Edit] = [*map(tlt.DeleteSpan, flags.pop("delete_span")), *map(tlt.MaskSpan, flags.pop("mask_span"))]
+    if "skip_blocks" in flags:
+        edits.append(tlt.SkipBlocks(flags.pop("skip_blocks")))
+    if "noise" in flags:
+        edits.append(tlt.Noise(flags.pop("noise"), seed=seed))
+    if any(
+        "scale" in where for name in ("ablate", "mean_ablate", "substitute", "project_out") for _, where in flags[name]
+    ):
+        raise click.UsageError("Only --steer takes a scale.")
+    align = flags.pop("edit_align", None)
+    edits += [tlt.Ablate(what, **where) for what, where in flags.pop("ablate")]
+    edits += [tlt.Ablate(what, reference=prompts, align=align, **where) for what, where in flags.pop("mean_ablate")]
+    edits += [tlt.Substitute(what, source="paired", align=align, **where) for what, where in flags.pop("substitute")]
+    edits += [tlt.ProjectOut(_vector(what), **where) for what, where in flags.pop("project_out")]
+    return edits + [tlt.Steer(_vector(what), **where) for what, where in flags.pop("steer")]
+
+
+def _vector(path: str) -> "ArrayLike":
+    import numpy as np
+
+    if Path(path).suffix != ".npy":
+        return tlt.load(path)
+    try:
+        return np.asarray(np.load(path))
+    except (OSError, ValueError, EOFError) as error:
+        raise click.ClickException(f"{path} is no array of numbers that numpy.save wrote: {error}") from None
