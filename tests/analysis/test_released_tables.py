@@ -82,7 +82,7 @@ def test_held_out_regression(runs, family, wanted):
 def test_span_tables(read):
     table = read("span_labels")
     effect, prompt = table.effect_delta.to_numpy(), (table.model_id + table.prompt_uid).to_numpy()
-    labels = effect_labels(effect)
+    labels = effect_labels(effect, 0.05)
     found = effect_table(effect, labels, prompt).loc[["evidence", "distractor", "neutral"]]
     assert found.n.tolist() == [2156, 1965, 79]
     np.testing.assert_allclose(found["mean"], [2.918, -2.177, 0.001], atol=0.0005)

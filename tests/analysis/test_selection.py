@@ -140,7 +140,7 @@ SETTINGS = {
     '"position": null.* against .*"position": 3': (tlt.trace, {"position": 3}),
     '"bos": null.* against .*"bos": false': (tlt.order_control, {"bos": False}),
     "given_option_tokens": (tlt.trace, {"option_tokens": {"A": 9}}),
-    "threshold": (tlt.span_effects, {"threshold": 1}),
+    "metric: margin against kl": (tlt.span_effects, {"metric": "kl"}),
     "lens: norm against raw": (lambda *args, **options: tlt.decompose(tlt.trace(*args, **options)), {"lens": "raw"}),
     "tail: 2 against 3": (lambda *args, **options: tlt.stability(tlt.trace(*args), **options), {"tail": 3}),
     "floor": (lambda *args, **options: tlt.regimes(tlt.trace(*args), **options), {"floor": 1}),

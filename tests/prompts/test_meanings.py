@@ -115,7 +115,7 @@ def test_token_ids_or_numerals(stored):
     rows = stored([PAIR | {"good": 901, "bad": 17}])
     assert "token_ids=True" in refusal(rows, **PAIRED)
     (ids,) = quietly(rows, **PAIRED, token_ids=True)
-    assert (ids.word_sets, ids.answer, ids.meta) == (((901,), (17,)), "good", {"source": PAIR["corrupt"]})
+    assert (ids.word_sets, ids.answer, ids.paired_with) == (((901,), (17,)), "good", PAIR["corrupt"])
     assert quietly(rows, **PAIRED, token_ids=False)[0].options == ("901", "17")
     assert quietly(stored([PAIR | {"good": 4, "bad": 17}]), **PAIRED)[0].options == ("4", "17")
     hinted = stored([PAIR | {"good_idx": 4, "bad_idx": 17}])
@@ -309,7 +309,6 @@ def test_no_message_blames_a_sound_row():
         ({"text": lambda row: row["Qestion"]}, "its columns are question, choices"),
         ({"answer": "source"}, "which columns"),
         ({"options": "choices", "shuffle_options": True}, "choices="),
-        ({"paired_with": "wrong"}, "ignore='source'"),
     ):
         message = refusal(rows, **arguments)
         assert remedy in message and "Mend" not in message and "bad_rows" not in message

@@ -142,7 +142,7 @@ def test_published_pair_tables(data):
     prompts = tlt.read_prompts(path, text="clean", paired_with="corrupted_hard", **columns)
     table = pd.read_csv(path)
     assert [prompt.word_sets for prompt in prompts] == [((a,), (b,)) for a, b in table[columns["options"]].values]
-    assert [prompt.meta["source"] for prompt in prompts] == table.corrupted_hard.tolist()
+    assert [prompt.paired_with for prompt in prompts] == table.corrupted_hard.tolist()
 
 
 def test_the_command_line_reads_token_ids_and_joins(tmp_path):

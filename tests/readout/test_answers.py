@@ -195,7 +195,11 @@ def test_margins_follow_a_target(model, questions):
         followed = tlt.margins(run, target=target)
         close(followed.margin, wanted.margin)
         close(tlt.decompose(followed), tlt.decompose(wanted))
-        assert (tlt.regimes(followed) == tlt.regimes(wanted)).all() and (followed.correct == run.correct).all()
+        renamed = [
+            own.replace("correct", f"{target}_leads").replace("wrong", f"{target}_trails")
+            for own in tlt.regimes(wanted).values
+        ]
+        assert tlt.regimes(followed).values.tolist() == renamed and (followed.correct == run.correct).all()
     close(tlt.margins(followed, target="answer").margin, run.margin)
     with pytest.raises(tlt.TrajectoryError, match="'D' for prompt 'q1'"):
         tlt.margins(run, target="D")

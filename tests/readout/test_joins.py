@@ -2,6 +2,7 @@
 
 import dataclasses
 import warnings
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -271,7 +272,8 @@ def test_tools_reach_the_template_or_are_refused(model):
 
 def test_a_paired_text_has_its_prompts_tools(model):
     template = "{% for tool in tools or [] %}({{ tool.name }}){% endfor %}" + tiny.CHAT
-    asked = Prompt.chat([("user", "Rain?")], ["A", "B"], "A", tools=[{"name": "sky"}], meta={"source": "Rain?"})
+    asked = Prompt.chat([("user", "Rain?")], ["A", "B"], "A", tools=[{"name": "sky"}])
+    asked = replace(asked, paired_with="Rain?")
     swept = tlt.patch_sweep(model, asked, "mlp", sources="paired", chat_template_kwargs={"chat_template": template})
     close(swept.source_margin, swept.final_margin)
 

@@ -2,7 +2,6 @@
 
 import intervals
 import numpy as np
-import populations
 import pytest
 from scipy import stats
 from sklearn.metrics import roc_auc_score
@@ -53,12 +52,12 @@ def test_placements_give_the_auc_with_ties():
 
 @pytest.fixture(scope="module")
 def simulated():
-    return populations.simulated("Gaussian", 1000)
+    return intervals.simulated("Gaussian", 1000)
 
 
-@pytest.mark.parametrize("name", intervals.STUDIES)
+@pytest.mark.parametrize("name", [name for name in intervals.STUDIES if not name.startswith("findings")])
 def test_every_interval_and_test_in_a_short_simulation(simulated, name):
-    """With 40 samples, a true 95% falls below 82% about once in a thousand."""
+    """With 40 samples, a true 95% falls below 82% about once in a thousand. test_excess.py has the findings."""
     study = intervals.STUDIES[name]
     rates = np.array(list(intervals.rates(name, simulated[study.kind], 32, 40).values()))
     right = 1 - rates if study.of_tests else rates

@@ -157,7 +157,7 @@ def test_a_second_writer_is_refused(model, prompts, tmp_path):
     tlt.trace(model, prompts, out=tmp_path, shard=(0, 2))
     script = """
 import contextlib, sys
-from tl_trajectory.results import folder, writer
+from tl_trajectory.results.storage import folder, writer
 with contextlib.ExitStack() as stack:
     with writer.claimed(folder.RunFolder(sys.argv[1]), (0, 2), until=stack):
         pass
@@ -193,8 +193,7 @@ def test_experiments_resume_and_merge(model, prompts, tmp_path, name):
     whole = experiment(model, some)
     for i in range(2):
         experiment(model, some, out=tmp_path / "split", shard=(i, 2))
-    with pytest.raises(tlt.TrajectoryError, match="Run merge"):
-        tlt.load(tmp_path / "split")
+    same_numbers(tlt.load(tmp_path / "split"), whole)
     tlt.merge(tmp_path / "split")
     experiment(model, some, out=tmp_path / "resumed", shard=(1, 2))
     experiment(model, some, out=tmp_path / "resumed")

@@ -34,9 +34,10 @@ FALLBACK_FONTS = (
     "Nirmala UI,IPAexGothic"
 ).split(",")
 # Importing that package would change the user's settings.
-font_manager.fontManager.addfont(
-    str(distribution("matplotlib-fontja").locate_file("matplotlib_fontja/fonts/ipaexg.ttf"))
-)
+JAPANESE = str(distribution("matplotlib-fontja").locate_file("matplotlib_fontja/fonts/ipaexg.ttf"))
+font_manager.fontManager.ttflist += [
+    font_manager.FontEntry(JAPANESE, name="IPAexGothic", weight=weight, size="scalable") for weight in (400, 700)
+]
 
 
 def fonts() -> tuple[list[str], frozenset[int]]:

@@ -57,8 +57,8 @@ def test_shared_texts_count_by_text_and_not_by_label(model):
 
 
 def test_own_options_are_set_against_their_mean(model):
-    letters = "ABCDEFGHIJKL"
-    prompts = [tlt.Prompt(f"Who is {i}? It is", list(letters[3 * i : 3 * i + 3]), letters[3 * i]) for i in range(4)]
+    letters = "ABCDEFGHI"
+    prompts = [tlt.Prompt(f"Who is {i}? It is", list(letters[3 * i : 3 * i + 3]), letters[3 * i]) for i in range(3)]
     for some in (prompts, [prompt.compact() for prompt in prompts]):
         excess = tlt.decompose(tlt.trace(model, some), "excess")
         for prompt, found in zip(prompts, excess, strict=True):

@@ -1,5 +1,7 @@
 """The controls of substitution, windows and spans."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import populations
 import pytest
@@ -9,6 +11,7 @@ from oracle import close, first, margin, oracle_of, with_first
 import tl_trajectory as tlt
 from tl_trajectory.analysis.catalog import restated
 from tl_trajectory.experiments.controls.span_effects import _effects
+from tl_trajectory.readout.metrics import Gauge, Metric
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma2", "t5"])
@@ -73,13 +76,14 @@ def test_the_rows_of_table_3_and_the_slope_of_rotation():
 def test_overlapping_windows_are_warned_of(model, prompts, run):
     with pytest.warns(tlt.TrajectoryWarning, match="share 2 of their 2 blocks"):
         sweep = tlt.skip_sweep(model, prompts[:4], 2, run=run)
-    close(sweep.window_rotation[-1], tlt.aggregate(run).rotation[0, 2:].mean())
+    close(sweep.window_rotation[-1], tlt.aggregate(run).corrected_rotation[0, 2:].mean())
 
 
 def test_jitter_alone_moves_the_papers_effect_but_not_the_tested_one(questions):
     rng = np.random.default_rng(0)
     cells = [(row, "question") for row in range(2000)]
-    variables = _effects([questions[0]] * 2000, ["question"], cells, *rng.normal(size=(2, 2000, 4)))
+    gauge = Gauge(Metric(), SimpleNamespace(width=4), 0, {}, {})
+    variables = _effects(gauge, [questions[0]] * 2000, ["question"], cells, *np.tile(rng.normal(size=(2, 2000, 4)), 2))
     variables["answer"] = ("prompt", ["A"] * 2000)
     table = tlt.summary(
         populations.result("span_effects", 2000, variables, {"span": ["question"]}, threshold=0.05)

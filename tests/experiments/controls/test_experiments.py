@@ -94,7 +94,7 @@ def test_span_effects_hold_the_competitor_fixed(load, questions, family, method,
     )
     assert effects.effect.sel(prompt="q2", span="option_C").isnull()
     close(effects.role_mean.sel(role="question"), effects.effect.sel(span="question").mean())
-    assert "pure noise" in effects.effect_based_mean.attrs["caveat"]
+    assert "effect_based_mean" not in effects
 
 
 def test_sentences_and_unknown_spans(model):

@@ -9,12 +9,12 @@ import tiny
 import torch
 import transformers as tf
 from oracle import close
-from tl_trajectory.experiments.settings import Settings
 
 import tl_trajectory as tlt
 from tl_trajectory.experiments.running import worker_recipe
 from tl_trajectory.models.loading import sizes
 from tl_trajectory.models.loading.load_model import has_hooked_transformer
+from tl_trajectory.work.settings import Settings
 
 PROMPT = tlt.Prompt("What is the", ["A", "B"], "A")
 needs_bridge = pytest.mark.skipif(has_hooked_transformer(), reason="HookedTransformer has no such argument")

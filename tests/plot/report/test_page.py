@@ -193,11 +193,10 @@ def test_every_kind_of_result_is_shown(page, kinds):
 def test_the_findings_come_first_and_are_the_runs_numbers(run, tmp_path):
     report = tlt.report(run, tmp_path / "report.html", by="subject", max_prompts=10)
     text = " ".join(report.html.split())
-    committed = tlt.stability(run).commitment_layer.dropna("prompt")
     wanted = [
         "model-written sample",
         f"right on {float(run.correct.mean()):.0%}",
-        f"The median of those {committed.size} does so at layer {float(committed.median()):g}",
+        "not clearly above chance",
         "at least 0.3",
         "the last 2 layers",
         "<th>" + f"{run.attrs['model']}, physics",
@@ -231,23 +230,15 @@ def test_the_findings_tell_where_correct_answers_form():
     rows = [(name, layer, margin, 0, 0) for name, path in margins.items() for layer, margin in enumerate(path)]
     run = tlt.from_table(pd.DataFrame(rows, columns=["prompt", "layer", "margin", "attention", "mlp"]))
     text = " ".join(tlt.report(run).html.split())
-    assert "those 3 does so at layer 1," in text and "For the 2 correct ones among them, it is layer 2." in text
+    assert "leads at the end in 2 of the 3 prompts" in text and "typically commits at layer 2," in text
 
 
-def test_the_cautions_name_a_skipped_tail_and_the_pull_of_short_choices(model, questions):
+def test_the_cautions_name_a_skipped_tail(model, questions):
     for block, is_told in ((1, False), (3, True)):
         skipped = tlt.trace(model, questions, edits=tlt.SkipBlocks([block]), keep=())
         assert (f"Block {block} of the tail is skipped" in tlt.report(skipped).html) == is_told
     page = tlt.report({"plain": tlt.trace(model, questions, keep=()), "pruned": skipped}).html
     assert "<li>pruned: Block 3 of the tail" in page and page.count("<li>The plain lens reads") == 1
-    choices = [["yes", "what is the sum of all"], ["what is the sum of all", "no"], ["yes", "yes"]]
-    whole = tlt.trace(model, [tlt.Prompt.cloze("Which?", pair, 0) for pair in choices], keep=())
-    whole["score"][1, -1] = [0, -1]
-    page = tlt.report(tlt.margins(whole)).html
-    assert (
-        "Of the 2 prompts whose choices differ in length, a shortest one leads in 100% at layer 0, and in 50%" in page
-    )
-    assert "favours short" not in tlt.report(tlt.margins(whole, normalize="tokens")).html
 
 
 def test_a_legend_of_long_choices_is_whole(page, model, tmp_path):

@@ -136,6 +136,10 @@ def compare(before: xr.Dataset, after: xr.Dataset, *, tail: int | None = None, f
     attrs = provenance("comparison", before, differences="; ".join(told), after=json.dumps(after.attrs, default=str))
     variables: Variables = {name: (("prompt", "layer")[: values.ndim], values) for name, values in by_prompt.items()}
     result = with_variables(xr.Dataset(coords=coords, attrs=attrs), variables)
+    if "final_shift" in result and all(
+        "score" in run and (run["option_rank"] >= 0).any("option").all() for run in (before, after)
+    ):
+        result = result.assign(_under_each_answer(before, after))
     return derived_from(before, result, comparison_statistics)
 
 
@@ -146,7 +150,10 @@ def _trajectory_shifts(before: xr.Dataset, after: xr.Dataset, tail: int | None, 
     _warn_of_skipped_tail(after, settled_after.attrs["tail"])
     margin = before["margin"].values
     later = margin_of_same_target(before, after)
-    if len(lost := before["prompt"].values[np.isnan(later).any(1)]):
+    if before.attrs.get("rows") == "tokens" and np.isnan(later).any():
+        warn("The last token of a text has no next one to follow, so those rows are left out of the margin's shifts.")
+        later = np.where(has_target(before)[:, None], later, np.nan)
+    elif len(lost := before["prompt"].values[np.isnan(later).any(1)]):
         raise TrajectoryError(
             f"The top token of {len(lost)} plain text(s) changes ({listing(lost, 3)}), so the two margins follow "
             "different tokens. To follow one, trace Prompt(text, answer=token, join='') with the first run's "
@@ -157,8 +164,6 @@ def _trajectory_shifts(before: xr.Dataset, after: xr.Dataset, tail: int | None, 
         "regime_before": settled_before["regime"].values,
         "regime_after": settled_after["regime"].values,
     }
-    if all("score" in run and (run["option_rank"].values >= 0).any(1).all() for run in (before, after)):
-        shifts["excess_shift"] = _excess_shift(before, after)
     if margin.shape == later.shape:
         layer_before = settled_before["commitment_layer"].values
         layer_after = settled_after["commitment_layer"].values
@@ -167,16 +172,17 @@ def _trajectory_shifts(before: xr.Dataset, after: xr.Dataset, tail: int | None, 
     return shifts
 
 
-def _excess_shift(before: xr.Dataset, after: xr.Dataset) -> Array:
-    """An edit that only draws the scores together raises the margin even under random answers. This leaves that out."""
+def _under_each_answer(before: xr.Dataset, after: xr.Dataset) -> dict[str, xr.DataArray]:
+    """The final shift if each option were the answer, and all else from which its part beyond chance follows."""
+    rank = before["option_rank"].values
     scores = [run["score"].reindex(option=before["option"]).values[:, -1:] for run in (before, after)]
-
-    def shift_if(answer: Array) -> Array:
-        rank = before["option_rank"].values
+    shifts = np.full(rank.shape, np.nan)
+    for place in range(rank.max() + 1):
+        answer = (rank == np.minimum(place, rank.max(1))[:, None]).argmax(1)
         earlier, later = (Contest(score, rank, answer, before.attrs["competitor"]).margin(score) for score in scores)
-        return np.asarray(later - earlier)[:, 0]
-
-    return Chance.of(before).excess(shift_if)
+        shifts[np.arange(len(rank)), answer] = (later - earlier)[:, 0]
+    kept = [name for name in ("answer", "followed", "option_rank", "choice_text", "choice_tokens") if name in before]
+    return {name: before[name] for name in kept} | {"shift_if_answer": before["option_rank"].copy(data=shifts)}
 
 
 def comparison_statistics(result: xr.Dataset) -> xr.Dataset:
@@ -185,6 +191,10 @@ def comparison_statistics(result: xr.Dataset) -> xr.Dataset:
         return _unselected(result)
     is_borderline = borderline(result["choice_margin"].values)
     parents = parents_of(result)
+    if "shift_if_answer" in result:
+        by_option = result["shift_if_answer"].values
+        excess = Chance.of(result).excess(lambda options: by_option[np.arange(len(options)), options])
+        result = result.assign(excess_shift=("prompt", excess))
     result = result.drop_dims(["from_regime", "to_regime"], errors="ignore")
     variables = flip_statistics(result["flipped"].values, result["choice_shift"].values, is_borderline, (), parents)
     variables |= with_bounds("accuracy_shift", (), shift_of_share(result["correct_shift"].values, parents))

@@ -1,7 +1,7 @@
 """The first paper's block skipping."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 from typing import Literal
 
 import numpy as np
@@ -156,7 +156,7 @@ class _WithNextToken:
     """
 
     gauge: Gauge
-    unskipped: Mapping[tuple[str | None, int], Tensor]
+    unskipped: dict[str | None, Tensor] = field(default_factory=dict)  # a prompt's own pass always comes first
 
     @property
     def width(self) -> int:
@@ -168,8 +168,9 @@ class _WithNextToken:
         firsts = [index for index, part in enumerate(parts) if part.number == 0]
         for start in range(0, len(firsts), ROWS_AT_ONCE):
             some = firsts[start : start + ROWS_AT_ONCE]
-            before = self.gauge.log_probabilities([self.unskipped[parts[index].encoded.prompt.id, 0] for index in some])
-            after = self.gauge.log_probabilities([streams[places[index][0]] for index in some])
+            own = [streams[places[index][0]].clone() for index in some]
+            ids = [parts[index].encoded.prompt.id for index in some]
+            before, after = self.gauge.log_probabilities([*map(self.unskipped.setdefault, ids, own), *own]).chunk(2)
             kl = (before.exp() * (before - after)).sum(-1)
             lead, _ = token_lead(after[:, None], before.argmax(-1))
             columns[some, 0] = torch.stack([kl, lead[:, 0], after.argmax(-1) != before.argmax(-1)], 1).to(columns)
@@ -179,7 +180,7 @@ class _WithNextToken:
 def _skipping(session: Session, metric: Metric, skips: Sequence[Effects], rows: Array, tick: Tick) -> Variables:
     parts = session.parts(session.rows(rows))
     gauge = session.gauge(metric, rows)
-    scoring = _WithNextToken(gauge, session.last_streams(parts))
+    scoring = _WithNextToken(gauge)
     changes = [(row, [skip]) for row in range(len(rows)) for skip in skips]
     before, after = final_scores(session.runner, scoring, parts, changes, share_of(tick, len(rows), 1))
     table = np.concatenate([before[:, None], after.reshape(len(rows), len(skips), -1)], 1)
