@@ -1,6 +1,7 @@
 """The package's error and warning, and the argument checks that raise them."""
 
 import inspect
+import math
 import numbers
 import os
 import traceback
@@ -51,6 +52,13 @@ def check_count(name: str, value: int | None, least: int = 1) -> None:
     """Refuse a count that is given but is no integer of at least `least`."""
     if value is not None and not (is_integer(value) and value >= least):
         raise TrajectoryError(f"{name}={value!r} must be a whole number of at least {least}.")
+
+
+def check_number(name: str, value: object, above: float = -math.inf) -> None:
+    """Refuse anything but a finite number beyond a bound."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not above < float(value) < math.inf:
+        bound = f" above {above:g}" if math.isfinite(above) else ""
+        raise TrajectoryError(f"{name}={value!r} must be a finite number{bound}.")
 
 
 def check_text(name: str, value: object) -> None:

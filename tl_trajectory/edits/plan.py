@@ -42,6 +42,7 @@ class Plan:
         inside: For each edit that acts inside blocks, how it prints and those blocks.
         edits_stream: Whether anything but the branches may write to the stream.
         needs_plain: Why the fast layouts cannot serve, if they cannot.
+        needs_rows: Likewise for the prefix tree alone.
     """
 
     rewriters: tuple[Callable[[Prompt], Prompt], ...] = ()
@@ -51,6 +52,7 @@ class Plan:
     inside: tuple[tuple[object, Sequence[int]], ...] = ()
     edits_stream: bool = False
     needs_plain: str = ""
+    needs_rows: str = ""
 
     def __add__(self, other: "Plan") -> "Plan":
         both = Plan(
@@ -61,6 +63,7 @@ class Plan:
             self.inside + other.inside,
             self.edits_stream or other.edits_stream,
             self.needs_plain or other.needs_plain,
+            self.needs_rows or other.needs_rows,
         )
         both.require_running(both)
         return both

@@ -10,6 +10,7 @@ from ..prompts.pairing import paired_source
 from ..prompts.prompt import Prompt, prompt_hash
 
 Sources = Prompts | Mapping[str, Prompt | str]
+NAMED = ("zeros", "mean", "paired")
 
 
 @dataclass(frozen=True)
@@ -26,15 +27,15 @@ class Source:
 
 @dataclass(frozen=True)
 class Mean(Source):
-    """The mean of these references for every prompt."""
+    """The mean of these references for every prompt; without any, that of the prompts themselves."""
 
-    references: tuple[Prompt, ...]
+    references: tuple[Prompt, ...] = ()
 
     def of(self, prompts: Sequence[Prompt]) -> dict[str | None, Sequence[Prompt]]:
-        return {prompt.id: self.references for prompt in prompts}
+        return dict.fromkeys((prompt.id for prompt in prompts), self.references or tuple(prompts))
 
     def __str__(self) -> str:
-        return f"mean of {described(self.references)}"
+        return f"mean of {described(self.references)}" if self.references else "mean of the prompts"
 
 
 @dataclass(frozen=True)
@@ -75,6 +76,23 @@ class Prompted(Source):
         if self.given is None:
             return "'paired'"
         return described([self.given] if isinstance(self.given, Prompt) else self.given)
+
+
+def source_of(sources: Sources, reference: Prompts | None, prompts: Sequence[Prompt] = ()) -> Source:
+    """From an argument that may also be one of `NAMED`. Where the prompts are known, the source describes them."""
+    word = sources if isinstance(sources, str) and len(sources.split()) == 1 else None
+    if word not in (*NAMED, None):  # it would be a source's text, so a slip such as "zero" would be patched in
+        raise TrajectoryError(
+            f"sources={word!r} is not known. Use one of {listing(map(repr, NAMED))}. "
+            f"For a source with that text, pass tlt.Prompt({word!r})."
+        )
+    if word == "mean":
+        return Mean(tuple(prompts if reference is None else as_prompts(reference)))
+    if reference is not None:
+        raise TrajectoryError('reference= is for sources="mean".')
+    return (
+        Source() if word == "zeros" else Prompted.parse([*map(paired_source, prompts)] if word and prompts else sources)
+    )
 
 
 def _one_source(source: Prompts) -> Prompt:

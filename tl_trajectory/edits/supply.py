@@ -1,14 +1,16 @@
 """Recording what sources offer, and writing it into prompts. Every edit and sweep that overwrites goes through here."""
 
+from bisect import bisect_left
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import islice
+from itertools import islice, takewhile
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..engine.jobs import Effects, Job
+from ..engine.layouts.tree_paths import shared_length
 from ..engine.reading import Reading
 from ..engine.recording import SiteGroup, by_shape, record
 from ..engine.runner import Runner
@@ -29,7 +31,6 @@ class Offer:
 
     Attributes:
         row_of: Each slot's row among the recorded values.
-        position_of: Where a lone source has each slot.
         stacks: For each site, its group's values over (site, row, ...) and its place in that group, once recorded.
     """
 
@@ -40,7 +41,6 @@ class Offer:
         self.row_of = {slot: row for row, slot in enumerate(distinct)}
         self.rows = [[self.row_of[slot] for _, slot in own] for own in slots]
         self.is_lone = len(jobs) == 1 and len(distinct) == len(slots[0])
-        self.position_of = {slot: at for at, slot in slots[0]} if self.is_lone else {}
         self.stacks: dict[Site, tuple[Tensor, int]] = {}
 
     def hold(self, groups: Sequence[SiteGroup], stacks: Sequence[Tensor]) -> None:
@@ -68,6 +68,21 @@ class Filling(NamedTuple):
             return cls([at for at, _ in slots], [], None)
         matched = [(at, offer.row_of[slot]) for at, slot in slots if slot in offer.row_of]
         return cls([at for at, _ in matched], [row for _, row in matched], offer)
+
+    def within(self, length: int) -> "Filling":
+        """Those of its positions that a pass of this length has."""
+        n = bisect_left(self.positions, length)
+        return Filling(self.positions[:n], self.rows[:n], self.offer)
+
+    def differing(self, encoded: Encoded, first_edited: int) -> "Filling":
+        """Without the tokens that a decoder computes just as in a lone source, since all up to them is the same."""
+        if not (self.offer and self.offer.is_lone):
+            return self
+        job = self.offer.jobs[0]
+        n_same = min(first_edited, shared_length(encoded.ids[:, None], job.ids[:, None]))
+        pairs = zip(self.positions, self.rows, strict=True)
+        n_alike = len(list(takewhile(lambda pair: pair[0] == job.reads[pair[1]] < n_same, pairs)))
+        return Filling(self.positions[n_alike:], self.rows[n_alike:], self.offer)
 
     def effects(self, units: Sequence[Unit]) -> Effects:
         """What overwrites these units. The offer must be recorded."""

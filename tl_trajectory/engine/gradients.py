@@ -1,92 +1,61 @@
-"""Gradients at sites. They use padded rows, since a shared node would add up different prompts' gradients."""
+"""Gradients at sites.
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import replace
+They are taken on variants, each with tokens of its own, so only a variant's cone keeps a graph.
+"""
+
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..models.network import Network
-from ..models.wiring.attention import rotary_limit
-from ..models.wiring.hooks import Tap, evaluating
 from ..models.wiring.sites import Site
-from .jobs import Job
-from .layouts.batches import Batch
-from .layouts.rows import RowLayout
-from .passes import Pass
-from .reading import Captured, Read, by_position
+from .jobs import Job, Variant
+from .reading import Captured, Read, Reading, by_position
+from .recording import NOTHING
 from .runner import Runner
 
-MEMORY_SHARE = 3  # a pass that keeps all for its backward pass takes this many times fewer tokens
+# Makes a number from the last block's ``"output"`` in a batch of variants.
+Objective = Callable[[Captured], Tensor]
 
 
 class Slope(NamedTuple):
-    """An activation over (row, position, ...), and the objective's gradient there."""
+    """An activation over (read, ...), and the objective's gradient there."""
 
     activation: Tensor
     gradient: Tensor
 
 
-def run_with_gradients(
-    runner: Runner,
-    jobs: Sequence[Job],
-    sites: Sequence[Site],
-    objective: Callable[[Captured], Tensor],
-    consume: Callable[[list[int], dict[Site, Slope]], None],
+def slopes(
+    runner: Runner, jobs: Sequence[Job], variants: Sequence[Variant], sites: Sequence[Site], objective: Objective
+) -> list[dict[Site, Slope]]:
+    """For each variant, those at its reads. No two variants may hold the very same effects."""
+    by_variant: dict[int, dict[Site, Slope]] = {}
+
+    def consume(captured: Captured) -> None:
+        watched = captured.watched
+        gradients = torch.autograd.grad(objective(captured), list(watched.values()), materialize_grads=True)
+        found: dict[int, dict[Site, Slope]] = {member: {} for member in captured.members}
+        places = torch.cat([torch.as_tensor(own, device="cpu") for own in captured.places])
+        sizes = list(map(len, captured.places))
+        for (site, activation), gradient in zip(watched.items(), gradients, strict=True):
+            values = captured.pick(by_position(activation.detach(), site)).cpu()[places] * site.scale
+            rates = captured.pick(by_position(gradient, site)).cpu()[places] / site.scale
+            for member, *slope in zip(captured.members, values.split(sizes), rates.split(sizes), strict=True):
+                found[member][site] = Slope(*slope)
+        by_variant.update(found)
+
+    runner.run(jobs, NOTHING, variants, Reading({"output": Read(runner.wiring.sites.last_output)}, consume, sites))
+    return [by_variant[number] for number in range(len(variants))]
+
+
+def backward(
+    runner: Runner, jobs: Sequence[Job], variants: Sequence[Variant], objective: Objective, by: Tensor
 ) -> None:
-    """For each batch, differentiate a number that `objective` makes from the last block's ``"output"``.
+    """Add the objective's gradient to ``by.grad``, where the variants' effects depend on that tensor."""
 
-    `consume` gets the indices of the batch's jobs, which are its rows.
-    """
-    net = runner.net
-    runner = replace(runner, tokens=max(1, runner.tokens // MEMORY_SHARE))
-    one_pass = Pass(net, runner.wiring, net.n_layers - 1, runner.layout != "plain", to_the_end=False)
-    own_rows = {index: replace(job, ids=job.ids.copy()) for index, job in enumerate(jobs)}
-    may_pad = runner.may_pad and max(len(job.ids) for job in jobs) <= rotary_limit(net)
-    layout = RowLayout(net, runner.wiring, own_rows, may_pad=may_pad, shares_encoder=False)
-    start = 0
-    with evaluating(net.modules), _frozen(net), torch.enable_grad():
-        while start < len(jobs):
-            batch = layout.trunk(start, runner.tokens, runner.most)
-            try:
-                consume(batch.members, _slopes(one_pass, batch, sites, objective))
-            except (RuntimeError, MemoryError) as error:
-                runner.halve(batch, error)
-                continue
-            start += len(batch.members)
+    def consume(captured: Captured) -> None:
+        if (value := objective(captured)).requires_grad:
+            value.backward(inputs=[by])
 
-
-@contextmanager
-def _frozen(net: Network) -> Iterator[None]:
-    """Keep nothing for the weights' gradients."""
-    trainable = [weights for weights in net.model.parameters() if weights.requires_grad]
-    try:
-        for weights in trainable:
-            weights.requires_grad_(False)
-        yield
-    finally:
-        for weights in trainable:
-            weights.requires_grad_(True)
-
-
-def _slopes(
-    one_pass: Pass, batch: Batch, sites: Sequence[Site], objective: Callable[[Captured], Tensor]
-) -> dict[Site, Slope]:
-    activations: dict[Site, Tensor] = {}
-
-    def watching(site: Site) -> Tap:
-        def watch(activation: Tensor, hook: object) -> Tensor:
-            activations[site] = activation.clone() if activation.requires_grad else activation.detach().requires_grad_()
-            return activations[site].clone()
-
-        return Tap(site.point, watch)
-
-    reads = {"output": Read(one_pass.wiring.sites.last_output)}
-    captured = one_pass.run(batch, reads, after_edits=[watching(site) for site in sites])
-    gradients = torch.autograd.grad(objective(captured), list(activations.values()), materialize_grads=True)
-    return {
-        site: Slope(by_position(activation.detach(), site) * site.scale, by_position(gradient, site) / site.scale)
-        for (site, activation), gradient in zip(activations.items(), gradients, strict=True)
-    }
+    runner.run(jobs, NOTHING, variants, Reading({"output": Read(runner.wiring.sites.last_output)}, consume, ()))

@@ -2,10 +2,13 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Literal
 
+import numpy as np
 from torch import Tensor
 
+from ..models.wiring.graph import Graph
 from ..models.wiring.sites import Site
 from ..results.schema import Array
 
@@ -25,6 +28,34 @@ class Call:
     label: str
 
 
+@dataclass(frozen=True, eq=False)
+class Rewiring:
+    """Edges, as the action of a patch whose values hold the source's senders.
+
+    Attributes:
+        keeps: Whether only these edges carry the prompt's own activations, or only these are patched.
+        weights: For each edge, how far it counts; by default wholly.
+    """
+
+    graph: Graph
+    edges: Array
+    keeps: bool
+    weights: Tensor | None = None
+
+    @cached_property
+    def layers(self) -> frozenset[int]:
+        """The blocks in which anything is to be done."""
+        graph = self.graph
+        if self.keeps:
+            return frozenset(range(len(graph.blocks)))
+        receivers, senders = (ends[self.edges] for ends in graph.edges)
+        sending = np.array(graph.sender_layers)[senders]
+        first_to_logits = sending[receivers == len(graph.receivers) - 1].min(initial=len(graph.blocks))
+        rescaling = [block.input.layer for block in graph.blocks[min(sending, default=0) :] if block.scale != 1]
+        receiving = np.array(graph.receiver_layers)[receivers]
+        return frozenset(map(int, [*sending, *receiving, *rescaling, *range(first_to_logits, len(graph.blocks))]))
+
+
 @dataclass(frozen=True, eq=False, slots=True)
 class Patch:
     """A change of some positions at some sites, whose activations have one shape.
@@ -35,15 +66,17 @@ class Patch:
         units: The heads or neurons that are changed; None for all.
         key: Patches with equal keys do the same to the same tokens, which jobs can then share. None equals no other.
         owner: The id of the prompt, for a `Call`.
+        share: How much of the way to the values a write goes.
     """
 
     sites: tuple[Site, ...]
     positions: Sequence[int] | None
     values: Tensor | None = None
     units: tuple[int, ...] | None = None
-    action: Action | Call = "write"
+    action: Action | Call | Rewiring = "write"
     key: Hashable = None
     owner: str = ""
+    share: float = 1.0
 
 
 @dataclass(frozen=True, slots=True)

@@ -11,10 +11,11 @@ from ..models.network import Network
 from ..models.unembedding import Unembedding
 from ..models.wiring.capabilities import CheckFailed, Wiring, expect_equal
 from ..models.wiring.hooks import Tap, replaced_forwards, stop
-from ..models.wiring.sites import OTHER
+from ..models.wiring.sites import OTHER, Site
 from .layouts.batches import Batch, Kept
 from .layouts.depth import birth_taps, block_forwards, must_run
-from .reading import Captured, Read, reading_taps, require_fired
+from .reading import Captured, Read, reading_taps, require_fired, watching_taps
+from .rewiring import rewiring_taps
 from .writing import patch_taps, skip_taps
 
 LAST = "last output"
@@ -43,7 +44,7 @@ class Pass:
         *,
         trunk: Kept | None = None,
         keep: Collection[int] = (),
-        after_edits: Sequence[Tap] = (),
+        watched: Sequence[Site] = (),
     ) -> Captured:
         """Run branches of `trunk`, or a trunk that keeps the outputs of the blocks `keep`. It also reads `LAST`."""
         net = self.net
@@ -54,11 +55,12 @@ class Pass:
         running = [layer for layer in layers if layer not in idle]
         last_output = sites.at("output", self.last)
         reads = {**reads, LAST: Read([last_output])}
-        captured = Captured(batch.members, batch.cells.places, skipped)
+        captured = Captured(batch.members, batch.cells.places, skipped, batch.cells.pick)
         layout_taps, inputs = batch.prepare(running)
         traced_ids = inputs.get("decoder_input_ids", batch.ids)
         unfired: set[str] = set()
         edits = patch_taps(batch.placements, unfired)
+        before_reads, after_reads = rewiring_taps(batch.placements)
         undoing = skip_taps(self.wiring, skipped.intersection(running))
         # Hooks that stand in for the model's own work come first, so that all others see their results.
         taps = [
@@ -66,9 +68,11 @@ class Pass:
             *(birth_taps(self.wiring, batch, trunk) if trunk else ()),
             *(Tap(sites.at("output", layer).point, partial(_keep, batch, layer), first=True) for layer in keep),
             *edits,
-            *after_edits,
+            *before_reads,
+            *watching_taps(watched, captured),
             *(tap for tap in undoing if not tap.first),
             *reading_taps(reads, batch.cells, captured, traced_ids),
+            *after_reads,
             *(tap for tap in layout_taps if not tap.first),
             *(() if self.to_the_end else [Tap(last_output.point, stop)]),
         ]

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 import torch
@@ -54,12 +55,15 @@ class Captured:
         members: The indices of the batch's jobs, or of its variants.
         places: For each member, which of the distinct reads its own are.
         values: By name and layer, over (read, ...). Skipped blocks have none from their inside.
+        watched: Whole activations by which the pass can be differentiated. `pick` takes the reads from one.
     """
 
     members: list[int]
     places: list[Array]
     skipped: frozenset[int] = frozenset()
+    pick: Callable[[Tensor], Tensor] = torch.as_tensor
     values: dict[str, dict[int, Tensor]] = field(default_factory=dict)
+    watched: dict[Site, Tensor] = field(default_factory=dict)
 
     def stack(self, name: str) -> Tensor:
         """What was read under a name, over (read, layer, ...)."""
@@ -75,10 +79,14 @@ class Reading:
     """What to read, by name, and who gets each batch of it.
 
     If memory runs out, also within `consume`, a batch is run again in halves. So it may get a member twice.
+
+    Attributes:
+        watched: Unless it is None, variants run with gradients, which can be taken at these sites.
     """
 
     reads: Mapping[str, Read]
     consume: Callable[[Captured], None]
+    watched: Sequence[Site] | None = None
 
     @property
     def sites(self) -> list[Site]:
@@ -119,6 +127,17 @@ def reading_taps(reads: Mapping[str, Read], cells: Cells, into: Captured, ids: T
     return [tap(name, read, site) for name, read in reads.items() for site in _running(read.sites, into.skipped)]
 
 
+def watching_taps(sites: Iterable[Site], into: Captured) -> list[Tap]:
+    """The hooks that fill `into.watched`."""
+
+    def watch(site: Site, activation: Tensor, hook: object) -> Tensor:
+        own = activation.view_as(activation) if activation.requires_grad else activation.detach().requires_grad_()
+        into.watched[site] = own
+        return own.clone()  # the model may work on it in place
+
+    return [Tap(site.point, partial(watch, site)) for site in sites]
+
+
 def require_fired(reads: Mapping[str, Read], captured: Captured) -> None:
     """Refuse a site that the pass never reached."""
     for name, read in reads.items():
@@ -130,4 +149,4 @@ def require_fired(reads: Mapping[str, Read], captured: Captured) -> None:
 
 
 def _running(sites: Iterable[Site], skipped: frozenset[int]) -> list[Site]:
-    return [site for site in sites if site.layer not in skipped or site.component in ("input", "output", "embedding")]
+    return [site for site in sites if site.layer not in skipped or site.actual in ("input", "output", "embedding")]

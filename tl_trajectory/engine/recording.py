@@ -18,9 +18,9 @@ NOTHING = Reading({}, lambda captured: None)
 
 
 def by_shape(sites: Iterable[Site]) -> list[SiteGroup]:
-    """Sites in groups. In some families the heads' size differs between blocks."""
-    ordered = sorted(sites, key=lambda site: (site.shape, site.layer))
-    return [tuple(group) for _, group in groupby(ordered, key=lambda site: site.shape)]
+    """Sites in groups of one component. In some families the heads' size differs between blocks."""
+    ordered = sorted(sites, key=lambda site: (site.component, site.shape, site.layer))
+    return [tuple(group) for _, group in groupby(ordered, key=lambda site: (site.component, site.shape))]
 
 
 def recording(groups: Sequence[SiteGroup], lengths: Sequence[int], into: dict[int, list[Tensor]]) -> Reading:
@@ -70,3 +70,10 @@ def outputs(runner: Runner, jobs: Sequence[Job]) -> Tensor:
     """Every block's output at each job's first read, over (job, layer, d)."""
     recorded = record(runner, jobs, [runner.wiring.sites.of("output")])
     return torch.stack([values[:, 0] for (values,) in recorded])
+
+
+def by_site(groups: Sequence[SiteGroup], stacks: Sequence[Tensor]) -> dict[Site, Tensor]:
+    """One job's record, over (read, ...) for each site."""
+    return {
+        site: own for group, stack in zip(groups, stacks, strict=True) for site, own in zip(group, stack, strict=True)
+    }

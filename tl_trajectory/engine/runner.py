@@ -2,11 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
+import torch
 
 from ..errors import TrajectoryError
 from ..models.kernels import faster_forwards
@@ -14,15 +15,17 @@ from ..models.loading.sizes import is_out_of_memory
 from ..models.network import Network
 from ..models.wiring.attention import packing_limit, rotary_limit
 from ..models.wiring.capabilities import Wiring
-from ..models.wiring.hooks import evaluating, replaced_forwards
-from .jobs import Call, Job, Patch, Variant
+from ..models.wiring.hooks import evaluating, frozen, replaced_forwards
+from .jobs import Call, Job, Patch, Rewiring, Variant
 from .layouts.batches import MOST_READS, Batch, Branch, Layout, Trunk, Twig
 from .layouts.rows import RowLayout
 from .layouts.tree import TreeLayout
 from .passes import LAST, Pass
 from .reading import Captured, Read, Reading
+from .rewiring import require_room_for_edges
 
 LayoutName = Literal["packed", "bucketed", "plain"]
+MEMORY_SHARE = 3  # a pass that keeps all for its backward pass takes this many times fewer tokens
 
 
 @dataclass
@@ -65,11 +68,13 @@ class Runner:
         variant_reading = variant_reading or reading
         last = max(site.layer for site in [*reading.sites, *variant_reading.sites])
         one_pass = Pass(self.net, self.wiring, last, self.layout != "plain", self.to_the_end)
+        for job in jobs:
+            require_room_for_edges(job.effects)
         twigs = self._twigs(jobs, variants, variant_reading)
         starts = {twig.start for of_job in twigs.values() for twig in of_job}
         keep = [start - 1 for start in starts if start > 0]
         first_branch_block = min(starts, default=last + 1)
-        with self._ready():
+        with self._ready(), frozen(self.net.model) if variant_reading.watched is not None else nullcontext():
             for layout in self._layouts(jobs, variants, [reading, variant_reading], last, first_branch_block):
                 start = 0
                 while start < len(layout.order):
@@ -96,13 +101,16 @@ class Runner:
         # A read before the edits at a block's output needs that block, like any read inside it.
         reads_of_sites = [(read, site) for read in reading.reads.values() for site in read.sites]
         needed = [site.first_block - 1 if read.before_edits else site.first_block for read, site in reads_of_sites]
+        needed += [site.first_block for site in reading.watched or ()]
         latest = 0 if self.layout == "plain" else max(0, min([*needed, *self.net.providers]))
         twigs: dict[int, list[Twig]] = defaultdict(list)
         for index, variant in enumerate(variants):
             job = jobs[variant.job]
             reads = job.reads if variant.reads is None else variant.reads
             varied = Job(job.ids, reads, job.effects + variant.effects, job.name, job.steps)
-            start = variant.effects.first_block(latest)
+            has_edges = any(isinstance(patch.action, Rewiring) for patch in job.effects.patches)
+            start = 0 if has_edges else variant.effects.first_block(latest)
+            require_room_for_edges(varied.effects)
             twigs[variant.job].append(Twig(index, variant.job, varied, variant.effects, start))
         return twigs
 
@@ -118,7 +126,7 @@ class Runner:
         net = self.net
         changes: list[Job | Variant] = [*jobs, *variants]
         patches = [patch for change in changes for patch in change.effects.patches]
-        reads = [read for reading in readings for read in reading.reads.values()]
+        reads = [read for reading in readings for read in (*reading.reads.values(), Read(reading.watched or ()))]
         # Sources and rewritten prompts can be longer than those for which the layout was chosen.
         longest = max(len(job.ids) for job in jobs)
         is_packed = self.layout == "packed" and longest <= packing_limit(net) and not _need_rows(patches, reads)
@@ -149,10 +157,14 @@ class Runner:
             groups[branch.skipped, self.mixes_depths or branch.start].append(branch)
         for branches in groups.values():
             while branches:
-                n_taken = self._fitting(branches)
+                n_taken = self._fitting(
+                    branches, self.tokens if reading.watched is None else self.tokens // MEMORY_SHARE
+                )
                 batch = trunk.branch_batch(branches[:n_taken])
                 try:
-                    self._hand_over(one_pass.run(batch, reading.reads, trunk=trunk.kept), batch, reading)
+                    with torch.set_grad_enabled(reading.watched is not None):
+                        captured = one_pass.run(batch, reading.reads, trunk=trunk.kept, watched=reading.watched or ())
+                        self._hand_over(captured, batch, reading)
                 except (RuntimeError, MemoryError) as error:
                     if n_taken == 1:
                         raise
@@ -160,12 +172,12 @@ class Runner:
                     continue
                 del branches[:n_taken]
 
-    def _fitting(self, branches: Sequence[Branch]) -> int:
+    def _fitting(self, branches: Sequence[Branch], tokens: int) -> int:
         """How many of these branches make a batch."""
         candidates = branches[: self.most]
         sizes = np.cumsum([branch.size for branch in candidates])
         n_reads = np.cumsum([sum(len(twig.job.reads) for twig in branch.twigs) for branch in candidates])
-        return max(1, int(((sizes <= self.tokens) & (n_reads <= MOST_READS)).sum()))
+        return max(1, int(((sizes <= tokens) & (n_reads <= MOST_READS)).sum()))
 
     def halve(self, batch: Batch, error: BaseException) -> None:
         """After memory has run out, make batches smaller. Any other error is raised again."""

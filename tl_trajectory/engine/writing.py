@@ -53,14 +53,15 @@ def patch_taps(placements: Iterable[Placement], unfired: set[str]) -> list[Tap]:
     kinds: dict[Hashable, list[Placement]] = defaultdict(list)
     for placement in placements:
         patch = placement.patch
-        kinds[placement.order, patch.sites, patch.action, patch.values is None, patch.units is None].append(placement)
+        how = (patch.action, patch.share, patch.values is None, patch.units is None)
+        kinds[placement.order, patch.sites, how].append(placement)
     taps = []
     for alike in sorted(kinds.values(), key=lambda alike: alike[0].order):
         patch = alike[0].patch
         if isinstance(patch.action, Call):
             unfired.add(patch.action.label)
             taps.append(_calling_tap(patch.sites[0], patch.action, alike, unfired))
-        else:
+        elif isinstance(patch.action, str):
             taps += _writing_taps(patch.sites, patch.action, alike)
     return taps
 
@@ -69,6 +70,7 @@ def _writing_taps(sites: Sequence[Site], action: Action, placements: Sequence[Pl
     rows = np.concatenate([placement.rows for placement in placements])
     columns = np.concatenate([placement.columns for placement in placements])
     index = [rows, columns]
+    share = placements[0].patch.share
     values = _joined_values(placements)
     if placements[0].patch.units is not None:
         units = [placement.patch.units or () for placement in placements for _ in placement.rows]
@@ -89,7 +91,8 @@ def _writing_taps(sites: Sequence[Site], action: Action, placements: Sequence[Pl
                 new = pad(new, (0, activation.shape[-1] - new.shape[-1]))
             edited = activation.clone()
             view = by_position(edited, site)
-            view[cells] = _combined(action, view, cells, new, site.scale).to(edited.dtype)
+            wanted = _combined(action, view, cells, new, site.scale).to(edited.dtype)
+            view[cells] = wanted if share == 1 else torch.lerp(view[cells], wanted, share)
             return edited
 
         return Tap(site.point, write)

@@ -32,7 +32,7 @@ def traced_first(
     if settings.shard:
         raise TrajectoryError(f"All shards must use the same {decides}. Trace the prompts first, and pass run=.")
     if settings.out is not None:
-        _refuse_other_work(RunFolder(settings.out), kind, settings.overwrite)
+        refuse_other_work(RunFolder(settings.out), kind, settings.overwrite)
     if not settings.workers:
         model = loaded(model, settings)
         options = {**options, "load": None}
@@ -41,7 +41,7 @@ def traced_first(
     return model, Settings.of(options, prompts), run
 
 
-def _refuse_other_work(folder: RunFolder, kind: str, overwrite: bool) -> None:
+def refuse_other_work(folder: RunFolder, kind: str, overwrite: bool) -> None:
     """The baseline is written before the experiment can compare itself with what the folder holds."""
     refuse_foreign(folder, overwrite)
     if folder.is_started() and folder.manifest().kind != kind and not overwrite:

@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
-from torch import Tensor
 
 from ..edits.base import Edit, plan_of
 from ..edits.plan import Plan, Scene
@@ -90,14 +89,11 @@ class Session:
     def gauge(self, metric: Metric, rows: Iterable[int]) -> Gauge:
         """A metric, ready for some of the prompts. For the KL, this runs their unedited passes."""
         given = [self.scene.encoder.encode(self.prompts[row]) for row in rows if metric.name == "kl"]
-        unedited = self.last_streams(self.parts(given, Plan()))
-        return Gauge(metric, self.scorer, self.net.n_layers - 1, self._given, unedited)
-
-    def last_streams(self, parts: Sequence[Part]) -> dict[tuple[str | None, int], Tensor]:
-        """The last block's output at the decision, by prompt id and pass."""
+        parts = self.parts(given, Plan())
         jobs = [replace(part.job, reads=part.job.reads[:1]) for part in parts]
         recorded = zip(parts, record(self.runner, jobs, [self.scene.wiring.sites.last_output]), strict=True)
-        return {(part.encoded.prompt.id, part.number): stream[0] for part, (stream,) in recorded}
+        unedited = {(part.encoded.prompt.id, part.number): stream[0] for part, (stream,) in recorded}
+        return Gauge(metric, self.scorer, self.net.n_layers - 1, self._given, unedited)
 
     @cached_property
     def _given(self) -> dict[str | None, Prompt]:
@@ -106,6 +102,11 @@ class Session:
     def rows(self, rows: Iterable[int]) -> list[Encoded]:
         """The tokens of some of the prompts."""
         return [self.encoded[row] for row in rows]
+
+    def rounds(self, rows: Array, tokens: int) -> list[Array]:
+        """The places among these rows in runs of about so many tokens, which keeps memory flat."""
+        numbers = (np.cumsum([len(self.encoded[row].ids) for row in rows]) - 1) // max(1, tokens)
+        return [np.flatnonzero(numbers == number) for number in np.unique(numbers)]
 
     def order(self) -> Array:
         """The prompts in an order that keeps those together which batch well."""
@@ -164,7 +165,7 @@ def open_session(
     plan.validate(encoded)
     scorer = _scorer(lens, encoder, [tokens.prompt for tokens in encoded])
     user_hooks = net.user_hooks()
-    needs = replace(needs, alone=plan.needs_plain, hooked=user_hooks)
+    needs = replace(needs, rows=needs.rows or plan.needs_rows, alone=plan.needs_plain, hooked=user_hooks)
     longest = max(encoded, key=lambda tokens: len(tokens.longest))
     runner = runner_for(
         net, wiring, Job(longest.longest, [longest.position], name=longest.prompt.name), settings, needs

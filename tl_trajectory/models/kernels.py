@@ -22,9 +22,21 @@ def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     fewest_rows = FEWEST_ROWS if weight.is_contiguous() else FEWEST_ROWS_TO_COPY
     if x.numel() < fewest_rows * x.shape[-1] or weight.numel() < FEWEST_WEIGHTS:
         return linear(x, weight, bias)
-    rows = x.reshape(-1, x.shape[-1])
-    product: Tensor = torch.ops.mkldnn._linear_pointwise(rows.contiguous(), weight.contiguous(), bias, "none", [], "")
+    product: Tensor = _Product.apply(x.reshape(-1, x.shape[-1]), weight, bias)
     return product.view(*x.shape[:-1], -1)
+
+
+class _Product(torch.autograd.Function):
+    """oneDNN's product, with a gradient for its input alone."""
+
+    @staticmethod
+    def forward(context: Any, rows: Tensor, weight: Tensor, bias: Tensor | None) -> Any:
+        context.weight = weight
+        return torch.ops.mkldnn._linear_pointwise(rows.contiguous(), weight.contiguous(), bias, "none", [], "")
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:
+        return onednn_linear(gradients[0], context.weight.T, None), None, None
 
 
 @cache
@@ -50,8 +62,8 @@ def _seconds(kernel: Kernel, x: Tensor, weight: Tensor) -> float:
 
 
 def fastest_linear(like: Tensor) -> Kernel:
-    """The kernel for tensors of this one's device and dtype. oneDNN's has no gradient."""
-    is_candidate = like.device.type == "cpu" and like.dtype == torch.float32 and not torch.is_grad_enabled()
+    """The kernel for tensors of this one's device and dtype. The weights get no gradient from it."""
+    is_candidate = like.device.type == "cpu" and like.dtype == torch.float32
     return onednn_linear if is_candidate and onednn_is_faster() else linear
 
 

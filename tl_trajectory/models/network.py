@@ -18,7 +18,7 @@ from ..errors import TrajectoryError, check_choice
 from .loading.adapters import has_adapters
 from .loading.load_model import Model, has_hooked_transformer, require_working_version
 from .loading.origins import origin_of
-from .wiring.hooks import StopPass, Tap, attached, hooked_modules, unwrapped
+from .wiring.hooks import StopPass, Tap, at_real_points, attached, hooked_modules, unwrapped
 from .wiring.sites import INPUT, OUTPUT, hook_name
 from .wiring.splices import spliced
 
@@ -179,6 +179,7 @@ class Network:
         if not self.is_bridge and inputs["attention_mask"] is None:
             # Without a mask it would take the tokenizer's pad id, often also BOS or EOS, for padding.
             inputs["attention_mask"] = torch.ones_like(ids)
+        taps = [real for tap in taps for real in at_real_points(tap)]
         with attached(self.points, taps), spliced(self.blocks, taps), suppress(StopPass):
             logits: Tensor = self.model(ids, **inputs)
             return logits

@@ -54,21 +54,21 @@ class Norm:
         forms = [cls(gain + offset, shift, eps, centers) for offset in (0, 1) for centers in (True, False)]
         return min(forms, key=lambda form: float((form(probe.to(device, wide)) - wanted).norm()))
 
-    def _centered(self, x: Tensor) -> Tensor:
+    def centered(self, x: Tensor) -> Tensor:
         return x - x.mean(-1, keepdim=True) if self.centers else x
 
     def scale(self, x: Float[Tensor, "*batch d"]) -> Float[Tensor, "*batch 1"]:
         """What the norm divides by."""
-        return (self._centered(x).square().mean(-1, keepdim=True) + self.eps).sqrt()
+        return (self.centered(x).square().mean(-1, keepdim=True) + self.eps).sqrt()
 
     def __call__(self, x: Float[Tensor, "*batch d"], scale_of: Tensor | None = None) -> Float[Tensor, "*batch d"]:
-        return self._centered(x) / self.scale(x if scale_of is None else scale_of) * self.gain + self.shift
+        return self.centered(x) / self.scale(x if scale_of is None else scale_of) * self.gain + self.shift
 
     def pull_back(
         self, direction: Float[Tensor, "*batch d"], x: Float[Tensor, "*batch d"]
     ) -> Float[Tensor, "*batch d"]:
         """The input direction that moves the output along `direction`, with the scale of `x` held fixed."""
-        return self._centered(direction * self.gain) / self.scale(x)
+        return self.centered(direction * self.gain) / self.scale(x)
 
 
 @dataclass(frozen=True)

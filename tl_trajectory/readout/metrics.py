@@ -183,10 +183,3 @@ class Gauge:
     def values(self, rows: Array, targets: Array) -> Array:
         """The metric of merged rows."""
         return self.metric.value(torch.from_numpy(rows[:, self.scorer.width :]), torch.from_numpy(targets)).numpy()
-
-    def slopes(self, rows: Array, targets: Array) -> Array:
-        """The metric's derivative by each entry of merged rows."""
-        with torch.inference_mode(False), torch.enable_grad():
-            entries = torch.tensor(rows, requires_grad=True, device="cpu")
-            total = self.metric.value(entries[:, self.scorer.width :], torch.from_numpy(targets)).sum()
-            return torch.autograd.grad(total, entries)[0].nan_to_num().numpy()

@@ -29,6 +29,11 @@ def merge_scores(whole: Array, rows: Sequence[int], part_scores: Array) -> None:
     whole[np.asarray(rows)[part], *others] = part_scores[is_scored]
 
 
+def own_places(parts: Sequence[Part], captured: Captured) -> list[Array]:
+    """Those of the members' reads that their parts ask for. Others may follow."""
+    return [places[: len(part.job.reads)] for part, places in zip(parts, captured.places, strict=True)]
+
+
 class ScoreSheet:
     """Scores at the outputs of consecutive blocks.
 
@@ -53,7 +58,9 @@ class ScoreSheet:
     def consume(self, captured: Captured) -> None:
         """Enter one batch."""
         parts = [self.parts[member] for member in captured.members]
-        scores = self.scorer.score(parts, captured.places, captured.stack("output"), self.outputs[0].layer)["score"]
+        scores = self.scorer.score(parts, own_places(parts, captured), captured.stack("output"), self.outputs[0].layer)[
+            "score"
+        ]
         merge_scores(self.scores, [part.row for part in parts], scores.cpu().numpy())
         self.tick(len(parts))
 

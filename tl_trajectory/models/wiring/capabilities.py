@@ -15,7 +15,7 @@ from .sites import BRANCHES, Sites
 Feature = Literal[
     "readout", "decomposition", "direct attribution", "heads", "stream edits", "branch edits", "head edits",
     "neuron edits", "query, key and value edits", "pattern edits", "span masks", "padding", "fast kernel",
-    "block shortcuts", "thin last block", "packed layout", "mixed depths", "attention shortcut",
+    "block shortcuts", "thin last block", "packed layout", "mixed depths", "attention shortcut", "edges",
 ]  # fmt: skip
 
 

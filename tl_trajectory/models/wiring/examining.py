@@ -38,7 +38,7 @@ def wiring_of(net: Network) -> Wiring:
     return known[key]
 
 
-def _watch(net: Network, ids: Tensor, points: Iterable[Point], taps: Sequence[Tap] = (), **inputs: Any) -> Seen:
+def watch(net: Network, ids: Tensor, points: Iterable[Point], taps: Sequence[Tap] = (), **inputs: Any) -> Seen:
     """What passes those of these points that fire, and the logits."""
     seen: Seen = {}
 
@@ -55,9 +55,9 @@ def _watch(net: Network, ids: Tensor, points: Iterable[Point], taps: Sequence[Ta
 
 def _first_pass(net: Network, ids: Tensor, points: Sequence[Point]) -> Seen:
     """The model's own hook points, and those of ours that fire and leave the logits as they are."""
-    seen = _watch(net, ids, [point for point in points if point in net.points])
+    seen = watch(net, ids, [point for point in points if point in net.points])
     try:
-        with_splices = _watch(net, ids, [point for point in points if isinstance(point, Spliced)])
+        with_splices = watch(net, ids, [point for point in points if isinstance(point, Spliced)])
         expect_equal(net, with_splices[LOGITS], seen[LOGITS], "")
     except torch.OutOfMemoryError:
         raise
@@ -111,7 +111,7 @@ class _Examiner:
     def watch(self, taps: Sequence[Tap], ids: Tensor | None = None, **inputs: Any) -> Seen:
         """The stream and the MLPs in another pass."""
         points = [site.point for component in ("input", "output", "mlp") for site in self.sites.of(component)]
-        return _watch(self.net, self.ids if ids is None else ids, points, taps, **inputs)
+        return watch(self.net, self.ids if ids is None else ids, points, taps, **inputs)
 
     def examine(self) -> Wiring:
         wiring = self.wiring
@@ -259,4 +259,4 @@ class _Examiner:
 
 def _kind(point: Point) -> object:
     """A point, apart from its block."""
-    return point._replace(layer=0) if isinstance(point, Spliced) else point.split(".", 2)[-1]
+    return point._replace(layer=0) if isinstance(point, Spliced) else str(point).split(".", 2)[-1]

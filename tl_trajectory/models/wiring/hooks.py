@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -20,7 +20,29 @@ class Spliced(NamedTuple):
     part: str
 
 
-Point = str | Spliced
+class Coder(Protocol):
+    """Takes activations to others, and changes of those back."""
+
+    def encode(self, activation: Tensor) -> Tensor: ...
+
+    def change(self, activation: Tensor, old: Tensor, new: Tensor) -> Tensor: ...
+
+
+class Derived(NamedTuple):
+    """A hook point of our own, whose activation is made from that at `reads`. A change is added at `writes`.
+
+    Attributes:
+        component, scale: Those of the site at `writes`.
+    """
+
+    coder: Coder
+    reads: str
+    writes: str
+    component: str
+    scale: float
+
+
+Point = str | Spliced | Derived
 
 
 class Tap(NamedTuple):
@@ -29,6 +51,25 @@ class Tap(NamedTuple):
     point: Point
     function: Callable[..., Tensor | None]
     first: bool = False
+
+
+def at_real_points(tap: Tap) -> list[Tap]:
+    """The hooks that carry out one at a derived point; any other as it is."""
+    point = tap.point
+    if not isinstance(point, Derived):
+        return [tap]
+    held: list[Tensor] = []
+
+    def hold(activation: Tensor, hook: object) -> None:
+        held[:] = [activation * point.scale if point.reads == point.writes else activation.clone()]
+
+    def write(activation: Tensor, hook: object) -> Tensor | None:
+        read = held.pop().reshape(*activation.shape[:-1], -1)
+        old = point.coder.encode(read)
+        new = tap.function(old, hook=hook)
+        return None if new is None else activation + (point.coder.change(read, old, new) / point.scale).to(activation)
+
+    return [Tap(point.reads, hold, tap.first), Tap(point.writes, write, tap.first)]
 
 
 def unwrapped(module: object) -> Any:
@@ -53,7 +94,7 @@ def attached(points: dict[str, Any], taps: Sequence[Tap]) -> Iterator[None]:
     before: dict[Any, tuple[list[Any], set[int]]] = {}
     try:
         for name, function, first in early + late:
-            if isinstance(name, Spliced):
+            if not isinstance(name, str):
                 continue
             point = points[name]
             if point not in before:
@@ -109,6 +150,19 @@ def evaluating(modules: Iterable[nn.Module]) -> Iterator[None]:
     finally:
         for module in training:
             module.training = True
+
+
+@contextmanager
+def frozen(model: nn.Module) -> Iterator[None]:
+    """Keep nothing for the weights' gradients."""
+    trainable = [weights for weights in model.parameters() if weights.requires_grad]
+    try:
+        for weights in trainable:
+            weights.requires_grad_(False)
+        yield
+    finally:
+        for weights in trainable:
+            weights.requires_grad_(True)
 
 
 @contextmanager

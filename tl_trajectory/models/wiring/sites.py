@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ...errors import TrajectoryError
-from .hooks import Point, Spliced
+from .hooks import Derived, Point, Spliced
 
 INPUT = "hook_resid_pre"
 OUTPUT = "hook_resid_post"
@@ -39,12 +39,14 @@ ATTENTION = {
     "gate": ("hook_q_gate",),
     "heads": ("hook_z",),
 }
+PROJECTIONS = {"q": "attn.hook_q", "k": "attn.hook_k", "v": "attn.hook_v"}  # ahead of any norm or rotation
 NEURONS = ("mlp.hook_post", "shared_mlp.hook_post")
 # Their activations are over (row, head, query, key). All others begin with (row, position).
 OVER_KEYS = ("scores", "pattern", "cross_scores", "cross_pattern")
 # In the last block, these parts need run only for the tokens that are read.
 THINNED = [(f"{part}.hook_in", f"{part}.hook_out") for part in ("attn.q", "attn.o", "mlp")]
 OTHER = "other"
+MLP_INPUTS = ("mlp.hook_in", "ln2.hook_normalized", "ln2.hook_out")
 
 
 class Site(NamedTuple):
@@ -63,9 +65,14 @@ class Site(NamedTuple):
     scale: float = 1.0
 
     @property
+    def actual(self) -> str:
+        """The component that a change here writes to."""
+        return self.point.component if isinstance(self.point, Derived) else self.component
+
+    @property
     def first_block(self) -> int:
         """The first block that a change here can affect."""
-        return self.layer + 1 if self.component == "output" else self.layer
+        return self.layer + 1 if self.actual == "output" else self.layer
 
     @property
     def needs_rows(self) -> bool:

@@ -1,0 +1,254 @@
+"""A decoder as a graph: what writes to the stream, what reads from it, and the edges between the two.
+
+Senders and receivers are numbered in the order in which they run.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...errors import TrajectoryError, listing
+from ...results.schema import Array, objects
+from ..network import Network
+from ..unembedding import Norm, Unembedding, tensors
+from .capabilities import CheckFailed, Wiring, distance, probe_ids
+from .examining import watch
+from .hooks import Point, evaluating, paused, unwrapped
+from .outputs import OutputMap, layer_scales
+from .sites import PROJECTIONS, Site
+
+LETTERS = {"attention": "a", "state_space": "s", "mlp": "m"}
+
+
+@dataclass(frozen=True)
+class Branch:
+    """The senders of one branch: the whole of it, or each of its heads.
+
+    Attributes:
+        weight: For heads, their part of the output matrix, over (head, d_head, d).
+    """
+
+    site: Site
+    senders: range
+    heads: Site | None = None
+    weight: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class Projection:
+    """The receivers of one input of attention. Each makes ``weight · norm(stream) + bias``, over (head, width)."""
+
+    site: Site
+    receivers: range
+    weight: Tensor
+    bias: Tensor
+
+
+@dataclass(frozen=True)
+class Block:
+    """One block's part of the graph.
+
+    Attributes:
+        norm: Ahead of the projections.
+        entry: The receiver that takes the block's input as it is: a mixer without projections, or a parallel MLP.
+        mlp: The receiver that takes the stream after the mixers, unless the block is parallel.
+        branches: The mixers in the order in which they run, and then the MLP.
+        scale: What the block multiplies the stream by at its end.
+    """
+
+    input: Site
+    output: Site
+    norm: Norm | None
+    projections: Sequence[Projection]
+    entry: int | None
+    mlp: int | None
+    branches: Sequence[Branch]
+    scale: float
+
+    def normed(self, stream: Tensor) -> Tensor:
+        """What the projections multiply."""
+        return self.norm(stream) if self.norm else stream
+
+
+@dataclass
+class Graph:
+    """The graph of one model. Edges are numbered by receiver, and then by sender.
+
+    Attributes:
+        n_before: For each receiver, how many senders have an edge to it.
+        sender_layers, receiver_layers: The block of each.
+    """
+
+    net: Network
+    blocks: list[Block] = field(default_factory=list)
+    senders: list[str] = field(default_factory=lambda: ["input"])
+    receivers: list[str] = field(default_factory=list)
+    n_before: list[int] = field(default_factory=list)
+    sender_layers: list[int] = field(default_factory=lambda: [0])
+    receiver_layers: list[int] = field(default_factory=list)
+
+    @classmethod
+    def of(cls, net: Network, wiring: Wiring) -> "Graph":
+        """Heads are senders and receivers of their own wherever a short pass shows that they can be."""
+        if not net.causal:
+            raise CheckFailed("it is no decoder")
+        if wiring.block == "post_norm":
+            raise CheckFailed("it normalises the stream itself after each branch, so the senders do not add up")
+        if others := set(wiring.branches) - LETTERS.keys():
+            raise CheckFailed(f"its blocks also have a {listing(others)}, which reaches them outside the stream")
+        points = [site.point for name in ("input", "heads", *wiring.branches) for site in wiring.sites.of(name)]
+        inputs = [net.hook(layer, name) for layer in range(net.n_layers) for name in PROJECTIONS.values()]
+        with paused(net.modules), evaluating(net.modules):
+            seen = watch(net, probe_ids(net, 4)[None].to(net.device), [*points, *filter(net.points.get, inputs)])
+        graph = cls(net)
+        unembedding = Unembedding.of(net)
+        for layer, scale in enumerate(layer_scales(net)):
+            graph._add_block(wiring, unembedding, layer, scale, seen)
+        graph._add_receivers(["logits"], net.n_layers - 1)
+        return graph
+
+    def _add_block(
+        self, wiring: Wiring, unembedding: Unembedding, layer: int, scale: float, seen: Mapping[Point, Tensor]
+    ) -> None:
+        sites = wiring.sites
+        mixers = [sites.at(name, layer) for name in wiring.branches if name != "mlp"]
+        mixers.sort(key=lambda site: list(seen).index(site.point))
+        heads = sites.by_component.get("heads", {}).get(layer) if wiring.mixers[layer] == "attention" else None
+        norm = _first_norm(self.net, layer)
+        stream = seen[sites.at("input", layer).point]
+        projections = self._add_projections(heads, norm, stream, seen) if heads else []
+        unsplit = [site for site in mixers if not (projections and site.component == "attention")]
+        is_parallel = wiring.block == "parallel"
+        if is_parallel and unsplit:
+            raise CheckFailed("its mixer and its MLP share one input, which cannot be split")
+        entry = mlp = None
+        if unsplit or is_parallel:
+            (entry,) = self._add_receivers([f"{LETTERS[unsplit[0].component] if unsplit else 'm'}{layer}"], layer)
+        branches = [self._add_branch(site, heads, unembedding, seen) for site in mixers]
+        if not is_parallel:
+            (mlp,) = self._add_receivers([f"m{layer}"], layer)
+        branches.append(self._add_branch(sites.at("mlp", layer), None, unembedding, seen))
+        ends = (sites.at("input", layer), sites.at("output", layer))
+        self.blocks.append(Block(*ends, norm, projections, entry, mlp, branches, scale))
+
+    def _add_projections(
+        self, heads: Site, norm: Norm | None, stream: Tensor, seen: Mapping[Point, Tensor]
+    ) -> list[Projection]:
+        net = self.net
+        stream = stream.to(net.device, working_dtype(net))
+        found = {}
+        for letter, suffix in PROJECTIONS.items():
+            point = net.hook(heads.layer, suffix)
+            if point not in seen or (parameters := _projection(net, heads.layer, letter)) is None:
+                return []
+            weight, bias = parameters
+            actual = seen[point].flatten(1)
+            made = (norm(stream) if norm else stream) @ weight.to(stream).T + bias.to(stream)
+            if made.shape != actual.shape or not distance(made, actual) <= net.tolerance:
+                return []
+            count = heads.shape[0] if letter == "q" else len(weight) // heads.shape[1]
+            found[letter] = (point, weight.unflatten(0, (count, -1)), bias.unflatten(0, (count, -1)))
+        projections = []
+        for letter, (point, weight, bias) in found.items():
+            kind = "h" if len(weight) == heads.shape[0] else "kv"
+            names = [f"a{heads.layer}.{kind}{head}<{letter}>" for head in range(len(weight))]
+            site = Site(f"{letter}_projection", heads.layer, point, tuple(seen[point].shape[1:]))
+            projections.append(Projection(site, self._add_receivers(names, heads.layer), weight, bias))
+        return projections
+
+    def _add_branch(
+        self, site: Site, heads: Site | None, unembedding: Unembedding, seen: Mapping[Point, Tensor]
+    ) -> Branch:
+        name = f"{LETTERS[site.component]}{site.layer}"
+        if heads and site.component == "attention":
+            output = OutputMap.of(self.net, unembedding, heads)
+            is_plain = output.norm is None and output.weight.is_floating_point()
+            actual = seen[site.point] * site.scale
+            if is_plain and distance(output(unembedding.widen(seen[heads.point])), actual) <= self.net.tolerance:
+                senders = self._add_senders([f"{name}.h{head}" for head in range(heads.shape[0])], site.layer)
+                weight = output.weight.unflatten(0, heads.shape)
+                return Branch(site, senders, heads, weight if output.multiplier == 1 else weight * output.multiplier)
+        return Branch(site, self._add_senders([name], site.layer))
+
+    def _add_senders(self, names: list[str], layer: int) -> range:
+        self.senders += names
+        self.sender_layers += [layer] * len(names)
+        return range(len(self.senders) - len(names), len(self.senders))
+
+    def _add_receivers(self, names: list[str], layer: int) -> range:
+        self.receivers += names
+        self.receiver_layers += [layer] * len(names)
+        self.n_before += [len(self.senders)] * len(names)
+        return range(len(self.receivers) - len(names), len(self.receivers))
+
+    @cached_property
+    def sites(self) -> list[Site]:
+        """Those at which the senders are recorded."""
+        branches = [branch for block in self.blocks for branch in block.branches]
+        return [self.blocks[0].input, *(site for own in branches for site in (own.site, own.heads) if site)]
+
+    @cached_property
+    def columns(self) -> dict[Site, slice]:
+        """Where each of those lies in a token's record, which holds them all side by side."""
+        ends = np.cumsum([0, *(np.prod(site.shape) for site in self.sites)])
+        return {site: slice(start, end) for site, start, end in zip(self.sites, ends, ends[1:], strict=False)}
+
+    @cached_property
+    def edges(self) -> tuple[Array, Array]:
+        """Each edge's receiver and sender."""
+        receivers, senders = np.nonzero(np.arange(len(self.senders)) < np.array(self.n_before)[:, None])
+        return receivers, senders
+
+    @cached_property
+    def names(self) -> Array:
+        """Each edge's name."""
+        pairs = zip(*self.edges, strict=True)
+        return objects(f"{self.senders[sender]}->{self.receivers[receiver]}" for receiver, sender in pairs)
+
+    def numbers(self, names: Iterable[str]) -> Array:
+        """The edges of these names, in the graph's order."""
+        senders = {name: number for number, name in enumerate(self.senders)}
+        starts = np.cumsum([0, *self.n_before])
+        receivers = {name: range(starts[number], starts[number + 1]) for number, name in enumerate(self.receivers)}
+        numbers = set()
+        for name in names:
+            sender, _, receiver = str(name).partition("->")
+            if senders.get(sender, np.inf) >= len(receivers.get(receiver, ())):
+                examples = self.names[np.linspace(0, len(self.names) - 1, 6).astype(int)]
+                raise TrajectoryError(
+                    f"{self.net.name} has no edge {name!r}. An edge joins a sender to a later receiver, as in "
+                    f"{listing(examples)}."
+                )
+            numbers.add(receivers[receiver][senders[sender]])
+        return np.array(sorted(numbers), int)
+
+
+def working_dtype(net: Network) -> torch.dtype:
+    """The precision in which senders are added up."""
+    return torch.promote_types(net.dtype, torch.float32)
+
+
+def _first_norm(net: Network, layer: int) -> Norm | None:
+    module = dict(net.blocks[layer].named_children()).get("ln1")
+    if module is None:
+        return None
+    norm = Norm.of(module, net.model.cfg.d_model, net.device, net.dtype)
+    return replace(norm, gain=norm.gain.to(working_dtype(net)), shift=norm.shift.to(working_dtype(net)))
+
+
+def _projection(net: Network, layer: int, letter: str) -> tuple[Tensor, Tensor] | None:
+    """The weight over (output, d) and the bias; None if they are quantised."""
+    attention = net.blocks[layer].attn
+    if net.is_bridge:
+        weight, bias = tensors(unwrapped(getattr(attention, letter)), "weight", "bias")
+    else:  # shared keys and values are stored under names that begin with an underscore
+        names = [f"{kind}_{letter.upper()}" for kind in "Wb"]
+        weight, bias = tensors(attention, *(f"_{name}" if hasattr(attention, f"_{name}") else name for name in names))
+        weight = weight.mT.flatten(0, 1)
+    if weight is None or not weight.is_floating_point() or weight.shape[1] != net.model.cfg.d_model:
+        return None
+    return weight, weight.new_zeros(len(weight)) if bias is None else bias.flatten()
