@@ -48,7 +48,10 @@ editing = together(
     click.option("--ablate", multiple=True, type=place, help=f"Write zeros at a place {PARTS}; repeat."),
     click.option("--mean-ablate", multiple=True, type=place, help="Write the mean over the prompts at such a place."),
     click.option("--substitute", multiple=True, type=place, help="Write the --paired-column's activation there."),
-    click.option("--edit-align", type=click.Choice(["end", "spans", "pooled"]), help="How those two pair tokens."),
+    click.option("--edit-align", type=click.Choice(["end", "spans", "pooled"]), help="How edits pair tokens."),
+    click.option(
+        "--circuit", help="Keep only the edges of this result or JSON file; the rest carry the --paired-column."
+    ),
     click.option("--project-out", multiple=True, type=place, help="Remove a direction, such as vector.npy:3-5@all."),
     click.option("--steer", multiple=True, type=place, help="Add a vector times a scale, such as vector.npy:15:-2."),
 )
@@ -69,6 +72,8 @@ def edits_of(flags: Flags, prompts: "list[tlt.Prompt]", seed: int) -> "list[Edit
     edits += [tlt.Ablate(what, **where) for what, where in flags.pop("ablate")]
     edits += [tlt.Ablate(what, reference=prompts, align=align, **where) for what, where in flags.pop("mean_ablate")]
     edits += [tlt.Substitute(what, source="paired", align=align, **where) for what, where in flags.pop("substitute")]
+    if "circuit" in flags:
+        edits.append(tlt.Circuit(flags.pop("circuit"), "paired", align=align))
     edits += [tlt.ProjectOut(_vector(what), **where) for what, where in flags.pop("project_out")]
     return edits + [tlt.Steer(_vector(what), **where) for what, where in flags.pop("steer")]
 

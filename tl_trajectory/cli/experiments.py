@@ -62,7 +62,8 @@ def with_sources(arguments: Flags, typed: Flags) -> None:
 
 
 def _patching(arguments: Flags, typed: Flags) -> None:
-    with_sources(arguments, typed)
+    if typed["component"] != "knockout":
+        with_sources(arguments, typed)
     if typed["over"] in ("layer", "None"):
         arguments["over"] = None
     if receivers := arguments.pop("receivers"):
@@ -119,6 +120,14 @@ COMMANDS = (
         adapt=_patching,
         without="sources receivers reference",
         positions="--patch-at",
+    ),
+    experiment("edge_sweep", sources, adapt=with_sources, without="sources reference", edges="--edge"),
+    experiment(
+        "find_circuit",
+        sources,
+        click.option("--size", type=flags.integers, help="The number of edges, or several such as 50,100."),
+        adapt=with_sources,
+        without="sources reference test size",
     ),
     experiment(
         "skip_sweep",

@@ -39,9 +39,12 @@ def files_of(result: "xr.Dataset", tables: "dict[str, pd.DataFrame]") -> dict[st
     """A result's tables and figures, by their paths within its folder."""
     from ..analysis.reporting.tables import Table
     from ..plot.gallery import figures, picture, plots_of
+    from ..results.storage import circuit_json
     from ..results.storage.export import as_csv
 
     files = {f"{name}.csv": as_csv(table) for name, table in tables.items()}
+    if result.attrs["kind"] == "circuit":
+        files["circuit.json"] = circuit_json.encode(result)
     headline = Table(tables["summary"])
     files |= {
         "summary.tex": headline.latex().encode(errors="backslashreplace"),

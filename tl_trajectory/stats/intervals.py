@@ -123,6 +123,22 @@ def mean_interval(values: Array, parents: Array | None = None) -> Array:
     return spread.around(mean)
 
 
+def power_sums(values: Array) -> Array:
+    """The sums over the first axis of the powers 0 to 3. Those of several samples add up."""
+    squares = values * values
+    return np.stack([np.full(values.shape[1:], len(values)), values.sum(0), squares.sum(0), (squares * values).sum(0)])
+
+
+def interval_from_sums(sums: Array) -> Array:
+    """What `mean_interval` gives, from `power_sums`."""
+    n = sums[0]
+    mean = sums[1] / n
+    variance = ratio((sums[2] - n * mean**2).clip(0), n * (n - 1))
+    third_moment = (sums[3] - 3 * mean * sums[2] + 2 * n * mean**3) / n**3
+    skew = np.nan_to_num(ratio(third_moment, variance**1.5)).clip(-1, 1)  # beyond that it is rounding
+    return Spread(np.sqrt(variance), n - 1, skew).around(mean)
+
+
 def holding(estimate: Array, interval: Array) -> Array:
     """An estimate with the interval of another one of the same quantity, which is stretched to hold both."""
     return np.stack([estimate, np.minimum(interval[1], estimate), np.maximum(interval[2], estimate)])

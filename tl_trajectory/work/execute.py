@@ -6,7 +6,6 @@ from contextlib import ExitStack
 
 import numpy as np
 import xarray as xr
-from tqdm import tqdm
 
 from ..analysis.catalog import with_statistics
 from ..errors import TrajectoryError
@@ -15,7 +14,7 @@ from ..results.storage.folder import RunFolder, rows_of
 from ..results.storage.writer import WHOLE, claimed, rows_of_part
 from .resuming import begin_or_resume
 from .settings import Settings
-from .tasks import Chunks, Pool
+from .tasks import Chunks, Pool, progress_bar
 
 
 def execute(pool: Pool, options: Settings) -> xr.Dataset:
@@ -43,7 +42,9 @@ def _into_folder(pool: Pool, folder: RunFolder, options: Settings) -> xr.Dataset
             size = len(todo) * outline.bytes_per_prompt
             writer.require_space(size)
             if options.progress:
-                note = f"{len(todo)} of {len(own_rows)} prompts to run, about {size / 1e6:,.1f} MB in {folder.path}"
+                note = (
+                    f"{len(todo)} of {len(own_rows)} {outline.unit} to run, about {size / 1e6:,.1f} MB in {folder.path}"
+                )
                 print(note, file=sys.stderr)
             for rows, variables in _work(pool, todo, options):
                 writer.add(rows, variables, outline.frame.attrs["layout"])
@@ -59,6 +60,5 @@ def _work(pool: Pool, rows: Array, options: Settings) -> Iterator[tuple[Array, V
     chunks = Chunks(pool.outline, rows, bool(options.out or options.workers), options.batch_tokens or 512)
     if options.progress and pool.outline.note:
         print(pool.outline.note, file=sys.stderr)
-    style = "{l_bar}{bar}| {n:.0f}/{total} prompts [{elapsed}<{remaining}]"
-    with tqdm(total=len(rows), disable=not options.progress, delay=2, leave=False, bar_format=style) as bar:
+    with progress_bar(len(rows), pool.outline.unit, options.progress) as bar:
         yield from pool.results(chunks, lambda n: bar.update(min(n, len(rows) - bar.n)))

@@ -23,6 +23,8 @@ Function = TypeVar("Function", bound=Callable[..., object])
 RECORDED = ("position", "bos", "eos", "chat", "system", "max_tokens", "too_long")
 FOR_TOKENS = (*RECORDED, "chat_template_kwargs", "chat_date", "stack", "tokenizer")
 FOR_PASSES = (*FOR_TOKENS, "load", "layout", "batch_size", "batch_tokens", "progress")
+FOR_SEARCHES = (*FOR_PASSES, "option_tokens", "out", "overwrite")
+FOR_POOLING = (*FOR_SEARCHES, "workers")
 TEMPLATE_HINT = " Arguments of a chat template go in chat_template_kwargs={…}."
 
 
@@ -31,8 +33,8 @@ class Settings:
     """The options of one call, checked.
 
     Keyword Args:
-        lens: ``"norm"`` (the model's own head), ``"raw"`` (without the final norm), the result of `fit_lens`, or the
-            folder of a tuned lens.
+        lens: ``"norm"`` (the model's own head), ``"raw"`` (without the final norm), the result of `fit_lens`, the
+            folder of a tuned lens, or TransformerLens's `JacobianLens` or its file.
         position: Where the answer is read: a token index, or a span's last token. By default the last token; for BERT
             ``[MASK]`` or else ``[CLS]``; for T5 the first decoder step.
         out: A folder that is written as the work goes on. The same call resumes it.

@@ -3,10 +3,11 @@
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NoReturn, Protocol
 
 import numpy as np
 import xarray as xr
+from tqdm.auto import tqdm
 
 from ..results.schema import Array, Variables
 
@@ -26,6 +27,7 @@ class Outline:
         order: The rows of the frame in the order in which they batch best.
         cost: For each row, its work in tokens.
         note: How much work it is, in words; said before it starts.
+        unit: What its rows are.
     """
 
     frame: xr.Dataset
@@ -33,6 +35,7 @@ class Outline:
     cost: Array
     bytes_per_prompt: int
     note: str = ""
+    unit: str = "prompts"
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,12 @@ class Task:
 
     outline: Outline
     compute: Callable[[Array, Tick], Variables]
+
+
+def progress_bar(total: int, unit: str, is_shown: bool) -> "tqdm[NoReturn]":
+    """A bar that appears after two seconds; in a notebook, as its widget."""
+    style = "{l_bar}{bar}| {n:.0f}/{total} " + unit + " [{elapsed}<{remaining}]"
+    return tqdm(total=total, disable=not is_shown, delay=2, leave=False, bar_format=style)
 
 
 class Chunks:

@@ -1,0 +1,57 @@
+"""The statistics of `edge_sweep`."""
+
+import json
+
+import numpy as np
+import xarray as xr
+from scipy import stats
+
+from ...errors import TrajectoryError
+from ...results.kind import Kind, with_intervals
+from ...results.schema import Array, Variables, with_variables
+from ...stats.intervals import interval_from_sums, mean_interval, with_bounds
+from .patch_sweep import audit
+
+
+def edge_means(sums: Array) -> Variables:
+    """Each edge's mean shift, from the power sums over prompts."""
+    return with_bounds("mean_shift", ("edge",), interval_from_sums(sums))
+
+
+def edge_statistics(result: xr.Dataset) -> xr.Dataset:
+    """Each edge's rank, and any audit."""
+    means = result["mean_shift"].values
+    variables: Variables = {"rank": (("edge",), stats.rankdata(-np.abs(means), "min"))}
+    doubts = []
+    if "exact_shift" in result:
+        exact = xr.DataArray(
+            mean_interval(result["exact_shift"].values), {"edge": result["audited"].values}, ["end", "edge"]
+        )
+        by_edge = exact.reindex(edge=result["edge"].values).values
+        verdict, doubts = audit(means, by_edge[0], 'Check the edges that matter with method="exact" and edges=.')
+        variables |= with_bounds("mean_exact_shift", ("edge",), by_edge) | verdict
+    return with_variables(result, variables).assign_attrs(doubts=json.dumps(doubts))
+
+
+def _require_all_prompts(result: xr.Dataset) -> None:
+    if "prompt" in result.coords and result["prompt"].size != result.attrs["n_prompts"]:
+        raise TrajectoryError("An edge_sweep has already pooled its prompts. Run it again on those that you want.")
+
+
+EDGE_SUMS = Kind("edge_sums", variables=("sums", "power", "edge"), evidence=("sums",))
+EDGE_SWEEP = Kind(
+    "edge_sweep",
+    rows=("edge",),
+    ranked_by="rank",
+    details=(("prompt",), ("prompt", "audited")),
+    figures=("circuit",),
+    variables=(
+        *"edge audited exact_shift final_metric audit_correlation audit_error".split(),
+        *with_intervals(["mean_shift", "mean_exact_shift"]),
+    ),
+    statistics=edge_statistics,
+    check=_require_all_prompts,
+    over={"edge": with_intervals(["mean_shift"])},
+    evidence=("final_metric",),
+    decided=("exact_shift",),
+)

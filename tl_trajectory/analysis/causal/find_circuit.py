@@ -1,0 +1,82 @@
+"""The statistics of `find_circuit`, on its held-out prompts."""
+
+import json
+
+import numpy as np
+import xarray as xr
+
+from ...results.kind import Kind, with_intervals
+from ...results.schema import Variables, along_first_axis, with_variables
+from ...stats.intervals import ratio_interval, with_bounds
+
+OF_METRICS = {
+    "faithfulness": "circuit_metric",
+    "complement_faithfulness": "complement_metric",
+    "random_faithfulness": "random_metric",
+    "random_search_faithfulness": "random_search_metric",
+}
+LARGE_ERROR = 0.5
+
+
+def circuit_statistics(result: xr.Dataset) -> xr.Dataset:
+    """Faithfulness and error by size."""
+    full = result["final_metric"].values
+    empty = result["empty_metric"].values
+    gap = full - empty
+    variables: Variables = {}
+    for name, metric in OF_METRICS.items():
+        if metric in result:
+            values = result[metric].values
+            gains = values - along_first_axis(empty, values.ndim)
+            estimate = ratio_interval(gains, along_first_axis(gap, values.ndim))
+            variables |= with_bounds(name, ("size",) * (values.ndim - 1), estimate)
+    distances = np.abs(result["circuit_metric"].values - full[:, None])
+    variables |= with_bounds("error", ("size",), ratio_interval(distances, np.sign(gap.mean()) * gap[:, None]).clip(0))
+    result = with_variables(result, variables)
+    return result.assign_attrs(doubts=json.dumps(_doubts(result)))
+
+
+def _doubts(result: xr.Dataset) -> list[str]:
+    size = result.attrs["chosen_size"]
+    if size not in result.indexes["size"]:
+        return []
+    chosen = result.sel(size=size)
+    faithfulness = float(chosen["faithfulness"])
+    target = result.attrs.get("target_faithfulness", -np.inf)
+    if not result.attrs.get("reached", 1):
+        return [
+            f"No circuit of up to {result['size'].values.max():,} edges reaches faithfulness={target}. The one that "
+            f"came nearest is kept, with {size:,} edges and {faithfulness:.2f} on held-out prompts."
+        ]
+    if np.isnan(faithfulness):
+        return ["Faithfulness is undefined: the held-out prompts do not clearly differ from their sources. Use more."]
+    if chosen["faithfulness_high"] < target:
+        return [f"The circuit reaches faithfulness={target} where it was found, but only {faithfulness:.2f} held out."]
+    if faithfulness > 1 - LARGE_ERROR / 2 and chosen["error"] > LARGE_ERROR:
+        return [
+            f"The circuit's faithfulness of {faithfulness:.2f} hides an error of {float(chosen['error']):.2f}: it "
+            "overshoots, or misses in both directions. Try a larger size=."
+        ]
+    return []
+
+
+def _caveat(result: xr.Dataset) -> str:
+    return f"The circuit of {result.attrs['chosen_size']:,} edges is kept. Every figure is of held-out prompts."
+
+
+CIRCUIT = Kind(
+    "circuit",
+    rows=("size",),
+    details=(("edge",), ("prompt",), ("prompt", "size")),
+    figures=("circuit", "faithfulness"),
+    variables=(
+        *"edge size kept kept_share kept_edge shift final_metric empty_metric".split(),
+        *OF_METRICS.values(),
+        *with_intervals(["mean_shift", "error", *OF_METRICS]),
+    ),
+    statistics=circuit_statistics,
+    caveat=_caveat,
+    over={"size": ("circuit_metric", "complement_metric", "random_metric")},
+    evidence=("final_metric", "empty_metric"),
+    decided=("circuit_metric",),
+)

@@ -1,0 +1,1 @@
+"""Scoring edges, and finding circuits among them."""
