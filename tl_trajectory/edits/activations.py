@@ -10,37 +10,44 @@ from ..prompts.collection import Prompts, as_prompts
 from ..prompts.prompt import Prompt
 from ..results.schema import Layers, as_integers
 from .base import Edit
+from .features import Features
 from .plain_hooks import Reach
 from .plan import Plan, Scene
 from .positions import Align, Position, Positions, as_position
 from .sources import Mean, Prompted, Source, Sources, described
 from .supply import Supply
-from .units import COMPONENTS, WITH_HEADS, ByLayer, Component, Members, footprint, units_of
+from .units import COMPONENTS, OWNERS, ByLayer, Component, Members, Unit, footprint, members_of, units_of
 
 
 @dataclass(frozen=True, repr=False)
 class _Overwrite(Edit):
     """Writes over a component's output in some blocks."""
 
-    component: Component
+    component: Component | Features
     layers: Layers | ByLayer = ()
     _: KW_ONLY
     heads: Layers | ByLayer | None = None
     neurons: Layers | ByLayer | None = None
+    features: Layers | None = None
     position: Position = "decision"
     align: Align | None = None
     _source: Source = field(default=Source(), init=False)
 
     def __post_init__(self) -> None:
-        check_choice("component", self.component, COMPONENTS)
+        if not isinstance(self.component, Features):
+            check_choice("component", self.component, COMPONENTS)
+        elif not isinstance(self.layers, Mapping):
+            if self.features is None:
+                object.__setattr__(self, "features", as_integers("features", self.layers) or None)
+                object.__setattr__(self, "layers", ())
+            object.__setattr__(self, "layers", as_integers("layers", self.layers) or self.component.layer)
         object.__setattr__(self, "position", Positions(as_position(self.position), self.align).given)
-        if self.heads is not None and self.component not in WITH_HEADS:
-            raise TrajectoryError(f"Only attention has heads, but the component is {self.component!r}.")
-        if self.neurons is not None and self.component != "mlp":
-            raise TrajectoryError(f"Only the MLP has neurons, but the component is {self.component!r}.")
+        for name, rule in OWNERS.items():
+            if getattr(self, name) is not None and name != members_of(self.component):
+                raise TrajectoryError(f"{rule}, but the component is {self.component!r}.")
         name = self._member_name
         layers, members = _layers_and_members(name, self.layers, getattr(self, name))
-        if members is not None and self.component not in (*WITH_HEADS, "mlp"):
+        if members is not None and not members_of(self.component):
             raise TrajectoryError(f"{self.component!r} has no heads or neurons, so layers= takes a list.")
         object.__setattr__(self, "layers", layers)
         object.__setattr__(self, name, members)
@@ -49,7 +56,7 @@ class _Overwrite(Edit):
 
     @property
     def _member_name(self) -> str:
-        return "neurons" if self.component == "mlp" else "heads"
+        return members_of(self.component) or "heads"
 
     def _repr(self, source: str) -> str:
         members = getattr(self, self._member_name)
@@ -62,8 +69,11 @@ class _Overwrite(Edit):
         is_shared = not isinstance(self._source, Prompted) or isinstance(self._source.given, Prompt)
         return Reach(self.position if is_for_any_prompt and is_shared and not self.align else None)
 
+    def _units(self, scene: Scene) -> list[Unit]:
+        return units_of(scene, self.component, self.layers, getattr(self, self._member_name))
+
     def _resolve(self, scene: Scene) -> Plan:
-        units = units_of(scene, self.component, self.layers, getattr(self, self._member_name))
+        units = self._units(scene)
         supply = Supply(scene, self._source, Positions(self.position, self.align), units)
         return footprint(self, units) + Plan(validators=(supply.check,), makers=(supply.effects,))
 
@@ -94,9 +104,11 @@ class Ablate(_Overwrite):
     Attributes:
         component: ``"attention"``, ``"cross_attention"``, ``"mlp"``, or ``"residual"`` for a block's output and
             ``"residual_pre"`` for its input. Within attention: ``"query"``, ``"key"``, ``"value"`` or ``"pattern"``.
+            Or `Features`.
         layers: The blocks, or a dictionary such as ``{9: [6, 9], 10: [0]}``, which gives each block's heads or neurons.
         heads: Only these heads of the attention.
         neurons: Only these neurons of the MLP.
+        features: Only these of a dictionary's. They may also stand in the place of `layers`.
         position: ``"decision"``, ``"all"``, a token index, a span's name, a part of a span such as
             ``"subject[-1]"`` or ``"subject[1:-1]"``, or a list of those.
         reference: The prompts of the mean. It is taken for each token, over the references' tokens of the same name.

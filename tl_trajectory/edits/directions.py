@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-import math
+from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Literal, Self
 
@@ -11,9 +11,10 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
+from torch.nn.functional import pad
 
 from ..engine.jobs import Action, Patch
-from ..errors import TrajectoryError, check_choice, check_count
+from ..errors import TrajectoryError, check_choice, check_count, check_number
 from ..models.network import Network, tensor_bytes
 from ..models.text.tokens import Encoded
 from ..models.unembedding import tensors
@@ -21,12 +22,13 @@ from ..models.wiring.hooks import unwrapped
 from ..prompts.hashing import prompt_rng
 from ..results.schema import Layers, as_integers
 from .base import Edit
+from .features import Features
 from .plain_hooks import Reach
 from .plan import Plan, Scene, at_positions
 from .positions import ANSWER, Position, Positions, Slots, as_position
 from .units import Unit, footprint, sites_of
 
-Stream = Literal["residual", "residual_pre", "attention", "mlp"]
+Stream = Literal["residual", "residual_pre", "attention", "mlp"] | Features
 
 
 def _as_vectors(name: str, values: Tensor | ArrayLike, layers: tuple[int, ...]) -> Tensor:
@@ -45,21 +47,20 @@ def _as_vectors(name: str, values: Tensor | ArrayLike, layers: tuple[int, ...]) 
     return vectors
 
 
-def _check_number(name: str, value: float) -> None:
-    if isinstance(value, bool) or not isinstance(value, int | float | np.number) or not math.isfinite(value):
-        raise TrajectoryError(f"{name}={value!r} must be a finite number.")
-
-
 class _Directed(Edit):
     """Does the same, with one vector for each block, to every prompt."""
 
     layers: Layers
     position: Position
     component: Stream
+    _is_sparse = False
 
     def _settle(self, name: str) -> None:
-        check_choice("component", self.component, ("residual", "residual_pre", "attention", "mlp"))
         layers = as_integers("layers", self.layers)
+        if isinstance(self.component, Features):
+            layers = layers or (self.component.layer or 0,)
+        else:
+            check_choice("component", self.component, ("residual", "residual_pre", "attention", "mlp"))
         object.__setattr__(self, "layers", layers)
         object.__setattr__(self, "position", as_position(self.position))
         object.__setattr__(self, name, _as_vectors(name, getattr(self, name), layers))
@@ -77,9 +78,12 @@ class _Directed(Edit):
         sites = [sites_of(scene, self.component, layer)[0] for layer in layers]
         if len(set(sites)) < len(sites):
             raise TrajectoryError(f"{self!r} names a block twice. Name each once.")
+        if self._is_sparse:
+            vectors = pad(vectors, (0, max(0, sites[0].shape[0] - vectors.shape[1])))
         if vectors.shape[1:] != sites[0].shape:
             raise TrajectoryError(
-                f"{self!r} has {vectors.shape[1]} numbers, but the stream of {scene.net.name} has {sites[0].shape[0]}."
+                f"{self!r} has {vectors.shape[1]} numbers, but {self.component!r} of {scene.net.name} has "
+                f"{sites[0].shape[0]}."
             )
         order = sorted(range(len(sites)), key=lambda index: sites[index].layer)
         unit = Unit(tuple(sites[index] for index in order))
@@ -101,22 +105,31 @@ class Steer(_Directed):
     Attributes:
         vector: One of the stream's width, or one for each of `layers`.
         position: See `Ablate`.
-        component: In place of a block's output, its input or what a branch writes.
+        component: In place of a block's output, its input or what a branch writes. Or `Features`, over which the
+            vector then runs. A dictionary such as ``{7: 4.0}`` raises single features.
 
     Example:
         >>> states = tlt.trace(model, prompts[:2], keep="residual").residual.sel(layer=1)
         >>> steered = tlt.trace(model, prompts, edits=tlt.Steer(states[0] - states[1], [1], scale=2.0))
     """
 
-    vector: Tensor | ArrayLike
-    layers: Layers
+    vector: Tensor | ArrayLike | Mapping[int, float]
+    layers: Layers = ()
     scale: float = 1.0
     _: KW_ONLY
     position: Position = "decision"
     component: Stream = "residual"
 
     def __post_init__(self) -> None:
-        _check_number("scale", self.scale)
+        check_number("scale", self.scale)
+        if isinstance(self.vector, Mapping):
+            if (
+                not isinstance(self.component, Features)
+                or min(as_integers("vector", list(self.vector)), default=-1) < 0
+            ):
+                raise TrajectoryError("A dictionary as vector= raises features by their numbers. Pass component= too.")
+            object.__setattr__(self, "vector", [self.vector.get(number, 0) for number in range(max(self.vector) + 1)])
+            object.__setattr__(self, "_is_sparse", True)
         self._settle("vector")
 
     def __repr__(self) -> str:
@@ -179,7 +192,7 @@ class Noise(Edit):
     position: Position | None = None
 
     def __post_init__(self) -> None:
-        _check_number("scale", self.scale)
+        check_number("scale", self.scale)
         check_count("seed", self.seed, 0)
         if (self.span is None) == (self.position is None):
             raise TrajectoryError("Noise takes either a span or position=.")

@@ -16,7 +16,7 @@ from ..engine.writing import patch_taps, place_in_row, skip_taps
 from ..errors import TrajectoryError
 from ..models.text.aligning import find_prompts
 from ..models.text.tokens import Encoded
-from ..models.wiring.hooks import Spliced, Tap
+from ..models.wiring.hooks import Spliced, Tap, at_real_points
 from ..models.wiring.masking import masking_taps
 from ..models.wiring.sites import Site
 from ..prompts.prompt import Prompt
@@ -54,7 +54,7 @@ def plain_hooks(
         taps = _taps_for_batch(edit, plan, reach, scene, tokens, mask)
     if any(isinstance(tap.point, Spliced) for tap in taps):
         raise _discarded(edit, scene)
-    return [(str(tap.point), tap.function) for tap in taps]
+    return [(str(real.point), real.function) for tap in taps for real in at_real_points(tap)]
 
 
 def _discarded(edit: object, scene: Scene) -> TrajectoryError:

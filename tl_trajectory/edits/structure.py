@@ -1,17 +1,24 @@
 """Edits that take something away: blocks, text, or attention to text."""
 
+from bisect import bisect_right
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import cycle
 
-from ..engine.jobs import NO_EFFECTS, Effects, Mask
+import torch
+
+from ..engine.jobs import NO_EFFECTS, Effects, Mask, Patch
 from ..errors import TrajectoryError, check_text
 from ..models.network import Network
 from ..models.text.tokens import Encoded
+from ..models.wiring.sites import Site
 from ..prompts.prompt import Prompt
 from ..prompts.spans import delete_spans
 from ..results.schema import Layers, as_integers, resolve_layers
 from .base import Edit
 from .plan import Plan, Scene, for_each
-from .positions import Positions, Slots, tokens_in_text
+from .positions import Position, Positions, Slots, as_position, tokens_in_text
+from .units import Unit, footprint, sites_of
 
 
 @dataclass(frozen=True)
@@ -71,6 +78,7 @@ class MaskSpan(Edit):
 
     Attributes:
         layers: Only in these blocks (attention knockout); by default in all.
+        position: Only these positions may not attend to it; any of `Ablate`. The name may then be any position too.
 
     Example:
         >>> blind = tlt.trace(model, prompts, edits=[tlt.MaskSpan("question", layers=[2, 3])])
@@ -78,9 +86,11 @@ class MaskSpan(Edit):
 
     name: str
     layers: Layers | None = None
+    position: Position = "all"
 
     def __post_init__(self) -> None:
         check_text("name", self.name)
+        object.__setattr__(self, "position", as_position(self.position))
         if self.layers is not None:
             object.__setattr__(self, "layers", as_integers("layers", self.layers))
             if not self.layers:
@@ -88,11 +98,23 @@ class MaskSpan(Edit):
 
     def __repr__(self) -> str:
         layers = "" if self.layers is None else f", layers={self.layers}"
-        return f"MaskSpan(name={self.name!r}{layers})"
+        position = "" if self.position == "all" else f", position={self.position!r}"
+        return f"MaskSpan(name={self.name!r}{layers}{position})"
 
     def _resolve(self, scene: Scene) -> Plan:
         net = scene.net
         layers = None if self.layers is None else resolve_layers(self.layers, net.n_layers)
+        if self.position != "all":
+            sites = sites_of(scene, "knockout", layers)
+            keys = Positions(self.name)
+
+            def effects_on(encoded: Encoded) -> list[Effects]:
+                passes = keys.in_passes(net, encoded, keys.slots(net, encoded))
+                return knocked_out(
+                    net, encoded, sites, Positions(self.position), [[at for at, _ in own] for own in passes]
+                )
+
+            return for_each(effects_on) + footprint(self, [Unit(sites)])
         if layers is None:
             scene.wiring.require("span masks", net)
         elif net.single_step:
@@ -112,6 +134,22 @@ def masking(net: Network, encoded: Encoded, name: str, layers: tuple[int, ...] |
     slots: Slots = [(at, name) for at in removable(net, encoded, name)]
     passes = Positions(name).in_passes(net, encoded, slots) if net.kind == "encoder" else [slots]
     return [Effects(masks=(Mask([at for at, _ in own], layers),)) if own else NO_EFFECTS for own in passes]
+
+
+def knocked_out(
+    net: Network, encoded: Encoded, sites: tuple[Site, ...], queries: Positions, keys: Sequence[Sequence[int]]
+) -> list[Effects]:
+    """What keeps some positions from attending to the keys of each pass. Under ``"all"`` those still see each other."""
+    passes = queries.in_passes(net, encoded, queries.slots(net, encoded))
+    effects = []
+    for slots, hidden in zip(passes, cycle(keys)):
+        positions = [at for at, _ in slots if not (queries.given == "all" and at in hidden)]
+        if net.causal:  # a token that would be left with nothing to attend to keeps what it has
+            positions = [at for at in positions if 0 < bisect_right(hidden, at) <= at]
+        scores = torch.zeros(len(sites), 1, 1, max(hidden) + 1, device="cpu")
+        scores[..., hidden] = -torch.inf
+        effects.append(Effects((Patch(sites, positions, scores, action="add"),)) if positions else NO_EFFECTS)
+    return effects
 
 
 def removable(net: Network, encoded: Encoded, name: str) -> range:

@@ -1,17 +1,17 @@
-"""What an edit or a cell changes: a component, or some of its heads or neurons."""
+"""What an edit or a cell changes: a component, or some of its heads, neurons or features."""
 
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, get_args
 
-import numpy as np
 from torch import Tensor
 
 from ..engine.jobs import Action, Patch
 from ..engine.recording import SiteGroup, by_shape
 from ..errors import TrajectoryError, check_choice, listing
 from ..models.wiring.sites import Site, heads_of
-from ..results.schema import Array, Layers, as_integers, resolve_layers
+from ..results.schema import Layers, as_integers, resolve_layers
+from .features import Features
 from .plan import Plan, Scene
 
 Component = Literal[
@@ -31,6 +31,11 @@ COMPONENTS = get_args(Component)
 STREAM = {"residual": "output", "residual_pre": "input"}
 WITHIN_ATTENTION = ("query", "key", "value", "pattern")
 WITH_HEADS = ("attention", "cross_attention", *WITHIN_ATTENTION)
+OWNERS = {
+    "heads": "Only attention has heads",
+    "neurons": "Only the MLP has neurons",
+    "features": "Only Features has features",
+}
 ByLayer = Mapping[int, int | Iterable[int]]  # heads or neurons
 
 
@@ -51,10 +56,6 @@ class Unit:
         """Change this part at some positions. `values` are of the whole site; equal keys stand for equal ones."""
         return Patch(self.sites, positions, values, self.members, action, key and (self, key))
 
-    def total(self, by_member: Array) -> Array:
-        """This part's sum of something over (..., member)."""
-        return np.asarray((by_member if self.members is None else by_member[..., self.members]).sum(-1))
-
 
 class Members(dict[int, tuple[int, ...]]):
     """Heads or neurons by layer, checked, in a form that lets an edit be hashed."""
@@ -74,11 +75,30 @@ class Members(dict[int, tuple[int, ...]]):
         return hash(frozenset(self.items()))
 
 
-def sites_of(scene: Scene, component: str, layers: Layers | None, *, by_member: bool = False) -> tuple[Site, ...]:
+def members_of(component: object) -> str:
+    """What a component's parts are called; "" if it has none."""
+    if isinstance(component, Features):
+        return "features"
+    return "neurons" if component == "mlp" else "heads" * (component in WITH_HEADS)
+
+
+def sites_of(
+    scene: Scene, component: str | Features, layers: Layers | None, *, by_member: bool = False
+) -> tuple[Site, ...]:
     """A component's sites in some blocks, or (None) in all that have it. `by_member` gives its heads or neurons."""
     wiring = scene.wiring
+    if isinstance(component, Features):
+        site = component.site(scene.net, *sites_of(scene, str(component.component), component.layer))
+        if layers is not None and resolve_layers(layers, scene.net.n_layers) != (site.layer,):
+            raise TrajectoryError(f"{component} lies in block {site.layer}, and not in {layers}.")
+        return (site,)
     name = STREAM.get(component, component)
-    if component in STREAM:
+    if component == "knockout":
+        if scene.net.single_step:
+            raise TrajectoryError('The encoder mixes each token into the others. Pass stack="encoder".')
+        wiring.require("pattern edits", scene.net)
+        name = "scores"
+    elif component in STREAM:
         wiring.require("stream edits", scene.net)
     elif component in WITHIN_ATTENTION:
         wiring.require("pattern edits" if component == "pattern" else "query, key and value edits", scene.net)
@@ -94,7 +114,7 @@ def sites_of(scene: Scene, component: str, layers: Layers | None, *, by_member: 
 
 
 def units_of(
-    scene: Scene, component: str, layers: Layers, members: Iterable[int] | Members | None = None
+    scene: Scene, component: str | Features, layers: Layers, members: Iterable[int] | Members | None = None
 ) -> list[Unit]:
     """The units of a component in some blocks. `members` are the same in each, or given by layer."""
     if isinstance(members, Members):
@@ -105,7 +125,7 @@ def units_of(
 
 def _resolved(site: Site, members: Iterable[int]) -> tuple[int, ...]:
     count = site.shape[0]
-    word = "Neuron" if site.component == "neurons" else "Head"
+    word = {"neurons": "Neuron", "features": "Feature"}.get(site.component, "Head")
     shared = " of keys and values" if site.component in ("key", "value") else ""
     if outside := [member for member in members if not -count <= member < count]:
         raise TrajectoryError(
@@ -117,6 +137,7 @@ def _resolved(site: Site, members: Iterable[int]) -> tuple[int, ...]:
 def footprint(edit: object, units: Iterable[Unit]) -> Plan:
     """The part of a plan that says where an edit writes."""
     sites = [site for unit in units for site in unit.sites]
-    if sites[0].component in (*STREAM.values(), "embedding"):
+    if sites[0].actual in (*STREAM.values(), "embedding"):
         return Plan(edits_stream=True)
-    return Plan(inside=((edit, [site.layer for site in sites]),))
+    why_rows = "attention scores or patterns are edited" if sites[0].needs_rows else ""
+    return Plan(inside=((edit, [site.layer for site in sites]),), needs_rows=why_rows)

@@ -1,0 +1,66 @@
+"""The measure of a dictionary's features, and of their direct parts in the margin."""
+
+import numpy as np
+import torch
+import xarray as xr
+
+from ..edits.features import Features
+from ..engine.reading import Read
+from ..models.wiring.hooks import Derived
+from ..models.wiring.sites import Site
+from .measures import PROMPTS, Decisions, Measure, Tensors, contest_of, final_direction
+from .scorers import TokenScorer
+from .stages import Stages
+
+BY_FEATURE = ("prompt", "feature")
+
+
+def real_sites(site: Site, width: int) -> tuple[Site, Site]:
+    """What the features of a site are made from, and what they stand for."""
+    point = site.point
+    assert isinstance(point, Derived)
+    written = Site(point.component, site.layer, point.writes, (width,), point.scale)
+    return written if point.reads == point.writes else written._replace(point=point.reads, scale=1.0), written
+
+
+class FeatureTerms(Measure):
+    """Activations; and where the margin is linear, what each feature, the bias and the error add to it."""
+
+    names = ("feature", "feature_activation", "feature_term", "feature_bias_term", "feature_error_term")
+
+    def __init__(self, features: Features, site: Site, width: int, linear: tuple[TokenScorer, Stages] | None) -> None:
+        self.features = features
+        self.site = site
+        self.sites = real_sites(site, width)
+        self.linear = linear
+
+    def reads(self) -> dict[str, Read]:
+        return {"encoded": Read(self.sites[:1]), "decoded": Read(self.sites[1:])}
+
+    def describe(self, frame: xr.Dataset) -> xr.Dataset:
+        return frame.assign_coords(feature=np.arange(self.site.shape[0]))
+
+    def size(self) -> int:
+        return self.site.shape[0] // 4
+
+    def measure(self, decisions: Decisions) -> Tensors:
+        read, written = (decisions.captured.stack(name)[:, 0] for name in self.reads())
+        active = self.features.encode(read)
+        tensors: Tensors = {"feature_activation": (BY_FEATURE, active.float())}
+        if self.linear is None:
+            return tensors
+        scorer, stages = self.linear
+        table = scorer.table([encoded.prompt for encoded in decisions.encoded])
+        scales = [*stages.later_scales, 1.0]
+        direction = final_direction(decisions, table, contest_of(table, decisions), stages)[:, -1]
+        direction = direction * (scales[self.site.first_block] / scales[-2])
+        with torch.enable_grad():
+            leaves = active.detach().requires_grad_()
+            decoded = self.features.decode(read, leaves).to(direction)
+            (rates,) = torch.autograd.grad((decoded * direction).sum(), leaves)
+        bias = self.features.decode(read, torch.zeros_like(active)).to(direction)
+        return tensors | {
+            "feature_term": (BY_FEATURE, (rates * active).float()),
+            "feature_bias_term": (PROMPTS, (bias * direction).sum(-1).float()),
+            "feature_error_term": (PROMPTS, ((written.to(direction) - decoded.detach()) * direction).sum(-1).float()),
+        }
