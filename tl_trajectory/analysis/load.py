@@ -39,4 +39,5 @@ def load(path: str | Path, *, partial: bool = False) -> xr.Dataset:
         return result
     if "unfinished" in result.attrs or not folder.result.exists():
         return with_statistics(result)
-    return read(folder.result)
+    stored = read(folder.result)
+    return stored.assign({name: own.variable for name, own in result.items() if name not in stored})

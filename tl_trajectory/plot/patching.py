@@ -17,11 +17,13 @@ from .series import side_by_side
 from .style import bounds, finish
 
 Value = Literal["recovery", "mean_shift"]
+MOST_COLUMNS = 400
 
 
 def _value(sweep: xr.Dataset, value: Value | None) -> str:
     check_choice("value", value, (None, *get_args(Value)))
     has_recovery = bool(sweep["recovery"].notnull().any())
+    value = value or ("mean_shift" if "confirmed_shift" in sweep else None)
     if value == "recovery" and not has_recovery:
         raise TrajectoryError("This sweep has no recovery, which needs source prompts whose margins clearly differ.")
     return value or ("recovery" if has_recovery else "mean_shift")
@@ -33,8 +35,11 @@ def _scale_label(sweep: xr.Dataset, name: str) -> str:
 
 def _title(sweep: xr.Dataset) -> str:
     action = "Paths from" if sweep.attrs["receivers"] else "Patching"
-    estimated = ", estimated by the gradient" if sweep.attrs["method"] == "gradient" else ""
-    return f"{action} {label(sweep.attrs['component'])}{estimated}"
+    estimated = {"gradient": ", by the gradient", "integrated": ", by integrated gradients"}.get(
+        sweep.attrs["method"], ""
+    )
+    component = "features" if sweep.attrs["component"].startswith("Features") else sweep.attrs["component"]
+    return "Attention knockout" if component == "knockout" else f"{action} {label(component)}{estimated}"
 
 
 def _thin_columns(sweep: xr.Dataset) -> dict[int, int]:
@@ -82,6 +87,8 @@ def patch_map(sweep: xr.Dataset, value: Value | None = None, *, ax: Axes | None 
     name = _value(sweep, value)
     dims = map_dims(sweep)
     estimate, low, high = bounds(sweep, name).reshape(3, sweep.sizes["layer"], -1)
+    if estimate.shape[1] > MOST_COLUMNS:
+        return _scattered(sweep, name, style.axes(ax))
     n_rows, n_columns = estimate.shape
     ax = style.axes(ax, (float(np.clip(2.6 + 0.24 * n_columns, 3.6, 11)), 4.2))
     ax.set_facecolor("#E4E4E4")  # shows through where no prompt has a cell
@@ -114,6 +121,19 @@ def patch_map(sweep: xr.Dataset, value: Value | None = None, *, ax: Axes | None 
     return ax
 
 
+def _scattered(sweep: xr.Dataset, name: str, ax: Axes) -> Axes:
+    """Thousands of columns would hide the few that matter, so each cell is a point over its layer."""
+    values = sweep[name].values
+    n_columns = values.shape[1]
+    x = sweep["layer"].values[:, None] + 0.7 * (np.arange(n_columns) / n_columns - 0.5)
+    ax.scatter(x, values, 6, np.where(values.ravel() >= 0, style.BLUE, style.RED), linewidths=0, rasterized=True)
+    for cell in np.argsort(-np.abs(np.nan_to_num(values)), None)[:6]:
+        text = f" {sweep['layer'].values[cell // n_columns]}.{sweep[map_dims(sweep)[1]].values[cell % n_columns]}"
+        ax.text(x.flat[cell], values.flat[cell], text, fontsize="x-small", va="center")
+    ax.set_title(f"{_title(sweep)}: each {map_dims(sweep)[1]}")
+    return finish(ax, _scale_label(sweep, name), zero=True)
+
+
 @side_by_side
 def top_cells(sweep: xr.Dataset, n: int = 10, value: Value | None = None, *, ax: Axes | None = None) -> Axes:
     """The cells with the largest effects, with intervals, and the ranks that they may have.
@@ -129,11 +149,17 @@ def top_cells(sweep: xr.Dataset, n: int = 10, value: Value | None = None, *, ax:
     cells = np.argsort(rank, kind="stable")[: min(n, int((~np.isnan(rank)).sum()))]
     estimate = bounds(sweep, name).reshape(3, -1)[:, cells]
     columns = _column_labels(sweep, dims[1]) if len(dims) > 1 else [""]
-    joint = {"head": ".", "layer": ""}.get(dims[-1], ", ")
+    joint = {"position": ", ", "span": ", ", "layer": ""}.get(dims[-1], ".")
     names = [f"{layer}{joint}{column}" for layer in _layer_labels(sweep) for column in columns]
     ax = style.axes(ax, (5.6, 1.2 + 0.24 * len(cells)))
     colors = np.where(estimate[0] >= 0, style.BLUE, style.RED)
     ax.barh(range(len(cells)), estimate[0], 0.7, color=colors, xerr=style.whiskers(estimate), error_kw={"linewidth": 1})
+    is_confirmed = "confirmed_shift" in sweep and name == "mean_shift"
+    if is_confirmed:
+        confirmed = bounds(sweep, "confirmed_shift").reshape(3, -1)[:, cells]
+        look = {"fmt": "D", "color": style.ORANGE, "markersize": 3.5, "linewidth": 1, "label": "held out"}
+        ax.errorbar(confirmed[0], np.arange(len(cells)) + 0.2, xerr=style.whiskers(confirmed), **look)
+        ax.legend(loc="best")
     ax.axvline(0, color=style.BLACK, linewidth=0.6)
     ax.set_yticks(range(len(cells)), [names[cell] for cell in cells])
     ax.invert_yaxis()
@@ -155,7 +181,9 @@ def gradient_audit(sweep: xr.Dataset, *, ax: Axes | None = None) -> Axes:
     """
     sweep = current(sweep, kind="patch_sweep")
     if "exact_shift" not in sweep:
-        raise TrajectoryError('This sweep is exact, so it has no audit. That comes with method="gradient".')
+        raise TrajectoryError(
+            'This sweep has no audit. That comes with method="gradient" or "integrated", unless audit=0.'
+        )
     is_audited = sweep["exact_shift"].notnull().values
     ax = style.axes(ax, (4.8, 3.8))
     layer = sweep["layer"].broadcast_like(sweep["shift"]).values[is_audited]

@@ -11,7 +11,7 @@ import xarray as xr
 from ..errors import TrajectoryError, listing
 from .schema import Array, Result
 from .setups import AnyResult
-from .variables import VARIABLES, Variable
+from .variables import OTHER_REMEDIES, VARIABLES, Variable
 
 
 def conditions_of(value: object) -> dict[Any, Any] | None:
@@ -32,7 +32,7 @@ def require(result: xr.Dataset, *names: str, kind: str = "run") -> xr.Dataset:
         )
     for name in names:
         if name not in result.variables:
-            remedy = VARIABLES.get(name, Variable(remedy="An earlier release may have made it.")).remedy
+            remedy = VARIABLES.get(name, Variable(remedy=OTHER_REMEDIES.get(name, ""))).remedy
             raise TrajectoryError(f"This {kind} has no {name!r}. {remedy}".strip())
     if kind != "run":
         return result

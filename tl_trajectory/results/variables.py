@@ -34,13 +34,18 @@ _NAMES = {
         "`tl-trajectory check MODEL`.",
         needs_all="stage",
     ),
-    "direct_term rescale_term": Variable(remedy=f"Trace again, on prompts with options and {LINEAR}"),
+    "direct_term rescale_term": Variable(remedy=f"For that, trace again, on prompts with options and {LINEAR}"),
 }
 VARIABLES = {name: variable for names, variable in _NAMES.items() for name in names.split()}
 LARGE = frozenset(name for name, variable in VARIABLES.items() if variable.is_large)
+MAY_BE_LARGE = ("shift", "exact_shift", "pattern", "feature_activation", "feature_term")
 # A metadata field with one of these names is stored as ``meta_<name>``.
 RESERVED = frozenset(VARIABLES)
 # Reserved only in runs that have them, since earlier runs stored such metadata fields under their own names.
 RESERVED_FOR_TEXTS = (
     "choice_text choice_tokens choice_characters answer_rank answer_log_probability prediction_id".split()
 )
+OTHER_REMEDIES = {
+    "pattern": 'Trace with keep="patterns".',
+    "averaged_score": "An earlier release made it. Run order_control again.",
+}

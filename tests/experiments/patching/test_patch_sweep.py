@@ -82,7 +82,7 @@ def test_causal_tracing_in_windows(load, folder, family):
     noise = tlt.Noise("name", seed=3)
     with warnings.catch_warnings(action="error"):
         grid = sweep(model, CORRUPT, "mlp", sources=CORRUPT, edits=noise, width=2, draws=1)
-    ((_, add),) = [pair for pair in noise.hooks(model, CORRUPT) if "embed" in pair[0]]
+    *_, (_, add) = [pair for pair in noise.hooks(model, CORRUPT) if "embed" in pair[0]]
     added = add(torch.zeros(1, grid.sizes["position"], 32), None)[0]
     assert added.any(-1).nonzero().ravel().tolist() == tokens_of(oracle, CORRUPT, "name")
     assert added[added != 0].std() == pytest.approx(

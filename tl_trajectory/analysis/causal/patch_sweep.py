@@ -1,16 +1,21 @@
 """The statistics of `patch_sweep`."""
 
 import json
+from collections.abc import Iterator
 
 import numpy as np
 import xarray as xr
+from scipy import stats
 
 from ...results.kind import Kind, with_intervals
-from ...results.schema import Array, Variables, along_first_axis, with_variables
-from ...stats.intervals import mean_interval, ratio, ratio_interval, with_bounds
+from ...results.schema import Array, Variables, with_variables
+from ...stats.intervals import cosine, mean_interval, nanmean, ratio, ratio_interval, with_bounds
 from ...stats.ranks import rank_interval
 
-COLUMNS = ("position", "span", "head")
+COLUMNS = ("position", "span", "head", "neuron", "feature")
+N_TOP = 20
+MOST_RANKED = 2500
+NUMBERS_AT_ONCE = 1 << 17
 # Beyond these, an audit warns. The error is a share of the exact shifts' size.
 LEAST_CORRELATION = 0.9
 LARGEST_ERROR = 0.5
@@ -21,17 +26,73 @@ def map_dims(result: xr.Dataset) -> tuple[str, ...]:
     return ("layer", *(dim for dim in COLUMNS if dim in result.dims))
 
 
+def largest_cells(shifts: Array, count: int) -> Array:
+    """Whether each cell is among those of largest mean over the first axis."""
+    sizes = np.nan_to_num(np.abs(nanmean(shifts)))
+    is_largest = np.zeros(sizes.shape, bool)
+    is_largest.flat[np.argsort(-sizes, None, stable=True)[:count]] = True
+    return is_largest & (sizes > 0)
+
+
+def _in_blocks(values: xr.DataArray) -> Iterator[Array]:
+    """A map over (prompt, cell), a few cells at a time, so that a large one stays on disk."""
+    width = max(1, NUMBERS_AT_ONCE // values.sizes["prompt"])
+    for layer in range(values.sizes["layer"]):
+        of_layer = values.variable.isel(layer=layer).values.reshape(values.sizes["prompt"], -1)
+        for start in range(0, of_layer.shape[1], width):
+            yield of_layer[:, start : start + width].astype(float)
+
+
+def _at(values: xr.DataArray, is_chosen: Array) -> Array:
+    """Some cells of a map, over (prompt, cell)."""
+    flat = is_chosen.ravel()
+    chosen = []
+    for block in _in_blocks(values):
+        chosen.append(block[:, flat[: block.shape[1]]])
+        flat = flat[block.shape[1] :]
+    return np.concatenate(chosen, 1)
+
+
+def _ranks(shift: xr.DataArray, mean: Array) -> Array:
+    """In a large map only the largest cells get an interval, from comparisons with a few thousand that come next."""
+    is_compared = largest_cells(mean[None], MOST_RANKED) if mean.size > MOST_RANKED else np.ones(mean.shape, bool)
+    ranks = np.full((3, *mean.shape), np.nan)
+    ranks[:, is_compared] = rank_interval(_at(shift, is_compared))
+    if mean.size > MOST_RANKED:
+        ranks[0] = stats.rankdata(-np.abs(mean), "min", nan_policy="omit").reshape(mean.shape)
+        ranks[2, ranks[2] > 0.9 * is_compared.sum()] = np.nanmax(ranks[0])
+        ranks[1:, ranks[0] > MOST_RANKED / 10] = np.nan
+    return ranks
+
+
+def _confirmed(result: xr.Dataset, dims: tuple[str, ...]) -> Variables:
+    """The mean over the other prompts of the cells that are largest in those that choose."""
+    chooses = result["chooses"].values.astype(bool)
+    chosen_means = np.concatenate([nanmean(block[chooses]) for block in _in_blocks(result["shift"])])
+    is_top = largest_cells(chosen_means[None], result.attrs["audit"] or N_TOP).reshape(
+        [result.sizes[dim] for dim in dims]
+    )
+    confirmed = np.full((3, *is_top.shape), np.nan)
+    values = _at(result.get("exact_shift", result["shift"]), is_top)[~chooses]
+    confirmed[:, is_top] = np.where(np.isnan(values).any(0), np.nan, mean_interval(values))
+    return with_bounds("confirmed_shift", dims, confirmed)
+
+
 def patch_statistics(result: xr.Dataset) -> xr.Dataset:
     """Each cell's mean shift, recovery and rank, and any audit. ``attrs["doubts"]`` lists what to distrust."""
     dims = map_dims(result)
-    shift = result["shift"].transpose("prompt", *dims).values
+    result = result.transpose("prompt", *dims, ...) if result["shift"].dims[0] != "prompt" else result
     gap = _source_gaps(result)
-    recovery = ratio_interval(shift, along_first_axis(gap, shift.ndim))
-    counts = (~np.isnan(shift)).sum(0)
-    variables: Variables = {"n": (dims, counts)}
-    variables |= with_bounds("mean_shift", dims, mean_interval(shift))
+    parts = [
+        np.vstack([mean_interval(block), ratio_interval(block, gap[:, None]), (~np.isnan(block)).sum(0)])
+        for block in _in_blocks(result["shift"])
+    ]
+    mean, recovery, (counts,) = np.split(np.concatenate(parts, 1).reshape(7, *result["shift"].shape[1:]), [3, 6])
+    variables: Variables = {"n": (dims, counts.astype(int))}
+    variables |= with_bounds("mean_shift", dims, mean)
     variables |= with_bounds("recovery", dims, recovery)
-    variables |= with_bounds("rank", dims, rank_interval(shift))
+    variables |= with_bounds("rank", dims, _ranks(result["shift"], mean[0]))
+    variables |= _confirmed(result, dims) if "chooses" in result else {}
     variables |= with_bounds("source_gap", (), mean_interval(gap))
     doubts = []
     # A cell that few prompts have may lack a recovery though the gap is clear. The map marks those.
@@ -42,13 +103,14 @@ def patch_statistics(result: xr.Dataset) -> xr.Dataset:
             "Read mean_shift, or use other pairs."
         )
     if "exact_shift" in result:
-        correlation, error = _audit(shift, result["exact_shift"].transpose("prompt", *dims).values)
-        variables |= {"audit_correlation": ((), np.array(correlation)), "audit_error": ((), np.array(error))}
-        if correlation < LEAST_CORRELATION or error > LARGEST_ERROR:
-            doubts.append(
-                f"The gradient's estimates cannot be trusted here: on the audited cells they correlate with the exact "
-                f'shifts at {correlation:.2f}, and err by {error:.0%} of their size. Use method="exact".'
-            )
+        blocks = zip(_in_blocks(result["shift"]), _in_blocks(result["exact_shift"]), strict=True)
+        pairs = np.concatenate([np.stack(pair)[:, ~np.isnan(pair[1])] for pair in blocks], 1)
+        may_integrate = result.attrs["method"] == "gradient" and dims[-1] not in ("neuron", "feature")
+        verdict, distrust = audit(
+            pairs[0], pairs[1], 'Use method="integrated" or "exact".' if may_integrate else 'Use method="exact".'
+        )
+        variables |= verdict
+        doubts += distrust
     return with_variables(result, variables).assign_attrs(doubts=json.dumps(doubts))
 
 
@@ -66,28 +128,32 @@ def _source_gaps(result: xr.Dataset) -> Array:
     return np.where(np.abs(source - own) <= noise, 0, source - own)
 
 
-def _audit(estimates: Array, exact: Array) -> tuple[float, float]:
-    """The correlation over the audited cells of all prompts, and the root mean square error relative to the shifts'."""
-    is_audited = ~np.isnan(exact)
-    if not is_audited.any():
-        return np.nan, np.nan
-    estimated = estimates[is_audited]
-    true = exact[is_audited]
-    covariance = ((estimated - estimated.mean()) * (true - true.mean())).mean()
-    correlation = ratio(covariance, estimated.std() * true.std())
-    return float(correlation), float(ratio(np.sum((estimated - true) ** 2), np.sum(true**2)) ** 0.5)
+def audit(estimates: Array, exact: Array, remedy: str) -> tuple[Variables, list[str]]:
+    """Over the audited cells: the correlation, the relative root mean square error, and any doubt."""
+    estimated = estimates[~np.isnan(exact)]
+    true = exact[~np.isnan(exact)]
+    deviations = np.stack([estimated - nanmean(estimated), true - nanmean(true)])
+    correlation = cosine(*deviations)
+    error = ratio(np.sum((estimated - true) ** 2), np.sum(true**2)) ** 0.5
+    doubt = (
+        f"The gradient's estimates cannot be trusted here: where they are audited, they correlate with the exact "
+        "shifts "
+        f"at {correlation:.2f}, and err by {error:.0%} of their size. {remedy}"
+    )
+    variables: Variables = {"audit_correlation": ((), np.array(correlation)), "audit_error": ((), np.array(error))}
+    return variables, [doubt] if correlation < LEAST_CORRELATION or error > LARGEST_ERROR else []
 
 
 PATCH_SWEEP = Kind(
     "patch_sweep",
     rows=("layer", *COLUMNS),
     ranked_by="rank",
-    details=(("prompt",), ("prompt", "layer"), *(("prompt", "layer", dim) for dim in COLUMNS)),
+    details=(("prompt",), ("prompt", "layer"), *(("prompt", "layer", dim) for dim in COLUMNS[:3])),
     figures=("patch_map", "top_cells"),
     variables=(
-        *"""shift exact_shift final_margin source_margin final_metric source_metric decision_position token n
+        *"""shift exact_shift final_margin source_margin final_metric source_metric decision_position token n chooses
         audit_correlation audit_error""".split(),
-        *with_intervals(["mean_shift", "recovery", "rank", "source_gap"]),
+        *with_intervals(["mean_shift", "recovery", "rank", "source_gap", "confirmed_shift"]),
     ),
     statistics=patch_statistics,
     over={"layer": ("shift", "exact_shift")} | dict.fromkeys(COLUMNS, ("shift", "exact_shift", "token")),

@@ -1,107 +1,139 @@
-"""Estimating every cell from one backward pass, and choosing the cells that are audited."""
+"""Estimating every cell of a map from gradients, and choosing the cells that are audited."""
 
-from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ...edits.supply import Filling
-from ...engine.gradients import Slope, run_with_gradients
-from ...engine.reading import Captured
+from ...edits.supply import Filling, Supply
+from ...edits.units import Unit
+from ...engine.recording import by_shape, by_site, record
 from ...models.wiring.sites import OVER_KEYS, Site
 from ...prompts.hashing import prompt_rng
 from ...readout.metrics import Gauge
 from ...readout.scorers import Part
-from ...readout.sheets import final_scores
-from ...results.schema import Array
-from ..session import Session
-from .grid import Cell
+from ...readout.sheets import ScoreSheet
+from ...results.schema import Array, answer_place
+from ..integrating import Route
+from .grid import Columns, Grid
 
 # Of the audited cells, these shares have the largest estimates and the largest changes of the activation.
 TOP_SHARE = 0.4
 FARTHEST_SHARE = 0.2
-# A row among some prompts, and one of its cells.
-Owned = tuple[int, Cell]
 
 
-def estimate(session: Session, gauge: Gauge, parts: Sequence[Part], cells: Sequence[Owned]) -> Array:
-    """For each cell: (source − own activation) · gradient, and that difference's and activation's squared size."""
-    before, _ = final_scores(session.runner, gauge, parts)
-    weights = gauge.slopes(before, gauge.targets(before, [part.encoded.prompt for part in parts if part.number == 0]))
-    if session.scorer.answers == "whole":  # a choice that the metric does not read needs no pass
-        parts = [part for part in parts if weights[part.row, session.scorer.width + part.number]]
-    numbers = defaultdict(list)
-    for number, (row, _) in enumerate(cells):
-        numbers[row].append(number)
-    by_part: dict[int, Array] = {}
+@dataclass(frozen=True)
+class Estimator:
+    """Takes (source − own activation) · gradient.
 
-    def objective(captured: Captured) -> Tensor:
-        own_parts = [parts[member] for member in captured.members]
-        rows = gauge.score(own_parts, captured.places, captured.stack("output"), gauge.last)["score"][:, 0]
-        own_weights = torch.as_tensor(weights[[part.row for part in own_parts]], dtype=rows.dtype, device=rows.device)
-        return (rows.nan_to_num() * own_weights).sum()
+    Attributes:
+        steps: Over which the gradient is averaged; 0 for the one at the prompt's own pass.
+        embeddings: Those of the sources, toward which the prompts' are moved. Without them each row's sites are moved.
+    """
 
-    def consume(members: list[int], slopes: dict[Site, Slope]) -> None:
-        on_cpu = {site: Slope(slope.activation.cpu(), slope.gradient.cpu()) for site, slope in slopes.items()}
-        for row, member in enumerate(members):
-            part = parts[member]
-            length = 1 + len(part.job.steps) if session.net.single_step else len(part.job.ids)
-            own = {site: Slope(*(values[row, :length] for values in slope)) for site, slope in on_cpu.items()}
-            by_part[member] = _of_pass([cells[number][1] for number in numbers[part.row]], part.number, own)
+    grid: Grid
+    steps: int
+    embeddings: Supply | None
 
-    sites = list({site: None for _, cell in cells for unit in cell.units for site in unit.sites})
-    if sites and parts:
-        run_with_gradients(session.runner, [part.job for part in parts], sites, objective, consume)
-    totals = np.zeros((len(cells), 3))
-    for member, sums in by_part.items():
-        totals[numbers[parts[member].row]] += sums
-    return totals.T
+    def __call__(self, gauge: Gauge, parts: Sequence[Part], all_columns: Sequence[Columns]) -> Array:
+        """Over (3, prompt, row, column): the estimate, and the squared sizes of the difference and the activation."""
+        grid = self.grid
+        session = grid.session
+        columns = [self._of_pass(all_columns[part.row], part) for part in parts]
+        joined = [_union(own) for own in columns]
+        positions = [filling.positions for filling in joined]
+        targets, activations = self._own_pass(gauge, parts, positions)
+        totals = np.zeros((3, len(all_columns), len(grid.windows), len(grid.columns)), np.float32)
+        for route, rows in self._routes(parts, joined):
+            windows = {row: window for row, window in enumerate(grid.windows.values()) if row in rows}
+            sites = list({site: None for window in windows.values() for site in window})
+            by_part = route.slopes(session, gauge, parts, targets, sites, positions)
+            for index, (part, slopes) in enumerate(zip(parts, by_part, strict=True)):
+                for site in sites if positions[index] else ():
+                    own = activations[index][site] if self.steps else slopes[0][site].activation
+                    gradient = sum(step[site].gradient.float() for step in slopes) / len(slopes)
+                    sums = self._by_column(site, own, gradient, columns[index], positions[index])
+                    for row in (row for row, window in windows.items() if site in window):
+                        totals[:, part.row, row, : sums.shape[1]] += sums
+        return totals
+
+    def _of_pass(self, columns: Columns, part: Part) -> list[Filling]:
+        length = 1 + len(part.job.steps) if self.grid.session.net.single_step else len(part.job.ids)
+        return [own[part.number % len(own)].within(length) if own else Filling([], [], None) for own in columns]
+
+    def _own_pass(
+        self, gauge: Gauge, parts: Sequence[Part], positions: Sequence[Sequence[int]]
+    ) -> tuple[Array, list[dict[Site, Tensor]]]:
+        """The option that each prompt follows.
+
+        No step is the prompt's own pass, so integration needs its activations.
+        """
+        session = self.grid.session
+        prompts = [part.encoded.prompt for part in parts if part.number == 0]
+        if not self.steps and all(prompt.answer for prompt in prompts):
+            return np.array(list(map(answer_place, prompts))), []
+        groups = by_shape({site for window in self.grid.windows.values() for site in window})
+        jobs = [replace(part.job, reads=own or [0]) for part, own in zip(parts, positions, strict=True) if self.steps]
+        sheet = ScoreSheet(gauge, parts, session.scene.wiring.sites.last_output)
+        recorded = record(session.runner, jobs, groups, ([part.job for part in parts], sheet.reading))
+        return gauge.targets(sheet.scores[:, 0], prompts), [by_site(groups, stacks) for stacks in recorded]
+
+    def _routes(self, parts: Sequence[Part], fillings: Sequence[Filling]) -> Iterator[tuple[Route, range]]:
+        """Each with the map's rows that it serves."""
+        windows = list(self.grid.windows.values())
+        if not self.steps:
+            yield Route(), range(len(windows))
+        elif supply := self.embeddings:
+            offers = [supply.offers(part.encoded) for part in parts]
+            supply.record([offer for own in offers for offer in own], self.grid.session.runner)
+            moved = []
+            for part, own in zip(parts, offers, strict=True):
+                passes = supply.fillings(part.encoded, supply.positions.slots(supply.scene.net, part.encoded), own)
+                moved.append(self.grid.differing(passes[part.number % len(passes)], part))
+            yield Route(self.steps, supply.units, moved), range(len(windows))
+        else:
+            for row, window in enumerate(windows):
+                yield Route(self.steps, list(map(Unit, by_shape(window))), fillings), range(row, row + 1)
+
+    def _by_column(
+        self, site: Site, activation: Tensor, gradient: Tensor, columns: Sequence[Filling], positions: Sequence[int]
+    ) -> Array:
+        """One site's part of the three sums, over (3, column). `activation` and `gradient` are at these positions."""
+        places = np.searchsorted(positions, [at for own in columns for at in own.positions])
+        offer = next((own.offer for own in columns if own.offer), None)
+        own = activation[places].float()
+        source = (
+            offer.values((site,), [row for own in columns for row in own.rows])[0] if offer else torch.zeros_like(own)
+        )
+        keys = slice(min(source.shape[-1], own.shape[-1], gradient.shape[-1]) if site.component in OVER_KEYS else None)
+        difference = source[..., keys] - own[..., keys]
+        products = torch.stack([difference * gradient[places][..., keys], difference.square(), own[..., keys].square()])
+        if self.grid.is_by_member:
+            return np.asarray(products.reshape(*products.shape[:3], -1).sum((1, 3)).numpy())
+        totals = np.cumsum(np.pad(products.flatten(2).sum(2, dtype=torch.float64).numpy(), ((0, 0), (1, 0))), 1)
+        return np.diff(totals[:, np.cumsum([0, *(len(own.positions) for own in columns)])])
 
 
-def _of_pass(cells: Sequence[Cell], number: int, slopes: dict[Site, Slope]) -> Array:
-    """What one of a prompt's passes adds to each of its cells, over (cell, 3)."""
-    sums = np.zeros((len(cells), 3))
-    if not cells:
-        return sums
-    by_cell = [cell.fillings[number % len(cell.fillings)] for cell in cells]
-    distinct = {id(filling): filling for filling in by_cell}
-    ends = np.cumsum([len(filling.positions) for filling in distinct.values()])
-    within = {key: slice(end - len(distinct[key].positions), end) for key, end in zip(distinct, ends, strict=True)}
-    positions = [at for filling in distinct.values() for at in filling.positions]
-    joined = Filling(positions, [row for filling in distinct.values() for row in filling.rows], by_cell[0].offer)
-    products = {site: _products(site, slope, joined) for site, slope in slopes.items()}
-    for total, cell, filling in zip(sums, cells, by_cell, strict=True):
-        for unit in cell.units:
-            for site in unit.sites:
-                total += unit.total(products[site][:, within[id(filling)]]).sum(-1)
-    return sums
+def _union(columns: Sequence[Filling]) -> Filling:
+    """All positions that some column patches."""
+    offer = next((own.offer for own in columns if own.offer), None)
+    row_at = {at: row for own in columns for at, row in zip(own.positions, own.rows or own.positions, strict=True)}
+    return Filling(sorted(row_at), [row_at[at] for at in sorted(row_at)] if offer else [], offer)
 
 
-def _products(site: Site, slope: Slope, filling: Filling) -> Array:
-    """Over (3, position, head), or one head for a site without any; 0 at the positions that this pass lacks."""
-    length = len(slope.activation)
-    positions = np.array(filling.positions)
-    source = 0 if filling.offer is None else filling.offer.values((site,), filling.rows)[0]
-    n_keys = source.shape[-1] if isinstance(source, Tensor) else length
-    keys = slice(n_keys if site.component in OVER_KEYS else None)
-    activation, gradient = (values[positions.clip(max=length - 1)][..., keys].double() for values in slope)
-    difference = source - activation
-    products = torch.stack([difference * gradient, difference.square(), activation.square()]).sum(-1)
-    return np.asarray(products.reshape(3, len(positions), -1).numpy() * (positions < length)[:, None])
+def audited(is_run: Array, estimates: Array, count: int, seed: int, prompt_id: object) -> Array:
+    """Those of a prompt's cells that are also patched exactly.
 
-
-def audited(cells: Sequence[Owned], estimates: Array, count: int, seed: int, ids: Sequence[object]) -> list[Owned]:
-    """Each prompt's cells that are also patched exactly. A gradient errs most where the activation moves farthest."""
-    owners = np.array([row for row, _ in cells])
-    chosen = []
-    for row, prompt_id in enumerate(ids):
-        own = np.flatnonzero(owners == row)
-        shift, change, size = estimates[:, own]
-        top = np.argsort(-np.abs(shift))[: round(TOP_SHARE * count)]
-        by_distance = np.argsort(-change / size.clip(1e-30))
-        farthest = [cell for cell in by_distance if cell not in top][: round(FARTHEST_SHARE * count)]
-        shuffled = prompt_rng(seed, prompt_id).permutation(len(own))
-        chosen += [cells[own[pick]] for pick in list(dict.fromkeys([*top, *farthest, *shuffled]))[:count]]
-    return chosen
+    A gradient errs most where the activation moves farthest.
+    """
+    shift, change, size = estimates[:, is_run]
+    n_top = round(TOP_SHARE * count)
+    top = np.argsort(-np.abs(shift))[:n_top]
+    by_distance = np.argsort(-change / size.clip(1e-30))[: n_top + count]
+    farthest = [cell for cell in by_distance if cell not in top][: round(FARTHEST_SHARE * count)]
+    shuffled = prompt_rng(seed, prompt_id).permutation(len(shift))[: 2 * count]
+    is_audited = np.zeros_like(is_run)
+    is_audited.flat[np.flatnonzero(is_run)[list(dict.fromkeys([*top, *farthest, *shuffled]))[:count]]] = True
+    return is_audited

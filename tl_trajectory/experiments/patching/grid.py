@@ -1,44 +1,40 @@
 """The cells of a map. Each is the edit that overwrites its units at its positions."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import dropwhile
-from typing import Literal, NamedTuple
+from typing import Literal
 
+import numpy as np
+
+from ...edits.features import Features
 from ...edits.positions import Name, Positions, Slots, tokens_of
+from ...edits.structure import knocked_out
 from ...edits.supply import Filling, Offer, Supply
 from ...edits.units import Unit, sites_of
 from ...engine.jobs import Effects
-from ...engine.recording import by_shape
+from ...engine.recording import SiteGroup, by_shape
 from ...errors import TrajectoryError, warn
 from ...models.text.tokens import Encoded
 from ...models.wiring.sites import Site
-from ...results.schema import Layers, resolve_layers
+from ...readout.scorers import Part
+from ...results.schema import Array, Layers, resolve_layers
 from ..session import Session
 
-Over = Literal["position", "span", "head"] | Sequence[Name] | None
-
-
-class Cell(NamedTuple):
-    """One patch of one prompt, at `place` in its map. Without fillings it changes nothing."""
-
-    place: tuple[int, int]
-    units: Sequence[Unit]
-    fillings: list[Filling]
-
-    def effects(self) -> list[Effects]:
-        """For each pass, or for all at once."""
-        return [filling.effects(self.units) for filling in self.fillings]
+Over = Literal["position", "span", "head", "neuron", "feature"] | Sequence[Name] | None
+MEMBERS = ("head", "neuron", "feature")
+# Of one prompt, for each column what its passes get; all members share one entry. It is None where the source has
+# nothing for a column, and empty where that cannot change anything.
+Columns = list[list[Filling] | None]
 
 
 def windows_of(
-    session: Session, component: str, over: Over, layers: Layers | None, width: int
+    session: Session, component: str | Features, over: Over, layers: Layers | None, width: int
 ) -> dict[int, Sequence[Site]]:
     """For each row, by its first block, the sites that are patched together. By default all that fit."""
     n_layers = session.net.n_layers
-    sites = sites_of(session.scene, component, None, by_member=over == "head")
-    is_inside = sites[0].component not in ("input", "output")
+    sites = sites_of(session.scene, component, None, by_member=over in MEMBERS)
+    is_inside = sites[0].actual not in ("input", "output")
     usable = {site.layer for site in sites} - (session.plan.skipped if is_inside else set())
     firsts = [first for first in range(n_layers) if usable.issuperset(range(first, first + width))]
     if layers is not None:
@@ -46,6 +42,10 @@ def windows_of(
     if not firsts or firsts[-1] + width > n_layers:
         raise TrajectoryError(f"Windows of {width} block(s) from {firsts} do not fit the layers 0 to {n_layers - 1}.")
     blocks = session.scene.wiring.sites
+    if isinstance(component, Features):
+        if firsts != [sites[0].layer]:
+            raise TrajectoryError(f"{component} lies in block {sites[0].layer} alone. Leave out layers= and width=.")
+        return {firsts[0]: sites}
     windows = {first: blocks.over(sites[0].component, range(first, first + width)) for first in firsts}
     if skipped := [site.layer for window in windows.values() for site in window if site.layer not in usable]:
         raise TrajectoryError(f"A patch would never fire in block {skipped[0]}, which is skipped.")
@@ -54,12 +54,27 @@ def windows_of(
 
 @dataclass(frozen=True)
 class Grid:
-    """A map's rows and columns."""
+    """A map's rows and columns.
+
+    Attributes:
+        queries: In a knockout, the positions that may not attend to a column's tokens.
+    """
 
     session: Session
     supply: Supply
     over: Over
     windows: dict[int, Sequence[Site]]
+    queries: Positions | None = None
+
+    @property
+    def is_by_member(self) -> bool:
+        """Whether its columns are heads, neurons or features."""
+        return self.over in MEMBERS
+
+    @property
+    def is_large(self) -> bool:
+        """Whether it has so many cells that the largest must be confirmed on other prompts."""
+        return self.over in ("neuron", "feature")
 
     @property
     def dim(self) -> str | None:
@@ -75,7 +90,7 @@ class Grid:
                 if not any(Positions(name, is_lenient=True).slots(session.net, own) for own in session.encoded):
                     tokens_of(session.net, session.encoded[0], name)  # which says why
             return self.over or [0]
-        if self.over == "head":
+        if self.is_by_member:
             return range(max(site.shape[0] for window in self.windows.values() for site in window))
         if self.over == "span":
             with_tokens = (name for encoded in session.encoded for name, tokens in encoded.spans.items() if tokens)
@@ -100,30 +115,36 @@ class Grid:
         return range(max(lengths))
 
     @cached_property
-    def _units(self) -> list[list[list[Unit]]]:
-        """Those of each column and row; none where a block lacks the head."""
-        groups = [by_shape(window) for window in self.windows.values()]
-        if self.over != "head":
-            return [[[Unit(group) for group in of_row] for of_row in groups]] * len(self.columns)
-        n_heads = [min(group[0].shape[0] for group in of_row) for of_row in groups]
-        rows = list(zip(groups, n_heads, strict=True))
-        return [
-            [[Unit(group, (head,)) for group in of_row if head < n] for of_row, n in rows]
-            for head in range(len(self.columns))
-        ]
+    def _groups(self) -> list[list[SiteGroup]]:
+        return [by_shape(window) for window in self.windows.values()]
 
-    def cells(self, encoded: Encoded, first_edited: int) -> Iterator[Cell]:
-        """The cells that a prompt has. From `first_edited` on, edits have made it differ from its source."""
-        offers = self.supply.offers(encoded)
-        known: dict[int, list[Filling] | None] = {}
-        for column, (positions, slots) in enumerate(self._chosen(encoded)):
-            key = 0 if self.over == "head" else column
-            if key not in known:
-                known[key] = self._fillings(encoded, positions, slots, offers, first_edited)
-            fillings = known[key]
-            for row, units in enumerate(self._units[column]):
-                if units and fillings is not None:
-                    yield Cell((row, column), units, fillings)
+    def fillings(self, part: Part) -> Columns:
+        """Those of the prompt whose first part this is."""
+        offers = self.supply.offers(part.encoded)
+        return [self._fillings(part, positions, slots, offers) for positions, slots in self._chosen(part.encoded)]
+
+    def states(self, columns: Columns) -> Array:
+        """Over (row, column): NaN where a prompt has no such cell, 0 where it changes nothing, and else 1."""
+        by_column = np.array([np.nan if own is None else bool(own) for own in columns], np.float32)
+        n_members = [
+            min(group[0].shape[0] for group in of_row) if self.is_by_member else np.inf for of_row in self._groups
+        ]
+        return np.where(np.arange(len(self.columns)) < np.array(n_members)[:, None], by_column, np.float32("nan"))
+
+    def effects(self, encoded: Encoded, columns: Columns, row: int, column: int) -> list[Effects]:
+        """Those of one cell, for each pass or for all at once."""
+        fillings = columns[0 if self.is_by_member else column] or []
+        if self.queries:
+            sites = tuple(site for group in self._groups[row] for site in group)
+            return knocked_out(self.session.net, encoded, sites, self.queries, [own.positions for own in fillings])
+        units = [Unit(group, (column,) if self.is_by_member else None) for group in self._groups[row]]
+        return [filling.effects(units) for filling in fillings]
+
+    def differing(self, filling: Filling, part: Part) -> Filling:
+        """Without the tokens that are just as in the source."""
+        if not self.session.net.causal or self.session.user_hooks:
+            return filling
+        return filling.differing(part.encoded, part.job.effects.first_position(len(part.job.ids)))
 
     def _chosen(self, encoded: Encoded) -> list[tuple[Positions, Slots]]:
         """For each column, what its edit would name, and its slots."""
@@ -133,8 +154,8 @@ class Grid:
             by_column = [Positions(name, positions.align, is_lenient=True) for name in self.over]
             return [(own, own.slots(net, encoded)) for own in by_column]
         slots = positions.slots(net, encoded)
-        if self.over in ("head", None):
-            return [(positions, slots)] * len(self.columns)
+        if self.is_by_member or self.over is None:
+            return [(positions, slots)]
         slot_at = dict(slots)
         length = net.n_positions(len(encoded.ids))
         chosen = []
@@ -144,22 +165,13 @@ class Grid:
         return chosen
 
     def _fillings(
-        self, encoded: Encoded, positions: Positions, slots: Slots, offers: Sequence[Offer | None], first_edited: int
+        self, part: Part, positions: Positions, slots: Slots, offers: Sequence[Offer | None]
     ) -> list[Filling] | None:
-        """None where the source has nothing for these slots, and empty where they cannot change anything."""
         offer = offers[0]
         slots = [(at, slot) for at, slot in slots if offer is None or slot in offer.row_of]
         if not slots:
             return None
         if self.session.net.causal:
-            slots = [(at, slot) for at, slot in slots if at <= encoded.position]
-        if self.session.net.causal and offer and len(offers) == 1 and offer.is_lone and not self.session.user_hooks:
-            own_ids, source_ids = encoded.ids, offer.jobs[0].ids
-
-            def is_alike(token: tuple[int, object]) -> bool:
-                at, slot = token
-                is_in_place = at < first_edited and offer.position_of[slot] == at
-                return is_in_place and own_ids[: at + 1].tobytes() == source_ids[: at + 1].tobytes()
-
-            slots = list(dropwhile(is_alike, slots))
-        return self.supply.fillings(encoded, slots, offers, positions) if slots else []
+            slots = [(at, slot) for at, slot in slots if at <= part.encoded.position]
+        fillings = [self.differing(own, part) for own in self.supply.fillings(part.encoded, slots, offers, positions)]
+        return fillings if slots and any(own.positions for own in fillings) else []

@@ -1,6 +1,6 @@
 """Filling the maps of some prompts."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,17 +8,18 @@ import numpy as np
 from ...analysis.decisions.contest import final_margin
 from ...edits.plan import Plan
 from ...edits.sources import Prompted
-from ...engine.jobs import NO_EFFECTS
+from ...engine.jobs import NO_EFFECTS, Effects, Mask
 from ...models.text.tokens import Encoded
 from ...readout.metrics import Gauge, Metric
 from ...readout.scorers import Part
-from ...readout.sheets import ScoreSheet, final_scores, share_of
+from ...readout.sheets import Change, ScoreSheet, final_scores, share_of
 from ...results.schema import Array, Variables, fill
 from ...work.tasks import Tick
-from .estimates import Owned, audited, estimate
-from .grid import Grid
+from .estimates import Estimator, audited
+from .grid import Columns, Grid
 from .paths import Paths
 
+CELLS_AT_ONCE = 8192
 ROUNDS_IN_A_BATCH = 3  # the prompts of a round take this many times fewer tokens than a batch, which keeps memory flat
 
 
@@ -28,54 +29,53 @@ class Mapper:
 
     Attributes:
         draws: The edits under each draw of their noise. Every number is the mean over those.
-        audit: How many cells of each prompt are exact where the rest are estimated; None where all are exact.
+        estimator: None where every cell is exact.
+        audit: How many cells of each prompt are exact beside their estimates.
+        top: Over (row, column), further cells that are exact in every prompt.
     """
 
     grid: Grid
     metric: Metric
     draws: Sequence[Plan]
     paths: Paths | None
-    audit: int | None
+    estimator: Estimator | None
+    audit: int
     seed: int
+    top: Array | bool = False
 
     def compute(self, rows: Array, tick: Tick) -> Variables:
         """The variables of these prompts."""
+        session = self.grid.session
         variables: Variables = {}
-        for places in self._rounds(rows):
+        tokens = session.runner.tokens // ROUNDS_IN_A_BATCH // max(1, self.estimator.steps if self.estimator else 1)
+        for places in session.rounds(rows, tokens):
             fill(variables, len(rows), places, self._round(rows[places], share_of(tick, len(places), len(self.draws))))
         return variables
 
-    def _rounds(self, rows: Array) -> Iterator[Array]:
-        session = self.grid.session
-        tokens = np.cumsum([len(session.encoded[row].ids) for row in rows])
-        numbers = (tokens - 1) // max(1, session.runner.tokens // ROUNDS_IN_A_BATCH)
-        return (np.flatnonzero(numbers == number) for number in np.unique(numbers))
-
     def _round(self, rows: Array, tick: Tick) -> Variables:
-        session = self.grid.session
-        encoded = session.rows(rows)
-        gauge = session.gauge(self.metric, rows)
+        grid = self.grid
+        encoded = grid.session.rows(rows)
+        gauge = grid.session.gauge(self.metric, rows)
         of_sources = self._record(encoded, gauge)
-        all_parts = [session.parts(encoded, plan) for plan in self.draws]
-        shift = np.full((len(rows), len(self.grid.windows), len(self.grid.columns)), np.nan)
-        cells: list[Owned] = []
-        for part in (part for part in all_parts[0] if part.number == 0):
-            for cell in self.grid.cells(part.encoded, part.job.effects.first_position(len(part.job.ids))):
-                shift[part.row, *cell.place] = 0
-                if cell.fillings:
-                    cells.append((part.row, cell))
+        all_parts = [grid.session.parts(encoded, plan) for plan in self.draws]
+        columns = [grid.fillings(part) for part in all_parts[0] if part.number == 0]
+        states = np.stack(list(map(grid.states, columns)))
+        is_run = states == 1
+        exact = shift = np.zeros_like(states, np.float32 if grid.is_large else float) * states
         maps = {"shift": shift}
-        if self.audit is not None:
-            estimates = np.mean([estimate(session, gauge, parts, cells) for parts in all_parts], 0)
-            shift[_index(cells)] = estimates[0]
-            cells = audited(cells, estimates, self.audit, self.seed, [own.prompt.id for own in encoded])
-            maps["exact_shift"] = np.full(shift.shape, np.nan)
-        by_draw = [self._exact(gauge, encoded, parts, cells, of_sources, tick) for parts in all_parts]
+        if self.estimator:
+            estimates = np.mean([self.estimator(gauge, parts, columns) for parts in all_parts], 0)
+            shift[is_run] = estimates[0][is_run]
+            for row, own in enumerate(encoded):
+                is_run[row] &= audited(is_run[row], estimates[:, row], self.audit, self.seed, own.prompt.id) | self.top
+            exact = np.full_like(shift, np.nan)
+            maps |= {"exact_shift": exact} if self.audit else {}
+        cells = np.argwhere(is_run).tolist()
+        by_draw = [self._exact(gauge, parts, columns, cells, of_sources, tick) for parts in all_parts]
         means = {name: np.mean([own[name] for own in by_draw], 0) for name in by_draw[0]}
-        maps.get("exact_shift", shift)[_index(cells)] = means.pop("shift")
-        dim = self.grid.dim
-        dims = ("prompt", "layer", dim) if dim else ("prompt", "layer")
-        variables: Variables = {name: (dims, grid if dim else grid[..., 0]) for name, grid in maps.items()}
+        exact[is_run] = means.pop("shift")
+        dims = ("prompt", "layer", grid.dim) if grid.dim else ("prompt", "layer")
+        variables: Variables = {name: (dims, values if grid.dim else values[..., 0]) for name, values in maps.items()}
         return variables | {name: (("prompt",), values) for name, values in means.items()}
 
     def _record(self, encoded: Sequence[Encoded], gauge: Gauge) -> Array:
@@ -94,20 +94,28 @@ class Mapper:
     def _exact(
         self,
         gauge: Gauge,
-        encoded: Sequence[Encoded],
         parts: Sequence[Part],
-        cells: Sequence[Owned],
+        columns: Sequence[Columns],
+        cells: Sequence[Sequence[int]],
         of_sources: Array,
         tick: Tick,
     ) -> dict[str, Array]:
         """Under one draw: the shift of each of these cells, and each prompt's own values and its source's."""
-        changes = [(row, cell.effects()) for row, cell in cells]
-        changes = self.paths.changes(parts, changes) if self.paths and cells else changes
-        before, after = final_scores(self.grid.session.runner, gauge, parts, changes, tick)
-        targets = gauge.targets(before, [own.prompt for own in encoded])
-        owners = _index(cells)[0]
-        values = {"shift": gauge.values(after, targets[owners]) - gauge.values(before, targets)[owners]}
-        values["shift"][[not any(effects) for _, effects in changes]] = 0  # no receiver comes after its sender
+        encoded = [part.encoded for part in parts if part.number == 0]
+        starts = range(0, max(1, len(cells)), CELLS_AT_ONCE)
+        shifts = []
+        for start in starts:
+            some = cells[start : start + CELLS_AT_ONCE]
+            changes: list[Change] = [(at, self.grid.effects(encoded[at], columns[at], *cell)) for at, *cell in some]
+            changes = self.paths.changes(parts, changes) if self.paths and some else changes
+            before, after = final_scores(
+                self.grid.session.runner, gauge, parts, changes, share_of(tick, 1, len(starts))
+            )
+            targets = gauge.targets(before, [own.prompt for own in encoded])
+            owners = [at for at, _ in changes]
+            moved = gauge.values(after, targets[owners]) - gauge.values(before, targets)[owners]
+            shifts.append(np.where([any(effects) for _, effects in changes], moved, 0))
+        values = {"shift": np.concatenate(shifts)}
         for name, table in {"final": before, "source": of_sources}.items():
             values[f"{name}_margin"] = final_margin(gauge.scores(table), targets)
             if self.metric.name != "margin":
@@ -116,23 +124,24 @@ class Mapper:
 
     def work(self) -> tuple[int, Array]:
         """How many patches run, and each prompt's cost in tokens that pass all blocks."""
-        session = self.grid.session
-        n_layers = session.net.n_layers
+        grid = self.grid
+        session = grid.session
         layout = session.runner.layout
+        starts = np.array([0 if layout == "plain" else window[0].first_block for window in grid.windows.values()])
+        depths = 1 - starts / session.net.n_layers
+        n_whole = 2 + (
+            3 * max(1, self.estimator.steps) if self.estimator else 0
+        )  # the prompt, its source and gradients
+        edited = [Effects(masks=(Mask([0]),)) if session.edits else NO_EFFECTS]
         n_patches = 0
         costs = []
         for encoded in session.encoded:
             length = session.net.n_positions(len(encoded.ids))
-            cells = [cell for cell in self.grid.cells(encoded, 0 if session.edits else length) if cell.fillings]
-            firsts = [cell.fillings[0].positions[0] if layout == "packed" else 0 for cell in cells]
-            starts = [0 if layout == "plain" else cell.units[0].sites[0].first_block for cell in cells]
-            cones = sum((length - first) * (n_layers - start) for first, start in zip(firsts, starts, strict=True))
-            n_run = len(cells) if self.audit is None else min(self.audit, len(cells))
-            n_patches += n_run
-            n_whole = 2 if self.audit is None else 5  # the prompt and its source, and the passes of a gradient
-            costs.append(n_whole * length + cones / n_layers * n_run / max(1, len(cells)))
+            columns = grid.fillings(session.scorer.parts([encoded], [edited])[0])
+            is_run = grid.states(columns) == 1
+            firsts = [min(own[0].positions, default=0) if own and layout == "packed" else 0 for own in columns]
+            cones = (is_run * depths[:, None] * (length - np.array(firsts))).sum()
+            n_run = min(self.audit, is_run.sum()) if self.estimator else is_run.sum()
+            n_patches += int(n_run)
+            costs.append(n_whole * length + cones * n_run / max(1, is_run.sum()))
         return n_patches * len(self.draws), np.array(costs) * len(self.draws)
-
-
-def _index(cells: Sequence[Owned]) -> tuple[Array, ...]:
-    return tuple(np.array([(row, *cell.place) for row, cell in cells], int).reshape(-1, 3).T)

@@ -2,49 +2,55 @@
 
 import json
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Literal
 
 import numpy as np
 import xarray as xr
 
-from ...analysis.causal.patch_sweep import PATCH_SWEEP
+from ...analysis.causal.patch_sweep import PATCH_SWEEP, largest_cells
 from ...edits.base import Edits, as_edits, plan_of
 from ...edits.directions import Noise
+from ...edits.features import Features
 from ...edits.positions import Align, Position, Positions, as_position
-from ...edits.sources import Mean, Prompted, Source, Sources
+from ...edits.sources import Prompted, Source, Sources, source_of
 from ...edits.supply import Supply
-from ...edits.units import COMPONENTS, WITH_HEADS, Component, Unit
+from ...edits.units import COMPONENTS, OWNERS, Component, Unit, members_of
 from ...engine.choosing import Needs
 from ...errors import TrajectoryError, check_choice, check_count, listing, warn
 from ...models.loading.load_model import Model, ModelOrName
-from ...prompts.collection import Prompts, as_prompts
-from ...prompts.pairing import paired_source
+from ...prompts.collection import Prompts, as_prompts, held_out
 from ...prompts.prompt import Prompt
 from ...readout.metrics import Metric, MetricFunction, MetricName
+from ...readout.sheets import ignore
 from ...results.schema import Layers, as_integers, objects, with_variables
 from ...work.settings import Settings, takes_options
 from ...work.tasks import Outline, Task
+from ..dictionaries import variance_explained
 from ..frames import frame_of
+from ..integrating import n_steps
 from ..running import run_task
 from ..session import Session, open_session
-from .grid import Grid, Over, windows_of
+from .estimates import Estimator
+from .grid import MEMBERS, Grid, Over, windows_of
 from .mapping import Mapper
 from .paths import Paths, Receivers, as_receivers
 
+MOST_CHOOSING = 32  # prompts that choose the largest cells
 SENDERS = ("attention", "cross_attention", "mlp")
-NAMED_SOURCES = ("zeros", "mean", "paired")
 
 
 @takes_options()
 def patch_sweep(
     model: ModelOrName,
     prompts: Prompts,
-    component: Component,
+    component: Component | Features | Literal["knockout"],
     *,
-    sources: Sources | Literal["zeros", "mean", "paired"],
+    sources: Sources | Literal["zeros", "mean", "paired"] | None = None,
     over: Over = "position",
     metric: MetricName | MetricFunction = "margin",
-    method: Literal["exact", "gradient"] = "exact",
+    method: Literal["exact", "gradient", "integrated"] = "exact",
+    steps: int = 5,
     layers: Layers | None = None,
     width: int = 1,
     positions: Position = "all",
@@ -63,17 +69,23 @@ def patch_sweep(
     Over (layer, `over`), each with an interval over prompts: `mean_shift`; `recovery`, which is 0 at the prompts' own
     metric and 1 at their sources'; and `rank`, by the size of the mean shift, from 1.
 
+    Among thousands of neurons or features, some are large by luck. So the largest are chosen on some prompts, and their
+    `confirmed_shift` is the mean over the others: of exact patches, unless ``audit=0``.
+
     Args:
         model: See `trace`.
         prompts: Those that are patched, such as the corrupt ones.
-        component: See `Ablate`.
+        component: See `Ablate`. Or ``"knockout"``, which takes no sources: a cell then keeps the tokens at
+            `positions` from attending to those of its column.
         sources: As for `Substitute`, such as the clean prompts. Or ``"zeros"``, or ``"mean"``.
-        over: The map's columns: ``"position"``, ``"span"``, ``"head"``, or None for whole layers. A list of positions,
-            such as ``["subject[0]", "subject[1:-1]", "subject[-1]", "decision"]``, lines up prompts of any length.
+        over: The map's columns: ``"position"``, ``"span"``, ``"head"``, ``"neuron"``, ``"feature"``, or None for
+            whole layers. A list of positions, such as ``["subject[0]", "subject[1:-1]", "subject[-1]", "decision"]``,
+            lines up prompts of any length.
         metric: ``"margin"``, ``"probability"``, ``"log_probability"``, ``"probability_difference"`` or ``"kl"``. Or a
             function of the final logits, over (prompt, vocabulary), and of the prompts, that gives a number for each.
-        method: ``"gradient"`` estimates every cell from one backward pass, and audits some: their true shifts are in
-            `exact_shift`, and `audit_correlation` and `audit_error` say how well the estimates agree.
+        method: ``"gradient"`` estimates every cell from one backward pass, and suits neurons and features.
+            ``"integrated"`` averages several, and suits the stream and whole MLPs. Both are audited.
+        steps: The passes of ``"integrated"``, on the way from the source to the prompt.
         layers: The map's rows; by default all.
         width: A cell patches this many blocks, from its layer on.
         positions: Patch only here; any position of `Ablate`.
@@ -81,7 +93,8 @@ def patch_sweep(
         reference: The prompts of the mean, which is taken for each aligned token; by default `prompts`.
         receivers: Patches paths: the change passes through the stream and MLPs, but no other head, to the ``"logits"``
             or to inputs of some heads, such as ``{"query": {9: [6, 9], 10: [0]}}``.
-        audit: How many cells of each prompt ``"gradient"`` also patches exactly.
+        audit: How many estimated cells of each prompt are also patched exactly. Their true shifts are in `exact_shift`,
+            and `audit_correlation` and `audit_error` say how well the estimates agree.
         draws: Under `Noise`, every number is the mean over so many seeds, counted from the edit's own.
         seed: For the audit.
         edits: Applied in every pass of a prompt. Sources run without them, so with `Noise` and the prompts as their own
@@ -96,7 +109,8 @@ def patch_sweep(
         1.0
     """
     over = over if isinstance(over, str | None) else as_position(over, "over")  # type: ignore[assignment]
-    _check_choices(component, over, method, metric, width, audit)
+    integrated = n_steps(method, steps, metric)
+    _check_choices(component, over, method, sources, width, audit)
     check_count("draws", draws)
     prompts = as_prompts(prompts)
     measure = Metric.of(metric, prompts)
@@ -104,18 +118,19 @@ def patch_sweep(
     settings = Settings.of(options, prompts)
     positions = as_position(positions, "positions")
     layers = None if layers is None else as_integers("layers", layers)
-    source = _source(sources, prompts, reference)
-    where = _positions(over, positions, align, source, prompts)
+    source = source_of("zeros" if sources is None else sources, reference, prompts)
+    queries = Positions(positions) if component == "knockout" else None
+    where = _positions(over, "all" if queries else positions, align, source, prompts)
     by_input = None if receivers is None else as_receivers(receivers)
     if by_input is not None and (component not in SENDERS or method != "exact" or width != 1):
         raise TrajectoryError(f"A path is patched exactly, from one block's {listing(SENDERS)}. Leave out receivers=.")
-    if settings.position is not None and positions == "all" and over in ("head", None):
+    if settings.position is not None and positions == "all" and over in (*MEMBERS, None):
         warn(
             "position= is where the answer is read, so every position is patched. To patch only some, pass positions=."
         )
     n_draws = draws if any(isinstance(edit, Noise) for edit in edits) else 1
     recorded = {
-        "component": component,
+        "component": str(component),
         "over": over or "" if isinstance(over, str | None) else json.dumps(over),
         "metric": measure.name,
         "method": method,
@@ -124,63 +139,80 @@ def patch_sweep(
         "align": where.align or ("start" if where.given == "all" else "named"),
         "sources": str(source),
         "receivers": "" if by_input is None else json.dumps(by_input or "logits"),
-        "audit": audit if method == "gradient" else 0,
+        "audit": 0 if method == "exact" else audit,
         "draws": n_draws,
         "seed": seed,
-    }
+    } | ({"steps": steps} if integrated else {})
 
     def build(model: Model) -> Task:
-        needs = Needs(rows="patterns are patched" if component == "pattern" else "")
+        needs = Needs(rows="patterns are patched" if component in ("pattern", "knockout") else "")
         session = open_session(model, prompts, settings, edits, needs=needs)
         windows = windows_of(session, component, over, layers, width)
         units = [Unit((site,)) for window in windows.values() for site in window]
         supply = Supply(session.scene, source, where, units, asks=True)
-        grid = Grid(session, supply, over, windows)
+        grid = Grid(session, supply, over, windows, queries)
         frame = _with_axes(frame_of(session, "patch_sweep", PATCH_SWEEP.variables, **recorded), grid)
         supply.check(session.encoded)
         _warn_of_equal_sources(session, supply)
         redrawn = [[edit._redrawn(draw) for edit in edits] for draw in range(1, n_draws)]
         plans = [session.plan, *(plan_of(own_edits, session.scene) for own_edits in redrawn)]
         paths = None if by_input is None else Paths(session, by_input)
-        mapper = Mapper(grid, measure, plans, paths, audit if method == "gradient" else None, seed)
+        estimator = None if method == "exact" else Estimator(grid, integrated, _embeddings(supply, integrated, align))
+        mapper = Mapper(grid, measure, plans, paths, estimator, audit, seed)
+        if estimator and estimator.embeddings:
+            estimator.embeddings.check(session.encoded)
+        if isinstance(component, Features):
+            frame.attrs["variance_explained"] = variance_explained(session, component)
+        if grid.is_large:
+            frame, mapper = _with_confirmation(frame, mapper)
         n_patches, cost = mapper.work()
         n_passes = (cost / session.lengths()).sum()
         note = f"{n_patches:,} patches of {len(cost):,} prompt(s): about the work of {n_passes:,.0f} forward passes"
-        size = 16 * len(windows) * len(grid.columns) + 100
+        size = (8 if grid.is_large else 16) * len(windows) * len(grid.columns) + 100
         return Task(Outline(frame, session.order(), cost, size, note), mapper.compute)
 
     return run_task(model, settings, build)
 
 
-def _check_choices(component: str, over: Over, method: str, metric: object, width: int, audit: int) -> None:
-    check_choice("component", component, COMPONENTS)
+def _check_choices(component: str | Features, over: Over, method: str, sources: object, width: int, audit: int) -> None:
+    is_knockout = component == "knockout"
+    if not isinstance(component, Features):
+        check_choice("component", component, (*COMPONENTS, "knockout"))
     if not isinstance(over, tuple):
-        check_choice("over", over, ("position", "span", "head", None))
+        check_choice("over", over, ("position", "span", *MEMBERS, None))
     elif len(set(map(str, over))) < len(over):
         raise TrajectoryError(f"over={list(over)!r} names a column twice.")
-    check_choice("method", method, ("exact", "gradient"))
     check_count("width", width)
-    check_count("audit", audit, 5)
-    if over == "head" and component not in WITH_HEADS:
-        raise TrajectoryError(f"Only attention has heads, but the component is {component!r}. Pass another over=.")
-    if method == "gradient" and metric == "kl":
+    check_count("audit", audit, 5 if audit else 0)
+    if over in MEMBERS and f"{over}s" != members_of(component):
+        raise TrajectoryError(f"{OWNERS[f'{over}s']}, but the component is {component!r}. Pass another over=.")
+    if is_knockout and (sources is not None or method != "exact" or over is None):
         raise TrajectoryError(
-            'The KL has no slope at the unedited pass, so every estimate would be 0. Pass method="exact".'
+            "A knockout is exact and writes nothing. Leave out sources= and method=, and give it columns."
         )
+    if sources is None and not is_knockout:
+        raise TrajectoryError('sources= says what is written: source prompts, "paired", "mean" or "zeros".')
 
 
-def _source(sources: Sources, prompts: Sequence[Prompt], reference: Prompts | None) -> Source:
-    word = sources if isinstance(sources, str) and len(sources.split()) == 1 else None
-    if word not in (*NAMED_SOURCES, None):  # it would be a source's text, so a slip such as "zero" would be patched in
-        raise TrajectoryError(
-            f"sources={word!r} is not known. Use one of {listing(map(repr, NAMED_SOURCES))}. "
-            f"For a source with that text, pass tlt.Prompt({word!r})."
-        )
-    if word == "mean":
-        return Mean(tuple(prompts if reference is None else as_prompts(reference)))
-    if reference is not None:
-        raise TrajectoryError('reference= is for sources="mean".')
-    return Source() if word == "zeros" else Prompted.parse([*map(paired_source, prompts)] if word else sources)
+def _embeddings(supply: Supply, steps: int, align: Align | None) -> Supply | None:
+    """The sources' embeddings, if gradients are integrated from those. A decoder's start token has the same in all."""
+    scene = supply.scene
+    if not (steps and isinstance(supply.source, Prompted)) or scene.net.single_step:
+        return None
+    positions = Positions("all", align or supply.positions.align)
+    return Supply(scene, supply.source, positions, [Unit(scene.wiring.sites.of("embedding"))], asks=True)
+
+
+def _with_confirmation(frame: xr.Dataset, mapper: Mapper) -> tuple[xr.Dataset, Mapper]:
+    """Let some prompts choose the largest cells, which are then patched exactly in all."""
+    prompts = mapper.grid.session.prompts
+    if len({prompt.text for prompt in prompts}) < 2:
+        return frame, mapper
+    chooses = np.array(held_out(prompts, min(0.5, MOST_CHOOSING / len(prompts)), mapper.seed))
+    if mapper.estimator and mapper.audit:
+        _, shifts = replace(mapper, audit=0).compute(np.flatnonzero(chooses), ignore)["shift"]
+        mapper = replace(mapper, top=largest_cells(shifts, mapper.audit))
+    return with_variables(frame, {"chooses": (("prompt",), chooses)}), mapper
 
 
 def _positions(

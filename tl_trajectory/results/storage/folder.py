@@ -5,6 +5,7 @@ corrupt finished work. What is finished is always worked out from the shards the
 """
 
 import hashlib
+import math
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -15,13 +16,14 @@ import xarray as xr
 
 from ...errors import TrajectoryError
 from ..schema import Array, Variables, fill, with_variables
-from ..variables import LARGE
+from ..variables import LARGE, MAY_BE_LARGE
 from . import netcdf
 from .lazy import ShardedArray
 from .manifest import Manifest
 
 ROW = "prompt_row"
 HASH_LENGTH = 24
+MANY = 8192
 SHARD_NAME = re.compile(rf"[0-9a-f]{{{HASH_LENGTH}}}\.nc")
 OPEN_PARTLY = "To open the finished prompts, load it with partial=True."
 
@@ -41,7 +43,12 @@ class Shard:
 
     def read(self) -> xr.Dataset:
         """Its small variables, and the shapes of its large ones."""
-        return netcdf.read(self.path, LARGE)
+        return netcdf.read(self.path, lambda name, shape: name in LARGE)
+
+
+def is_large(name: str, shape: tuple[int, ...]) -> bool:
+    """Whether a variable over (prompt, ...) stays on disk until it is used."""
+    return name in LARGE or (name in MAY_BE_LARGE and math.prod(shape[1:]) >= MANY)
 
 
 def is_intact(path: Path) -> bool:
@@ -99,7 +106,7 @@ class RunFolder:
         for path in self.shards():
             if not is_intact(path):
                 raise TrajectoryError(f"The shard {path} is damaged. Run the same command again to redo it.")
-            content = netcdf.read(path, LARGE)
+            content = netcdf.read(path, is_large)
             shard = Shard(path, content[ROW].values, content.attrs.get("run", ""))
             if (shard.run != manifest.run and path.name not in adopted) or shard.rows.max() >= manifest.n_prompts:
                 raise TrajectoryError(
@@ -130,8 +137,8 @@ class RunFolder:
                 first_release.add(frozenset((name, values.shape[1:]) for name, (_, values) in variables.items()))
             if len(first_release) > 1:
                 raise TrajectoryError(f"The shards in {self.path} are from different runs. Start it again.")
-            large |= {name: item for name, item in variables.items() if name in LARGE}
-            fill(small, n, shard.rows, {name: item for name, item in variables.items() if name not in LARGE})
+            large |= {name: item for name, item in variables.items() if is_large(name, item[1].shape)}
+            fill(small, n, shard.rows, {name: item for name, item in variables.items() if name not in large})
         if partial and paths and (shard_of < 0).any():
             rows = np.flatnonzero(shard_of >= 0)
             frame.attrs["unfinished"] = f"{len(rows)} of {n}"

@@ -7,7 +7,7 @@ this module talks to h5netcdf. What netCDF cannot hold is written as JSON and ma
 import io
 import json
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import IO, Any
 
@@ -144,8 +144,8 @@ def check_version(version: object, path: Path) -> None:
         )
 
 
-def read(path: Path, shape_only: Collection[str] = ()) -> xr.Dataset:
-    """Read a file and close it. Variables in `shape_only` get their shape and type but no values."""
+def read(path: Path, shape_only: Callable[[str, tuple[int, ...]], bool] | None = None) -> xr.Dataset:
+    """Read a file and close it. Where `shape_only` holds for a name and a shape, the variable gets no values."""
     data: dict[Any, xr.Variable] = {}
     coords: dict[Any, xr.Variable] = {}
     try:
@@ -160,7 +160,9 @@ def read(path: Path, shape_only: Collection[str] = ()) -> xr.Dataset:
             for dataset in file.values():
                 if "tlt_variable" in dataset.attrs:
                     name, dims, encoding, is_coord = _from_json(dataset.attrs["tlt_variable"])
-                    item = variable(tuple(dims), _decoded(dataset, encoding, name in shape_only))
+                    item = variable(
+                        tuple(dims), _decoded(dataset, encoding, bool(shape_only and shape_only(name, dataset.shape)))
+                    )
                     item.attrs = _from_json(dataset.attrs["tlt_attrs"])
                     (coords if is_coord else data)[name] = item
     except (OSError, KeyError, ValueError) as error:

@@ -14,7 +14,7 @@ from ...errors import TrajectoryError, listing, warn
 from ..schema import Array, Variables, with_variables
 from . import netcdf
 from .atomic import PARTIAL, write_bytes
-from .folder import HASH_LENGTH, ROW, RunFolder, Shard, is_intact, variables_of
+from .folder import HASH_LENGTH, ROW, RunFolder, Shard, is_intact, is_large, variables_of
 from .manifest import Manifest
 from .outputs import remove_outputs
 from .sharing import refuse_sharing
@@ -124,7 +124,10 @@ class Writer:
     def store_result(self, result: xr.Dataset) -> None:
         """Keep a finished experiment's statistics beside its shards; a run is its shards."""
         if result.attrs["kind"] != "run":
-            write_bytes(self.folder.result, netcdf.encode(result))
+            large = [
+                name for name, own in result.items() if own.dims[:1] == ("prompt",) and is_large(str(name), own.shape)
+            ]
+            write_bytes(self.folder.result, netcdf.encode(result.drop_vars(large)))
 
     def require_space(self, n_bytes: int) -> None:
         """Refuse work that will not fit on the disk."""
