@@ -14,6 +14,7 @@ from ..models.network import Network
 from ..models.unembedding import Unembedding
 from ..results.provenance import UNFITTED
 from .belonging import model_differences, transferred
+from .jacobian import as_translators, is_jacobian
 from .tuned import CONFIG, TunedLens
 
 LensChoice = Literal["norm", "raw"] | str | Path | TunedLens
@@ -49,6 +50,7 @@ class Lens:
         require_published_weights(net, f"lens={choice!r}")
         if choice == "raw":  # a masked language model has no final norm: the one in its head stays
             return cls(unembedding if unembedding.transform else replace(unembedding, norm=None), "raw")
+        choice = as_translators(choice, net) if is_jacobian(choice) else choice
         tuned = choice if isinstance(choice, TunedLens) else TunedLens.read(Path(choice).expanduser())
         _require_shape(tuned, net)
         fitted = {"model": tuned.model, **tuned.fit.attrs}
@@ -91,9 +93,10 @@ def require_published_weights(net: Network, what: str) -> None:
 def check_lens(lens: object) -> None:
     """Refuse anything but the name of a lens, a fitted one, or the folder of a tuned one."""
     is_folder = isinstance(lens, str | Path) and (Path(lens).expanduser() / CONFIG).is_file()
-    if not (is_folder or isinstance(lens, TunedLens) or lens in UNFITTED):
+    if not (is_folder or isinstance(lens, TunedLens) or is_jacobian(lens) or lens in UNFITTED):
         raise TrajectoryError(
-            f"lens={lens!r} is not known. Use 'norm', 'raw', the result of fit_lens or the folder of a tuned lens."
+            f"lens={lens!r} is not known. Use 'norm', 'raw', the result of fit_lens, the folder of a tuned lens, or a "
+            "Jacobian lens."
         )
 
 

@@ -5,6 +5,7 @@ import json
 import zipfile
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Literal
 
 import torch
 import xarray as xr
@@ -36,6 +37,7 @@ class TunedLens:
     weights: Float[Tensor, "block d d"] = field(repr=False)
     biases: Float[Tensor, "block d"] = field(repr=False)
     fit: xr.Dataset = field(default_factory=xr.Dataset, repr=False)
+    kind: Literal["tuned", "jacobian"] = "tuned"
 
     def translators(self) -> tuple[Tensor, Tensor]:
         """The weights and the biases, with zeros for the last block's output."""
@@ -45,7 +47,7 @@ class TunedLens:
     def name(self) -> str:
         """What a result records: a hash of the translators."""
         weights, biases = self.translators()
-        return f"tuned {short_hash(weights.float(), biases.float())}"
+        return f"{self.kind} {short_hash(weights.float(), biases.float())}"
 
     def save(self, folder: str | Path, *, overwrite: bool = False) -> Path:
         """Write a folder that ``lens=`` and the ``tuned-lens`` package read.
