@@ -19,9 +19,11 @@ from .analysis.probes.probe import probe as probe
 from .analysis.reporting.summary import summary as summary
 from .edits.activations import Ablate as Ablate
 from .edits.activations import Substitute as Substitute
+from .edits.circuit import Circuit as Circuit
 from .edits.directions import Noise as Noise
 from .edits.directions import ProjectOut as ProjectOut
 from .edits.directions import Steer as Steer
+from .edits.features import Features as Features
 from .edits.hook import Hook as Hook
 from .edits.structure import DeleteSpan as DeleteSpan
 from .edits.structure import MaskSpan as MaskSpan
@@ -29,12 +31,15 @@ from .edits.structure import SkipBlocks as SkipBlocks
 from .errors import TrajectoryError as TrajectoryError
 from .errors import TrajectoryWarning as TrajectoryWarning
 from .experiments.check import check as check
+from .experiments.circuits.edge_sweep import edge_sweep as edge_sweep
+from .experiments.circuits.find_circuit import find_circuit as find_circuit
 from .experiments.controls.order_control import order_control as order_control
 from .experiments.controls.skip_sweep import skip_sweep as skip_sweep
 from .experiments.controls.span_effects import span_effects as span_effects
 from .experiments.patching.patch_sweep import patch_sweep as patch_sweep
 from .experiments.patching.substitution_sweep import substitution_sweep as substitution_sweep
 from .experiments.tracing.apply_probe import apply_probe as apply_probe
+from .experiments.tracing.describe_units import describe_units as describe_units
 from .experiments.tracing.fit_lens import fit_lens as fit_lens
 from .experiments.tracing.from_cache import from_cache as from_cache
 from .experiments.tracing.trace import tokenize as tokenize

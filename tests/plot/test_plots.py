@@ -26,15 +26,17 @@ def arguments(model):
             i % 2,
             id=f"$^{i}$",
             labels=["$", "_"],
+            join="",
             meta={"g": ODD[i % 4]},
             template=tlt.Template(""),
         )
         for i in range(32)
     ]
-    run, one = tlt.trace(model, prompts, keep=("states", "vocabulary", "heads")), prompts[0].id
+    run, one = tlt.trace(model, prompts, keep=("states", "vocabulary", "heads", "patterns")), prompts[0].id
     geometry, similar = tlt.aggregate(run, by="g", width=1), tlt.similarity(run, by="g", permutations=20)
     effects, by = tlt.span_effects(model, prompts[:4]), {"by": "g"}
     grid = tlt.patch_sweep(model, prompts[:4], "mlp", sources="zeros", over="span", method="gradient")
+    found = tlt.find_circuit(model, prompts, sources="zeros", metric="kl", size=16, method="ranked", steps=1)
     return {
         **dict.fromkeys(("patch_map", "top_cells", "gradient_audit"), ((grid,), {})),
         "steps": ((tlt.trace_steps(model, prompts[0], "It costs $x_1$. So."),), {}),
@@ -46,7 +48,9 @@ def arguments(model):
         "contributions": ((tlt.decompose(run),), {"by": run.g}),
         **dict.fromkeys(["early_exit", "risk_coverage"], ((tlt.early_exit(run),), {})),
         "lens_fit": ((tlt.fit_lens(model, prompts),), {}),
-        "heads": ((run,), {}),
+        **dict.fromkeys(["heads", "attention"], ((run,), {})),
+        **dict.fromkeys(["circuit", "faithfulness"], ((found,), {})),
+        "units": ((tlt.describe_units(model, prompts[:4], "mlp", {1: [2, 3]}),), {}),
         "probe": ((tlt.probe(run, "g", k=[1], seeds=[0]),), {}),
         "replay": ((tlt.replay(run, "mlp", [1], targets=run.prompt),), {}),
         "margin_shift": ((tlt.compare(run, run),), {}),
@@ -72,7 +76,7 @@ def test_every_plot_keeps_the_contract(arguments, name):
         assert plot(*args, **kwargs, ax=ax) is ax and len(plt.get_fignums()) == 2
         ax.figure.savefig(io.BytesIO())
     assert drawn[0].has_data() and dict(plt.rcParams) == settings
-    assert name in ("span_text", "similarity_matrix") or any(ax.get_xlabel() for ax in drawn)
+    assert name in ("span_text", "similarity_matrix", "circuit", "units") or any(ax.get_xlabel() for ax in drawn)
 
 
 def test_plots_draw_the_results_numbers(run, load, prompts):
@@ -156,12 +160,12 @@ def test_a_group_of_a_truth_value_names_its_field(run):
 
 def test_a_dot_shows_on_a_dark_cell_and_on_a_pale_one(model, questions):
     run = tlt.trace(model, questions, keep="heads")
-    run["head_term"][:] = 0
-    run["head_term"][0, 0, :2] = [10, 1]  # one prompt alone, so both intervals hold 0
+    run["head_direct_term"][:] = 0
+    run["head_direct_term"][0, 0, :2] = [10, 1]  # one prompt alone, so both intervals hold 0
     sweep = tlt.patch_sweep(model, questions, "mlp", sources="zeros", over=None)
     sweep["shift"][:] = 0
     sweep["shift"][0, :2] = [-10, 1]
-    paled, _ = tlt.plot.heads({"small": run, "large": run.assign(head_term=100 * run.head_term)})
+    paled, _ = tlt.plot.heads({"small": run, "large": run.assign(head_direct_term=100 * run.head_direct_term)})
     for ax in (tlt.plot.heads(run), tlt.plot.patch_map(sweep, "mean_shift"), paled):
         ax.figure.set_dpi(200)
         ax.figure.canvas.draw()

@@ -1,3 +1,5 @@
+from .circuits import circuit as circuit
+from .circuits import faithfulness as faithfulness
 from .decisions import contributions as contributions
 from .decisions import margins as margins
 from .decisions import regimes as regimes
@@ -26,7 +28,9 @@ from .interventions import substitution as substitution
 from .patching import gradient_audit as gradient_audit
 from .patching import patch_map as patch_map
 from .patching import top_cells as top_cells
+from .patterns import attention as attention
 from .rows import steps as steps
 from .rows import token_grid as token_grid
 from .text import span_text as span_text
 from .text import top_tokens as top_tokens
+from .text import units as units

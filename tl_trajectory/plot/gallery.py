@@ -20,7 +20,7 @@ from ..analysis.decisions.trace_steps import whole_chains
 from ..analysis.geometry.aggregate import aggregate
 from ..results.schema import Result
 from ..stats.groups import By, Groups
-from . import decisions, geometry, interventions, patching, rows, text
+from . import decisions, geometry, interventions, patching, patterns, rows, text
 
 MOST_PANELS = 16
 Plots = dict[str, partial[Any]]
@@ -50,6 +50,8 @@ def _of_run(run: xr.Dataset, by: By) -> Plots:
         plots["first_trajectory"] = partial(decisions.trajectory, first)
     if "head_term" in run and has_traced_margin(run):
         plots["heads"] = partial(interventions.heads, run)
+    if "pattern" in run:
+        plots["attention"] = partial(patterns.attention, run)
     if "top_token" in run:
         plots["first_top_tokens"] = partial(text.top_tokens, first)
     if _has_geometry(run):
@@ -107,7 +109,7 @@ def plots_of(result: Result, maps: tuple[geometry.MapKind, ...] = tuple(geometry
     if kind == "centroid_tokens":
         for number, group in enumerate(result["group"].values):
             plots[f"top_tokens_{number}"] = partial(text.top_tokens, result, group)
-    if "exact_shift" in result:
+    if kind == "patch_sweep" and "exact_shift" in result:
         plots["gradient_audit"] = partial(patching.gradient_audit, result)
     if kind == "comparison" and "mean_margin_shift" in result:
         plots["margin_shift"] = partial(interventions.margin_shift, result)

@@ -20,6 +20,8 @@ from .labels import in_margin_units, label, literal
 from .series import Look, Pen, overlaid, side_by_side
 from .style import band, bounds, finish, line
 
+MOST_ROLES = 20
+
 
 @overlaid
 def skip_sweep(sweep: xr.Dataset, *, ax: Axes | None = None, **look: Unpack[Look]) -> Axes:
@@ -138,11 +140,13 @@ def span_effects(result: xr.Dataset, *, centered: bool = True, ax: Axes | None =
     result = current(result, kind="span_effects")
     name = best_effect(result) if centered else "effect"
     mean = "role_" + name.replace("effect", "mean")
-    result = result.sortby(mean)
+    n_roles = result.sizes["role"]
+    sureness = np.nan_to_num(np.abs(result[mean]) - (result[f"{mean}_high"] - result[f"{mean}_low"]) / 2, nan=-np.inf)
+    result = result.isel(role=np.lexsort([-np.abs(result[mean]), -sureness])[:MOST_ROLES]).sortby(mean)
     roles = result["role"].values
     estimate = bounds(result, mean)
     rng = np.random.default_rng(0)
-    ax = style.axes(ax, (6.4, 1.2 + 0.4 * len(roles)))
+    ax = style.axes(ax, (6.4, 1.2 + min(0.4 * len(roles), 4.4)))
     for y, role in enumerate(roles):
         effects = result[name].values[result["span_role"].values == role]
         jitter = y + rng.uniform(-0.25, 0.25, len(effects))
@@ -160,6 +164,7 @@ def span_effects(result: xr.Dataset, *, centered: bool = True, ax: Axes | None =
     )
     ax.axvline(0, color=style.BLACK, linewidth=0.6)
     ax.set_yticks(range(len(roles)), [label(role) for role in roles])
+    ax.set_title(f"The {len(roles)} clearest of {n_roles}" if n_roles > len(roles) else "")
     return finish(ax, "", in_margin_units(f"Lost by removal: {label(name)}", result))
 
 

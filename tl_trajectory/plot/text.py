@@ -15,11 +15,14 @@ from matplotlib.axes import Axes
 from ..analysis.causal.span_effects import best_effect
 from ..errors import check_choice
 from ..results.schema import Array
+from ..results.selection import require
 from . import style
 from .labels import drawable, in_margin_units, label, literal, visible
 from .series import side_by_side
 
 COLUMNS = 72
+UNIT_COLUMNS = 100
+MOST_UNITS = 12
 
 
 def ink(color: Sequence[float] | Array) -> str:
@@ -89,7 +92,7 @@ def _wrapped(text: str, columns: int) -> list[list[tuple[int, str]]]:
     return lines
 
 
-def _width(cells: list[tuple[int, str]]) -> int:
+def _width(cells: Sequence[tuple[object, str]]) -> int:
     text = "".join(shown for _, shown in cells)
     return sum(2 if unicodedata.east_asian_width(character) in "WF" else 1 for character in text)
 
@@ -114,16 +117,9 @@ def span_text(result: xr.Dataset, prompt: str | None = None, *, ax: Axes | None 
     columns = int(np.clip(16 * (width - 0.9), 24, COLUMNS))
     lines = _wrapped(text, columns)
     size = style.fitting((width - 0.9) / columns, (height - 0.4) / len(lines), 1)
-    fonts = ["DejaVu Sans Mono", *mpl.rcParams["font.family"]]
+    shades = [*(colors.to_rgba(effect) for effect in effects), (1, 1, 1)]
     for y, cells in enumerate(lines):
-        x = 0
-        for index, group in groupby(cells, lambda cell: owner[cell[0]]):
-            run = list(group)
-            color = colors.to_rgba(effects[index]) if index >= 0 else (1, 1, 1)
-            ax.barh(y, _width(run), 0.92, x, color=color)
-            for cell in run:  # one character at a time, so that the text fits its shading in any font
-                ax.text(x, y, cell[1], va="center", family=fonts, fontsize=size, color=ink(color), parse_math=False)
-                x += _width([cell])
+        _write(ax, y, [(shades[owner[index]], shown) for index, shown in cells], size)
     ax.set(
         xlim=(0, columns),
         ylim=(max(len(lines), 6) - 0.5, -0.5),
@@ -132,3 +128,49 @@ def span_text(result: xr.Dataset, prompt: str | None = None, *, ax: Axes | None 
     ax.set_axis_off()
     style.colorbar(colors, ax, [ax], in_margin_units(label(best_effect(part)).capitalize(), result))
     return ax
+
+
+@side_by_side
+def units(described: xr.Dataset, n: int = 4, *, ax: Axes | None = None) -> Axes:
+    """Each unit's first `n` contexts, shaded by its activation, under the tokens that it promotes.
+
+    Example:
+        >>> ax = tlt.plot.units(tlt.describe_units(model, ["What is the sum?", "Mary is John."], "mlp", {1: 3}))
+    """
+    described = require(described, "token", kind="units")
+    described = described if "unit" in described.dims else described.expand_dims("unit")
+    described = described.isel(unit=slice(MOST_UNITS))
+    n_lines = described.sizes["unit"] * (min(n, described.sizes["rank"]) + 1.5)
+    ax = style.axes(ax, (8.0, 0.5 + 0.22 * n_lines))
+    size = style.fitting(style.inches(ax)[0] / (UNIT_COLUMNS + 3), style.inches(ax)[1] / (n_lines + 1), 1)
+    y = 0.0
+    for unit in (described.isel(unit=number) for number in range(described.sizes["unit"])):
+        promoted = " ".join(map(visible, unit["promoted"].values[:6]))
+        ax.text(0, y, literal(f"{unit['unit'].item()} promotes {promoted}", 90), va="center", fontweight="bold")
+        shares = np.nan_to_num(unit["token_activation"].values / (float(unit["activation"].max()) or 1)).clip(0, 1)
+        for tokens, own in zip(unit["token"].values[:n], shares, strict=False):
+            y += 1
+            cells = [
+                (index, drawable(character))
+                for index, token in enumerate(tokens)
+                for character in token.replace("\n", "↵")
+            ]
+            while _width(cells) > UNIT_COLUMNS:
+                cells.pop(0)
+            _write(ax, y, [(mpl.colormaps["Oranges"](0.7 * own[index]), text) for index, text in cells], size)
+        y += 1.5
+    ax.set(xlim=(0, UNIT_COLUMNS), ylim=(n_lines - 0.5, -0.7))
+    ax.set_axis_off()
+    return ax
+
+
+def _write(ax: Axes, y: float, cells: Sequence[tuple[Sequence[float], str]], size: float) -> None:
+    """A line of characters, each on its colour. One at a time, so that the text fits its shading in any font."""
+    fonts = ["DejaVu Sans Mono", *mpl.rcParams["font.family"]]
+    x = 0
+    for color, group in groupby(cells, lambda cell: tuple(cell[0])):
+        run = list(group)
+        ax.barh(y, _width(run), 0.92, x, color=color)
+        for cell in run:
+            ax.text(x, y, cell[1], va="center", family=fonts, fontsize=size, color=ink(color), parse_math=False)
+            x += _width([cell])

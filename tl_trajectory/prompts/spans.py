@@ -4,9 +4,15 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from itertools import pairwise
 
+import regex
+
 from ..errors import TrajectoryError, listing
 from .prompt import Prompt
 from .sentences import sentence_spans
+
+# Chinese and Japanese are written without spaces, so there each character counts.
+UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}"
+WORD = regex.compile(rf" ?(?:[{UNSPACED}]|[\w--[{UNSPACED}]]+(?:['’-][\w--[{UNSPACED}]]+)*)", regex.V1)
 
 
 def span_of(prompt: Prompt, name: str) -> tuple[int, int]:
@@ -42,17 +48,23 @@ def delete_spans(prompt: Prompt, names: Iterable[str]) -> Prompt:
     return replace(prompt, text=text, spans=spans)
 
 
-def split_sentences(prompt: Prompt) -> Prompt:
-    """Split the ``question`` span, or else the whole text, into the spans ``sentence_1`` …"""
+def split_into(prompt: Prompt, unit: str) -> Prompt:
+    """Split the ``question`` span, or else the whole text, into the spans ``sentence_1`` … or ``word_1`` …
+
+    A word takes the space before it along, so that deleting it leaves no double space.
+    """
     if not prompt.text:
-        raise TrajectoryError(f"{prompt.name} has an empty context, so it has no sentences.")
+        raise TrajectoryError(f"{prompt.name} has an empty context, so it has no {unit}s.")
     whole = (0, prompt._cue_start() if prompt.is_chat else len(prompt.text))
     start, end = prompt.spans.get("question", whole)
+    text = prompt.text[start:end]
     kept = {name: span for name, span in prompt.spans.items() if span[1] <= start or span[0] >= end}
-    sentences = sentence_spans(prompt.text[start:end], prompt.options)
-    first = end - len(prompt.text[start:end].lstrip())
-    edges = [first, *(start + sentence_start for sentence_start, _ in sentences[1:]), end]
-    return replace(prompt, spans=kept | {f"sentence_{i}": span for i, span in enumerate(pairwise(edges), 1)})
+    if unit == "word":
+        parts = [match.span() for match in WORD.finditer(text)]
+    else:
+        later = [sentence_start for sentence_start, _ in sentence_spans(text, prompt.options)[1:]]
+        parts = list(pairwise([len(text) - len(text.lstrip()), *later, len(text)]))
+    return replace(prompt, spans=kept | {f"{unit}_{i}": (start + a, start + b) for i, (a, b) in enumerate(parts, 1)})
 
 
 def rotate_options(prompt: Prompt, steps: int) -> Prompt:

@@ -16,7 +16,6 @@ from ..lenses.basis import Basis
 from ..lenses.lens import Lens, Streams
 from ..models.text.tokens import Encoded
 from ..models.wiring.capabilities import Wiring
-from ..models.wiring.sites import OVER_KEYS, Site
 from ..results.schema import Variables, objects
 from .scorers import OptionTable, TokenScorer
 from .stages import Stages, branch_outputs
@@ -52,7 +51,13 @@ class Decisions:
 
 
 class Measure:
-    """One entry of ``keep=``."""
+    """One entry of ``keep=``.
+
+    Attributes:
+        names: Its variables and dimensions, where not every run keeps those free of metadata.
+    """
+
+    names: Sequence[str] = ()
 
     def reads(self) -> dict[str, Read]:
         """What it needs besides the blocks' outputs and the embeddings."""
@@ -139,29 +144,6 @@ class Residual(Measure):
         streams = {f"{name}_output": branch_outputs(decisions.captured, name) for name in self.branches}
         streams = {"residual": decisions.outputs} | streams
         return {name: ((*LAYERS, "hidden"), values.float()) for name, values in streams.items()}
-
-
-class HookPoint(Measure):
-    """The activation at a point that the user names. Its dimensions are that name with ``:0``, ``:1``, …"""
-
-    def __init__(self, name: str, site: Site, longest: int) -> None:
-        self.name = name
-        self.site = site
-        self.longest = longest
-
-    def reads(self) -> dict[str, Read]:
-        return {self.name: Read([self.site])}
-
-    def size(self) -> int:
-        return 1024
-
-    def measure(self, decisions: Decisions) -> Tensors:
-        values = decisions.captured.values[self.name][self.site.layer].float()
-        if self.site.component in OVER_KEYS:  # NaN after each prompt's last token
-            lengths = torch.as_tensor([len(encoded.ids) for encoded in decisions.encoded], device=values.device)
-            is_absent = torch.arange(self.longest, device=values.device) >= lengths[:, None, None]
-            values = pad(values, (0, self.longest - values.shape[-1])).masked_fill(is_absent, torch.nan)
-        return {self.name: (("prompt", *(f"{self.name}:{axis}" for axis in range(values.ndim - 1))), values)}
 
 
 def contest_of(table: OptionTable, decisions: Decisions) -> Contest:

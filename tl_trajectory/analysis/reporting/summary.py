@@ -111,7 +111,7 @@ def _run_table(runs: dict[Any, xr.Dataset], level: str, by: By, tail: int | None
     caveats = {}
     ties: dict[str, dict[Any, Any]] = {"regime_by_label": {}, "regime_by_length": {}}
     for model, run in runs.items():
-        small = run.drop_dims(["axis", "hidden", "head"], errors="ignore")
+        small = run.drop_dims(["axis", "hidden", "head", "feature"], errors="ignore")
         groups = Groups.to_pool(run, by)
         is_by_outcome = not OUTCOME_FIELDS.isdisjoint(groups.fields)
         for group, members in zip(groups.names, groups.members(), strict=True):

@@ -15,7 +15,7 @@ from ...models.loading.load_model import Model, ModelOrName
 from ...models.text.tokens import Encoded
 from ...prompts.collection import Prompts, as_prompts
 from ...prompts.prompt import Prompt
-from ...prompts.spans import split_sentences
+from ...prompts.spans import split_into
 from ...readout.metrics import Gauge, Metric, MetricFunction, MetricName
 from ...readout.sheets import final_scores, share_of
 from ...results.schema import Array, Variables, labels_of, objects, with_variables
@@ -57,8 +57,9 @@ def span_effects(
     Args:
         model: See `trace`.
         prompts: Prompts with options and spans.
-        spans: Names, or ``"sentences"`` for those of the question, or of the whole text if there is
-            no such span. By default every span but the one that holds the decision position.
+        spans: Names. Or ``"sentences"`` or ``"words"``, for those of the question, or of the whole text if there is no
+            such span; a word's role is the word itself, in lower case. By default every span. One that holds the
+            decision position always stays.
         method: ``"delete"`` the text and tokenise again, or ``"mask"`` it from attention.
         metric: See `patch_sweep`. `shift` is its change, after − before. Except in the margin, `effect` is minus that.
         threshold: Adds the paper's labels (`effect_based_*`) and controls (`control_*`); its threshold is 0.05. They
@@ -80,10 +81,10 @@ def span_effects(
     if threshold is not None and not threshold >= 0:
         raise TrajectoryError(f"threshold={threshold} must be at least 0.")
     labelling = {} if threshold is None else {"threshold": threshold}
-    by_sentence = isinstance(spans, str) and spans == "sentences"
+    unit = spans[:-1] if isinstance(spans, str) and spans in ("sentences", "words") else ""
     listed = [spans] if isinstance(spans, str) else spans
-    asked = None if listed is None or by_sentence else list(dict.fromkeys(listed))
-    prompts = [split_sentences(prompt) for prompt in prompts] if by_sentence else prompts
+    asked = None if listed is None or unit else list(dict.fromkeys(listed))
+    prompts = [split_into(prompt, unit) for prompt in prompts] if unit else prompts
     present = dict.fromkeys(name for prompt in prompts for name in prompt.spans)
     if unknown := [name for name in asked or () if name not in present]:
         raise TrajectoryError(
@@ -96,7 +97,7 @@ def span_effects(
             session.scene.wiring.require("span masks", session.net)
         if threshold is not None and threshold < session.noise:
             warn(f"threshold={threshold} is below this model's margin noise, {session.noise:.3f}.")
-        chosen = [_chosen(session, encoded, asked, by_sentence) for encoded in session.encoded]
+        chosen = [_chosen(session, encoded, asked, unit) for encoded in session.encoded]
         used = {name for of_prompt in chosen for name in of_prompt}
         names = [name for name in present if name in used]
         if not names:
@@ -113,7 +114,12 @@ def span_effects(
             remove = _masked if method == "mask" else _deleted
             gauge = session.gauge(measure, rows)
             before, after = remove(session, gauge, session.rows(rows), cells, share_of(tick, len(rows), 1))
-            return _effects(gauge, [session.prompts[row] for row in rows], names, cells, before, after)
+            own_prompts = [session.prompts[row] for row in rows]
+            variables = _effects(gauge, own_prompts, names, cells, before, after)
+            for index, name in cells if unit == "word" else ():
+                word = own_prompts[index].text[slice(*own_prompts[index].spans[name])]
+                variables["span_role"][1][index, names.index(name)] = word.strip().casefold()
+            return variables
 
         cost = session.lengths() * np.array([1 + len(of_prompt) for of_prompt in chosen])
         return Task(Outline(frame, session.order(), cost, 86 * len(names) + 20), compute)
@@ -124,12 +130,12 @@ def span_effects(
     return effects
 
 
-def _chosen(session: Session, encoded: Encoded, asked: list[str] | None, by_sentence: bool) -> list[str]:
+def _chosen(session: Session, encoded: Encoded, asked: list[str] | None, unit: str) -> list[str]:
     """The spans of one prompt that are removed."""
     if encoded.n_cut:
         raise TrajectoryError(f'{encoded.prompt.name} is cut, so its spans are not whole. Pass too_long="skip".')
     if asked is None:
-        asked = [name for name in encoded.prompt.spans if not by_sentence or name.startswith("sentence_")]
+        asked = [name for name in encoded.prompt.spans if not unit or name.startswith(f"{unit}_")]
         asked = [name for name in asked if session.net.single_step or encoded.position not in encoded.span(name)]
     names = [name for name in asked if name in encoded.prompt.spans]
     for name in names:

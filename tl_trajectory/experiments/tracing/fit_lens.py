@@ -25,12 +25,12 @@ from ...models.loading.load_model import ModelOrName
 from ...models.network import Network, turn_on
 from ...models.text.tokens import Encoded, Encoder
 from ...prompts.collection import Prompts, as_prompts
-from ...prompts.prompt import Prompt, without_answer
 from ...results.provenance import provenance
 from ...results.schema import Array
 from ...work.settings import FOR_PASSES, Settings, takes_options
 from ..running import loaded
 from ..session import Session, open_session
+from .corpus import rows_of
 
 HELD_OUT_SHARE = 0.1
 MOST_TESTED = 1024  # tokens, each of which costs the whole vocabulary at every layer
@@ -86,7 +86,7 @@ def fit_lens(
     rows: list[list[Encoded]] = []
 
     def tokenise(encoder: Encoder, _: object) -> list[Encoded]:
-        rows.extend(_rows(encoder, prompts, row_tokens if positions == "all" else None) for prompts in prompts_by_use)
+        rows.extend(rows_of(encoder, prompts, row_tokens if positions == "all" else None) for prompts in prompts_by_use)
         return rows[0] + rows[1]
 
     with turn_on(model):
@@ -109,22 +109,6 @@ def fit_lens(
         lens = TunedLens(net.name, weights, biases)
         fit = _fit(session, Lens.of(net, lens), _thinned(tested, MOST_TESTED, rng), moments.n)
     return replace(lens, fit=warned(fit.assign_attrs(steps=steps, positions=positions, seed=seed)))
-
-
-def _rows(encoder: Encoder, prompts: Sequence[Prompt], row_tokens: int | None) -> list[Encoded]:
-    rows = []
-    for prompt in prompts:
-        bare = without_answer(prompt)
-        if row_tokens is None or prompt.options or encoder.chat or not encoder.net.causal:
-            rows.append(encoder.encode(bare))
-            continue
-        ids = encoder.encode(bare, whole=True).ids
-        opening = ids[: int(ids[0] == encoder.tokenizer.bos_token_id)]
-        length = min(row_tokens, encoder.limit or row_tokens) - len(opening)
-        for start in range(len(opening), len(ids), length):
-            row = np.concatenate([opening, ids[start : start + length]])
-            rows.append(Encoded(bare, row, len(row) - 1, {}))
-    return rows
 
 
 def _split(rows: list[Encoded], rng: np.random.Generator) -> list[list[Encoded]]:

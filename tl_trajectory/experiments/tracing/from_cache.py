@@ -55,7 +55,7 @@ def from_cache(
         prompts: One for each row.
         tokens: The ids that were run.
         attention_mask: Their mask, if they had one.
-        keep: See `trace`; ``"heads"`` and hook points are not offered.
+        keep: See `trace`; heads, patterns, features and hook points are not offered.
         vocabulary: See `trace`.
         **options: Those of `trace` for the lens and for tokens; for instance `position`, `stack` and `chat`.
 
@@ -67,8 +67,8 @@ def from_cache(
     prompt_list = as_prompts(prompts)
     keeping = Keeping.of(keep, vocabulary)
     settings = replace(Settings.of(options, prompt_list, KNOWN), layout="plain")
-    if "heads" in keeping.entries or keeping.hook_points:
-        raise TrajectoryError('from_cache takes no keep="heads" and no hook point. Use trace for those.')
+    if keeping.needs.rows or keeping.hook_points or keeping.features:
+        raise TrajectoryError("from_cache keeps no heads, patterns, features or hook point. Use trace for those.")
     offsets: list[int] = []
 
     def align(encoder: Encoder, _: object) -> list[Encoded]:

@@ -9,14 +9,18 @@ from typing import Any, Literal, get_args
 import numpy as np
 import xarray as xr
 
+from ...edits.features import Features
+from ...edits.units import sites_of
 from ...engine.choosing import Needs
 from ...errors import TrajectoryError, check_count, listing, refuse_mapping, warn
 from ...lenses.basis import Basis, basis_of
 from ...models.text.option_tokens import single_token
 from ...models.wiring.sites import block_of, looks_like_a_hook_point
 from ...prompts.spans import question_start
+from ...readout.activations import HookPoint, Patterns, with_keys
+from ...readout.features import FeatureTerms
 from ...readout.heads import OUTSIDE, HeadSplit
-from ...readout.measures import DirectTerms, HookPoint, Measure, Residual, States, TopToken
+from ...readout.measures import DirectTerms, Measure, Residual, States, TopToken
 from ...readout.runs import Readout, RunSheet
 from ...readout.scorers import TokenScorer
 from ...readout.sheets import share_of
@@ -24,12 +28,13 @@ from ...readout.stages import Stages
 from ...readout.vocabulary import TOP, Distributions
 from ...results.schema import Array, Variables, objects, with_variables
 from ...work.tasks import Outline, Task, Tick
+from ..dictionaries import variance_explained
 from ..frames import frame_of
 from ..session import Session, require_options
 
-Entry = Literal["states", "residual", "vocabulary", "heads"]
+Entry = Literal["states", "residual", "vocabulary", "heads", "patterns"]
 ENTRIES = get_args(Entry)
-Keep = Entry | str | Iterable[Entry | str]
+Keep = Entry | str | Features | Iterable[Entry | str | Features]
 Vocabulary = int | Iterable[int | str] | None
 
 
@@ -41,6 +46,7 @@ class Keeping:
     hook_points: Sequence[str] = ()
     vocabulary: Vocabulary = None
     top_tokens: int = TOP
+    features: Features | None = None
 
     @classmethod
     def of(cls, keep: Keep, vocabulary: Vocabulary = None, top_tokens: int = TOP) -> "Keeping":
@@ -48,6 +54,10 @@ class Keeping:
         refuse_mapping("keep", keep, "a list of names")
         check_count("top_tokens", top_tokens)
         names = list(keep) if isinstance(keep, Iterable) and not isinstance(keep, str) else [keep]
+        dictionaries = [name for name in names if isinstance(name, Features)]
+        if len(dictionaries) > 1:
+            raise TrajectoryError("A run has one dimension of features, so keep= takes one dictionary. Trace each.")
+        names = [name for name in names if not isinstance(name, Features)]
         hook_points = sorted({name for name in names if looks_like_a_hook_point(name)})
         if unknown := [name for name in names if name not in (*ENTRIES, *hook_points)]:
             raise TrajectoryError(
@@ -60,12 +70,15 @@ class Keeping:
         if top_tokens != TOP:
             names.append("vocabulary")
         tokens = tuple(vocabulary) if isinstance(vocabulary, Iterable) else vocabulary
-        return cls([name for name in ENTRIES if name in names], hook_points, tokens, top_tokens)
+        return cls([name for name in ENTRIES if name in names], hook_points, tokens, top_tokens, *dictionaries)
 
     @property
     def needs(self) -> Needs:
         """What reading these asks of the layout."""
-        return Needs(rows="attention patterns are read" if "heads" in self.entries else "", points=self.hook_points)
+        return Needs(
+            rows="attention patterns are read" if {"heads", "patterns"} & {*self.entries} else "",
+            points=self.hook_points,
+        )
 
 
 def prepare_run(
@@ -97,7 +110,15 @@ def prepare_run(
     }
     if keeping.top_tokens != TOP:
         frame_settings["top_tokens"] = keeping.top_tokens
+    if keeping.features:
+        frame_settings |= {
+            "features": str(keeping.features),
+            "variance_explained": variance_explained(session, keeping.features),
+        }
+    reserved = [*reserved, *(name for measure in measures for name in measure.names)]
     frame = readout.describe(frame_of(session, "run", [*reserved, *keeping.hook_points], **recorded, **frame_settings))
+    if "patterns" in keeping.entries:
+        frame = with_keys(frame, session.scene.encoder, session.encoded)
     frame["question_start"] = ("prompt", np.array([question_start(prompt) for prompt in session.prompts], np.int32))
     return readout, frame if basis is None else _with_basis(frame, basis)
 
@@ -108,10 +129,19 @@ def _measures(
     wiring = session.scene.wiring
     token_scorer = session.scorer if isinstance(session.scorer, TokenScorer) else None
     measures: list[Measure] = [TopToken(token_scorer)]
-    if token_scorer and stages and wiring.supports("direct attribution"):
-        measures.append(DirectTerms(token_scorer, stages))
+    linear = (token_scorer, stages) if token_scorer and stages and wiring.supports("direct attribution") else None
+    if linear:
+        measures.append(DirectTerms(*linear))
     if "heads" in keeping.entries:
         measures.append(_head_split(session, stages))
+    if "patterns" in keeping.entries:
+        sites = wiring.sites.of("cross_pattern" if session.net.single_step else "pattern")
+        if not sites:
+            raise TrajectoryError(f'{session.net.name} shows no attention patterns, so leave out keep="patterns".')
+        measures.append(Patterns(sites, int(session.lengths().max())))
+    if keeping.features:
+        (site,) = sites_of(session.scene, keeping.features, None)
+        measures.append(FeatureTerms(keeping.features, site, session.net.model.cfg.d_model, linear))
     if "states" in keeping.entries and basis:
         measures.append(States(basis))
     if "residual" in keeping.entries:
@@ -148,7 +178,7 @@ def _hook_point(session: Session, name: str) -> HookPoint:
         )
     if layer in session.plan.skipped and site.component not in ("input", "output"):
         raise TrajectoryError(f"{name} would never fire in block {layer}, which is skipped.")
-    return HookPoint(name, site, int(session.lengths().max()))
+    return HookPoint(name, site, net, int(session.lengths().max()))
 
 
 def _with_basis(frame: xr.Dataset, basis: Basis) -> xr.Dataset:

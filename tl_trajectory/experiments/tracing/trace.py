@@ -44,7 +44,8 @@ def trace(
         edits: Interventions, which act in order.
         keep: What to store beside the scores. ``"states"``: compact logits, for geometry and probes.
             ``"residual"``: the raw stream and each branch's output. ``"vocabulary"``: top tokens,
-            entropy and KL. ``"heads"``: the attention term by head and by span. Or the name of any hook
+            entropy and KL. ``"heads"``: the attention term by head and by span. ``"patterns"``: where each
+            head attends. `Features`: their activations, and their direct parts in the margin. Or the name of any hook
             point, whose activation at the decision position becomes the variable of that name.
         vocabulary: Restricts geometry and distributions to these tokens, or to the K most
             frequent in the prompts.

@@ -56,6 +56,19 @@ CAPTIONS = {
     ),
     "top_cells": ("Largest cells", "The cells with the largest mean shift, with 95% intervals of value and of rank."),
     "gradient_audit": ("Audit", "The gradient's estimate of some cells, against their exact patches."),
+    "attention": ("Attention", "Where the heads that rest least on the first token attend."),
+    "units": ("Units", "The contexts in which each neuron or feature fires most, and the tokens that it promotes."),
+    "circuit": (
+        "Circuit",
+        "An edge carries one head's or MLP's output into the input of a later one. Its width shows how far the metric "
+        "moves if it alone carries the source's activation.",
+    ),
+    "faithfulness": (
+        "Faithfulness",
+        "On held-out prompts, how much of the model's behaviour a circuit keeps: 0 is none, and 1 all. The error is "
+        "the "
+        f"mean distance of a prompt from the whole model. {INTERVALS}",
+    ),
     "skip_sweep": (
         "Skipping blocks",
         "The share of final choices that change when a window of blocks is skipped. The borderline fifth are the "
