@@ -125,6 +125,7 @@ class Circuit(Edit):
 
     def _resolve(self, scene: Scene) -> Plan:
         senders = Senders(scene, self._source, self.align)
+        senders.supply.edit = self
         rewiring = self._rewiring(senders.graph)
 
         def effects(targets: Sequence[Encoded], runner: Runner) -> list[list[Effects]]:

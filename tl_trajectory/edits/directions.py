@@ -9,18 +9,21 @@ from typing import Literal, Self
 
 import numpy as np
 import torch
+import xarray as xr
 from numpy.typing import ArrayLike
 from torch import Tensor
 from torch.nn.functional import pad
 
 from ..engine.jobs import Action, Patch
 from ..errors import TrajectoryError, check_choice, check_count, check_number
+from ..lenses.belonging import model_differences
 from ..models.network import Network, tensor_bytes
 from ..models.text.tokens import Encoded
 from ..models.unembedding import tensors
 from ..models.wiring.hooks import unwrapped
 from ..prompts.hashing import prompt_rng
-from ..results.schema import Layers, as_integers
+from ..results.schema import Layers, as_integers, resolve_layers
+from ..results.selection import require
 from .base import Edit
 from .features import Features
 from .plain_hooks import Reach
@@ -47,6 +50,15 @@ def _as_vectors(name: str, values: Tensor | ArrayLike, layers: tuple[int, ...]) 
     return vectors
 
 
+def require_own_direction(found: xr.Dataset, net: Network) -> None:
+    """Refuse a result of `find_direction` that is of other weights."""
+    if differing := model_differences(found.attrs, net):
+        raise TrajectoryError(
+            f"The direction was found {'; '.join(differing)}, so it does not belong to {net.name}. Find it again. "
+            "To carry it over on purpose, give Steer its numbers: result.direction.sel(layer=…)."
+        )
+
+
 class _Directed(Edit):
     """Does the same, with one vector for each block, to every prompt."""
 
@@ -54,6 +66,7 @@ class _Directed(Edit):
     position: Position
     component: Stream
     _is_sparse = False
+    _found = None
 
     def _settle(self, name: str) -> None:
         layers = as_integers("layers", self.layers)
@@ -63,7 +76,16 @@ class _Directed(Edit):
             check_choice("component", self.component, ("residual", "residual_pre", "attention", "mlp"))
         object.__setattr__(self, "layers", layers)
         object.__setattr__(self, "position", as_position(self.position))
-        object.__setattr__(self, name, _as_vectors(name, getattr(self, name), layers))
+        values = getattr(self, name)
+        if isinstance(values, xr.Dataset):
+            found = require(values, "direction", kind="direction")
+            check_choice("component", self.component, ["residual"])
+            object.__setattr__(self, "_found", found)
+            wanted = [resolve_layers(layer, found.attrs["n_layers"])[0] for layer in layers]
+            if not wanted or not set(wanted) <= set(np.atleast_1d(found["layer"].values)):
+                raise TrajectoryError(f"layers={layers} must name blocks at which the result has a direction.")
+            values = found["direction"].sel(layer=wanted) if "layer" in found.dims else found["direction"]
+        object.__setattr__(self, name, _as_vectors(name, values, layers))
 
     def _repr(self, vectors: Tensor, extra: str = "") -> str:
         shown = f"<{hashlib.sha256(tensor_bytes(vectors)).hexdigest()[:8]}, norm {vectors.norm(dim=-1).mean():.3g}>"
@@ -75,6 +97,8 @@ class _Directed(Edit):
 
     def _plan(self, scene: Scene, vectors: Tensor, action: Action) -> Plan:
         layers = as_integers("layers", self.layers)
+        if self._found is not None:
+            require_own_direction(self._found, scene.net)
         sites = [sites_of(scene, self.component, layer)[0] for layer in layers]
         if len(set(sites)) < len(sites):
             raise TrajectoryError(f"{self!r} names a block twice. Name each once.")
@@ -103,7 +127,7 @@ class Steer(_Directed):
     Its `hooks` also act on each token that ``model.generate`` adds.
 
     Attributes:
-        vector: One of the stream's width, or one for each of `layers`.
+        vector: One of the stream's width, one for each of `layers`, or the result of `find_direction`.
         position: See `Ablate`.
         component: In place of a block's output, its input or what a branch writes. Or `Features`, over which the
             vector then runs. A dictionary such as ``{7: 4.0}`` raises single features.
@@ -113,7 +137,7 @@ class Steer(_Directed):
         >>> steered = tlt.trace(model, prompts, edits=tlt.Steer(states[0] - states[1], [1], scale=2.0))
     """
 
-    vector: Tensor | ArrayLike | Mapping[int, float]
+    vector: Tensor | ArrayLike | xr.Dataset | Mapping[int, float]
     layers: Layers = ()
     scale: float = 1.0
     _: KW_ONLY
@@ -122,7 +146,7 @@ class Steer(_Directed):
 
     def __post_init__(self) -> None:
         check_number("scale", self.scale)
-        if isinstance(self.vector, Mapping):
+        if isinstance(self.vector, Mapping) and not isinstance(self.vector, xr.Dataset):
             if (
                 not isinstance(self.component, Features)
                 or min(as_integers("vector", list(self.vector)), default=-1) < 0
@@ -150,7 +174,7 @@ class ProjectOut(_Directed):
         >>> erased = tlt.trace(model, prompts, edits=tlt.ProjectOut(states[0] - states[1], [1, 2], position="all"))
     """
 
-    direction: Tensor | ArrayLike
+    direction: Tensor | ArrayLike | xr.Dataset
     layers: Layers
     _: KW_ONLY
     position: Position = "decision"

@@ -72,6 +72,8 @@ class Positions:
 
         Where one list can serve every pass, there is only that, unless they are wanted `apart`.
         """
+        if encoded.n_new:
+            return [slots + self._new_slots(net, encoded, slots)]
         all_added = [_answer_tokens(net, encoded, number) for number in range(len(encoded.continuations))]
         if not (apart or (net.kind == "encoder" and any(all_added))):
             all_added = [max(all_added, key=len)] if any(all_added) else []
@@ -82,6 +84,17 @@ class Positions:
             answer: Slots = [(at, POOL if self.align == "pooled" else (ANSWER, at - added.start)) for at in added]
             passes.append(before + answer + after if "all" in self.names else before + after)
         return passes or [slots]
+
+    @property
+    def goes_on(self) -> bool:
+        """Whether an edit here also acts on generated tokens."""
+        return "all" in self.names or "decision" in self.names
+
+    def _new_slots(self, net: Network, encoded: Encoded, slots: Slots) -> Slots:
+        """Each generated token is a decision, and so gets what that does."""
+        first = net.n_positions(len(encoded.ids))
+        slot = POOL if self.align == "pooled" else dict(slots).get(encoded.position)
+        return [(at, slot) for at in range(first, first + encoded.n_new - 1) if self.goes_on]
 
     def require_fit(self, net: Network, encoded: Encoded, source: Encoded, is_mean: bool) -> None:
         """Refuse a source, or a reference of a mean, whose tokens this rule cannot pair with a prompt's."""

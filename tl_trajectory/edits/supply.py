@@ -101,6 +101,7 @@ class Supply:
     """Pairs prompts with their sources at some positions, and records those at some units.
 
     Attributes:
+        edit: What asks for this, for messages.
         asks: Whether a source always takes its prompt's options and answer, and not only where its passes need them.
     """
 
@@ -109,6 +110,7 @@ class Supply:
     positions: Positions
     units: Sequence[Unit]
     asks: bool = False
+    edit: object = None
 
     def __post_init__(self) -> None:
         self.is_mean = isinstance(self.source, Mean)
@@ -187,6 +189,18 @@ class Supply:
         """Refuse prompts that their sources do not fit, and tell once of tokens that stay as they are."""
         net = self.scene.net
         has_pattern = self.units[0].sites[0].component == "pattern" and not net.single_step
+        is_for_any_token = self.is_mean and ("all" not in self.positions.names or self.positions.align == "pooled")
+        if (
+            targets[0].n_new
+            and self.positions.goes_on
+            and self.source != Source()
+            and (has_pattern or not is_for_any_token)
+        ):
+            raise TrajectoryError(
+                f"{self.edit} has no meaning for new tokens, since its source has no counterpart for them. Name a "
+                "span or "
+                'an index as its position=. Zeros go on, and so does a mean at the decision or with align="pooled".'
+            )
         partly = []
         for target in targets:
             slots = self.positions.slots(net, target)

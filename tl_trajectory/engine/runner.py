@@ -74,7 +74,7 @@ class Runner:
         starts = {twig.start for of_job in twigs.values() for twig in of_job}
         keep = [start - 1 for start in starts if start > 0]
         first_branch_block = min(starts, default=last + 1)
-        with self._ready(), frozen(self.net.model) if variant_reading.watched is not None else nullcontext():
+        with self.ready(), frozen(self.net.model) if variant_reading.watched is not None else nullcontext():
             for layout in self._layouts(jobs, variants, [reading, variant_reading], last, first_branch_block):
                 start = 0
                 while start < len(layout.order):
@@ -90,7 +90,8 @@ class Runner:
                     start += len(trunk.members)
 
     @contextmanager
-    def _ready(self) -> Iterator[None]:
+    def ready(self) -> Iterator[None]:
+        """Within this, the model runs without dropout or gradients, and on the fastest kernel."""
         with evaluating(self.net.modules):
             forwards = faster_forwards(self.net.modules) if self.fast_kernel else {}
             with replaced_forwards(forwards):

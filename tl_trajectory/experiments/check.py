@@ -5,6 +5,8 @@ from pathlib import Path
 import pandas as pd
 
 from ..engine.edgecheck import check_edges
+from ..engine.generation import check_cache
+from ..engine.runner import Runner
 from ..engine.selfcheck import checked
 from ..models.loading.load_model import ModelOrName, load_model
 from ..models.network import Network, Stack, taking_turns
@@ -24,6 +26,8 @@ def check(model: ModelOrName, *, stack: Stack | None = None) -> pd.DataFrame:
     net = Network(load_model(model) if isinstance(model, str | Path) else model, stack)
     wiring = checked(net)
     check_edges(net, wiring)
+    if net.causal or net.single_step:
+        check_cache(Runner(net, wiring))
     reasons = list(wiring.problems.values())
     features = pd.Index(list(wiring.problems), name="feature")
     table = pd.DataFrame({"supported": [not reason for reason in reasons], "reason": reasons}, index=features)

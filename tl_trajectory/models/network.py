@@ -185,6 +185,30 @@ class Network:
             return logits
         return None
 
+    def step(self, ids: Tensor, fed: Tensor, mask: Tensor, taps: Sequence[Tap], state: dict[str, Any]) -> Tensor:
+        """Feed the traced stack more tokens of the prompts `ids`, and give the last logits. `state` holds the cache."""
+        taps = [real for tap in taps for real in at_real_points(tap)]
+        with attached(self.points, taps), spliced(self.blocks, taps):
+            if not self.is_bridge:
+                from transformer_lens import TransformerLensKeyValueCache as Cache
+
+                state |= state or {"past_kv_cache": Cache.init_cache(self.model.cfg, self.device, len(fed))}
+                logits: Tensor = self.model(fed, attention_mask=mask[:, -fed.shape[1] :], **state)
+                return logits[:, -1]
+            inputs: dict[str, Any] = {
+                "input_ids": fed,
+                "position_ids": (mask.cumsum(1) - 1).clamp(min=0)[:, -fed.shape[1] :],
+            }
+            inputs |= {} if self.providers else {"logits_to_keep": 1}
+            inputs = {name: value for name, value in inputs.items() if name in self._arguments}
+            if self.single_step:
+                state |= state or {"encoder_outputs": (self.encode(ids, mask),)}
+                inputs = {"decoder_input_ids": fed}
+            output = self.model.original_model(**inputs, **state, attention_mask=mask, use_cache=True)
+        state["past_key_values"] = output.past_key_values
+        last: Tensor = output.logits[:, -1]
+        return last
+
     def encode(self, ids: Tensor, mask: Tensor | None) -> Tensor:
         """The output of an encoder-decoder's encoder."""
         output: Tensor = self.model.original_model.get_encoder()(input_ids=ids, attention_mask=mask)[0]

@@ -154,6 +154,17 @@ class Unembedding:
         for part in tokens.split(max(1, CHUNK // self.weight.shape[1])):
             yield self.rows(part), self.bias[part]
 
+    def rates(self, directions: Float[Tensor, "row d"]) -> Float[Tensor, "row vocabulary"]:
+        """What each direction in the last stream adds to the centred logits, at a norm of scale 1, on the CPU."""
+        directions = self.widen(directions)
+        if self.transform:  # such a head is not linear, so the direction is read as a stream
+            directions = self.features(directions)
+        elif self.norm:
+            directions = self.norm.centered(directions) * self.norm.gain
+        directions = directions if self.projection is None else directions @ self.projection.T
+        rates = torch.cat([directions @ rows.T for rows, _ in self.chunks()], 1)
+        return (rates - rates.mean(1, keepdim=True)).float().cpu()
+
     def logit_slices(self, features: Float[Tensor, "row features"], width: int) -> Iterator[tuple[int, Tensor]]:
         """The logits of `width` tokens at a time, in float32 or better, each with its first token."""
         dtype = torch.promote_types(self.weight.dtype, torch.float32)

@@ -21,9 +21,13 @@ if TYPE_CHECKING:
 
 Function = TypeVar("Function", bound=Callable[..., object])
 RECORDED = ("position", "bos", "eos", "chat", "system", "max_tokens", "too_long")
+OF_THE_READOUT = ("position", "eos", "stack")
 FOR_TOKENS = (*RECORDED, "chat_template_kwargs", "chat_date", "stack", "tokenizer")
 FOR_PASSES = (*FOR_TOKENS, "load", "layout", "batch_size", "batch_tokens", "progress")
 FOR_SEARCHES = (*FOR_PASSES, "option_tokens", "out", "overwrite")
+FOR_WRITING = tuple(
+    name for name in (*FOR_PASSES, "out", "overwrite", "workers", "shard") if name not in OF_THE_READOUT
+)
 FOR_POOLING = (*FOR_SEARCHES, "workers")
 TEMPLATE_HINT = " Arguments of a chat template go in chat_template_kwargs={…}."
 

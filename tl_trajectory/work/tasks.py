@@ -40,10 +40,19 @@ class Outline:
 
 @dataclass(frozen=True)
 class Task:
-    """Work for each prompt. `compute(rows, tick)` gives those rows' variables, and reports prompts done."""
+    """Work for each prompt. `compute(rows, tick)` gives those rows' variables, and reports prompts done.
+
+    Attributes:
+        evidence: Gives just what a resumed folder is checked by, where that is far less work.
+    """
 
     outline: Outline
     compute: Callable[[Array, Tick], Variables]
+    evidence: Callable[[Array, Tick], Variables] | None = None
+
+    def run(self, rows: Array, tick: Tick, is_check: bool) -> Variables:
+        """The variables of these rows, or their evidence."""
+        return (self.evidence if is_check and self.evidence else self.compute)(rows, tick)
 
 
 def progress_bar(total: int, unit: str, is_shown: bool) -> "tqdm[NoReturn]":
@@ -55,7 +64,8 @@ def progress_bar(total: int, unit: str, is_shown: bool) -> "tqdm[NoReturn]":
 class Chunks:
     """Hands out rows in chunks that each take about `SECONDS`, judging by those before."""
 
-    def __init__(self, outline: Outline, rows: Array, timed: bool, first_cost: float) -> None:
+    def __init__(self, outline: Outline, rows: Array, timed: bool, first_cost: float, is_check: bool = False) -> None:
+        self.is_check = is_check
         self.rows = rows
         self.start = 0
         self.timed = timed
@@ -99,6 +109,6 @@ class Local:
         """Each chunk's rows and variables."""
         while (rows := chunks.take()) is not None:
             began = time.perf_counter()
-            variables = self.task.compute(rows, tick)
+            variables = self.task.run(rows, tick, chunks.is_check)
             chunks.took(rows, time.perf_counter() - began)
             yield rows, variables

@@ -43,11 +43,11 @@ class Worker:
         """The task's outline, and the warnings that making it gave."""
         return self._task().outline, self.notes
 
-    def compute(self, rows: Array) -> tuple[Variables, float]:
+    def compute(self, rows: Array, is_check: bool) -> tuple[Variables, float]:
         """A chunk's variables, and the seconds that they took."""
         task = self._task()
         began = time.perf_counter()
-        return task.compute(rows, lambda n: None), time.perf_counter() - began
+        return task.run(rows, lambda n: None, is_check), time.perf_counter() - began
 
 
 class RayPool:
@@ -79,7 +79,7 @@ class RayPool:
 
         def start(actor: Any) -> None:
             if (rows := chunks.take()) is not None:
-                running[actor.compute.remote(rows)] = (actor, rows)
+                running[actor.compute.remote(rows, chunks.is_check)] = (actor, rows)
 
         for actor in self.actors:
             start(actor)

@@ -6,11 +6,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 import tiny
-import torch
 from hypothesis import given, strategies
 from oracle import close, oracle_of
 
 import tl_trajectory as tlt
+from tl_trajectory.engine.generation import Writer, Written
+from tl_trajectory.prompts.collection import as_prompts
 from tl_trajectory.prompts.sentences import sentence_spans
 
 METAL = tlt.Prompt.multiple_choice("Which is a metal?", ["oak bark", "tin foil", "wool"], 1, id="metal")
@@ -27,8 +28,9 @@ def replying(model, monkeypatch):
     def trace(prompts, *replies, **options):
         written = [tiny.tokenizer().encode(reply.removesuffix("…"), add_special_tokens=False) for reply in replies]
         limit = max(map(len, written)) + (not any(reply.endswith("…") for reply in replies))
-        remaining = iter(ids + [END] * (len(ids) < limit) for ids in written)
-        monkeypatch.setattr(model, "generate", lambda ids, **_: torch.cat([ids, torch.tensor([next(remaining)])], 1))
+        replies = [Written(ids + [END] * (len(ids) < limit), 0, 0) for ids in written]
+        names = [prompt.name for prompt in as_prompts(prompts)]
+        monkeypatch.setattr(Writer, "write", lambda self, jobs, tick: [replies[names.index(job.name)] for job in jobs])
         return tlt.trace_steps(model, prompts, max_new_tokens=limit, **options)
 
     return trace
@@ -261,10 +263,10 @@ def test_stored_chains_of_another_model_are_not_traced(model, folder, questions,
     assert tlt.trace_steps(other, out=tmp_path, overwrite=True, **options).text.values.tolist() == wanted != earlier
 
 
-def test_a_moved_model_finds_its_chains(model, folder, questions, tmp_path):
+def test_a_moved_model_finds_its_chains(model, folder, questions, tmp_path, monkeypatch):
     earlier = tlt.trace_steps(model, questions[0], max_new_tokens=4, out=tmp_path / "run").text.values.tolist()
     moved = tlt.load_model(shutil.copytree(folder("llama"), tmp_path / "moved"))
-    moved.generate = None
+    monkeypatch.setattr("tl_trajectory.experiments.steering.generate.completion_of", None)
     again = tlt.trace_steps(moved, questions[0], max_new_tokens=4, out=tmp_path / "run", overwrite=True)
     assert again.text.values.tolist() == earlier
 

@@ -8,6 +8,7 @@ from oracle import close, oracle_of, same_numbers
 from scipy.special import log_softmax
 
 import tl_trajectory as tlt
+from tl_trajectory.engine.generation import Writer, Written
 
 TEXTS = ["What is the", "Mary is John"]
 CHAIN = "It is not A. Nor C!\nSo B."
@@ -77,9 +78,12 @@ def test_written_ids_are_kept_and_never_written_twice(model, folder, monkeypatch
 
     # Letter by letter, which is not how the tokenizer would encode this text.
     written = encode(*"the is. yes no.") + encode("\nAnswer: B") + [2]
-    monkeypatch.setattr(
-        model, "generate", lambda ids, **_: calls.append(1) or torch.cat([ids, torch.tensor([written])], 1)
-    )
+
+    def write(self, jobs, tick):
+        calls.extend(jobs if self.most > 1 else ())  # a resumed folder is checked by its first token
+        return [Written(written, 0, 0)] * len(jobs)
+
+    monkeypatch.setattr(Writer, "write", write)
     prompts = [tlt.Prompt(f"Why {i}?\nAnswer:", ["A", "B"], "A", spans={"cue": "Answer:"}) for i in range(2)]
     tlt.trace_steps(model, prompts, out=tmp_path, shard=(0, 2))
     steps = tlt.trace_steps(model, prompts, out=tmp_path)
@@ -87,8 +91,8 @@ def test_written_ids_are_kept_and_never_written_twice(model, folder, monkeypatch
     for step, length in ((1, 7), (2, 15)):
         ids = torch.tensor([[*oracle.ids("Why 0?\n")[0], *written[:length], *encode("\nAnswer:")]])
         close(steps.score[step], oracle.option_scores(oracle.logits(oracle.run(ids)["residual"]), prompts[0]))
-    next((tmp_path / "chains").glob("*.json")).write_text("{")
-    with pytest.raises(tlt.TrajectoryError, match="is damaged"):
+    next((tmp_path / "chains").glob("shards/*.nc")).write_text("{")
+    with pytest.warns(tlt.TrajectoryWarning, match="is damaged"):
         tlt.trace_steps(model, prompts, out=tmp_path)
 
 
@@ -118,7 +122,9 @@ def test_copying_rows_does_not_narrow_intervals(model, prompts, kind):
 
     def tables(run, edited):
         results = (run, tlt.regimes(run), tlt.decompose(run), tlt.compare(run, edited), tlt.aggregate(run))
-        return [tlt.summary(result).filter(regex="^(?!border|held|coherence).*_(low|high)$") for result in results]
+        return [
+            tlt.summary(result).filter(regex="^(?!border|held|coherence|.*excess).*_(low|high)$") for result in results
+        ]
 
     def copied(run):
         rows = np.repeat(np.arange(run.sizes["prompt"]), 10)

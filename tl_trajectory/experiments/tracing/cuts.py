@@ -62,28 +62,27 @@ class Reply:
     is_cut_off: bool
 
     @classmethod
-    def of(cls, tokenizer: PreTrainedTokenizerBase, ids: list[int], end_ids: set[int], most: int) -> "Reply":
+    def of(cls, tokenizer: PreTrainedTokenizerBase, ids: list[int], most: int) -> "Reply":
         """The reply in these generated ids."""
-        length = next((index for index, id in enumerate(ids) if id in end_ids), len(ids))
-        text = tokenizer.decode(ids[:length])
-        starts = (tokenizer.decode(ids[:end]) for end in range(length + 1))
+        text = tokenizer.decode(ids)
+        starts = (tokenizer.decode(ids[:end]) for end in range(len(ids) + 1))
         # A token that ends within a character decodes to �, and does not yet count for that character.
         lengths = [len(start) if text.startswith(start) else len(start.rstrip("�")) for start in starts]
         edges = [min(edge, len(text)) for edge in accumulate(lengths, max)]
-        return cls(text, ids[:length], edges, length == most)
+        return cls(text, ids, edges, len(ids) == most)
 
     def chain(self, prompt: Prompt, cue: str, turn: str, opening: str) -> Chain:
         """The reasoning ahead of the answer, cut between tokens. `turn` and `opening` stand before the reply."""
         prose = _prose(self.text)
-        cue_line = self._cue_line(cue, turn, opening)
-        verdicts = Verdicts.of(prompt, cue_line["stated"] if cue_line else "")
-        sentences = sentence_spans(prose[: cue_line.start() if cue_line else None], prompt.options)
+        answer_line = cue_line(self.text, cue, turn, opening)
+        verdicts = Verdicts.of(prompt, answer_line["stated"] if answer_line else "")
+        sentences = sentence_spans(prose[: answer_line.start() if answer_line else None], prompt.options)
         # What the model says first, outside any thinking, may be its answer. All that follows is then no reasoning.
         aloud = next((start for start, _ in sentences if not thinking_end(turn + opening + self.text[:start])), None)
         opens_with_answer = aloud is not None and verdicts.opens(prose[aloud:])
         if aloud is not None and opens_with_answer:
             sentences = [span for span in sentences if span[0] < aloud]
-        is_unfinished = self.is_cut_off and not (cue_line or opens_with_answer)
+        is_unfinished = self.is_cut_off and not (answer_line or opens_with_answer)
         if not is_unfinished:
             n_closing = verdicts.n_closing([self.text[start:end] for start, end in sentences])
             sentences = sentences[: len(sentences) - n_closing]
@@ -93,15 +92,16 @@ class Reply:
         steps = [(cut, prose[start:cut].strip()) for cut, start in cuts.items()]
         return Chain(self.text, steps, self.ids, self.edges, is_unfinished)
 
-    def _cue_line(self, cue: str, turn: str, opening: str) -> re.Match[str] | None:
-        """The first line outside any thinking block that starts with the cue, plain or in Markdown."""
-        words = re.escape(cue.strip()).replace(":", r"\**:")
-        word_end = r"\b" if cue.strip()[-1].isascii() and cue.strip()[-1].isalnum() else ""
-        for line in re.finditer(rf"^[ \t#*]*{words}{word_end}(?P<stated>.*)", _prose(self.text), re.MULTILINE):
-            continues_the_opening = line.start() == 0 and opening.rpartition("\n")[2].strip()
-            if not continues_the_opening and not thinking_end(turn + opening + self.text[: line.start()]):
-                return line
-        return None
+
+def cue_line(text: str, cue: str, turn: str, opening: str) -> re.Match[str] | None:
+    """The first line outside any thinking block that starts with the cue, plain or in Markdown."""
+    words = re.escape(cue.strip()).replace(":", r"\**:")
+    word_end = r"\b" if cue.strip()[-1].isascii() and cue.strip()[-1].isalnum() else ""
+    for line in re.finditer(rf"^[ \t#*]*{words}{word_end}(?P<stated>.*)", _prose(text), re.MULTILINE):
+        continues_the_opening = line.start() == 0 and opening.rpartition("\n")[2].strip()
+        if not continues_the_opening and not thinking_end(turn + opening + text[: line.start()]):
+            return line
+    return None
 
 
 def _prose(text: str) -> str:

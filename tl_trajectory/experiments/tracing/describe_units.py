@@ -191,9 +191,4 @@ def _logit_rates(session: Session, component: str | Features, unit: Unit) -> Ten
         ids = probe_ids(net, 2).expand(len(members) + 1, -1).to(net.device)
         net.forward(ids, [Tap(site.point, raised), Tap(written.point, keep), Tap(written.point, stop)])
     unembedding = session.scorer.lens.unembedding
-    directions = unembedding.widen(seen[0][1:]) - unembedding.widen(seen[0][:1])
-    if unembedding.norm:
-        directions = unembedding.norm.centered(directions) * unembedding.norm.gain
-    directions = directions if unembedding.projection is None else directions @ unembedding.projection.T
-    rates = torch.cat([directions @ rows.T for rows, _ in unembedding.chunks()], 1)
-    return (rates - rates.mean(1, keepdim=True)).float().cpu()
+    return unembedding.rates(unembedding.widen(seen[0][1:]) - unembedding.widen(seen[0][:1]))

@@ -9,8 +9,10 @@ import xarray as xr
 
 from ...analysis.reporting.doubts import readout_warnings
 from ...edits.base import Edits, as_edits
-from ...errors import TrajectoryError, check_count, listing, warn
+from ...edits.structure import DeleteSpan
+from ...errors import TrajectoryError, check_count, check_flags, listing, warn
 from ...models.loading.load_model import Model, ModelOrName
+from ...models.network import Network
 from ...models.text.chat import THINKING, Rendered, thinking_end
 from ...models.text.first_token import require_clear_start
 from ...models.text.tokens import Encoded, Encoder, FixedIds
@@ -22,10 +24,11 @@ from ...results.storage.folder import RunFolder
 from ...results.storage.writer import refuse_foreign
 from ...work.settings import Settings, takes_options
 from ...work.tasks import Task
-from ..running import run_task
+from ..running import loaded, run_task
 from ..session import open_session, require_options
-from .chains import ChainWriter, end_ids_of
-from .cuts import Chain, Reply
+from ..steering.generate import open_to_write, writing_task
+from .chains import written_ids
+from .cuts import Chain, Reply, cue_line
 from .keeping import Keep, Keeping, prepare_run, run_task_of
 
 CUE = "Answer:"
@@ -46,6 +49,7 @@ def trace_steps(
     seed: int | None = None,
     temperature: float = 1.0,
     edits: Edits = (),
+    write_edited: bool = False,
     keep: Keep = (),
     top_tokens: int = TOP,
     **options: object,
@@ -59,7 +63,7 @@ def trace_steps(
     Args:
         model: See `trace`.
         prompts: With options or an answer. The chain comes before any cue that closes their text.
-        reasoning: One text for each prompt, in order or by id. Without it the model writes each chain, unedited,
+        reasoning: One text for each prompt, in order or by id. Without it the model writes each chain
             until it ends its turn or starts a line with the cue. Closing sentences that give the answer are no steps.
             With `out`, each chain is stored at once, and never written twice.
         cue: What asks for the answer after each cut; by default the prompt's own, or else ``"Answer:"``.
@@ -67,6 +71,7 @@ def trace_steps(
         max_new_tokens: The longest chain that the model writes.
         seed: Samples the chains; by default they are greedy.
         temperature: For sampling.
+        write_edited: Write the chains under `edits` too, as `generate` does. By default only their cuts are edited.
         **options: These and the other arguments are those of `trace`.
 
     Example:
@@ -84,17 +89,45 @@ def trace_steps(
     keeping = Keeping.of(keep, None, top_tokens)
     settings = Settings.of(options, prompts)
     _check(settings, texts is None, cue, seed, temperature)
+    check_flags(write_edited=write_edited)
+    if write_edited and (texts is not None or not edits):
+        raise TrajectoryError("write_edited= needs edits=, and chains that the model writes. Leave it out.")
+    if not settings.workers:
+        model = loaded(model, settings)
+        settings = replace(settings, load=None)
+
+    def build_chains(model: Model) -> Task:
+        questions: dict[str | None, _Question] = {}
+
+        def starts(encoder: Encoder, rewritten: list[Prompt]) -> list[Encoded]:
+            _require_reasoner(encoder.net, writes=True)
+            questions.update({prompt.id: _Question.of(encoder, prompt, cue, opening) for prompt in rewritten})
+            return [question.start() for question in questions.values()]
+
+        # Edits of the text always act, since the chain follows that text.
+        own_edits = [edit for edit in edits if write_edited or isinstance(edit, DeleteSpan)]
+        plain = replace(settings, lens="norm", option_tokens=None, layout="auto")
+        session = open_to_write(model, prompts, plain, own_edits, max_new_tokens, starts)
+        return writing_task(
+            session,
+            0 if seed is None else temperature,
+            seed or 0,
+            lambda id, new: questions[id].is_answered(new),
+            cue=str(cue),
+        )
+
+    written = written_ids(model, settings, build_chains) if texts is None else []
 
     def tokenise(encoder: Encoder, rewritten: list[Prompt]) -> list[Encoded]:
-        net = encoder.net
-        if net.kind == "encoder" or (texts is None and not net.causal):
-            raise TrajectoryError(f"{net.name} cannot continue a text. Use a decoder, or give T5 its reasoning=.")
+        _require_reasoner(encoder.net, writes=False)
         require_clear_start(encoder)
         questions = [_Question.of(encoder, prompt, cue, opening) for prompt in rewritten]
         if texts is None:
-            folder = None if settings.out is None else RunFolder(settings.out).path / "chains"
-            writer = ChainWriter(net, end_ids_of(net, encoder.tokenizer), max_new_tokens, seed, temperature, folder)
-            chains = _written(writer, encoder, questions, settings.progress)
+            replies = [Reply.of(encoder.tokenizer, ids, max_new_tokens) for ids in written]
+            chains = [
+                reply.chain(own.prompt, own.cue, own.turn, opening)
+                for reply, own in zip(replies, questions, strict=True)
+            ]
         else:
             chains = [Chain.given(text, prompt) for text, prompt in zip(texts, prompts, strict=True)]
         _warn_of_broken_chains(prompts, chains, max_new_tokens)
@@ -103,6 +136,7 @@ def trace_steps(
     def build(model: Model) -> Task:
         session = open_session(model, prompts, settings, edits, tokenise=tokenise, needs=keeping.needs)
         decoding = "greedy" if seed is None else f"seed {seed}, temperature {temperature}"
+        decoding += ", edited" * write_edited
         readout, frame = prepare_run(session, keeping, rows="steps", reasoning=decoding if texts is None else "given")
         return run_task_of(session, readout, frame)
 
@@ -135,19 +169,13 @@ def _check(settings: Settings, generates: bool, cue: str | None, seed: int | Non
         )
     if settings.position is not None or settings.too_long == "skip":
         raise TrajectoryError('trace_steps reads each cut at its cue, so it takes no position= and no too_long="skip".')
-    if generates and settings.workers and settings.out is None:
-        raise TrajectoryError("Workers share the chains that they write through a folder. Pass out= as well.")
     if generates and settings.out is not None:
         refuse_foreign(RunFolder(settings.out), settings.overwrite)
 
 
-def _written(writer: ChainWriter, encoder: Encoder, questions: Sequence["_Question"], progress: bool) -> list[Chain]:
-    all_ids = writer.write_all([question.start() for question in questions], progress)
-    chains = []
-    for ids, question in zip(all_ids, questions, strict=True):
-        reply = Reply.of(encoder.tokenizer, ids, writer.end_ids, writer.max_new_tokens)
-        chains.append(reply.chain(question.prompt, question.cue, question.turn, question.opening))
-    return chains
+def _require_reasoner(net: Network, writes: bool) -> None:
+    if net.kind == "encoder" or (writes and not net.causal):
+        raise TrajectoryError(f"{net.name} cannot continue a text. Use a decoder, or give T5 its reasoning=.")
 
 
 def _warn_of_broken_chains(prompts: Sequence[Prompt], chains: Sequence[Chain], max_new_tokens: int) -> None:
@@ -212,6 +240,14 @@ class _Question:
         if self.encoder.chat:
             return self.encoder.chat.generation
         return next((start for start, _ in THINKING if self.asked.text.rstrip().endswith(start)), "")
+
+    def is_answered(self, ids: list[int]) -> bool:
+        """Whether the model has finished a line that starts with the cue."""
+        decode = self.encoder.tokenizer.decode
+        if "\n" not in decode(ids[-1:]):
+            return False
+        line = cue_line(text := decode(ids), self.cue, self.turn, self.opening)
+        return line is not None and bool(line["stated"].strip(" *")) and line.end() < len(text)
 
     def rows(self, chain: Chain) -> list[Encoded]:
         """One for each cut."""

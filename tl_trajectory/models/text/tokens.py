@@ -34,6 +34,7 @@ class Encoded:
         continuations: One for each whole choice, or for the open answer.
         is_plain: Whether all of those are joined plainly; see `AnswerTokens`.
         whole_spans: Of a row that is cut from a longer text: the spans that it may have yet to reach. Else None.
+        n_new: How many tokens may be generated behind it.
     """
 
     prompt: Prompt
@@ -44,6 +45,7 @@ class Encoded:
     continuations: tuple[Continuation, ...] = ()
     is_plain: bool = True
     whole_spans: dict[str, range] | None = None
+    n_new: int = 0
 
     @property
     def longest(self) -> Array:

@@ -15,7 +15,8 @@ from .sites import BRANCHES, Sites
 Feature = Literal[
     "readout", "decomposition", "direct attribution", "heads", "stream edits", "branch edits", "head edits",
     "neuron edits", "query, key and value edits", "pattern edits", "span masks", "padding", "fast kernel",
-    "block shortcuts", "thin last block", "packed layout", "mixed depths", "attention shortcut", "edges",
+    "block shortcuts", "thin last block", "packed layout", "mixed depths", "attention shortcut", "edges", "cache",
+    "padded cache",
 ]  # fmt: skip
 
 

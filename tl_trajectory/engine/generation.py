@@ -1,0 +1,226 @@
+"""Writing tokens one at a time, under effects whose positions run on past the prompt.
+
+With the key-value cache, rows are padded on the left and only the newest column is fed. Effects that need whole rows,
+and models whose cache fails its check, run every token again at each step.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..errors import TrajectoryError
+from ..models.loading.sizes import is_out_of_memory
+from ..models.unembedding import Unembedding
+from ..models.wiring.attention import rotary_limit
+from ..models.wiring.capabilities import expect_equal, probe_ids
+from ..models.wiring.hooks import paused
+from ..models.wiring.sites import OVER_KEYS
+from .jobs import Job, Rewiring
+from .recording import record
+from .runner import Runner
+from .writing import Placement, patch_taps, place_in_row, skip_taps
+
+MOST_ROWS = 64
+TOKENS_A_BATCH = 8  # times as many as a pass takes, since most only lie in the cache
+
+
+class Stepper(Protocol):
+    """Gives the next logits of each row, over (row, vocabulary), once it is told each row's newest token."""
+
+    def __call__(self, newest: Sequence[int] | None) -> Tensor: ...
+
+
+class Whole:
+    """Runs each row from its start."""
+
+    def __init__(self, runner: Runner, jobs: Sequence[Job]) -> None:
+        self.runner = runner
+        self.jobs = list(jobs)
+        self.unembedding = Unembedding.of(runner.net)
+
+    def __call__(self, newest: Sequence[int] | None) -> Tensor:
+        if newest is not None:
+            self.jobs = list(map(self._longer, self.jobs, newest))
+        recorded = record(self.runner, self.jobs, [self.runner.wiring.sites.last_output])
+        return self.unembedding.logits(self.unembedding.features(torch.cat([stream[0] for (stream,) in recorded])))
+
+    def _longer(self, job: Job, token: int) -> Job:
+        if self.runner.net.single_step:
+            return replace(job, steps=(*job.steps, token), reads=[1 + len(job.steps)])
+        return replace(job, ids=np.append(job.ids, token), reads=[len(job.ids)])
+
+
+class Cached:
+    """Feeds only new tokens.
+
+    A patch acts on the columns that are fed, which are known, and not guessed from a shape.
+    """
+
+    def __init__(self, runner: Runner, jobs: Sequence[Job], n_new: int) -> None:
+        self.runner = runner
+        self.net = net = runner.net
+        self.skipped = jobs[0].effects.skipped
+        lengths = np.array([len(job.ids) for job in jobs])
+        width = int(lengths.max())
+        is_real = (
+            np.arange(width) < lengths[:, None] if net.single_step else np.arange(width) >= width - lengths[:, None]
+        )
+        ids = np.full(is_real.shape, jobs[0].ids[0])
+        ids[is_real] = np.concatenate([job.ids for job in jobs])
+        self.ids, self.mask = (
+            torch.as_tensor(values, dtype=torch.long, device=net.device) for values in (ids, is_real)
+        )
+        self.start = 0
+        self.state: dict[str, object] = {}
+        self.placements = []
+        for row, job in enumerate(jobs):
+            length = net.n_positions(len(job.ids))
+            self.placements += place_in_row(job.effects, row, length + n_new, net.n_positions(width) - length)
+
+    def __call__(self, newest: Sequence[int] | None) -> Tensor:
+        net = self.net
+        fed = self.ids[:, :1] * 0 + net.config.decoder_start_token_id if net.single_step else self.ids
+        if newest is not None:
+            fed = torch.as_tensor(newest, device=net.device)[:, None]
+            self.mask = self.mask if net.single_step else torch.cat([self.mask, torch.ones_like(fed)], 1)
+        end = self.start + fed.shape[1]
+        placements = [own for placement in self.placements if len((own := self._within(placement, end)).rows)]
+        taps = [*patch_taps(placements, set()), *skip_taps(self.runner.wiring, self.skipped)]
+        self.start = end
+        return net.step(self.ids, fed, self.mask, taps, self.state)
+
+    def _within(self, placement: Placement, end: int) -> Placement:
+        is_fed = (self.start <= placement.columns) & (placement.columns < end)
+        order, patch, offsets, rows, columns = placement
+        return Placement(order, patch, offsets[is_fed], rows[is_fed], columns[is_fed] - self.start)
+
+
+def check_cache(runner: Runner) -> None:
+    """Record whether the cache gives what whole passes do, also for rows that are padded."""
+    net = runner.net
+    wiring = runner.wiring
+    if "cache" in wiring.problems:
+        return
+    jobs = [Job(ids := probe_ids(net, n, n).numpy(), [net.n_positions(len(ids)) - 1]) for n in (6, 3)]
+    plain = Runner(net, wiring)
+
+    def compare(some: list[Job], otherwise: str) -> None:
+        cached = Cached(plain, some, 2)
+        whole = Whole(plain, some)
+        for newest in (None, *probe_ids(net, 2 * len(some)).view(2, -1).tolist()):
+            expect_equal(net, cached(newest), whole(newest), otherwise)
+
+    with paused(net.modules), plain.ready():
+        wiring.attempt(
+            "padded cache", lambda: compare(jobs, "padding on the left changes its logits"), needs=["padding"]
+        )
+        if wiring.supports("padded cache"):
+            wiring.problems["cache"] = ""
+        else:
+            wiring.attempt("cache", lambda: compare(jobs[:1], "its key-value cache changes its logits"))
+
+
+@dataclass(frozen=True)
+class Written:
+    """What followed one job.
+
+    Attributes:
+        ids: With the token that ended them, if any did.
+        log_probability: Of those, without a temperature.
+        top_log_probability: That of the likeliest first token.
+    """
+
+    ids: list[int]
+    log_probability: float
+    top_log_probability: float
+
+
+@dataclass(frozen=True)
+class Writer:
+    """Continues jobs.
+
+    Attributes:
+        is_done: Takes a job's index and its new ids.
+        seeds: For each job, that of its own random numbers, so that its text does not depend on its batch.
+    """
+
+    runner: Runner
+    most: int
+    is_done: Callable[[int, list[int]], bool]
+    temperature: float
+    seeds: Sequence[int]
+
+    def write(self, jobs: Sequence[Job], tick: Callable[[float], object]) -> list[Written]:
+        """`tick` is told how many jobs are done."""
+        runner = self.runner
+        check_cache(runner)
+        is_cached = runner.wiring.supports("cache") and not any(map(_needs_whole_rows, jobs))
+        may_pad = not is_cached or (runner.may_pad and runner.wiring.supports("padded cache"))
+        may_pad &= max(len(job.ids) for job in jobs) + self.most <= rotary_limit(runner.net) or not is_cached
+        waiting = sorted(range(len(jobs)), key=lambda index: len(jobs[index].ids))
+        written: dict[int, Written] = {}
+        most_rows = min(runner.most, MOST_ROWS)
+        with runner.ready():
+            while waiting:
+                shortest = len(jobs[waiting[0]].ids)
+                longest = 2 * shortest + self.most if may_pad else shortest
+                n_rows = min(most_rows, max(1, TOKENS_A_BATCH * runner.tokens // (shortest + self.most)))
+                members = [index for index in waiting[:n_rows] if len(jobs[index].ids) <= longest]
+                some = [jobs[index] for index in members]
+                try:
+                    stepper = Cached(runner, some, self.most) if is_cached else Whole(runner, some)
+                    written |= zip(members, self._batch(stepper, members, some, tick), strict=True)
+                except (RuntimeError, MemoryError) as error:
+                    if not is_out_of_memory(error):
+                        raise
+                    if len(members) == 1:
+                        raise TrajectoryError(f"Memory ran out on {some[0].name} alone. Write fewer tokens.") from error
+                    most_rows = len(members) // 2
+                    continue
+                del waiting[: len(members)]
+        return [written[index] for index in range(len(jobs))]
+
+    def _batch(
+        self, stepper: Stepper, members: list[int], jobs: list[Job], tick: Callable[[float], object]
+    ) -> list[Written]:
+        generators = [torch.Generator().manual_seed(self.seeds[index]) for index in members]
+        ids: list[list[int]] = [[] for _ in members]
+        totals = np.zeros(len(members))
+        is_open = np.ones(len(members), bool)
+        newest = None
+        for step in range(self.most):
+            log_p = stepper(newest).float().log_softmax(-1)
+            chosen = self._choose(log_p, generators)
+            newest = chosen.tolist()
+            own = log_p.gather(1, chosen[:, None])[:, 0].cpu().numpy()
+            if np.isnan(own[is_open]).any():
+                name = jobs[int(np.argmax(np.isnan(own) & is_open))].name
+                raise TrajectoryError(f"{name} has NaN logits at new token {step}. Check the edits and the dtype.")
+            if not step:
+                tops = log_p.amax(-1).tolist()
+            totals[is_open] += own[is_open]
+            for row in np.flatnonzero(is_open):
+                ids[row].append(newest[row])
+                is_open[row] = not self.is_done(members[row], ids[row])
+            tick(len(members) / self.most * (1 if is_open.any() else self.most - step))
+            if not is_open.any():
+                break
+        return list(map(Written, ids, totals, tops))
+
+    def _choose(self, log_p: Tensor, generators: Sequence[torch.Generator]) -> Tensor:
+        """The largest under Gumbel noise is a sample, and rounding rarely changes which that is."""
+        if not self.temperature:
+            return log_p.argmax(-1)
+        uniform = torch.stack([torch.rand(log_p.shape[1], generator=own, device="cpu") for own in generators])
+        return (log_p / self.temperature - uniform.to(log_p.device).log().neg().log()).argmax(-1)
+
+
+def _needs_whole_rows(job: Job) -> bool:
+    """A cache holds no pattern, and drops the keys that a window has left."""
+    patches = job.effects.patches
+    over_keys = (patch.positions is not None and patch.sites[0].component in OVER_KEYS for patch in patches)
+    return bool(job.effects.masks) or any(over_keys) or any(isinstance(patch.action, Rewiring) for patch in patches)

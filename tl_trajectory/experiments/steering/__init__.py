@@ -1,0 +1,1 @@
+"""Generating under edits, and finding and judging directions to steer along."""
