@@ -38,6 +38,9 @@ from .experiments.controls.skip_sweep import skip_sweep as skip_sweep
 from .experiments.controls.span_effects import span_effects as span_effects
 from .experiments.patching.patch_sweep import patch_sweep as patch_sweep
 from .experiments.patching.substitution_sweep import substitution_sweep as substitution_sweep
+from .experiments.steering.find_direction import find_direction as find_direction
+from .experiments.steering.generate import generate as generate
+from .experiments.steering.steering_sweep import steering_sweep as steering_sweep
 from .experiments.tracing.apply_probe import apply_probe as apply_probe
 from .experiments.tracing.describe_units import describe_units as describe_units
 from .experiments.tracing.fit_lens import fit_lens as fit_lens

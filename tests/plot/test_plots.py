@@ -36,6 +36,7 @@ def arguments(model):
     geometry, similar = tlt.aggregate(run, by="g", width=1), tlt.similarity(run, by="g", permutations=20)
     effects, by = tlt.span_effects(model, prompts[:4]), {"by": "g"}
     grid = tlt.patch_sweep(model, prompts[:4], "mlp", sources="zeros", over="span", method="gradient")
+    glad = tlt.find_direction(model, prompts[:8], prompts[8:16])
     found = tlt.find_circuit(model, prompts, sources="zeros", metric="kl", size=16, method="ranked", steps=1)
     return {
         **dict.fromkeys(("patch_map", "top_cells", "gradient_audit"), ((grid,), {})),
@@ -50,6 +51,8 @@ def arguments(model):
         "lens_fit": ((tlt.fit_lens(model, prompts),), {}),
         **dict.fromkeys(["heads", "attention"], ((run,), {})),
         **dict.fromkeys(["circuit", "faithfulness"], ((found,), {})),
+        "direction": ((glad,), {}),
+        "steering": ((tlt.steering_sweep(model, prompts[:4], glad, doses=[-1, 1], n_examples=0),), {}),
         "units": ((tlt.describe_units(model, prompts[:4], "mlp", {1: [2, 3]}),), {}),
         "probe": ((tlt.probe(run, "g", k=[1], seeds=[0]),), {}),
         "replay": ((tlt.replay(run, "mlp", [1], targets=run.prompt),), {}),

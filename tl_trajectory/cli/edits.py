@@ -53,7 +53,12 @@ editing = together(
         "--circuit", help="Keep only the edges of this result or JSON file; the rest carry the --paired-column."
     ),
     click.option("--project-out", multiple=True, type=place, help="Remove a direction, such as vector.npy:3-5@all."),
-    click.option("--steer", multiple=True, type=place, help="Add a vector times a scale, such as vector.npy:15:-2."),
+    click.option(
+        "--steer",
+        multiple=True,
+        type=place,
+        help="Add a vector times a scale, such as vector.npy:15:-2. A result of find-direction serves as the file.",
+    ),
 )
 
 

@@ -11,16 +11,24 @@ from . import flags
 from .declared import parameters, purpose
 from .edits import by_layer, editing, edits_of
 from .flags import Decorator, Flags
-from .output import publish
+from .output import publish, save_and_publish
 
 # Finishes a function's arguments, given all the flags as they were typed.
 Adapter = Callable[[Flags, Flags], None]
 
 
 def experiment(
-    function: str, *own: Decorator, adapt: Adapter | None = None, without: str = "", **named: str
+    function: str,
+    *own: Decorator,
+    adapt: Adapter | None = None,
+    without: str = "",
+    is_stored: bool = True,
+    **named: str,
 ) -> click.Command:
-    """The command of a function of a model and prompts. `own` flags stand in for the arguments `without`."""
+    """The command of a function of a model and prompts. `own` flags stand in for the arguments `without`.
+
+    A function that `is_stored` writes its own folder.
+    """
     known = parameters(function)
 
     def run(by: tuple[str, ...], **typed: object) -> None:
@@ -33,7 +41,12 @@ def experiment(
             arguments["keep"] = ()
         if adapt:
             adapt(arguments, typed)
-        publish(getattr(tlt, function)(model, **arguments), arguments["out"], by)
+        if is_stored:
+            publish(getattr(tlt, function)(model, **arguments), arguments["out"], by)
+        else:
+            out = arguments.pop("out")
+            overwrite = arguments.pop("overwrite", False)
+            save_and_publish(getattr(tlt, function)(model, **arguments), out, overwrite)
 
     derived = flags.of(function, f"model prompts edits seed {without}", **named)
     command = flags.together(derived, *own, *[editing] * ("edits" in known), flags.by, flags.running)(run)
@@ -77,6 +90,16 @@ def _steps(arguments: Flags, typed: Flags) -> None:
         if None in arguments["reasoning"]:
             missing = arguments["prompts"][arguments["reasoning"].index(None)]
             raise click.ClickException(f"{missing.name} has no value in the column {name!r}.")
+
+
+def numbers(text: str) -> list[float]:
+    """Separated by commas."""
+    return list(map(float, text.split(",")))
+
+
+def texts(path: str) -> "list[tlt.Prompt]":
+    """Those of a file."""
+    return tlt.read_prompts(path)
 
 
 def windows(text: str) -> str | list[int]:
@@ -137,6 +160,21 @@ COMMANDS = (
     experiment("substitution_sweep", without="targets sources controls", n_targets="--targets", n_sources="--sources"),
     experiment("span_effects", spans="--span"),
     experiment("order_control"),
+    experiment("generate"),
+    experiment(
+        "steering_sweep",
+        click.option("--doses", type=numbers, help="Such as -2,-1,1,2, in units of the direction."),
+        click.option("--texts", type=texts, help="A file of ordinary text, on which the cost is measured."),
+        without="doses texts",
+    ),
+    experiment("find_direction", without="others", is_stored=False),
+    experiment(
+        "describe_units",
+        click.option("--neurons", "units", required=True, type=by_layer, help="Such as 3.17,3.40."),
+        adapt=lambda arguments, typed: arguments.update(texts=arguments.pop("prompts"), component="mlp"),
+        without="texts component units",
+        is_stored=False,
+    ),
     experiment("apply_probe"),
     fit_lens,
 )

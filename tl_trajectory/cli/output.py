@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 TOP_CELLS = 15  # of a map, which are printed; its summary.csv has all
 PRINTED = """summary regime_by_label regime_by_length contrast window_kind adjusted_for k deleted_option effect_based
-control""".split()
+control example_layer_dose""".split()
 FORMATS = "tl_trajectory.formats"  # where --format is kept for `publish`
 OUTPUTS = ("summary.csv", "prompt.csv", "layer.csv", "figures", "report.html")
 

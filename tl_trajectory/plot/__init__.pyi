@@ -9,6 +9,8 @@ from .decisions import trajectory as trajectory
 from .depth import early_exit as early_exit
 from .depth import lens_fit as lens_fit
 from .depth import risk_coverage as risk_coverage
+from .directions import direction as direction
+from .directions import steering as steering
 from .geometry import baselines as baselines
 from .geometry import coherence as coherence
 from .geometry import layer_gap as layer_gap

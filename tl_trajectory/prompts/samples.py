@@ -8,11 +8,17 @@ from ..errors import check_choice
 from .prompt import Prompt
 from .readers.reading import name_data, read_prompts
 
-FILES = {"questions": "questions.tsv", "multilingual": "multilingual.tsv", "indirect_object": "indirect_object.jsonl"}
+FILES = {
+    "questions": "questions.tsv",
+    "multilingual": "multilingual.tsv",
+    "indirect_object": "indirect_object.jsonl",
+    "reviews": "reviews.tsv",
+    "prose": "prose.tsv",
+}
 
 
 def sample_prompts(
-    name: Literal["questions", "multilingual", "indirect_object"] = "questions", **options: Any
+    name: Literal["questions", "multilingual", "indirect_object", "reviews", "prose"] = "questions", **options: Any
 ) -> list[Prompt]:
     """A small built-in dataset, model-written for this project.
 
@@ -20,6 +26,8 @@ def sample_prompts(
         name: ``"questions"``: four-choice questions with the field ``subject``.
             ``"multilingual"``: short texts with ``language``, ``task``, ``topic`` and ``item``.
             ``"indirect_object"``: sentences that end before one of two names.
+            ``"reviews"``: short texts whose ``sentiment`` is positive or negative.
+            ``"prose"``: eight paragraphs of ordinary text.
         **options: As for `read_prompts`, for instance `limit` or `template`.
 
     Example:

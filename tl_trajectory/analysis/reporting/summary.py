@@ -75,6 +75,8 @@ def summary(
     level = "condition" if conditions else "model"
     if kinds == {"run"}:
         table = _run_table(dict(zip(names, map(require, results), strict=True)), level, by, tail, floor)
+    elif kinds == {"completions"} and by is None:
+        table = _side_by_side(dict(zip(["completion"] if is_one else names, results, strict=True)))
     else:
         if (tail, floor) != (None, FLOOR):
             raise TrajectoryError(f"tail= and floor= apply to runs. Pass them where this {kinds.pop()} is made.")
@@ -86,6 +88,19 @@ def summary(
     printable = Table(table)
     printable.attrs = table.attrs
     return printable
+
+
+def _side_by_side(conditions: Mapping[Any, xr.Dataset]) -> pd.DataFrame:
+    """A row for each prompt, and a column of completions for each condition. One that was cut off ends in …"""
+    columns = {}
+    texts = []
+    for name, result in conditions.items():
+        result = with_prompt_dimension(result)
+        columns[name] = result["completion"].to_series() + np.where(result["hit_limit"].values, "…", "")
+        texts.append(result["text"].to_series())
+    table = pd.concat([pd.concat(texts).groupby(level=0, sort=False).first(), pd.DataFrame(columns)], axis=1)
+    table.attrs = {"warnings": [], "caveats": []}
+    return table
 
 
 def _stacked(parts: list[pd.DataFrame], names: Collection[Any], level: str) -> pd.DataFrame:

@@ -29,10 +29,12 @@ class Table(pd.DataFrame):
         return Table
 
     def __repr__(self) -> str:
-        return "\n".join([repr(self._shown()), *self.attrs.get("caveats", ())])
+        with pd.option_context("display.max_colwidth", None):
+            return "\n".join([repr(self._shown()), *self.attrs.get("caveats", ())])
 
     def _repr_html_(self) -> Any:
-        page = self._shown()._repr_html_()
+        with pd.option_context("display.max_colwidth", None):
+            page = self._shown()._repr_html_()
         return page and page + "".join(f"<p>{html.escape(note)}</p>" for note in self.attrs.get("caveats", ()))
 
     def _shown(self) -> Any:

@@ -58,6 +58,11 @@ CAPTIONS = {
     "gradient_audit": ("Audit", "The gradient's estimate of some cells, against their exact patches."),
     "attention": ("Attention", "Where the heads that rest least on the first token attend."),
     "units": ("Units", "The contexts in which each neuron or feature fires most, and the tokens that it promotes."),
+    "direction": ("Direction", f"How well the difference of two sets' means separates other prompts. {INTERVALS}"),
+    "steering": (
+        "Steering",
+        "What adding the direction does to the metric, against what it costs on ordinary text. Numbers are doses.",
+    ),
     "circuit": (
         "Circuit",
         "An edge carries one head's or MLP's output into the input of a later one. Its width shows how far the metric "

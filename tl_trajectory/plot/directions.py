@@ -1,0 +1,66 @@
+"""Figures of directions, and of steering along them."""
+
+from typing import Unpack
+
+import numpy as np
+import xarray as xr
+from matplotlib.axes import Axes
+
+from ..analysis.catalog import current
+from ..results.selection import require
+from . import style
+from .labels import in_margin_units
+from .series import Look, Pen, overlaid, side_by_side
+
+
+@overlaid
+def direction(found: xr.Dataset, *, ax: Axes | None = None, **look: Unpack[Look]) -> Axes:
+    """How well each layer's direction separates held-out prompts.
+
+    Example:
+        >>> ax = tlt.plot.direction(tlt.find_direction(model, tlt.sample_prompts("reviews"), label="sentiment"))
+    """
+    found = require(found, "auc", kind="direction")
+    ax = style.axes(ax)
+    style.band(ax, found["layer"].values, style.bounds(found, "auc"), **Pen.on(ax, **look)(None))
+    ax.axhline(0.5, color=style.GREY, linewidth=0.8, linestyle="--")
+    ax.set_ylim(0, 1.02)
+    return style.finish(ax, "Held-out AUC (0.5 = chance)")
+
+
+@side_by_side
+def steering(sweep: xr.Dataset, *, ax: Axes | None = None) -> Axes:
+    """The effect against its cost, with a line for each layer and the dose beside each point.
+
+    Grey bars span the directions from shuffled labels, and a ring marks the best layer and dose.
+
+    Example:
+        >>> glad = tlt.find_direction(model, tlt.sample_prompts("reviews"), label="sentiment")
+        >>> ax = tlt.plot.steering(tlt.steering_sweep(model, prompts[:4], glad, doses=[-1, 1], n_examples=0))
+    """
+    sweep = current(sweep, kind="steering_sweep")
+    ax = style.axes(ax, (6.6, 4.2))
+    spans = (sweep[name].values.ravel() for name in ("loss_rise", "control_least", "control_most"))
+    ax.vlines(*spans, color=style.GREY, alpha=0.35, linewidth=4, label="shuffled labels")
+    for index, layer in enumerate(sweep["layer"].values):
+        own = sweep.sel(layer=layer)
+        estimate = style.bounds(own, "mean_shift")
+        look = style.line(None, index) | {"marker": "o", "markersize": 3, "elinewidth": 0.8}
+        ax.errorbar(own["loss_rise"], estimate[0], style.whiskers(estimate), label=f"layer {layer}", **look)
+        for dose, cost, shift in zip(own["dose"].values, own["loss_rise"].values, estimate[0], strict=True):
+            text = f"{dose:+g}" if dose else ""
+            ax.annotate(
+                text, (cost, shift), (3, 3), textcoords="offset points", fontsize="x-small", color=look["color"]
+            )
+    best = sweep.sel(layer=sweep["best_layer"], dose=sweep["best_dose"])
+    ax.scatter(
+        best["loss_rise"], best["mean_shift"], 110, "none", edgecolors=style.BLACK, label="best within the limit"
+    )
+    ax.axvline(sweep.attrs["max_cost"], color=style.GREY, linewidth=0.8, linestyle=":")
+    ax.set_xscale("symlog", linthresh=0.1)
+    ticks = np.array([-0.1, 0, 0.1, 0.3, 1, 3, 10])
+    low, high = ax.get_xlim()
+    ax.set_xticks(shown := ticks[(low <= ticks) & (ticks <= high)], [f"{tick:g}" for tick in shown])
+    return style.finish(
+        ax, in_margin_units("Mean shift", sweep), "Rise of the loss on ordinary text (nats a token)", zero=True
+    )
