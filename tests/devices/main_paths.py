@@ -36,6 +36,11 @@ WORKS = {
     "patching": lambda model: tlt.patch_sweep(model, SHORT, "attention", sources=SOURCES, over="head"),
     "paths": lambda model: tlt.patch_sweep(model, SHORT, "attention", sources="mean", over=None, receivers="logits"),
     "gradient": lambda model: tlt.patch_sweep(model, SHORT, "mlp", sources=SOURCES, over=None, method="gradient"),
+    "neurons": lambda model: tlt.patch_sweep(model, SHORT, "mlp", sources=SOURCES, over="neuron", layers=[3]),
+    "edges": lambda model: tlt.edge_sweep(model, SHORT, sources=SOURCES, audit=4),
+    "circuit": lambda model: tlt.trace(model, SHORT, edits=tlt.Circuit(["input->m0", "m0->logits"], SOURCES)),
+    "generation": lambda model: tlt.generate(model, SHORT, edits=EDITS[3], max_new_tokens=3),
+    "long": lambda model: tlt.trace(model, tlt.Prompt("ab " * 100, ["A", "B"], "A")),
 }
 
 
@@ -59,10 +64,13 @@ def on_device(folder):
         yield load
 
 
-@pytest.mark.parametrize("work", WORKS)
-@pytest.mark.parametrize("family", ["llama", "gemma4", "t5"])
+OTHERS = [work for work in WORKS if work not in ("neurons", "edges", "circuit", "long")]
+CASES = [("llama", work) for work in WORKS] + [(family, work) for family in ("gemma4", "t5") for work in OTHERS]
+
+
+@pytest.mark.parametrize(("family", "work"), CASES)
 def test_the_device_agrees_with_the_cpu(on_device, folder, family, work):
-    if (NAME, work) == ("simulated", "gradient"):
+    if NAME == "simulated" and work in ("gradient", "edges"):
         pytest.skip("autograd runs only on a real accelerator")
     found = WORKS[work](on_device(family))
     wanted = WORKS[work](tlt.load_model(folder(family), device="cpu"))

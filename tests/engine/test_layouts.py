@@ -201,10 +201,10 @@ def test_batches_halve_when_the_readout_runs_out_of_memory(model, questions, mon
 
 
 def test_the_other_kernel_gives_the_same_and_leaves_the_model_as_it_was(folder, prompts, monkeypatch):
-    monkeypatch.setattr(kernels, "onednn_is_faster", lambda: False)
+    monkeypatch.setattr(kernels, "onednn_is_faster", lambda on_few_rows: False)
     wanted = tlt.trace(tlt.load_model(folder("llama")), prompts)
     calls, real = [], kernels.onednn_linear
-    monkeypatch.setattr(kernels, "onednn_is_faster", lambda: True)
+    monkeypatch.setattr(kernels, "onednn_is_faster", lambda on_few_rows: True)
     monkeypatch.setattr(kernels, "FEWEST_WEIGHTS", 1)
     monkeypatch.setattr(kernels, "onednn_linear", lambda *args, **kwargs: calls.append(1) or real(*args, **kwargs))
     model = tlt.load_model(folder("llama"))

@@ -9,7 +9,9 @@ from ..models.wiring.capabilities import CheckFailed, Wiring, expect_equal
 from ..models.wiring.hooks import paused
 from ..models.wiring.sites import lies_in_a_block
 from ..work.settings import Settings
+from .generation import own_outputs
 from .jobs import Job
+from .layouts.rows import require_room_for_rows
 from .recording import outputs
 from .runner import Runner
 
@@ -25,12 +27,14 @@ class Needs:
         alone: Why each prompt runs alone and unpadded: a function that sees whole rows may index them in any way.
         points: The hook points that the user reads.
         hooked: Those at which the user has hooks on the model.
+        variants: Whether jobs may be run again with a change.
     """
 
     rows: str = ""
     alone: str = ""
     points: Sequence[str] = ()
     hooked: Sequence[str] = ()
+    variants: bool = True
 
 
 NO_NEEDS = Needs()
@@ -38,6 +42,13 @@ NO_NEEDS = Needs()
 
 def runner_for(net: Network, wiring: Wiring, longest: Job, settings: Settings, needs: Needs) -> Runner:
     """The fastest runner that the model can have and the work allows, for jobs up to this one's length."""
+    runner = _fastest(net, wiring, longest, settings, needs)
+    if runner.layout != "packed":
+        require_room_for_rows(net, wiring, longest, runner.reason)
+    return runner
+
+
+def _fastest(net: Network, wiring: Wiring, longest: Job, settings: Settings, needs: Needs) -> Runner:
     alone = "the model has hooks of the user's" if needs.hooked else needs.alone
     in_rows = [name for name in needs.points if wiring.sites.named(name, net.points, net.prefix).needs_rows]
     to_the_end = not all(map(lies_in_a_block, [*needs.points, *needs.hooked]))
@@ -49,7 +60,7 @@ def runner_for(net: Network, wiring: Wiring, longest: Job, settings: Settings, n
         to_the_end=to_the_end,
         tokens=settings.batch_tokens or (1536 if net.device.type == "cpu" else 16384),
         may_pad=wiring.supports("padding") and not alone,
-        mixes_depths=wiring.supports("mixed depths"),
+        mixes_depths=wiring.problems.get("mixed depths") == "",
         fast_kernel=wiring.supports("fast kernel") and settings.layout != "plain",
     )
     if reason := "asked for" if settings.layout == "plain" else alone or wiring.problems["block shortcuts"]:
@@ -78,7 +89,7 @@ def _differs_at_length(packed: Runner, longest: Job) -> str:
     try:
         with paused(net.modules):
             otherwise = "a prefix tree differs from plain rows on the longest prompt"
-            expect_equal(net, outputs(packed, at_the_end), outputs(packed.plain(), at_the_end), otherwise)
+            expect_equal(net, outputs(packed, at_the_end), own_outputs(packed, at_the_end), otherwise)
     except CheckFailed as error:
         return str(error)
     packed.wiring.packs_up_to = len(longest.ids)

@@ -6,6 +6,7 @@ and models whose cache fails its check, run every token again at each step.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Protocol
 
 import numpy as np
@@ -17,14 +18,15 @@ from ..models.loading.sizes import is_out_of_memory
 from ..models.unembedding import Unembedding
 from ..models.wiring.attention import rotary_limit
 from ..models.wiring.capabilities import expect_equal, probe_ids
-from ..models.wiring.hooks import paused
-from ..models.wiring.sites import OVER_KEYS
-from .jobs import Job, Rewiring
-from .recording import record
+from ..models.wiring.hooks import Tap, paused
+from ..models.wiring.sites import OVER_KEYS, Site
+from .jobs import Call, Job, Rewiring
+from .recording import outputs, record
 from .runner import Runner
 from .writing import Placement, patch_taps, place_in_row, skip_taps
 
 MOST_ROWS = 64
+PIECE = 128
 TOKENS_A_BATCH = 8  # times as many as a pass takes, since most only lie in the cache
 
 
@@ -58,10 +60,16 @@ class Cached:
     """Feeds only new tokens.
 
     A patch acts on the columns that are fed, which are known, and not guessed from a shape.
+
+    Attributes:
+        piece: The most columns that are fed at once, since the model's own attention holds their whole pattern.
+        taps: Further hooks, after the edits.
     """
 
-    def __init__(self, runner: Runner, jobs: Sequence[Job], n_new: int) -> None:
+    def __init__(self, runner: Runner, jobs: Sequence[Job], n_new: int, piece: int | None) -> None:
         self.runner = runner
+        self.piece = piece
+        self.taps: list[Tap] = []
         self.net = net = runner.net
         self.skipped = jobs[0].effects.skipped
         lengths = np.array([len(job.ids) for job in jobs])
@@ -87,11 +95,17 @@ class Cached:
         if newest is not None:
             fed = torch.as_tensor(newest, device=net.device)[:, None]
             self.mask = self.mask if net.single_step else torch.cat([self.mask, torch.ones_like(fed)], 1)
+        for piece in fed.split(self.piece or fed.shape[1], 1):
+            logits = self._feed(piece)
+        return logits
+
+    def _feed(self, fed: Tensor) -> Tensor:
         end = self.start + fed.shape[1]
         placements = [own for placement in self.placements if len((own := self._within(placement, end)).rows)]
-        taps = [*patch_taps(placements, set()), *skip_taps(self.runner.wiring, self.skipped)]
+        taps = [*patch_taps(placements, set()), *skip_taps(self.runner.wiring, self.skipped), *self.taps]
         self.start = end
-        return net.step(self.ids, fed, self.mask, taps, self.state)
+        mask = self.mask if self.net.single_step else self.mask[:, :end]
+        return self.net.step(self.ids, fed, mask, taps, self.state)
 
     def _within(self, placement: Placement, end: int) -> Placement:
         is_fed = (self.start <= placement.columns) & (placement.columns < end)
@@ -109,7 +123,7 @@ def check_cache(runner: Runner) -> None:
     plain = Runner(net, wiring)
 
     def compare(some: list[Job], otherwise: str) -> None:
-        cached = Cached(plain, some, 2)
+        cached = Cached(plain, some, 2, 4 if wiring.supports("packed layout") else None)
         whole = Whole(plain, some)
         for newest in (None, *probe_ids(net, 2 * len(some)).view(2, -1).tolist()):
             expect_equal(net, cached(newest), whole(newest), otherwise)
@@ -122,6 +136,39 @@ def check_cache(runner: Runner) -> None:
             wiring.problems["cache"] = ""
         else:
             wiring.attempt("cache", lambda: compare(jobs[:1], "its key-value cache changes its logits"))
+
+
+def _piece(runner: Runner, jobs: Sequence[Job]) -> int | None:
+    """None where a prompt must be fed whole: to a recurrent layer, or to a function of the user's."""
+    is_called = any(isinstance(patch.action, Call) for job in jobs for patch in job.effects.patches)
+    if runner.layout != "packed" or is_called:
+        return None
+    return PIECE if runner.net.device.type == "cpu" else 4 * PIECE
+
+
+def own_outputs(runner: Runner, jobs: Sequence[Job]) -> Tensor:
+    """`outputs` by the model's own attention, each job alone. Long prompts go through the cache, in linear memory."""
+    plain = runner.plain()
+    piece = _piece(runner, jobs)
+    if not piece or max(len(job.ids) for job in jobs) <= 4 * piece:
+        return outputs(plain, jobs)
+    check_cache(runner)
+    if not runner.wiring.supports("cache"):
+        return outputs(plain, jobs)
+    sites = runner.wiring.sites.of("output")
+    newest: dict[Site, Tensor] = {}
+
+    def keep(site: Site, stream: Tensor, hook: object) -> None:
+        newest[site] = stream[0, -1].clone()
+
+    by_job = []
+    with plain.ready():
+        for job in jobs:
+            cached = Cached(plain, [replace(job, ids=job.ids[: job.reads[0] + 1])], 0, piece)
+            cached.taps = [Tap(site.point, partial(keep, site)) for site in sites]
+            cached(None)
+            by_job.append(torch.stack([newest[site].cpu() for site in sites]))
+    return torch.stack(by_job)
 
 
 @dataclass(frozen=True)
@@ -172,7 +219,9 @@ class Writer:
                 members = [index for index in waiting[:n_rows] if len(jobs[index].ids) <= longest]
                 some = [jobs[index] for index in members]
                 try:
-                    stepper = Cached(runner, some, self.most) if is_cached else Whole(runner, some)
+                    stepper = (
+                        Cached(runner, some, self.most, _piece(runner, some)) if is_cached else Whole(runner, some)
+                    )
                     written |= zip(members, self._batch(stepper, members, some, tick), strict=True)
                 except (RuntimeError, MemoryError) as error:
                     if not is_out_of_memory(error):

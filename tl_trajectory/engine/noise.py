@@ -12,6 +12,7 @@ from ..models.wiring.hooks import paused
 from ..results.schema import NOTICEABLE
 from ..work.settings import Settings
 from .choosing import NO_NEEDS, runner_for
+from .generation import own_outputs
 from .jobs import Job
 from .recording import outputs
 from .runner import Runner
@@ -46,7 +47,7 @@ def noise_on(
 
 def _measure(fastest: Runner, lens: Lens, jobs: list[Job], option_tokens: Sequence[int]) -> float:
     with paused(fastest.net.modules):
-        moved = lens.features(outputs(fastest, jobs)) - lens.features(outputs(fastest.plain(), jobs))
+        moved = lens.features(outputs(fastest, jobs)) - lens.features(own_outputs(fastest, jobs))
     unembedding = lens.unembedding
     device = unembedding.weight.device
     any_tokens = moved @ unembedding.rows(torch.arange(min(N_TOKENS, len(unembedding.weight)), device=device)).T

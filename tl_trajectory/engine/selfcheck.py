@@ -1,11 +1,13 @@
 """The second half of the self-check, which compares each shortcut with the plain layout."""
 
 from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from ..models.kernels import faster_forwards
 from ..models.network import Network
 from ..models.unembedding import Unembedding
 from ..models.wiring.attention import packing_limit
@@ -17,12 +19,15 @@ from .recording import outputs, record_variants
 from .runner import Runner
 
 
-def checked(net: Network) -> Wiring:
-    """The whole self-check of a model, which runs once."""
+def checked(net: Network, with_variants: bool = True) -> Wiring:
+    """The self-check of a model, which runs once. The shortcut that only variants take is checked when they come."""
     wiring = wiring_of(net)
     if "attention shortcut" not in wiring.problems:
         with paused(net.modules):
             _LayoutCheck(net, wiring).run()
+    if with_variants and "mixed depths" not in wiring.problems:
+        with paused(net.modules):
+            wiring.attempt("mixed depths", _LayoutCheck(net, wiring).mixed_depths, needs=["block shortcuts"])
     return wiring
 
 
@@ -37,7 +42,10 @@ class _LayoutCheck:
         second = np.r_[first[: length // 2], probe_ids(net, length - length // 2 - 1, seed=1).numpy()]
         self.jobs = [self._job(first), self._job(second)]
         self.rows = Runner(net, wiring)
-        self.alone = outputs(self.rows.plain(), self.jobs)
+
+    @cached_property
+    def alone(self) -> Tensor:
+        return outputs(self.rows.plain(), self.jobs)
 
     def _job(self, ids: np.ndarray) -> Job:
         return Job(ids, [0 if self.net.single_step else len(ids) - 1], name="The self-check's prompt")
@@ -52,7 +60,6 @@ class _LayoutCheck:
             wiring.problems["packed layout"] = ""
         else:
             wiring.attempt("packed layout", lambda: self.packed(thin=False), needs=["block shortcuts"])
-        wiring.attempt("mixed depths", self.mixed_depths, needs=["block shortcuts"])
         wiring.attempt("attention shortcut", self.hollow, needs=["packed layout"])
 
     def same(self, runner: Runner, otherwise: str) -> None:
@@ -73,6 +80,8 @@ class _LayoutCheck:
             expect_equal(self.net, final(runner), wanted, otherwise)
 
     def fast_kernel(self) -> None:
+        if not faster_forwards(self.net.modules):
+            return
         enough_rows = self.jobs[:1] + [self._job(self.jobs[0].ids.copy()) for _ in range(7)]
         fast = outputs(replace(self.rows, fast_kernel=True), enough_rows)
         expect_equal(self.net, fast[:1], self.alone[:1], "another kernel for matrix products changes its results")
@@ -88,7 +97,7 @@ class _LayoutCheck:
             raise CheckFailed("its blocks hand on more than the stream, so a batch of variants starts in one block")
         sites = self.wiring.sites
         position = 0 if self.net.single_step else len(self.jobs[0].ids) // 2
-        push = torch.linspace(-1, 1, self.alone.shape[-1], device="cpu")[None, None]
+        push = torch.linspace(-1, 1, sites.at("input", 0).shape[0], device="cpu")[None, None]
         layers = (0, self.net.n_layers // 2, self.net.n_layers - 1)
         pushes = [Effects((Patch((sites.at("input", layer),), [position], push, action="add"),)) for layer in layers]
         runners = [replace(self.rows, layout="bucketed", mixes_depths=True)]

@@ -137,7 +137,7 @@ def open_session(
         may_compact: Whether prompts with very many labels among them take their compact form.
     """
     net = model if isinstance(model, Network) else Network(model, settings.stack)
-    wiring = checked(net)
+    wiring = checked(net, needs.variants)
     wiring.require("readout", net)
     lens = Lens.of(net, settings.lens, settings.transfer)
     encoder = Encoder(net, settings)

@@ -21,10 +21,12 @@ from jaxtyping import Float
 from torch import Tensor
 
 from ..errors import TrajectoryError
+from ..models.kernels import fastest_linear
 from ..models.network import tensor_bytes
 from ..models.unembedding import CHUNK, Unembedding
 from ..results.storage.atomic import write_bytes
 
+STRIP = 192
 _recent: OrderedDict[bytes, "Basis"] = OrderedDict()
 _recent_lock = threading.Lock()
 
@@ -76,8 +78,8 @@ def basis_of(unembedding: Unembedding, tokens: list[int] | None = None) -> Basis
     weight = unembedding.weight
     setting = repr((unembedding.scale, tokens, weight.shape)).encode()
     # One product with W notices changed weights at a fraction of the cost of hashing them.
-    probe = torch.linspace(-1, 2, weight.shape[1], device=weight.device, dtype=weight.dtype)
-    sample = tensor_bytes(weight @ probe) + tensor_bytes(unembedding.bias)
+    probe = torch.linspace(-1, 2, weight.shape[1], device=weight.device, dtype=weight.dtype)[None]
+    sample = tensor_bytes(fastest_linear(probe)(probe, weight, None)) + tensor_bytes(unembedding.bias)
     key = hashlib.sha256(setting + str(weight.device).encode() + sample).digest()
     with _recent_lock:
         if key not in _recent:
@@ -90,7 +92,7 @@ def basis_of(unembedding: Unembedding, tokens: list[int] | None = None) -> Basis
 def _build(unembedding: Unembedding, token_list: list[int] | None, setting: bytes) -> Basis:
     hasher = hashlib.sha256(setting)
     for part in unembedding.weight.split(max(1, CHUNK // unembedding.weight.shape[1])):
-        hasher.update(tensor_bytes(part.float()))
+        hasher.update(part.float().contiguous().cpu().numpy())
     key = hasher.hexdigest()[:24]
     tokens = None if token_list is None else torch.tensor(token_list, device=unembedding.weight.device)
     bias = unembedding.bias if tokens is None else unembedding.bias[tokens]
@@ -112,7 +114,8 @@ def _root(unembedding: Unembedding, tokens: Tensor | None, mean_row: Tensor, key
     gram = torch.zeros(len(mean_row), len(mean_row), dtype=torch.float64, device=device)
     for rows, _ in unembedding.chunks(tokens):
         centered = (rows - mean_row).to(device).double()
-        gram.addmm_(centered.T, centered)
+        for end in range(STRIP, len(gram) + STRIP, STRIP):  # only the lower triangle is read
+            gram[end - STRIP : end, :end].addmm_(centered[:, end - STRIP : end].T, centered[:, :end])
     if not gram.isfinite().all():
         raise TrajectoryError("The model's unembedding holds NaN or infinite values. Check its weights.")
     values, vectors = torch.linalg.eigh(gram)

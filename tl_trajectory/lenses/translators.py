@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
+from ..models.loading.sizes import memory_of
 from ..models.unembedding import Unembedding
 from .lens import Lens, Streams
 
@@ -14,6 +15,8 @@ PENALTIES = [10 ** (power / 2) for power in range(-10, 7)]  # as shares of an in
 CAUTION = 1.4  # by which cross-validation counts a degree of freedom more, since a text's tokens are alike
 LEARNING_RATE = 0.03
 TOKENS_AT_ONCE = 128
+MEMORY_SHARE = 1 / 16
+UNKNOWN_MEMORY = 16e9
 
 
 class Translator(NamedTuple):
@@ -31,6 +34,12 @@ class Translator(NamedTuple):
     error: Tensor
 
 
+def block_groups(n_blocks: int, width: int, device: torch.device) -> list[range]:
+    """The blocks that are fitted together, so that their sums take only a share of the device's memory."""
+    size = max(1, int(MEMORY_SHARE * (memory_of(device) or UNKNOWN_MEMORY) / (2 * 8 * width**2)))
+    return [range(start, min(start + size, n_blocks)) for start in range(0, n_blocks, size)]
+
+
 class Moments:
     """Sums over tokens of each block's input h, and of what is still to be added to it, y = last output − h."""
 
@@ -40,7 +49,7 @@ class Moments:
         self.hh, self.hy = like.new_zeros(2, n_blocks, width, width)
 
     def add(self, streams: Streams) -> None:
-        """`streams` are the embeddings, and then each block's output."""
+        """`streams` are each block's input, and then the last output."""
         self.n += len(streams)
         last = streams[:, -1].to(self.h)
         for block in range(len(self.h)):
@@ -62,7 +71,11 @@ class Moments:
         # An input that never varies, as a decoder's start token, keeps a weight of 0.
         varies = covariance.diagonal() > 1e-10 * self.hh[block].diagonal() / self.n
         inverse_scale = torch.where(varies, covariance.diagonal().rsqrt(), 0)
-        energy, axes = torch.linalg.eigh(covariance * inverse_scale.outer(inverse_scale))
+        correlation = covariance * inverse_scale.outer(inverse_scale)
+        has_eigh = correlation.device.type != "mps"
+        energy, axes = (
+            part.to(covariance) for part in torch.linalg.eigh(correlation if has_eigh else correlation.cpu())
+        )
         energy = energy.clamp(min=0)
         axes = axes * inverse_scale[:, None]
         along_axes = axes.T @ with_y

@@ -11,16 +11,17 @@ from torch.nn.functional import linear
 from transformers.pytorch_utils import Conv1D
 
 Kernel = Callable[[Tensor, Tensor, Tensor | None], Tensor]
-FEWEST_ROWS = 48  # below that, oneDNN spends longer on rearranging the weights than it gains
+FEWEST_ROWS = 48  # below that, a product mostly waits for the weights, and the kernels rank differently
 FEWEST_ROWS_TO_COPY = 768  # on transposed weights, such as GPT-2's, it is hundreds of times slower, so it needs a copy
 FEWEST_WEIGHTS = 1 << 16
 WORTHWHILE = 1.1
 
 
 def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """`linear` by oneDNN, where the product is large enough to gain."""
-    fewest_rows = FEWEST_ROWS if weight.is_contiguous() else FEWEST_ROWS_TO_COPY
-    if x.numel() < fewest_rows * x.shape[-1] or weight.numel() < FEWEST_WEIGHTS:
+    """`linear` by oneDNN, where a product of this shape gains."""
+    n_rows = x.numel() // x.shape[-1]
+    fewest_rows = 1 if weight.is_contiguous() else FEWEST_ROWS_TO_COPY
+    if n_rows < fewest_rows or weight.numel() < FEWEST_WEIGHTS or not onednn_is_faster(n_rows < FEWEST_ROWS):
         return linear(x, weight, bias)
     product: Tensor = _Product.apply(x.reshape(-1, x.shape[-1]), weight, bias)
     return product.view(*x.shape[:-1], -1)
@@ -40,17 +41,17 @@ class _Product(torch.autograd.Function):
 
 
 @cache
-def onednn_is_faster() -> bool:
+def onednn_is_faster(on_few_rows: bool) -> bool:
     """Whether oneDNN gives the same product as the usual kernel on this processor, in clearly less time."""
     generator = torch.Generator().manual_seed(0)
-    x = torch.randn(256, 768, generator=generator, device="cpu", dtype=torch.float32)
-    weight = torch.randn(1024, 768, generator=generator, device="cpu", dtype=torch.float32)
+    x = torch.randn(4 if on_few_rows else 256, 768, generator=generator, device="cpu", dtype=torch.float32)
+    weight = torch.randn(2048 if on_few_rows else 1024, 768, generator=generator, device="cpu", dtype=torch.float32)
     try:
-        if not torch.allclose(onednn_linear(x, weight, None), linear(x, weight), atol=1e-3):
+        if not torch.allclose(_Product.apply(x, weight, None), linear(x, weight), atol=1e-3):
             return False
     except (AttributeError, RuntimeError):  # a build without it
         return False
-    rounds = [[_seconds(kernel, x, weight) for kernel in (linear, onednn_linear)] for _ in range(8)]
+    rounds = [[_seconds(kernel, x, weight) for kernel in (linear, _Product.apply)] for _ in range(8)]
     usual, onednn = map(min, zip(*rounds, strict=True))
     return bool(usual > WORTHWHILE * onednn)
 
@@ -64,7 +65,7 @@ def _seconds(kernel: Kernel, x: Tensor, weight: Tensor) -> float:
 def fastest_linear(like: Tensor) -> Kernel:
     """The kernel for tensors of this one's device and dtype. The weights get no gradient from it."""
     is_candidate = like.device.type == "cpu" and like.dtype == torch.float32
-    return onednn_linear if is_candidate and onednn_is_faster() else linear
+    return onednn_linear if is_candidate and any(map(onednn_is_faster, (True, False))) else linear
 
 
 def faster_forwards(modules: Iterable[nn.Module]) -> dict[nn.Module, Callable[..., Any]]:

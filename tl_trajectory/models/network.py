@@ -233,16 +233,17 @@ class Network:
         centered = bool(embedding.mean(-1).abs().max() < 1e-2 * embedding.std() / embedding.shape[-1] ** 0.5)
         return "processed" if centered or str(self.model.cfg.normalization_type).endswith("Pre") else "none"
 
-    def _flat_weights(self) -> Iterator[Tensor]:
+    def _weights(self) -> Iterator[Tensor]:
         """Every tensor of weights, once. Those that are offloaded are fetched in turn."""
+        parameters = list(self.model.parameters())
         offloaded = {
             weights: (module, name)
-            for module in filter(has_offloaded_params, self.modules)
+            for module in filter(has_offloaded_params, self.modules if any(own.is_meta for own in parameters) else ())
             for name, weights in module.named_parameters(recurse=False)
         }
-        for weights in list(self.model.parameters()):
+        for weights in parameters:
             if not weights.is_meta:
-                yield weights.detach().flatten()
+                yield weights.detach()
             elif weights in offloaded and not self._is_tied_copy(*offloaded[weights]):
                 yield _fetched(*offloaded[weights])
 
@@ -257,11 +258,19 @@ class Network:
     def _samples(self) -> list[tuple[Tensor, Tensor]]:
         """Of each tensor of weights, some values and a wrapping sum of its bits."""
         samples = []
-        for weights in self._flat_weights():
-            bits = weights.view(torch.int16 if weights.itemsize > 1 else torch.int8)
-            values = weights[:: max(1, len(weights) // 257)].to(self.device, torch.float32, copy=True)
-            total = bits.sum(0, keepdim=True, dtype=bits.dtype).to(self.device, torch.float32)
-            samples.append((values, total))
+        for weights in self._weights():
+            is_transposed = weights.ndim == 2 and weights.stride(0) == 1 < weights.stride(1)  # flattening would copy it
+            bits = (weights.T if is_transposed else weights.flatten()).view(
+                torch.int16 if weights.itemsize > 1 else torch.int8
+            )
+            total = bits.sum(dtype=bits.dtype)[None]
+            places = torch.arange(0, weights.numel(), max(1, weights.numel() // 257), device=weights.device)
+            values = (
+                weights[places // weights.shape[1], places % weights.shape[1]]
+                if is_transposed
+                else weights.flatten()[places]
+            )
+            samples.append((values.to(self.device, torch.float32), total.to(self.device, torch.float32)))
         return samples
 
     @cached_property
@@ -283,7 +292,7 @@ class Network:
     def checksum(self) -> str:
         """A CRC of every weight. It is slower than the fingerprint, in whose sum changes can cancel."""
         crc = 0
-        for weights in self._flat_weights():
-            for part in weights.split(1 << 24):
+        for weights in self._weights():
+            for part in weights.flatten().split(1 << 24):
                 crc = zlib.crc32(part.cpu().view(torch.uint8).numpy(), crc)
         return f"{crc:08x}"

@@ -140,7 +140,7 @@ class Unembedding:
         direction = direction if self.projection is None else direction @ self.projection
         return self.norm.pull_back(direction, self.widen(stream)) if self.norm else direction
 
-    def rows(self, tokens: Int[Tensor, "*batch"]) -> Float[Tensor, "*batch features"]:
+    def rows(self, tokens: Int[Tensor, "*batch"] | slice) -> Float[Tensor, "*batch features"]:
         """Some rows of the scaled W."""
         return self.widen(self.weight[tokens]) * self.scale
 
@@ -150,8 +150,9 @@ class Unembedding:
 
     def chunks(self, tokens: Tensor | None = None) -> Iterator[tuple[Tensor, Tensor]]:
         """The scaled W and the bias in wide precision, a few rows at a time."""
-        tokens = torch.arange(len(self.weight), device=self.weight.device) if tokens is None else tokens
-        for part in tokens.split(max(1, CHUNK // self.weight.shape[1])):
+        step = max(1, CHUNK // 8 // self.weight.shape[1])  # small enough to stay in the processor's cache
+        whole = [slice(start, start + step) for start in range(0, len(self.weight), step)]
+        for part in whole if tokens is None else tokens.split(step):
             yield self.rows(part), self.bias[part]
 
     def rates(self, directions: Float[Tensor, "row d"]) -> Float[Tensor, "row vocabulary"]:

@@ -6,8 +6,8 @@ All are in closed form. An estimate's error is written as a sum of independent p
 from dataclasses import dataclass
 
 import numpy as np
+import scipy
 from numpy.typing import ArrayLike
-from scipy import stats
 
 from ..results.schema import Array, Variables
 
@@ -47,7 +47,7 @@ def by_parent(values: Array, parents: Array | None) -> Array:
 def t_quantile(degrees: Array) -> Array:
     """The factor of a 95% interval; NaN without a degree of freedom."""
     distinct, index = np.unique(np.round(degrees, 2), return_inverse=True)
-    return np.asarray(stats.t.ppf(0.975, distinct)[index]).reshape(np.shape(degrees))
+    return np.asarray(scipy.stats.t.ppf(0.975, distinct)[index]).reshape(np.shape(degrees))
 
 
 @dataclass(frozen=True)
@@ -94,7 +94,7 @@ class Spread:
         # Solves t + toward_zero · (2t² + 1) / 6 = distance.
         beyond = np.maximum(distance - toward_zero / 6, 0)
         t = 2 * beyond / (1 + np.sqrt(1 + 4 * beyond * toward_zero / 3))
-        return np.where(self.error == 0, estimate == 0, 2 * stats.t.sf(t, self.degrees))
+        return np.where(self.error == 0, estimate == 0, 2 * scipy.stats.t.sf(t, self.degrees))
 
 
 def mean_parts(totals: Array, sizes: Array) -> tuple[Array, Array]:

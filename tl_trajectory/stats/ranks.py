@@ -1,7 +1,7 @@
 """How sure a ranking of cells, heads or windows is."""
 
 import numpy as np
-from scipy import special, stats
+import scipy
 
 from ..results.schema import Array
 from .intervals import by_parent, mean_parts, ratio
@@ -22,7 +22,7 @@ def rank_interval(values: Array, parents: Array | None = None) -> Array:
     defined = flat[:, is_defined]
     mean, parts = mean_parts(by_parent(np.nan_to_num(defined), parents), by_parent(~np.isnan(defined), parents))
     estimate = np.full((3, flat.shape[1]), np.nan)
-    estimate[0, is_defined] = stats.rankdata(-np.abs(mean), "min")
+    estimate[0, is_defined] = scipy.stats.rankdata(-np.abs(mean), "min")
     if len(parts) > 1 and len(mean):
         estimate[1:, is_defined] = _range_of_ranks(mean, parts)
     return estimate.reshape(3, *values.shape[1:])
@@ -53,7 +53,7 @@ def _range_of_ranks(mean: Array, parts: Array) -> Array:
 def _tail(t: Array, degrees: Array) -> Array:
     """The one-sided p-value, by Wallace's normal approximation, since a large map has millions of pairs."""
     z = (8 * degrees + 1) / (8 * degrees + 3) * np.sqrt(degrees * np.log1p(t**2 / np.maximum(degrees, 1)))
-    return np.asarray(special.ndtr(-z))
+    return np.asarray(scipy.special.ndtr(-z))
 
 
 def _least_true(p_value: Array) -> Array:

@@ -1,12 +1,14 @@
 """95% intervals of what lies between 0 and 1: shares, their paired differences, and areas under the ROC curve."""
 
+from statistics import NormalDist
+
 import numpy as np
-from scipy import stats
+import scipy
 
 from ..results.schema import Array
 from .intervals import Spread, by_parent, mean_parts, nanmean, ratio, t_quantile
 
-Z = float(stats.norm.ppf(0.975))
+Z = NormalDist().inv_cdf(0.975)
 
 
 def wilson(share: Array, n: Array, quantile: Array | float = Z) -> Array:
@@ -51,9 +53,9 @@ def placements(score: Array, is_positive: Array) -> Array:
 
     Both arguments are over prompt. A tie counts half.
     """
-    n_below = stats.rankdata(score)
+    n_below = scipy.stats.rankdata(score)
     for members in (is_positive, ~is_positive):
-        n_below[members] -= stats.rankdata(score[members])
+        n_below[members] -= scipy.stats.rankdata(score[members])
     return np.where(is_positive, ratio(n_below, (~is_positive).sum()), 1 - ratio(n_below, is_positive.sum()))
 
 

@@ -93,3 +93,13 @@ def test_from_the_command_line(folder, tmp_path):
     ):
         assert wanted in CliRunner().invoke(main, command, catch_exceptions=False).output
     assert (tmp_path / "lens" / "figures" / "lens_fit.png").exists()
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_blocks_that_are_fitted_in_groups_give_the_same_lens(model, prompts, monkeypatch):
+    whole = tlt.fit_lens(model, prompts[:8], steps=3)
+    monkeypatch.setattr(translators, "memory_of", lambda device: 3 * 16 * 32**2 / translators.MEMORY_SHARE)
+    assert translators.block_groups(4, 32, "cpu") == [range(3), range(3, 4)]
+    grouped = tlt.fit_lens(model, prompts[:8], steps=3)
+    close(grouped.weights, whole.weights)
+    close(grouped.biases, whole.biases)

@@ -3,8 +3,8 @@
 import json
 
 import numpy as np
+import scipy
 import xarray as xr
-from scipy import stats
 
 from ...errors import TrajectoryError
 from ...results.kind import Kind, with_intervals
@@ -21,7 +21,7 @@ def edge_means(sums: Array) -> Variables:
 def edge_statistics(result: xr.Dataset) -> xr.Dataset:
     """Each edge's rank, and any audit."""
     means = result["mean_shift"].values
-    variables: Variables = {"rank": (("edge",), stats.rankdata(-np.abs(means), "min"))}
+    variables: Variables = {"rank": (("edge",), scipy.stats.rankdata(-np.abs(means), "min"))}
     doubts = []
     if "exact_shift" in result:
         exact = xr.DataArray(

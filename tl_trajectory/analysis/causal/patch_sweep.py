@@ -4,8 +4,8 @@ import json
 from collections.abc import Iterator
 
 import numpy as np
+import scipy
 import xarray as xr
-from scipy import stats
 
 from ...results.kind import Kind, with_intervals
 from ...results.schema import Array, Variables, with_variables
@@ -59,7 +59,7 @@ def _ranks(shift: xr.DataArray, mean: Array) -> Array:
     ranks = np.full((3, *mean.shape), np.nan)
     ranks[:, is_compared] = rank_interval(_at(shift, is_compared))
     if mean.size > MOST_RANKED:
-        ranks[0] = stats.rankdata(-np.abs(mean), "min", nan_policy="omit").reshape(mean.shape)
+        ranks[0] = scipy.stats.rankdata(-np.abs(mean), "min", nan_policy="omit").reshape(mean.shape)
         ranks[2, ranks[2] > 0.9 * is_compared.sum()] = np.nanmax(ranks[0])
         ranks[1:, ranks[0] > MOST_RANKED / 10] = np.nan
     return ranks

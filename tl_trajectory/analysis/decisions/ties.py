@@ -2,8 +2,8 @@
 
 import numpy as np
 import pandas as pd
+import scipy
 import xarray as xr
-from scipy import stats
 
 from ...results.schema import Array
 from .contest import Contest, pick
@@ -54,7 +54,7 @@ def tie_strength(counts: pd.DataFrame) -> tuple[float, float]:
     n = table.sum()
     if len(table) < 2 or n <= min(table.shape):
         return np.nan, np.nan
-    test = stats.chi2_contingency(table, correction=False)
+    test = scipy.stats.chi2_contingency(table, correction=False)
     excess = max(0, test.statistic / n - test.dof / (n - 1))
     smaller = min(table.shape) - 1
     return min(1.0, float(excess / (smaller - smaller**2 / (n - 1))) ** 0.5), float(test.pvalue)
@@ -66,7 +66,7 @@ def tie_warning(counts: pd.DataFrame) -> list[str]:
     if not (p_value < CLEAR and strength > STRONG):
         return []
     counts = counts[counts.any(axis=1)]
-    expected = stats.contingency.expected_freq(counts)
+    expected = scipy.stats.contingency.expected_freq(counts)
     excess = (counts.to_numpy() - expected) / np.sqrt(expected)
     row, column = np.unravel_index(excess.argmax(), excess.shape)
     table = counts.to_numpy()

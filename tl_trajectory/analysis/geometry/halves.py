@@ -4,7 +4,7 @@ from copy import deepcopy
 from dataclasses import dataclass, replace
 
 import numpy as np
-from scipy import stats
+import scipy
 
 from ...results.schema import Array
 from ...stats.groups import Groups
@@ -73,7 +73,7 @@ class Splits:
             order = order[..., 0, :]  # every column gets the same permutation
             return np.asarray(cells[order[..., first], order[..., second]].mean(-2))
 
-        test = stats.permutation_test(
+        test = scipy.stats.permutation_test(
             [np.tile(np.arange(n), (len(matrix), 1))],
             within,
             permutation_type="pairings",

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.linalg import blas, lapack, solve_triangular
 from scipy.special import softmax
-from sklearn.linear_model import LogisticRegression
 
 from ...results.schema import Array
 from ..geometry.states import squares
@@ -85,6 +84,8 @@ class Design:
 
     def fit(self, labelings: Sequence[Array], strength: float) -> list[Linear]:
         """L2-regularised logistic regression on each labelling, folded into a map on the raw updates."""
+        from sklearn.linear_model import LogisticRegression  # slow to import
+
         models = [LogisticRegression(C=strength, max_iter=5000, tol=1e-6).fit(self.features, y) for y in labelings]
         coefficients = np.concatenate([model.coef_ for model in models])
         intercept = np.concatenate([model.intercept_ for model in models])

@@ -6,7 +6,6 @@ import numpy as np
 import xarray as xr
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
-from sklearn.model_selection import StratifiedGroupKFold, StratifiedKFold
 
 from ...errors import TrajectoryError, check_count, listing
 from ...results.schema import Array
@@ -58,6 +57,8 @@ def held_out_labels(runs: list[xr.Dataset], label: Label, classes: Groups, group
 
 def folds_of(run: xr.Dataset, classes: Groups, groups: Label | None, folds: int, seed: int) -> Iterator[Split]:
     """Stratified folds that keep each independent set together."""
+    from sklearn.model_selection import StratifiedGroupKFold, StratifiedKFold  # slow to import
+
     check_count("folds", folds, 2)
     if len(small := classes.names[classes.sizes < folds]):
         raise TrajectoryError(

@@ -1,7 +1,6 @@
 """The held-out scores of probes, and their intervals over prompts."""
 
 import numpy as np
-from sklearn.metrics import precision_recall_fscore_support
 
 from ...results.schema import Array, Variables
 from ...stats.intervals import Spread, with_bounds
@@ -24,6 +23,8 @@ class HeldOutScores:
         truth = self.labels[rows]
         placed = np.stack([placements(probabilities[:, label], truth == label) for label in self.scored])
         auc = np.mean([of_class[truth == label].mean() for of_class, label in zip(placed, self.scored, strict=True)])
+        from sklearn.metrics import precision_recall_fscore_support  # slow to import
+
         precision, recall, f1, _ = precision_recall_fscore_support(
             truth, probabilities.argmax(1), labels=self.scored, average="macro", zero_division=0
         )

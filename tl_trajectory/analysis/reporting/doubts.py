@@ -5,8 +5,8 @@ import re
 from collections import Counter
 
 import numpy as np
+import scipy
 import xarray as xr
-from scipy import stats
 
 from ...stats.intervals import mean_interval, nanmean
 from ..decisions.chance import Chance
@@ -134,4 +134,6 @@ def is_at_chance(run: xr.Dataset) -> bool:
     n_right = int(tries["correct"].sum())
     choice = Contest.of(tries).choice
     _, least_excess, _ = mean_interval(Chance.of(tries).excess(lambda answer: choice == answer))
-    return bool(stats.binomtest(n_right, int(is_try.sum()), guessing, "greater").pvalue > 0.05 or least_excess <= 0)
+    return bool(
+        scipy.stats.binomtest(n_right, int(is_try.sum()), guessing, "greater").pvalue > 0.05 or least_excess <= 0
+    )

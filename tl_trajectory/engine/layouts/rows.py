@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ...errors import TrajectoryError
+from ...models.loading.sizes import GB, memory_of
 from ...models.network import Network
 from ...models.wiring.capabilities import Wiring
 from ...models.wiring.hooks import Tap
@@ -19,6 +21,20 @@ from ..writing import place_in_row
 from .batches import MOST_READS, Branch, Kept, Twig
 
 SHARED_ENCODER = 1 / 6  # a row whose encoder pass is shared costs only the cross-attention's keys and values
+PATTERN_COPIES = 3  # the scores, those under the mask, and the pattern
+
+
+def require_room_for_rows(net: Network, wiring: Wiring, job: Job, reason: str) -> None:
+    """Refuse a prompt whose attention pattern cannot fit, before the operating system ends the process."""
+    n_heads = max((site.shape[0] for site in wiring.sites.of("pattern")), default=0)
+    size = PATTERN_COPIES * n_heads * len(job.ids) ** 2 * net.dtype.itemsize
+    memory = memory_of(net.device)
+    if memory and size > memory:
+        raise TrajectoryError(
+            f"{job.name} has {len(job.ids):,} tokens, whose attention patterns take about {size / GB:,.0f} GB in each "
+            f"block, and {net.device} has {memory / GB:,.0f} GB. Whole patterns are needed here ({reason}). "
+            f"Use at most about {int(len(job.ids) * (memory / size / 2) ** 0.5):,} tokens."
+        )
 
 
 def _identity(job: Job) -> Hashable:
@@ -141,6 +157,7 @@ class RowLayout:
         self.may_pad = may_pad
         self.shares_encoder = shares_encoder
         self.order = sorted(jobs, key=lambda index: (len(jobs[index].ids), jobs[index].ids.tobytes()))
+        require_room_for_rows(net, wiring, jobs[self.order[-1]], "an edit or a read takes whole rows")
 
     def trunk(self, start: int, tokens: int, most: int) -> RowBatch:
         first = previous = self.jobs[self.order[start]]

@@ -2,12 +2,13 @@
 
 Each node is fed as a row of one token at its true position, which makes the model's own attention trivial. Hooks read
 q, k and v, compute attention over the tree, and write the heads' outputs. So the cost is linear in the batch, where one
-long row under a mask would cost its square.
+long row under a mask would cost its square. A long run of tokens that no other text shares needs no mask at all.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, fields
 from functools import cached_property
+from itertools import pairwise
 
 import numpy as np
 import torch
@@ -48,7 +49,7 @@ class Nodes:
 
 @dataclass(frozen=True)
 class Tile:
-    """A run of queries, the keys that any of them sees, and an additive mask over those."""
+    """A run of queries, the keys that any of them sees, and an additive mask over those, unless it is just causal."""
 
     queries: slice
     keys_and_mask: OnDevice
@@ -61,31 +62,59 @@ class Tiling:
         """`starts` gives each query's first block, and `ends` the queries after which a tile ends most cheaply."""
         self.nodes = nodes
         self.hidden = hidden
+        self.starts = starts
+        self.ends = ends
         self.n_earlier = len(nodes) - len(starts)
         self.like = like
-        self.runs = _runs(starts, ends, 128 if like.device.type == "cpu" else 1024)
+        self.size, self.most_kept = (128, 1 << 24) if like.device.type == "cpu" else (1024, 1 << 28)
         self.longest = int(nodes.position.max()) + 1
         self.known: dict[object, list[Tile]] = {}
 
     def attend(self, layer: int, attention: Attention, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         """The heads' outputs over (query, head, d_head). Nodes that are not yet born are absent from the end."""
         mixed = q.new_empty(*q.shape[:2], v.shape[-1])
-        for tile in self._tiles(layer, attention.window):
+        for tile in self._tiles(layer, attention):
             if tile.queries.start >= len(q):
                 break
-            keys, mask = tile.keys_and_mask.like(q)
+            keys, *masks = tile.keys_and_mask.like(q)
             seen_keys = k.index_select(0, keys).transpose(0, 1)
             seen_values = v.index_select(0, keys).transpose(0, 1)
             queries = q[tile.queries].transpose(0, 1)
+            mask = masks[0] if masks else None
             mixed[tile.queries] = attention(queries, seen_keys, seen_values, mask).transpose(0, 1)
         return mixed
 
-    def _tiles(self, layer: int, window: int | None) -> list[Tile]:
-        window = window if window and window < self.longest else None
+    def _tiles(self, layer: int, attention: Attention) -> Iterable[Tile]:
+        window = attention.window if attention.window and attention.window < self.longest else None
         masks = tuple(layers for layers in self.hidden if layers is None or layer in layers)
-        if (window, masks) not in self.known:
-            self.known[window, masks] = [self._tile(queries, window, masks) for queries in self.runs]
-        return self.known[window, masks]
+        tiles = self._cut(window, masks, attention.is_fused)
+        if len(self.starts) * (window or self.longest) > self.most_kept:  # so long that each block makes its own masks
+            return tiles
+        if (key := (window, masks, attention.is_fused)) not in self.known:
+            self.known[key] = list(tiles)
+        return self.known[key]
+
+    def _cut(self, window: int | None, masks: Sequence[MaskLayers], is_fused: bool) -> Iterator[Tile]:
+        end = len(self.starts)
+        unshared = self._unshared() if is_fused and not window and not masks else []
+        done = 0
+        for run in [*unshared, slice(end, end)]:
+            for queries in _runs(self.starts, self.ends, self.size, done, run.start):
+                yield self._tile(queries, window, masks)
+            if run.start < end:
+                keys = self._candidates(slice(self.n_earlier + run.start, self.n_earlier + run.stop), None)
+                yield Tile(run, OnDevice(keys))
+            done = run.stop
+
+    def _unshared(self) -> list[slice]:
+        """The runs of queries that each continue the one before, and are longer than the text ahead of them."""
+        position, origin, subtree_end, branch, _ = (
+            getattr(self.nodes, item.name)[self.n_earlier :] for item in fields(Nodes)
+        )
+        continues = (np.diff(position) == 1) & (np.diff(branch) == 0) & (origin[1:] < subtree_end[:-1])
+        bounds = [0, *(np.flatnonzero(~continues) + 1).tolist(), len(position)]
+        fewest = min(self.size, len(position))
+        return [slice(start, end) for start, end in pairwise(bounds) if end - start >= max(fewest, position[start])]
 
     @cached_property
     def _table(self) -> Tensor:
@@ -125,12 +154,11 @@ class Tiling:
         return np.flatnonzero(is_seen)
 
 
-def _runs(starts: Array, ends: Array, size: int) -> list[slice]:
-    """Runs of at most `size` queries that are born together."""
+def _runs(starts: Array, ends: Array, size: int, start: int, stop: int) -> list[slice]:
+    """From `start` to `stop`, runs of at most `size` queries that are born together."""
     runs = []
-    start = 0
-    while start < len(starts):
-        born_together = int(np.searchsorted(starts, starts[start], "right"))
+    while start < stop:
+        born_together = min(stop, int(np.searchsorted(starts, starts[start], "right")))
         end = min(start + size, born_together)
         # Ending with a job spares the next tile the keys of this job's own tokens.
         good_ends = ends[(ends > start + size // 3) & (ends <= end)]

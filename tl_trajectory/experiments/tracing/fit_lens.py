@@ -10,7 +10,6 @@ import numpy as np
 import torch
 import xarray as xr
 from torch import Tensor
-from tqdm import tqdm
 
 from ...analysis.catalog import warned
 from ...analysis.decisions.fit_lens import fit_statistics
@@ -19,7 +18,7 @@ from ...engine.reading import Captured, Read, Reading
 from ...errors import TrajectoryError, check_choice, check_count
 from ...lenses.belonging import identity_of
 from ...lenses.lens import Lens, require_published_weights
-from ...lenses.translators import Moments, divergences, refined
+from ...lenses.translators import Moments, block_groups, divergences, refined
 from ...lenses.tuned import TunedLens
 from ...models.loading.load_model import ModelOrName
 from ...models.network import Network, turn_on
@@ -28,6 +27,7 @@ from ...prompts.collection import Prompts, as_prompts
 from ...results.provenance import provenance
 from ...results.schema import Array
 from ...work.settings import FOR_PASSES, Settings, takes_options
+from ...work.tasks import progress_bar
 from ..running import loaded
 from ..session import Session, open_session
 from .corpus import rows_of
@@ -54,7 +54,7 @@ def fit_lens(
 ) -> TunedLens:
     """Fit a lens that predicts the last block's output from each earlier stream. Pass it as ``lens=``.
 
-    It is ridge regression toward the plain lens, in one pass and flat memory. ``lens.fit`` has, by layer,
+    It is ridge regression toward the plain lens, in flat memory. ``lens.fit`` has, by layer,
     KL(final ‖ lens) on held-out text beside the plain lens's. ``lens.save(folder)`` writes the ``tuned-lens`` format.
     A fitted lens is a probe: it can show what a layer holds before the model uses it.
 
@@ -94,21 +94,42 @@ def fit_lens(
         require_published_weights(net, "fit_lens")
         session = open_session(net, prompts_by_use[0], settings, tokenise=tokenise)
         trained, tested = _jobs(net, _split(rows[0], rng) if test is None else rows, positions)
-        plain = session.scorer.lens
-        moments = Moments(net.n_layers, model.cfg.d_model, plain.unembedding.bias)
-        chunks = list(_chunks(trained, TOKENS_AT_ONCE))
-        for chunk in tqdm(chunks, disable=not settings.progress, delay=2, leave=False):
-            moments.add(_streams(session, chunk))
-        translators = [moments.translator(block) for block in range(net.n_layers)]
-        if steps:
-            progress = tqdm(range(steps), disable=not settings.progress, delay=2, leave=False)
-            batches = (_streams(session, _drawn(trained, rng)) for _ in progress)
-            translators = refined(translators, plain.unembedding, batches, steps)
-        weights = torch.stack([translator.weight.cpu() for translator in translators])
-        biases = torch.stack([translator.bias.cpu() for translator in translators])
+        drawn = [_drawn(trained, rng) for _ in range(steps)]
+        weights, biases = _translators(session, list(_chunks(trained, TOKENS_AT_ONCE)), drawn)
         lens = TunedLens(net.name, weights, biases)
-        fit = _fit(session, Lens.of(net, lens), _thinned(tested, MOST_TESTED, rng), moments.n)
+        fit = _fit(
+            session, Lens.of(net, lens), _thinned(tested, MOST_TESTED, rng), sum(len(job.reads) for job in trained)
+        )
     return replace(lens, fit=warned(fit.assign_attrs(steps=steps, positions=positions, seed=seed)))
+
+
+def _translators(
+    session: Session, chunks: Sequence[Sequence[Job]], steps: Sequence[Sequence[Job]]
+) -> tuple[Tensor, Tensor]:
+    """Every block's weight and bias, on the CPU. The texts run once for each group of blocks."""
+    unembedding = session.scorer.lens.unembedding
+    width = session.net.model.cfg.d_model
+    groups = block_groups(session.net.n_layers, width, unembedding.bias.device)
+    weights = []
+    biases = []
+    with progress_bar(len(groups) * (len(chunks) + len(steps)), "batches", session.settings.progress) as bar:
+
+        def batches(all_jobs: Sequence[Sequence[Job]], blocks: range) -> Iterator[Tensor]:
+            for jobs in all_jobs:
+                yield _streams(session, jobs)[:, [*blocks, -1]]
+                bar.update()
+
+        for blocks in groups:
+            moments = Moments(len(blocks), width, unembedding.bias)
+            for streams in batches(chunks, blocks):
+                moments.add(streams)
+            translators = [moments.translator(place) for place in range(len(blocks))]
+            del moments
+            if steps:
+                translators = refined(translators, unembedding, batches(steps, blocks), len(steps))
+            weights += [translator.weight.cpu() for translator in translators]
+            biases += [translator.bias.cpu() for translator in translators]
+    return torch.stack(weights), torch.stack(biases)
 
 
 def _split(rows: list[Encoded], rng: np.random.Generator) -> list[list[Encoded]]:

@@ -78,6 +78,7 @@ class Keeping:
         return Needs(
             rows="attention patterns are read" if {"heads", "patterns"} & {*self.entries} else "",
             points=self.hook_points,
+            variants=False,
         )
 
 

@@ -6,7 +6,8 @@ import torch
 from einops import rearrange
 from jaxtyping import Float
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import pad, scaled_dot_product_attention
 
 from ..network import Network
 from ..unembedding import tensors
@@ -15,6 +16,8 @@ from .sites import Site
 
 # Families whose packed layout the test suite compares with the plain one at length.
 TESTED = frozenset("gpt2 llama qwen2 qwen3 mistral gpt_neox gemma2 gemma3_text olmo2 mixtral gpt_oss".split())
+# cuDNN's kernel makes a new plan for each shape, and nearly every tile has a shape of its own.
+KERNELS = [kernel for name, kernel in SDPBackend.__members__.items() if name not in ("ERROR", "CUDNN_ATTENTION")]
 
 
 def rotary_limit(net: Network) -> float:
@@ -65,21 +68,32 @@ class Attention:
         scale = 1.0 if isinstance(query.point, Spliced) else getattr(module, "scaling", None)
         return cls(scale, getattr(module, "attn_logit_softcapping", None), _window(net, layer), sinks)
 
+    @property
+    def is_fused(self) -> bool:
+        """Whether torch has a kernel for it, which never holds the pattern."""
+        return not self.cap and self.sinks is None
+
     def __call__(
         self,
         q: Float[Tensor, "head query d_head"],
         k: Float[Tensor, "kv_head key d_head"],
         v: Float[Tensor, "kv_head key d_head"],
-        mask: Float[Tensor, "query key"],
+        mask: Float[Tensor, "query key"] | None,
     ) -> Float[Tensor, "head query d_head"]:
-        if self.cap or self.sinks is not None:
+        """Without a mask, the keys are one text and the queries its last tokens. That needs a fused kernel."""
+        if mask is not None and not self.is_fused:
             return self._step_by_step(q, k, v, mask)
         if q.is_cuda:  # its fused kernel takes a mask only with as many key heads as query heads
             group = len(q) // len(k)
             k = k.repeat_interleave(group, 0)
             v = v.repeat_interleave(group, 0)
-        is_grouped = len(q) != len(k)
-        return scaled_dot_product_attention(q[None], k[None], v[None], mask, scale=self.scale, enable_gqa=is_grouped)[0]
+        n_idle = k.shape[1] - q.shape[1] if mask is None else 0  # the causal kernel wants a query for each key
+        q = pad(q, (0, 0, n_idle, 0)) if n_idle else q
+        with sdpa_kernel(KERNELS):
+            mixed = scaled_dot_product_attention(
+                q[None], k[None], v[None], mask, is_causal=mask is None, scale=self.scale, enable_gqa=len(q) != len(k)
+            )
+        return mixed[0, :, n_idle:]
 
     def _step_by_step(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> Tensor:
         grouped = rearrange(q, "(kv group) q d -> kv group q d", kv=len(k))

@@ -13,7 +13,7 @@ from ...errors import TrajectoryError
 from ..network import Network
 from ..unembedding import Unembedding
 from .capabilities import CheckFailed, Wiring, distance, expect_equal, probe_ids
-from .hooks import Point, Spliced, Tap, evaluating, paused
+from .hooks import Point, Spliced, Tap, evaluating, paused, stop
 from .masking import Masking, masking_inputs, masking_taps
 from .outputs import OutputMap, layer_scales
 from .sites import BRANCHES, MIXERS, OVER_KEYS, POST_NORM, UNSCALED, Site, Sites, candidates
@@ -38,8 +38,15 @@ def wiring_of(net: Network) -> Wiring:
     return known[key]
 
 
-def watch(net: Network, ids: Tensor, points: Iterable[Point], taps: Sequence[Tap] = (), **inputs: Any) -> Seen:
-    """What passes those of these points that fire, and the logits."""
+def watch(
+    net: Network,
+    ids: Tensor,
+    points: Iterable[Point],
+    taps: Sequence[Tap] = (),
+    until: Site | None = None,
+    **inputs: Any,
+) -> Seen:
+    """What passes those of these points that fire, and the logits unless the pass ends at `until`."""
     seen: Seen = {}
 
     def watching(point: Point) -> Tap:
@@ -49,8 +56,9 @@ def watch(net: Network, ids: Tensor, points: Iterable[Point], taps: Sequence[Tap
 
         return Tap(point, keep)
 
-    logits: Any = net.forward(ids, [*taps, *map(watching, dict.fromkeys(points))], **inputs)
-    return seen | {LOGITS: logits[0].cpu()}
+    ending = [Tap(until.point, stop)] if until else []
+    logits = net.forward(ids, [*taps, *map(watching, dict.fromkeys(points)), *ending], **inputs)
+    return seen if logits is None else seen | {LOGITS: logits[0].cpu()}
 
 
 def _first_pass(net: Network, ids: Tensor, points: Sequence[Point]) -> Seen:
@@ -108,10 +116,10 @@ class _Examiner:
         """A component's activations over (layer, position, ...)."""
         return torch.stack([(seen or self.seen)[site.point] * site.scale for site in self.sites.of(component)])
 
-    def watch(self, taps: Sequence[Tap], ids: Tensor | None = None, **inputs: Any) -> Seen:
+    def watch(self, taps: Sequence[Tap], ids: Tensor, until: Site, **inputs: Any) -> Seen:
         """The stream and the MLPs in another pass."""
         points = [site.point for component in ("input", "output", "mlp") for site in self.sites.of(component)]
-        return watch(self.net, self.ids if ids is None else ids, points, taps, **inputs)
+        return watch(self.net, ids, points, taps, until, **inputs)
 
     def examine(self) -> Wiring:
         wiring = self.wiring
@@ -193,8 +201,10 @@ class _Examiner:
         self.by_component[new] = {layer: site._replace(component=new) for layer, site in sites.items()}
 
     def zeroed(self, site: Site) -> Seen:
-        """A pass in which the activation at one site is zero."""
-        return self.watch([Tap(site.point, lambda activation, hook: torch.zeros_like(activation))])
+        """A pass in which the activation at one site is zero. It runs on until that must show in a block's output."""
+        last = self.net.n_layers - 1 if site.component == "output" else site.layer
+        zeroing = Tap(site.point, lambda activation, hook: torch.zeros_like(activation))
+        return self.watch([zeroing], self.ids, self.sites.at("output", last))
 
     def take_effect(self, *components: str) -> None:
         """Each kind of point at which these components lie must let an edit through."""
@@ -203,8 +213,9 @@ class _Examiner:
                 raise CheckFailed(f"it has no hook point for its {component}")
             first_of_kind = {_kind(site.point): site for site in reversed(self.sites.of(component))}
             for site in first_of_kind.values():
-                last = self.sites.at("output", self.net.n_layers - 1).point
-                if torch.equal(self.zeroed(site)[last], self.seen[last]):
+                edited = self.zeroed(site)
+                last = [output.point for output in self.sites.of("output") if output.point in edited][-1]
+                if torch.equal(edited[last], self.seen[last]):
                     raise CheckFailed(f"an edit of its {component} changes nothing")
 
     def attention_inputs(self) -> None:
@@ -244,11 +255,12 @@ class _Examiner:
         other_ids = torch.where(hidden, probe_ids(net, 8, seed=1).to(net.device), self.ids)
         methods: list[Masking] = ["scores"] if net.causal and self.sites.has("scores") else []
         methods += ["mask_and_positions", "mask"] if net.is_bridge and net.kind != "encoder_decoder" else ["mask"]
+        last = self.sites.at("output", net.n_layers - 1)
         for method in methods:
             taps = masking_taps(self.sites.of("scores"), hidden) if method == "scores" else []
             inputs = {} if method == "scores" else masking_inputs(method, hidden, torch.ones_like(self.ids))
-            masked = self.watch(taps, self.ids, **inputs)
-            with_other_tokens = self.watch(taps, other_ids, **inputs)
+            masked = self.watch(taps, self.ids, last, **inputs)
+            with_other_tokens = self.watch(taps, other_ids, last, **inputs)
             is_unmoved = torch.equal(self.values("input", masked)[0], self.values("input")[0])
             leak = distance(self.values("output", masked)[:, -1], self.values("output", with_other_tokens)[:, -1])
             if is_unmoved and leak < 1e-5:

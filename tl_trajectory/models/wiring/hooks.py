@@ -119,7 +119,7 @@ def _users(module: nn.Module) -> set[int]:
 
 def hooked_modules(modules: Iterable[nn.Module]) -> list[nn.Module]:
     """The modules on which the user has a forward hook."""
-    return [module for module in modules if _users(module)]
+    return [module for module in modules if (module._forward_hooks or module._forward_pre_hooks) and _users(module)]
 
 
 @contextmanager
