@@ -40,6 +40,7 @@ benchmark: .venv/.dev
 
 benchmark-8b: .venv/.dev
 	$(BIN)/python benchmarks/speed.py --shape llama-3.1-8b --dtype bfloat16 --size 4 $(ARGS)
+	$(BIN)/python benchmarks/costs.py --shape llama-3.1-8b --dtype bfloat16 single long maps edges generation
 
 notebooks: .venv/.dev
 	PATH="$(CURDIR)/$(BIN):$$PATH" jupyter execute --inplace notebooks/*.ipynb

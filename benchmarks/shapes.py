@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 import transformers
+from patching import NAMES
 from tokenizers import ByteLevelBPETokenizer
 
 import tl_trajectory as tlt
@@ -13,6 +14,7 @@ LLAMA = {"model_type": "llama", "hidden_size": 4096, "intermediate_size": 14336,
 GEMMA = {"model_type": "gemma3_text", "hidden_size": 640, "intermediate_size": 2048, "num_hidden_layers": 18}
 SHAPES: dict[str, dict[str, Any]] = {
     "llama-3.1-8b": LLAMA | {"num_attention_heads": 32, "num_key_value_heads": 8, "vocab_size": 128256},
+    "tiny": LLAMA | {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 4, "num_attention_heads": 4},
     "gemma-3-270m": GEMMA
     | {
         "num_attention_heads": 4,
@@ -28,6 +30,7 @@ def own_tokenizer() -> Any:
     """A byte-level tokenizer that has learnt the words of the built-in questions."""
     core = ByteLevelBPETokenizer()
     texts = [f"{prompt.text} {prompt.answer}" for prompt in tlt.sample_prompts()]
+    texts += [f" {name}" for name in NAMES]
     core.train_from_iterator(texts, min_frequency=1, special_tokens=["<s>", "</s>"], show_progress=False)
     return transformers.PreTrainedTokenizerFast(tokenizer_object=core._tokenizer, bos_token="<s>", eos_token="</s>")
 

@@ -100,7 +100,7 @@ def print_race(title: str, found: Mapping[str, Measured], tokens: int, against: 
         seconds = float(np.median(item.seconds))
         row = (
             name,
-            f"{seconds:.2f}",
+            f"{seconds:.3g}",
             ratio(item, found[against]),
             f"{tokens / seconds:,.0f}",
             f"{max(item.megabytes):.0f}",

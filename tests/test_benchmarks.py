@@ -88,3 +88,12 @@ def test_a_shape_needs_no_download(call, monkeypatch):
     assert "Share of the" in call(
         "speed.py", "--shape llama-3.1-8b --layers 2 --only zero-shot --repeats 1 --batch-sizes 8"
     )
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_costs(call, folder):
+    small = "--scale 0.02 --repeats 1"
+    output = call("costs.py", f"--shape tiny {small} single long maps neuron_growth edges generation")
+    assert output.count("Peak MB") == 7
+    assert "attribution_patch" in call("costs.py", f"--model {folder('gpt2')} {small} attribution")
+    assert "| float32 | 50 |" in call("fresh.py", "memory --lengths 50 --dtype float32")

@@ -97,10 +97,10 @@ def test_unshared_runs_take_the_causal_kernel_and_never_cudnns(long_folder, monk
     assert set(calls) == {(True, False)} and torch.backends.cuda.cudnn_sdp_enabled()
     same_numbers(run, tlt.trace(model, prompts, layout="plain"))
     maps = [
-        tlt.patch_sweep(model, prompts, "mlp", sources="zeros", over=[3, 140, 290], layout=layout)["shift"]
+        tlt.patch_sweep(model, prompts, "mlp", sources="zeros", over=[3, 140, 290], layout=layout)
         for layout in ("auto", "plain")
     ]
-    close(*maps)
+    close(*(own["shift"] + own.final_margin for own in maps))
 
 
 def test_a_long_prompt_is_still_compared_with_the_models_own_attention(long_folder, monkeypatch):
