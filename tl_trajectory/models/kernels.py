@@ -1,4 +1,4 @@
-"""The faster of torch's two kernels for float32 matrix products on a CPU, chosen by measurement."""
+"""Faster kernels for the same arithmetic. That for float32 matrix products on a CPU is chosen by measurement."""
 
 import time
 from collections.abc import Callable, Iterable
@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import linear
+from torch.nn.functional import gelu, linear
+from transformers.activations import NewGELUActivation
 from transformers.pytorch_utils import Conv1D
 
 Kernel = Callable[[Tensor, Tensor, Tensor | None], Tensor]
@@ -69,10 +70,14 @@ def fastest_linear(like: Tensor) -> Kernel:
 
 
 def faster_forwards(modules: Iterable[nn.Module]) -> dict[nn.Module, Callable[..., Any]]:
-    """Stand-ins for the `forward` of plain linear layers. One that is wrapped, as by offloading, stays."""
+    """Stand-ins for the `forward` of linear layers and GPT-2's activation. One that is wrapped already stays."""
     forwards: dict[nn.Module, Callable[..., Any]] = {}
     for module in modules:
-        if type(module) not in (nn.Linear, Conv1D) or "forward" in vars(module):
+        if "forward" in vars(module):
+            continue
+        if type(module) is NewGELUActivation:  # it is written as eight steps
+            forwards[module] = partial(gelu, approximate="tanh")
+        if type(module) not in (nn.Linear, Conv1D):
             continue
         weight: Any = module.weight
         if type(weight) is nn.Parameter and fastest_linear(weight) is onednn_linear:

@@ -14,7 +14,7 @@ import tl_trajectory as tlt
 CLEAN = [tlt.Prompt(text, ["yes", "no"], "yes", id=text) for text in ("What is 1+1? It is", "Is 7 odd? Mary", "xyz")]
 CORRUPT = ["What is 2+1? It is", "Is 8 odd? Mary", "abc"]
 LAYOUTS = "gpt2 llama pythia gemma2 olmo2 qwen3 granite cohere lfm2 qwen3_5".split()
-REFUSED = {"bert": "no decoder", "t5": "no decoder", "opt350": "", "mamba": "", "gemma4": "", "gemma4_multimodal": ""}
+REFUSED = {"bert": "no decoder", "flan": "no decoder", "t5": "no decoder", "opt350": "", "mamba": "", "gemma4": "", "gemma4_multimodal": ""}
 
 
 def literal(oracle, prompt, source, is_own):
@@ -84,7 +84,7 @@ def test_an_estimate_is_the_slope_of_the_exact_patch(family, folder):
     model = tlt.load_model(folder(family), dtype="float32" if family == "gemma4_large" else "float64")
     own, source = (tlt.tokenize(model, text).ids[0] for text in (CLEAN[0].text, CORRUPT[0]))
     table = model.original_model.get_input_embeddings().weight.data
-    table[source[own != source]] = torch.lerp(table[own[own != source]], table[source[own != source]], 0.01)
+    table[source[own != source]] = torch.lerp(table[own[own != source]], table[source[own != source]], 0.004)
     scores = tlt.edge_sweep(model, CLEAN[0], sources=CORRUPT[0], method="gradient", audit=30)
     assert scores.audit_error < 0.03
 

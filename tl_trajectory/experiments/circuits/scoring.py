@@ -17,7 +17,7 @@ from ..integrating import Route
 from .study import Pairs, Study
 
 TOKENS_AT_ONCE = 384  # of the prompts of one round
-POSITIONS_AT_ONCE = 64
+POSITIONS_AT_ONCE = 32
 
 
 def shifts(study: Study, rows: Array, edges: Array, steps: int | None, tick: Tick) -> Iterator[tuple[Array, Array]]:
@@ -44,12 +44,25 @@ def estimates(pairs: Pairs, edges: Array, steps: int) -> Array:
             continue
         sites = [site for block in graph.blocks[first:] for site in _watched(block)] + [graph.blocks[-1].output]
         by_part = route.slopes(study.session, pairs.gauge, pairs.parts, pairs.targets, sites, positions)
-        for part, slopes, own, record in zip(pairs.parts, by_part, pairs.own, pairs.records, strict=True):
-            for start in range(0, record.shape[1], POSITIONS_AT_ONCE):
-                some = slice(start, start + POSITIONS_AT_ONCE)
-                products = _products(graph, first, _changes(graph, own, record[0], some), _stacked(graph, slopes, some))
-                totals[part.row] += np.where(is_served, products[receivers, senders], 0)
+        for pieces in _pieces([record.shape[1] for record in pairs.records]):
+            changes = [_changes(graph, pairs.own[part], pairs.records[part][0], some) for part, some in pieces]
+            slopes = _stacked(graph, [(by_part[part], some) for part, some in pieces])
+            for (part, _), products in zip(pieces, _products(graph, first, changes, slopes), strict=True):
+                totals[pairs.parts[part].row] += np.where(is_served, products[receivers, senders], 0)
     return totals
+
+
+def _pieces(lengths: Sequence[int]) -> Iterator[list[tuple[int, slice]]]:
+    """Parts, each with some of its positions, in groups that go through the weights together."""
+    group: list[tuple[int, slice]] = []
+    for part, length in enumerate(lengths):
+        for start in range(0, length, POSITIONS_AT_ONCE):
+            group.append((part, slice(start, min(length, start + POSITIONS_AT_ONCE))))
+            if sum(some.stop - some.start for _, some in group) >= POSITIONS_AT_ONCE:
+                yield group
+                group = []
+    if group:
+        yield group
 
 
 def _routes(pairs: Pairs, steps: int) -> Iterator[tuple[Route, int, range]]:
@@ -68,13 +81,14 @@ def _watched(block: Block) -> list[Site]:
     return [block.input, *(own.site for own in block.projections), block.branches[0].site, block.branches[-1].site]
 
 
-def _stacked(graph: Graph, slopes: Sequence[dict[Site, Slope]], positions: slice) -> dict[Site, Slope]:
-    """Over (step, position, ...)."""
+def _stacked(graph: Graph, pieces: Sequence[tuple[Sequence[dict[Site, Slope]], slice]]) -> dict[Site, Slope]:
+    """Over (step, position, ...), with the pieces' positions side by side."""
 
-    def stack(tensors: Sequence[Tensor]) -> Tensor:
-        return torch.stack([tensor[positions] for tensor in tensors]).to(graph.net.device, working_dtype(graph.net))
+    def stack(site: Site, field: int) -> Tensor:
+        by_piece = [torch.stack([step[site][field][some] for step in steps]) for steps, some in pieces]
+        return torch.cat(by_piece, 1).to(graph.net.device, working_dtype(graph.net))
 
-    return {site: Slope(*map(stack, zip(*(step[site] for step in slopes), strict=True))) for site in slopes[0]}
+    return {site: Slope(stack(site, 0), stack(site, 1)) for site in pieces[0][0][0]}
 
 
 def _changes(graph: Graph, own: dict[Site, Tensor], record: Tensor, positions: slice) -> Tensor:
@@ -95,16 +109,17 @@ def _changes(graph: Graph, own: dict[Site, Tensor], record: Tensor, positions: s
     return torch.cat(changes).flatten(1)
 
 
-def _products(graph: Graph, first: int, changes: Tensor, slopes: dict[Site, Slope]) -> Array:
-    """Over (receiver, sender), for the receivers from block `first` on."""
-    products = changes.new_zeros(len(graph.receivers), len(graph.senders))
+def _products(graph: Graph, first: int, changes: Sequence[Tensor], slopes: dict[Site, Slope]) -> Array:
+    """Over (piece, receiver, sender), for the receivers from block `first` on."""
+    products = changes[0].new_zeros(len(changes), len(graph.receivers), len(graph.senders))
+    widths = [own.shape[1] for own in changes]
     scales = np.cumprod([1.0, *(block.scale for block in graph.blocks)])
 
     def enter(receiver: int, gradients: Tensor, layer: int) -> None:
         n_before = graph.n_before[receiver]
-        products[receiver : receiver + len(gradients), :n_before] = (
-            gradients.flatten(1) @ changes[:n_before].T * scales[layer]
-        )
+        for piece, own in enumerate(gradients.flatten(1).split(widths, 1)):
+            product = own @ changes[piece][:n_before].T
+            products[piece, receiver : receiver + len(gradients), :n_before] = product * scales[layer]
 
     for layer, block in enumerate(graph.blocks[first:], first):
         at_input, after_mixers, after_mlp = (
