@@ -13,7 +13,7 @@ from ..models.wiring.sites import Site
 from .jobs import Job, Variant
 from .reading import Captured, Read, Reading, by_position
 from .recording import NOTHING
-from .runner import Runner
+from .runner import Runner, Trunks
 
 # Makes a number from the last block's ``"output"`` in a batch of variants.
 Objective = Callable[[Captured], Tensor]
@@ -50,7 +50,7 @@ def slopes(
 
 
 def backward(
-    runner: Runner, jobs: Sequence[Job], variants: Sequence[Variant], objective: Objective, by: Tensor
+    runner: Runner, jobs: Sequence[Job], variants: Sequence[Variant], objective: Objective, by: Tensor, trunks: Trunks
 ) -> None:
     """Add the objective's gradient to ``by.grad``, where the variants' effects depend on that tensor."""
 
@@ -58,4 +58,4 @@ def backward(
         if (value := objective(captured)).requires_grad:
             value.backward(inputs=[by])
 
-    runner.run(jobs, NOTHING, variants, Reading({"output": Read(runner.wiring.sites.last_output)}, consume, ()))
+    runner.run(jobs, NOTHING, variants, Reading({"output": Read(runner.wiring.sites.last_output)}, consume, ()), trunks)

@@ -25,6 +25,7 @@ from .reading import Captured, Read, Reading
 from .rewiring import require_room_for_edges
 
 LayoutName = Literal["packed", "bucketed", "plain"]
+Trunks = dict[Hashable, Trunk]
 MEMORY_SHARE = 3  # a pass that keeps all for its backward pass takes this many times fewer tokens
 
 
@@ -63,8 +64,12 @@ class Runner:
         reading: Reading,
         variants: Sequence[Variant] = (),
         variant_reading: Reading | None = None,
+        trunks: Trunks | None = None,
     ) -> None:
-        """Run the jobs, and each variant after its job. The pass ends with the last block that is read."""
+        """Run the jobs, and each variant after its job. The pass ends with the last block that is read.
+
+        A caller that varies the very same jobs again and again, and reads nothing of them, keeps `trunks` for that.
+        """
         variant_reading = variant_reading or reading
         last = max(site.layer for site in [*reading.sites, *variant_reading.sites])
         one_pass = Pass(self.net, self.wiring, last, self.layout != "plain", self.to_the_end)
@@ -79,8 +84,14 @@ class Runner:
                 start = 0
                 while start < len(layout.order):
                     trunk = layout.trunk(start, self.tokens, self.most)
+                    key = (*map(id, trunk.jobs), *trunk.members, start, last, frozenset(starts))
                     try:
-                        self._hand_over(one_pass.run(trunk, reading.reads, keep=keep), trunk, reading)
+                        if trunks and key in trunks:
+                            trunk = trunks[key]
+                        else:
+                            self._hand_over(one_pass.run(trunk, reading.reads, keep=keep), trunk, reading)
+                        if trunks is not None:
+                            trunks[key] = trunk
                         own_twigs = [twig for member in trunk.members for twig in twigs.get(member, ())]
                         self._run_branches(one_pass, trunk, own_twigs, variant_reading)
                     except (RuntimeError, MemoryError) as error:

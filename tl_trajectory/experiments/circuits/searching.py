@@ -1,7 +1,8 @@
 """Putting edges in the order in which a circuit should take them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cached_property, lru_cache
+from itertools import cycle
 
 import numpy as np
 import torch
@@ -11,6 +12,7 @@ from torch.nn.functional import smooth_l1_loss
 
 from ...engine.gradients import backward
 from ...engine.jobs import Rewiring
+from ...engine.runner import Trunks
 from ...errors import TrajectoryError, warn
 from ...readout.objectives import Objective
 from ...results.schema import Array
@@ -20,7 +22,7 @@ from .scoring import shifts
 from .study import Pairs, Study
 
 POOL_TOKENS = 2560  # of the prompts whose sources are held at once
-BATCHES_A_POOL = 25
+ROUNDS_A_POOL = 2
 N_SIZING = 128  # prompts on which a size is chosen
 BATCH = 8
 TEMPERATURE = 0.5
@@ -85,6 +87,7 @@ class Search:
         weights = torch.tensor(np.log(sizes + 1e-9 * sizes.max() + 1e-300), device="cpu", requires_grad=True)
         optimizer = torch.optim.Adam([weights], LEARNING_RATE)
         widest = max(size, min(WIDEST * size, 0.9 * len(candidates)))
+        batches = self._batches(n_batches, rng)
         with progress_bar(n_batches, f"batches for {size} edges", self.study.session.settings.progress) as bar:
             for batch in range(n_batches):
                 progress = min(1, batch / (SHRINKING * n_batches))
@@ -92,7 +95,7 @@ class Search:
                     soft = _soft_mask(weights, widest * (size / widest) ** progress)
                 hard = torch.from_numpy(rng.random(len(soft))) < soft
                 mask = torch.lerp(soft.detach(), hard.double(), progress).requires_grad_()
-                self._differentiate(self.pairs(batch // BATCHES_A_POOL % len(self.pools)), candidates, mask, rng)
+                self._differentiate(*next(batches), candidates, mask)
                 if mask.grad is not None:
                     optimizer.zero_grad()
                     soft.backward(mask.grad)  # as if the soft mask had run
@@ -100,8 +103,18 @@ class Search:
                 bar.update()
         return candidates[np.argsort(-weights.detach().numpy(), kind="stable")]
 
-    def _differentiate(self, pairs: Pairs, candidates: Array, mask: Tensor, rng: np.random.Generator) -> None:
-        rows = rng.permutation(len(pairs.full))[:BATCH]
+    def _batches(self, n_batches: int, rng: np.random.Generator) -> Iterator[tuple[Pairs, Array, Trunks]]:
+        """Batches without end. Those of a pool keep their prompts, so that their unedited passes run only once."""
+        for number in cycle(range(len(self.pools))):
+            pairs = self.pairs(number)
+            n_prompts = len(pairs.full)
+            batches = np.array_split(rng.permutation(n_prompts), -(-n_prompts // BATCH))
+            trunks: Trunks = {}
+            for _ in range(n_batches if len(self.pools) == 1 else ROUNDS_A_POOL):
+                for index in rng.permutation(len(batches)):
+                    yield pairs, batches[index], trunks
+
+    def _differentiate(self, pairs: Pairs, rows: Array, trunks: Trunks, candidates: Array, mask: Tensor) -> None:
         parts, changes = pairs.under([Rewiring(self.study.graph, candidates, True, mask)], rows)
 
         def loss(values: Tensor, numbers: list[int]) -> Tensor:
@@ -109,7 +122,7 @@ class Search:
             return smooth_l1_loss(errors, torch.zeros_like(errors), reduction="none", beta=LINEAR_FROM)
 
         objective = Objective(self.study.session.runner, pairs.gauge, parts, changes, pairs.targets[rows], loss)
-        backward(objective.runner, objective.jobs, objective.variants, objective, mask)
+        backward(objective.runner, objective.jobs, objective.variants, objective, mask, trunks)
 
 
 def _soft_mask(weights: Tensor, total: float) -> Tensor:
