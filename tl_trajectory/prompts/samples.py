@@ -12,20 +12,26 @@ FILES = {
     "questions": "questions.tsv",
     "multilingual": "multilingual.tsv",
     "indirect_object": "indirect_object.jsonl",
+    "name_pairs": "name_pairs.tsv",
+    "facts": "facts.tsv",
     "reviews": "reviews.tsv",
     "prose": "prose.tsv",
 }
+COLUMNS: dict[str, dict[str, Any]] = {
+    "name_pairs": {"text": "clean", "paired_with": "corrupt", "options": ["receiver", "giver"], "answer": "receiver"}
+}
+Name = Literal["questions", "multilingual", "indirect_object", "name_pairs", "facts", "reviews", "prose"]
 
 
-def sample_prompts(
-    name: Literal["questions", "multilingual", "indirect_object", "reviews", "prose"] = "questions", **options: Any
-) -> list[Prompt]:
+def sample_prompts(name: Name = "questions", **options: Any) -> list[Prompt]:
     """A small built-in dataset, model-written for this project.
 
     Args:
         name: ``"questions"``: four-choice questions with the field ``subject``.
             ``"multilingual"``: short texts with ``language``, ``task``, ``topic`` and ``item``.
             ``"indirect_object"``: sentences that end before one of two names.
+            ``"name_pairs"``: more of those, each paired with the sentence in which the other person gives.
+            ``"facts"``: open answers that GPT-2 knows, with the span ``subject`` and the field ``relation``.
             ``"reviews"``: short texts whose ``sentiment`` is positive or negative.
             ``"prose"``: eight paragraphs of ordinary text.
         **options: As for `read_prompts`, for instance `limit` or `template`.
@@ -39,7 +45,7 @@ def sample_prompts(
         if name == "indirect_object":
             prompts = list(map(_with_listed_spans, read_prompts(path, options="options", **options)))
         else:
-            prompts = read_prompts(path, **options)
+            prompts = read_prompts(path, **(COLUMNS.get(name, {}) | options))
     name_data(prompts, f"the built-in, model-written sample {name!r}")
     return prompts
 
