@@ -3,6 +3,7 @@
 import literal
 import numpy as np
 import pytest
+import torch
 import transformer_lens
 import transformers
 from oracle import close, oracle_of, scores_of
@@ -108,3 +109,20 @@ def test_patching_saves_in_depth_and_equals_hand_written_patches(load, folder, m
     monkeypatch.setattr(model.blocks[0].mlp, "forward", lambda x: rows.append(len(x)) or forward(x))
     assert tlt.patch_sweep(model, corrupt, "mlp", sources="a xy de", layers=[1, 2]).attrs["layout"] == "bucketed"
     assert rows == [1, 1]  # the source and the prompt, and none of the patched passes
+
+
+def test_edges_and_generation(load):
+    model = load("qwen2")
+    clean, corrupt = (tlt.Prompt(text, ["A", "B"], "A") for text in ("a bc de", "a xy de"))
+    scores = tlt.edge_sweep(model, clean, sources=corrupt, method="gradient", audit=0)
+    for edges, like in ((scores.edge, clean), ([], corrupt)):
+        close(tlt.trace(model, clean, edits=tlt.Circuit(edges, corrupt)).margin, tlt.trace(model, like).margin)
+    texts, steer = ["a b", "What is the sum"], tlt.Steer(np.linspace(-1, 1, 32), [1], position="all")
+    written = tlt.generate(model, texts, edits=steer, max_new_tokens=4)
+    assert tlt.check(model).supported["padded cache"]
+    for text, found in zip(texts, written.new_id.values, strict=True):
+        ids = tlt.tokenize(model, text).ids
+        push = [("blocks.1.hook_resid_post", lambda x, hook: x + torch.linspace(-1, 1, 32))]
+        for _ in range(4):
+            ids = torch.cat([ids, model.run_with_hooks(ids, fwd_hooks=push)[:, -1:].argmax(-1)], 1)
+        assert found.tolist() == ids[0, -4:].tolist()

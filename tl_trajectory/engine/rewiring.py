@@ -33,6 +33,7 @@ class _Rewired:
         changes: Of the senders that have run, their output minus the source's, over (sender, token, d).
         base: The stream that a receiver without an edge gets.
         received: What the logits have received.
+        normed: For each projection of the present block, the normalised inputs of its heads that have an edge.
     """
 
     def __init__(self, rewiring: Rewiring, placements: Sequence[Placement]) -> None:
@@ -52,6 +53,7 @@ class _Rewired:
         self.matrix = self.matrix.index_put(tuple(places), weights if self.keeps else -weights)
         self.changes = like.new_zeros(0, len(rows), graph.blocks[0].input.shape[0])
         self.base = self.received = self.entered = self.fed = self.heads = like
+        self.normed: dict[Site, Tensor] = {}
 
     def _source(self, site: Site) -> Tensor:
         columns = self.graph.columns[site]
@@ -90,10 +92,15 @@ class _Rewired:
     def feed(self, stream: Tensor, block: Block) -> Tensor:
         self.entered = self.base  # another mixer may run ahead of the projections
         self.fed = self._input(block.entry)
+        if block.projections:  # in one product, since each costs a gradient of the size of all changes
+            groups = [_among(self.receivers, projection.receivers)[0] for projection in block.projections]
+            normed = block.normed(self._inputs(slice(groups[0].start, groups[-1].stop), self.entered))
+            by_projection = normed.split([rows.stop - rows.start for rows in groups])
+            self.normed = {own.site: inputs for own, inputs in zip(block.projections, by_projection, strict=True)}
         return self.fed
 
     def project(self, activation: Tensor, block: Block, projection: Projection) -> Tensor | None:
-        rows, heads = _among(self.receivers, projection.receivers)
+        _, heads = _among(self.receivers, projection.receivers)
         if block.entry is None and not len(heads):
             return None
         by_head = activation.reshape(len(activation), len(projection.weight), -1)
@@ -102,7 +109,7 @@ class _Rewired:
         if block.entry is not None:  # the block's input was another receiver's
             by_head = torch.einsum("td,hwd->thw", block.normed(self.entered), weight) + bias
         index = torch.as_tensor(heads, device=activation.device)
-        own = (block.normed(self._inputs(rows, self.entered)) @ weight[index].mT + bias[index, None]).transpose(0, 1)
+        own = (self.normed[projection.site] @ weight[index].mT + bias[index, None]).transpose(0, 1)
         return by_head.index_copy(1, index, own).reshape(activation.shape)
 
     def show_heads(self, heads: Tensor, branch: Branch) -> Tensor:
