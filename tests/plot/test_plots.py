@@ -177,3 +177,24 @@ def test_a_dot_shows_on_a_dark_cell_and_on_a_pale_one(model, questions):
         assert len(dots) == 2
         for x, y in dots:
             assert np.ptp(brightness[y - 8 : y + 8, x - 8 : x + 8]) > 150
+
+
+def test_models_of_different_depth_share_a_relative_axis(load, questions):
+    runs = {"four": tlt.trace(load("llama"), questions), "three": tlt.trace(load("t5"), questions, stack="encoder")}
+    ax = tlt.plot.margins(runs)
+    assert ax.get_xlabel().startswith("Relative depth")
+    for line in ax.get_legend_handles_labels()[0]:
+        drawn = (line.get_transform() - ax.transData).transform(line.get_xydata())[:, 0]
+        np.testing.assert_allclose(drawn, np.arange(1, len(drawn) + 1) / len(drawn))
+    assert tlt.plot.margins({"a": runs["four"], "b": runs["four"]}).get_xlabel() == "Layer"
+
+
+def test_one_call_draws_the_usual_figures_and_layers_run_upward(model, questions, run):
+    grid = tlt.patch_sweep(model, questions, "attention", sources="zeros", over="head")
+    figures = (
+        tlt.plot.overview(grid) | tlt.plot.overview(run) | tlt.plot.overview(tlt.trace(model, questions, keep="heads"))
+    )
+    assert {"patch_map", "top_cells", "regimes", "margins", "heads", "first_top_tokens"} <= set(figures)
+    over_layers = [ax for figure in figures.values() for ax in figure.axes if ax.get_ylabel().lower().endswith("layer")]
+    assert len(over_layers) >= 4 and not any(ax.yaxis_inverted() for ax in over_layers)
+    assert all(text.get_text().endswith("%") for text in figures["regimes"].axes[0].texts if text.get_text())

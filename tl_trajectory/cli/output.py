@@ -1,10 +1,11 @@
 """Printing tables, and writing a result's tables and figures to a folder."""
 
 import codecs
+import textwrap
 import warnings
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -17,8 +18,7 @@ if TYPE_CHECKING:
     import xarray as xr
 
 TOP_CELLS = 15  # of a map, which are printed; its summary.csv has all
-PRINTED = """summary regime_by_label regime_by_length contrast window_kind adjusted_for k deleted_option effect_based
-control example_layer_dose""".split()
+PRINTED = "contrast window_kind adjusted_for k deleted_option effect_based control example_layer_dose".split()
 FORMATS = "tl_trajectory.formats"  # where --format is kept for `publish`
 OUTPUTS = ("summary.csv", "prompt.csv", "layer.csv", "figures", "report.html")
 
@@ -29,10 +29,36 @@ def show(table: "pd.DataFrame") -> None:
 
     text = readable(table.head(TOP_CELLS) if "rank" in table else table)
     n_rows, n_columns = text.shape
-    is_wide = n_rows <= 6 <= n_columns
+    is_wide = n_rows <= 6 and n_columns >= 5
     click.echo((text.T if is_wide else text).to_string() + "\n")
     for note in table.attrs.get("caveats", ()):
         click.echo(advised(note) + "\n")
+
+
+def tell(results: "dict[Any, Any]", table: "pd.DataFrame", is_grouped: bool) -> None:
+    """Print the findings of named results, and then the main rows of their summary."""
+    from ..analysis.reporting.conclusions import conclusions
+
+    is_of_runs = next(iter(results.values())).attrs["kind"] == "run"
+    told = conclusions(results, tlt.summary(results) if is_of_runs and is_grouped else table)
+    for name, sentences in told:
+        if sentences:
+            click.echo(textwrap.fill((f"{name}: " if name else "") + " ".join(sentences), 100) + "\n")
+    shown = _main_columns(table) if is_of_runs else table.copy()
+    said = tuple(sentence for _, sentences in told for sentence in sentences)
+    shown.attrs = {"caveats": [note for note in table.attrs.get("caveats", ()) if not note.endswith(said)]}
+    show(shown)
+
+
+def _main_columns(table: "pd.DataFrame") -> "pd.DataFrame":
+    """Of the summary of runs, those that are read first, under plain names."""
+    names = {"n": "prompts", "accuracy": "accuracy", "commitment_layer": "median commitment layer"}
+    for column in table.columns:
+        if column.endswith("_share") and "stable" in column:
+            names[column] = f"share that is {column.removesuffix('_share').replace('_', ' and ')}"
+    ends = ("", "_low", "_high")
+    columns = {old + end: new + end for old, new in names.items() for end in ends if old + end in table}
+    return table[list(columns)].rename(columns=columns)
 
 
 def files_of(result: "xr.Dataset", tables: "dict[str, pd.DataFrame]") -> dict[str, bytes]:
@@ -69,7 +95,7 @@ def _without_the_users(folder: Path, files: dict[str, bytes]) -> dict[str, bytes
 
 
 def publish(result: "xr.Dataset", folder: Path | None, by: tuple[str, ...] = ()) -> None:
-    """Print a result's headline table, and write all its tables and figures."""
+    """Print a result's findings, and write all its tables and figures."""
     from ..analysis.reporting.summary import tables
     from ..results.storage.outputs import write_outputs
 
@@ -77,12 +103,13 @@ def publish(result: "xr.Dataset", folder: Path | None, by: tuple[str, ...] = ())
         click.echo(f"Shard {result.attrs['shard']} is done. When all are, run: tl-trajectory merge {folder}")
         return
     all_tables = tables(result, by or None)
+    tell({"": result}, all_tables["summary"], bool(by))
     for name in PRINTED:
         if name in all_tables:
             show(all_tables[name])
     if folder:
         write_outputs(folder, _without_the_users(folder, files_of(result, all_tables)))
-        click.echo(f"Wrote {folder}")
+        click.echo(f"Wrote {folder}. All the numbers are in its summary.csv.")
 
 
 def guard_folder(out: Path, overwrite: bool) -> None:

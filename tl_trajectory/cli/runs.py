@@ -8,7 +8,7 @@ import click
 import tl_trajectory as tlt
 
 from . import flags
-from .output import guard_folder, publish, show
+from .output import guard_folder, publish, show, tell
 
 names = click.option("--name", "names", multiple=True, help="What each result is called, in their order; repeat.")
 partial = click.option("--partial", is_flag=True, help="Open the finished prompts of an unfinished folder.")
@@ -61,7 +61,8 @@ def merge(folders: tuple[Path, ...], out: Path | None) -> None:
 @click.command()
 @click.argument("results", nargs=-1, required=True, type=Path)
 @names
-@click.option("--table", type=click.Choice(["latex", "markdown"]), help="Print it in this form.")
+@click.option("--table", type=click.Choice(["latex", "markdown"]), help="Print the whole table in this form.")
+@click.option("--full", is_flag=True, help="Print the whole table as text.")
 @flags.by
 @flags.of("stability", only="tail floor")
 @partial
@@ -69,18 +70,22 @@ def summary(
     results: tuple[Path, ...],
     names: tuple[str, ...],
     table: str | None,
+    full: bool,
     by: tuple[str, ...],
     partial: bool,
     **settling: object,
 ) -> None:
-    """Print the headline table of one result, or of several of one kind."""
+    """Print the findings and the main numbers of one result, or of several of one kind."""
     loaded = [tlt.load(path, partial=partial) for path in results]
     unnamed = loaded if len(loaded) > 1 else loaded[0]
-    headline = tlt.summary(_named(loaded, names) or unnamed, by=by or None, **flags.take(settling))
+    settling_rule = flags.take(settling)  # the findings are those of the usual rule
+    headline = tlt.summary(_named(loaded, names) or unnamed, by=by or None, **settling_rule)
     if table:
         click.echo(getattr(headline, table)(), nl=False)
-    else:
+    elif full or settling_rule:
         show(headline)
+    else:
+        tell(_named(loaded, names or (_last_names(list(results)) if len(loaded) > 1 else ("",))), headline, bool(by))
 
 
 def _last_names(paths: list[Path]) -> tuple[str, ...]:

@@ -3,7 +3,8 @@
 import hashlib
 import json
 from collections.abc import Iterable
-from functools import cache
+from functools import cache, partial
+from os.path import commonprefix
 from typing import Any
 
 import numpy as np
@@ -21,11 +22,12 @@ from ..results.schema import (
     Variables,
     by_label,
     labels_of,
+    objects,
     prompt_frame,
     with_variables,
 )
 from ..results.setups import with_setup
-from ..results.variables import RESERVED, RESERVED_FOR_TEXTS
+from ..results.variables import FED_TEXT, RESERVED, RESERVED_FOR_TEXTS
 from .session import Session
 
 BY_OPTION = ("prompt", "option")
@@ -35,7 +37,9 @@ def frame_of(session: Session, kind: str, reserved: Iterable[str] = (), **settin
     """`reserved` names the result's own variables, and `settings` its own attributes."""
     has_texts = session.scorer.answers != "token" or any(map(_has_texts, session.prompts))
     sets = _word_sets(session)
-    taken = RESERVED.union(reserved, RESERVED_FOR_TEXTS if has_texts else (), () if sets is None else ["option_words"])
+    fed = [] if settings.get("rows") == "tokens" else _fed_texts(session)
+    optional = ["option_words"] * (sets is not None) + [FED_TEXT] * any(fed)
+    taken = RESERVED.union(reserved, RESERVED_FOR_TEXTS if has_texts else (), optional)
     attrs = provenance(kind, **_model_attrs(session), **_work_attrs(session), **settings)
     frame = with_setup(prompt_frame(session.prompts, attrs, taken))
     counts = {
@@ -44,9 +48,31 @@ def frame_of(session: Session, kind: str, reserved: Iterable[str] = (), **settin
         "position": [encoded.position for encoded in session.encoded],
     }
     frame = with_variables(frame, {name: (("prompt",), np.array(values, np.int32)) for name, values in counts.items()})
+    if any(fed):
+        frame = with_variables(frame, {FED_TEXT: (("prompt",), objects(fed))})
     if sets is not None:
         frame = with_variables(frame, {"option_words": (BY_OPTION, by_label(sets, frame["option_rank"].values, ""))})
     return with_variables(frame, _choices(session, frame))
+
+
+def _fed_texts(session: Session) -> list[str]:
+    """What the model read, with ⟦ ⟧ around the decision token; "" where that is just the prompt's text."""
+    settings = session.settings
+    decode = partial(session.scene.encoder.tokenizer.decode, clean_up_tokenization_spaces=False)
+    texts = []
+    for prompt, encoded in zip(session.prompts, session.encoded, strict=True):
+        is_changed = encoded.n_cut or encoded.prompt.text != prompt.text
+        if not (is_changed or settings.chat or prompt.ending or settings.position is not None):
+            texts.append("")
+            continue
+        text = decode(encoded.ids)
+        if not session.net.single_step:
+            # A token may hold only a part of a character, so the mark goes where the decoded openings leave the text.
+            openings = (decode(encoded.ids[: encoded.position + n]) for n in (0, 1))
+            start, end = (len(commonprefix([text, opening])) for opening in openings)  # noqa: RUF071
+            text = f"{text[:start]}⟦{text[start:end]}⟧{text[end:]}"
+        texts.append(f"{text} ___ {prompt.ending}" if prompt.ending else text)
+    return texts
 
 
 def _model_attrs(session: Session) -> dict[str, Any]:

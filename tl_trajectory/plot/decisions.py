@@ -198,8 +198,8 @@ def regimes(
         share = np.array([100 * np.mean(regime == name) for _, regime in bars])
         drawn = ax.barh(range(len(bars)), share, 0.7, left, color=style.NAMED[as_of_an_answer(name)], label=label(name))
         ink = "white" if name.startswith("stable") else style.BLACK
-        ax.bar_label(drawn, [f"{value:.0f}" if value >= 5 else "" for value in share], label_type="center", color=ink)
+        ax.bar_label(drawn, [f"{value:.0f}%" if value >= 8 else "" for value in share], label_type="center", color=ink)
         left += share
     ax.set_yticks(range(len(bars)), [name for name, _ in bars])
     ax.set(xlim=(0, 100), ylim=(len(bars) - 0.5, -0.5))
-    return finish(ax, "", "Share of prompts (%)")
+    return finish(ax, "", "Share of prompts (%), with their number in brackets")

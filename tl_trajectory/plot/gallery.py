@@ -1,10 +1,10 @@
 """All the figures that a result supports."""
 
 import io
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import partial
 from importlib import import_module
-from typing import Any
+from typing import Any, cast
 
 import matplotlib.pyplot as plt
 import numpy as np
@@ -18,7 +18,9 @@ from ..analysis.decisions.decompose import decompose, has_terms
 from ..analysis.decisions.regimes import regimes
 from ..analysis.decisions.trace_steps import whole_chains
 from ..analysis.geometry.aggregate import aggregate
+from ..errors import TrajectoryError
 from ..results.schema import Result
+from ..results.selection import conditions_of
 from ..stats.groups import By, Groups
 from . import decisions, geometry, interventions, patching, patterns, rows, text
 
@@ -93,7 +95,7 @@ def _has_geometry(run: xr.Dataset) -> bool:
 
 def plots_of(result: Result, maps: tuple[geometry.MapKind, ...] = tuple(geometry.MAPS), by: By = None) -> Plots:
     """By name, a function that draws each figure. `by` splits those of a run."""
-    kind = result.attrs["kind"]
+    kind = kind_of(result).name
     package = import_module(__package__)
     plots = {name: partial(getattr(package, name), result) for name in kind_of(result).figures}
     if isinstance(result, xr.DataArray):
@@ -114,6 +116,22 @@ def plots_of(result: Result, maps: tuple[geometry.MapKind, ...] = tuple(geometry
     if kind == "comparison" and "mean_margin_shift" in result:
         plots["margin_shift"] = partial(interventions.margin_shift, result)
     return plots
+
+
+def overview(result: Result | Mapping[Any, Result], *, by: By = None) -> dict[str, Figure]:
+    """Draw the usual figures of any result, or of named ones of one kind, and return them by name.
+
+    `by` splits those of a run.
+
+    Example:
+        >>> "margins" in tlt.plot.overview(run)
+        True
+    """
+    conditions = conditions_of(result)
+    plots = plots_of_conditions(conditions, by) if conditions else plots_of(cast(Result, result), ("cosine",), by)
+    if not plots:
+        raise TrajectoryError("This result has no figure. tlt.summary gives its table.")
+    return {name: np.ravel(plot())[0].figure for name, plot in plots.items()}
 
 
 def figures(plots: Plots) -> Iterator[tuple[str, Figure]]:

@@ -106,7 +106,7 @@ def span_map(
         axs[place].set_axis_off()
     for place, part, matrix in zip(places, parts, values, strict=True):
         panel = axs[place]
-        image = panel.imshow(matrix, interpolation="nearest", **scale)
+        image = panel.imshow(matrix, origin="lower", interpolation="nearest", **scale)
         if place + columns not in places:
             panel.set_xlabel("End layer")
         if place % columns == 0:

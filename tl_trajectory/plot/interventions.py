@@ -185,7 +185,7 @@ def heads(run: xr.Dataset, *, span: str | None = None, ax: Axes | None = None) -
     quantity = "direct attribution" if terms.name == "head_direct_term" else "local term"
     values, low, high = mean_interval(terms.values, parents_of(run))
     ax = style.axes(ax, (5.0, 3.9))
-    image = ax.imshow(values, aspect="auto", interpolation="nearest", **style.about_zero(values))
+    image = ax.imshow(values, aspect="auto", origin="lower", interpolation="nearest", **style.about_zero(values))
     has_dots = style.dot_unsure(ax, image, values, low, high)
     ax.set(
         xlabel="Head  (· interval holds 0)" if has_dots else "Head",

@@ -26,6 +26,7 @@ METRIC_UNITS = {
     "probability_difference": "probability difference",
     "kl": "KL, nats",
 }
+METHODS = {"gradient": ", by the gradient", "integrated": ", by integrated gradients"}
 LAST_LATIN_MARK = "\u036f"
 # matplotlib takes each character from the first of these that has it. The last one comes with matplotlib-fontja.
 FALLBACK_FONTS = (
@@ -106,3 +107,11 @@ def visible(token: str) -> str:
 def model_name(result: xr.Dataset) -> str:
     """A result's model, without its organisation or folder."""
     return literal(str(result.attrs["model"]).rstrip("/").rsplit("/", 1)[-1])
+
+
+def map_title(sweep: Result) -> str:
+    """What a result of `patch_sweep` patches, and how."""
+    action = "Paths from" if sweep.attrs["receivers"] else "Patching"
+    method = METHODS.get(sweep.attrs["method"], "")
+    component = "features" if sweep.attrs["component"].startswith("Features") else sweep.attrs["component"]
+    return "Attention knockout" if component == "knockout" else f"{action} {label(component)}{method}"

@@ -12,7 +12,7 @@ from ..analysis.catalog import current
 from ..analysis.causal.patch_sweep import map_dims
 from ..errors import TrajectoryError, check_choice, check_count
 from . import style
-from .labels import in_margin_units, label, literal
+from .labels import in_margin_units, literal, map_title
 from .series import side_by_side
 from .style import bounds, finish
 
@@ -31,15 +31,6 @@ def _value(sweep: xr.Dataset, value: Value | None) -> str:
 
 def _scale_label(sweep: xr.Dataset, name: str) -> str:
     return "Recovery (1 = the source)" if name == "recovery" else in_margin_units("Mean shift", sweep)
-
-
-def _title(sweep: xr.Dataset) -> str:
-    action = "Paths from" if sweep.attrs["receivers"] else "Patching"
-    estimated = {"gradient": ", by the gradient", "integrated": ", by integrated gradients"}.get(
-        sweep.attrs["method"], ""
-    )
-    component = "features" if sweep.attrs["component"].startswith("Features") else sweep.attrs["component"]
-    return "Attention knockout" if component == "knockout" else f"{action} {label(component)}{estimated}"
 
 
 def _thin_columns(sweep: xr.Dataset) -> dict[int, int]:
@@ -94,7 +85,7 @@ def patch_map(sweep: xr.Dataset, value: Value | None = None, *, ax: Axes | None 
     ax.set_facecolor("#E4E4E4")  # shows through where no prompt has a cell
     thin = list(_thin_columns(sweep))
     scale = style.about_zero(np.delete(estimate, thin, 1))
-    image = ax.imshow(estimate, aspect="auto", interpolation="nearest", **scale)
+    image = ax.imshow(estimate, aspect="auto", origin="lower", interpolation="nearest", **scale)
     for column in thin:
         ax.axvspan(column - 0.5, column + 0.5, fill=False, hatch="////", edgecolor=style.GREY, linewidth=0)
     has_dots = style.dot_unsure(ax, image, estimate, low, high)
@@ -102,7 +93,7 @@ def patch_map(sweep: xr.Dataset, value: Value | None = None, *, ax: Axes | None 
     most_rows = min(16, max(2, int(4 * height)))
     step = math.ceil(n_rows / most_rows)
     ax.set_yticks(range(0, n_rows, step), _layer_labels(sweep)[::step])
-    ax.set(ylabel="Layer", title=_title(sweep), xticks=[])
+    ax.set(ylabel="Layer", title=map_title(sweep), xticks=[])
     notes = ["· interval holds 0"] if has_dots else []
     if thin:
         notes.append("hatched: few prompts")
@@ -130,7 +121,7 @@ def _scattered(sweep: xr.Dataset, name: str, ax: Axes) -> Axes:
     for cell in np.argsort(-np.abs(np.nan_to_num(values)), None)[:6]:
         text = f" {sweep['layer'].values[cell // n_columns]}.{sweep[map_dims(sweep)[1]].values[cell % n_columns]}"
         ax.text(x.flat[cell], values.flat[cell], text, fontsize="x-small", va="center")
-    ax.set_title(f"{_title(sweep)}: each {map_dims(sweep)[1]}")
+    ax.set_title(f"{map_title(sweep)}: each {map_dims(sweep)[1]}")
     return finish(ax, _scale_label(sweep, name), zero=True)
 
 
@@ -167,7 +158,7 @@ def top_cells(sweep: xr.Dataset, n: int = 10, value: Value | None = None, *, ax:
         ranges = [f"{best[cell]:.0f}" + (f"–{worst[cell]:.0f}" if worst[cell] > best[cell] else "") for cell in cells]
         beside = ax.secondary_yaxis("right", ylabel="Rank (95%)")
         beside.set_yticks(range(len(cells)), ranges)
-    ax.set_title(_title(sweep))
+    ax.set_title(map_title(sweep))
     return finish(ax, joint.join(dims).capitalize(), _scale_label(sweep, name), legend=False)
 
 

@@ -9,7 +9,11 @@ from typing import Any, Concatenate, ParamSpec, TypedDict, TypeVar, Unpack
 import matplotlib as mpl
 import numpy as np
 import pandas as pd
+from matplotlib.artist import Artist
 from matplotlib.axes import Axes
+from matplotlib.collections import Collection
+from matplotlib.ticker import MultipleLocator
+from matplotlib.transforms import Affine2D
 from matplotlib.typing import ColorType
 
 from ..errors import TrajectoryError, listing
@@ -82,22 +86,41 @@ def _taking_conditions(plot: Callable[..., Any], draw_all: Callable[..., Any]) -
 
 
 def overlaid(plot: Callable[Concatenate[T, P], R]) -> Callable[Concatenate[T | Mapping[Any, T], P], R]:
-    """Let a figure take named conditions, and draw them on the same axes."""
+    """Let a figure take named conditions, and draw them on the same axes, by relative depth if their depths differ."""
 
     draw: Any = plot
 
     def draw_all(conditions: dict[Any, Any], *args: Any, ax: Any = None, **kwargs: Any) -> Any:
         colors = condition_colors(list(conditions))
         y_labels = set()
-        for (name, result), color in zip(conditions.items(), colors, strict=True):
+        depths = [getattr(result, "attrs", {}).get("n_layers") for result in conditions.values()]
+        is_relative = None not in depths and len(set(depths)) > 1
+        for (name, result), color, depth in zip(conditions.items(), colors, depths, strict=True):
             ax = draw(result, *args, ax=ax, label=str(name), color=color, **kwargs)
             y_labels.add(np.ravel(ax)[0].get_ylabel())
+            for panel in np.ravel(ax) if is_relative else ():
+                _to_relative_depth(panel, depth)
         if len(y_labels) > 1:
             quantity, _, _ = min(y_labels).partition(" (")
             np.ravel(ax)[0].set_ylabel(f"{quantity} (units differ)")
         return ax
 
     return _taking_conditions(plot, draw_all)
+
+
+def _to_relative_depth(ax: Any, n_layers: int) -> None:
+    """Move what was last drawn over layers to the share of the blocks that have run."""
+    if ax.get_xlabel() != "Layer":
+        return
+    to_share = Affine2D().translate(1, 0).scale(1 / n_layers, 1)
+    over_layers = (ax.transData, ax.get_xaxis_transform())
+    for artist in [*ax.lines, *ax.collections, *ax.patches]:
+        if (transform := Artist.get_transform(artist)) in over_layers:
+            artist.set_transform(to_share + transform)
+        elif isinstance(artist, Collection) and artist.get_offset_transform() is ax.transData:
+            artist.set_offset_transform(to_share + ax.transData)
+    ax.set(xlim=(0, 1.02), xlabel="Relative depth (1 = the last layer)")
+    ax.xaxis.set_major_locator(MultipleLocator(0.2))
 
 
 def side_by_side(plot: Callable[Concatenate[T, P], R]) -> Callable[Concatenate[T | Mapping[Any, T], P], R]:

@@ -24,6 +24,7 @@ class Kind:
         variables: Its own variables and dimensions, whose names a metadata field cannot take.
         statistics: Adds all that follows from the values for each prompt. It runs again on a selection.
         caveat: What must be known to read its table rightly, if anything.
+        effects: Variables over `prompt` and its cells. The first that is there says which prompts drive a cell.
         check: Refuses a selection that the result cannot follow.
         over: For a dimension besides `prompt`, the variables of it that `statistics` reads.
         evidence: Variables over `prompt` that are recomputed and compared before a folder is resumed.
@@ -38,6 +39,7 @@ class Kind:
     variables: tuple[str, ...] = ()
     statistics: Callable[[Any], xr.Dataset] | None = None
     caveat: Callable[[Any], str] = lambda result: ""
+    effects: tuple[str, ...] = ()
     check: Callable[[Any], None] = lambda result: None
     over: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     evidence: tuple[str, ...] = ()

@@ -45,6 +45,7 @@ RESERVED = frozenset(VARIABLES)
 RESERVED_FOR_TEXTS = (
     "choice_text choice_tokens choice_characters answer_rank answer_log_probability prediction_id".split()
 )
+FED_TEXT = "fed_text"
 OTHER_REMEDIES = {
     "pattern": 'Trace with keep="patterns".',
     "averaged_score": "An earlier release made it. Run order_control again.",

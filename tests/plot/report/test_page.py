@@ -1,7 +1,6 @@
 """The report, in a real browser, at the widths of a laptop and of a phone."""
 
 import re
-import shutil
 from itertools import pairwise
 
 import numpy as np
@@ -11,28 +10,6 @@ import pytest
 import tl_trajectory as tlt
 
 HOSTILE = "</script><img src=x onerror=document.title='broken'> {{7*7}} <!-- <b>"
-
-
-@pytest.fixture(scope="module")
-def browser():
-    if not (chromium := shutil.which("chromium") or shutil.which("google-chrome")):
-        pytest.skip("needs Chromium on the PATH")
-    from playwright.sync_api import sync_playwright
-
-    with sync_playwright() as driver:
-        yield driver.chromium.launch(executable_path=chromium)
-
-
-@pytest.fixture(params=[1366, 390])
-def page(browser, request):
-    is_phone = request.param < 500
-    page = browser.new_page(viewport={"width": request.param, "height": 800}, has_touch=is_phone, is_mobile=is_phone)
-    faults = []
-    page.on("pageerror", lambda error: faults.append(error))
-    page.on("request", lambda request: request.url.startswith(("file:", "data:")) or faults.append(request.url))
-    yield page
-    assert faults == [] and page.evaluate("document.documentElement.scrollWidth") <= request.param
-    page.close()
 
 
 @pytest.fixture(scope="module")
@@ -212,7 +189,10 @@ def test_a_report_takes_arrays_and_named_results_of_any_kind(model, questions, r
     page = tlt.report(grids).html
     assert page.count('alt="Patching map"') == 1 and "<td>attention, 0</td>" in page and "<td>mlp, 0</td>" in page
     page = tlt.report(grids["mlp"], results=tlt.decompose(run, "net")).html
-    assert re.findall("<h2>(.*)</h2>", page) == ["Patch sweep", "Terms"] and 'alt="What moves the margin"' in page
+    assert (
+        re.findall("<h2>(.*)</h2>", page) == ["Patching MLP, by layer, with zeros", "Terms"]
+        and 'alt="What moves the margin"' in page
+    )
     for wrong, message in ((grids | {"run": run}, "one kind"), ("run.nc", "Expected a result")):
         with pytest.raises(tlt.TrajectoryError, match=message):
             tlt.report(wrong)

@@ -156,6 +156,7 @@ PATCH_SWEEP = Kind(
         *with_intervals(["mean_shift", "recovery", "rank", "source_gap", "confirmed_shift"]),
     ),
     statistics=patch_statistics,
+    effects=("shift",),
     over={"layer": ("shift", "exact_shift")} | dict.fromkeys(COLUMNS, ("shift", "exact_shift", "token")),
     evidence=("final_margin", "source_margin", "final_metric"),
     decided=("shift",),

@@ -128,6 +128,7 @@ SKIP_SWEEP = Kind(
         *"shift skipped_correct unskipped_accuracy window_kind adjusted_for".split(),
     ),
     statistics=skip_statistics,
+    effects=("shift", "choice_shift"),
     over={"window": ("shift", "flipped", "choice_shift", "skipped_correct", "kl", *MASKS, *OF_THE_RUN)},
     evidence=("choice_margin",),
     decided=("choice_shift", "shift"),

@@ -129,5 +129,6 @@ STEERING_SWEEP = Kind(
     statistics=steering_statistics,
     over=dict.fromkeys(CELLS, ("shift", "control_shift", "flipped", *with_intervals(["loss_rise", "kl"]))),
     caveat=steering_finding,
+    effects=("shift",),
     evidence=("shift",),
 )

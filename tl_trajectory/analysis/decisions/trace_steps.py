@@ -24,7 +24,7 @@ def whole_chains(run: xr.Dataset) -> list[np.ndarray]:
     return chains
 
 
-def _settling(predictions: np.ndarray) -> tuple[float, float, float]:
+def settling(predictions: np.ndarray) -> tuple[float, float, float]:
     """One chain's settling step, that as a share of its length, and its agreement."""
     agrees = predictions == predictions[-1]
     n_steps = len(predictions) - 1
@@ -50,7 +50,7 @@ def step_summary(run: xr.Dataset) -> dict[str, float]:
     if not chains:
         return counts
     prediction = predictions_of(run)
-    by_chain = [_settling(prediction[rows]) for rows in chains]
+    by_chain = [settling(prediction[rows]) for rows in chains]
     steps, shares, agreements = np.array(by_chain).T
     estimates = {
         "settling_step": mean_interval(steps),

@@ -17,9 +17,9 @@ from ..decisions.compare import compare
 from ..decisions.contest import has_target, margin_unit
 from ..decisions.decompose import decompose, has_terms
 from ..decisions.regimes import default_tail, regime_names, skipped_in_tail, stability
+from .cells import ENDS
 from .doubts import is_at_chance
 
-ENDS = ("", "_low", "_high")
 FEW = 32  # prompts, below which intervals are not shown to cover
 SMALLEST = 0.005  # a term that would print as 0.00 is no finding
 NAMES = {"mlp": "the MLP", "cross_attention": "cross-attention", "edit": "the edit", "lens": "the lens's translators"}

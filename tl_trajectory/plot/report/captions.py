@@ -1,5 +1,8 @@
 """The title of each figure in the report, and the definition of its terms."""
 
+from ...results.schema import Result
+from ..labels import map_title
+
 INTERVALS = "Bands are 95% intervals."
 CAPTIONS = {
     "regimes": ("Regimes", "The share of the prompts in each regime, as defined above."),
@@ -50,9 +53,7 @@ CAPTIONS = {
     ),
     "patch_map": (
         "Patching map",
-        "A cell writes one activation of a source prompt into the prompt. The shift is the change of the final "
-        "margin, or of the metric that the scale names. "
-        "Recovery is that as a share of the gap to the source: 0 is the prompt, and 1 the source.",
+        "The shift is the change of the final margin, or of the metric that the scale names.",
     ),
     "top_cells": ("Largest cells", "The cells with the largest mean shift, with 95% intervals of value and of rank."),
     "gradient_audit": ("Audit", "The gradient's estimate of some cells, against their exact patches."),
@@ -71,8 +72,7 @@ CAPTIONS = {
     "faithfulness": (
         "Faithfulness",
         "On held-out prompts, how much of the model's behaviour a circuit keeps: 0 is none, and 1 all. The error is "
-        "the "
-        f"mean distance of a prompt from the whole model. {INTERVALS}",
+        f"the mean distance of a prompt from the whole model. {INTERVALS}",
     ),
     "skip_sweep": (
         "Skipping blocks",
@@ -94,3 +94,36 @@ CAPTIONS = {
     "probe": ("Probe", "How well a linear classifier reads the label from the first k blocks' changes of the logits."),
     "lens_fit": ("Fitted lens", f"How far each layer's readout is from the final one, on held-out text. {INTERVALS}"),
 }
+TITLES = {"skip_sweep": "Skipping blocks", "edge_sweep": "Edges", "steering_sweep": "Steering"}
+# For each kind of source of a map: what it is called, and what a cell does.
+SOURCES = {
+    "zeros": ("with zeros", "A cell sets one activation to zero."),
+    "mean": ("with the mean", "A cell replaces one activation with its mean over the reference prompts."),
+    "knockout": ("", "A cell keeps some tokens from attending to those of its column."),
+    "prompts": (
+        "from source prompts",
+        "A cell writes one activation of a source prompt into the prompt. Recovery is its shift as a share of the gap "
+        "to the source: 0 is the prompt, and 1 the source.",
+    ),
+}
+
+
+def _source(sweep: Result) -> tuple[str, str]:
+    kind = "knockout" if sweep.attrs["component"] == "knockout" else sweep.attrs["sources"].partition(" ")[0]
+    return SOURCES.get(kind, SOURCES["prompts"])
+
+
+def title_of(result: Result) -> str:
+    """That of a result's section."""
+    kind: str = result.attrs["kind"]
+    if kind != "patch_sweep":
+        return TITLES.get(kind, kind.replace("_", " ").capitalize())
+    columns = [dim for dim in ("position", "span", "head", "neuron", "feature") if dim in result.coords]
+    metric = "" if result.attrs["metric"] == "margin" else f"in {result.attrs['metric'].replace('_', ' ')}"
+    return ", ".join(filter(None, [map_title(result), f"by {[*columns, 'layer'][0]}", _source(result)[0], metric]))
+
+
+def caption_of(name: str, result: Result) -> tuple[str, str]:
+    """The title and the caption of one of a result's figures."""
+    title, caption = CAPTIONS[name]
+    return title, f"{_source(result)[1]} {caption}" if name == "patch_map" else caption

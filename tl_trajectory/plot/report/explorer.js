@@ -1,6 +1,5 @@
-// The explorer. Users' text reaches the page only through textContent, and Plotly only through plain().
+// The explorer of a run's prompts. Users' text reaches Plotly only through plain().
 "use strict";
-const $ = (id) => document.getElementById(id);
 const data = JSON.parse($("data").textContent);
 const PAGE = 100;
 const all = data.prompt.map((_, i) => i);
@@ -11,28 +10,23 @@ const spansOf = (i) => data.pieces[i].flat().filter((piece) => piece.length > 1)
 const words = (name) => name.replaceAll("_", " ").replace(/^mlp$/, "MLP");
 const plain = (text) => text.replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
 const shortened = (text, most) => (text.length > most ? text.slice(0, most - 1) + "…" : text);
-const signed = (x) => (x > 0 ? "+" : "") + x.toFixed(2);
 let matches = all;
 let selected;
-
-function element(tag, text, parent) {
-  const made = document.createElement(tag);
-  made.textContent = text;
-  parent.append(made);
-  return made;
-}
 
 const orders = { "as given": (a, b) => a - b };
 if (data.regime) {
   orders["most fragile first"] = (a, b) =>
     data.tail_flips[b] - data.tail_flips[a] || data.tail_boundary[a] - data.tail_boundary[b];
   orders["most settled first"] = (a, b) => orders["most fragile first"](b, a);
-  orders["lowest final margin first"] = (a, b) => data.margin[a].at(-1) - data.margin[b].at(-1);
+  orders["lowest final margin first"] = (a, b) => data.final[a] - data.final[b];
 }
 for (const name of Object.keys(orders)) element("option", name, $("sort"));
 
 const hasEffects = all.map((i) => (spansOf(i).length ? "measured" : "not measured"));
+const others = data.conditions.slice(1).filter(({ changed }) => changed);
+const changeOf = (i) => (others.some(({ changed }) => changed[i]) ? "changed" : others.some(({ changed }) => changed[i] == null) ? "missing" : "same");
 const fields = [
+  ...(others.length ? [["answers", all.map(changeOf)]] : []),
   ...(data.regime ? [["regime", data.regime]] : []),
   ...(hasEffects.includes("measured") ? [["span effects", hasEffects]] : []),
 ].map(([name, values]) => [name, name, values]);
@@ -57,23 +51,27 @@ const filters = fields.map(([key, name, values]) => {
 });
 
 function writeAddress() {
-  const state = [
+  remember([
     ["prompt", data.prompt[selected]],
     ["search", $("search").value || null],
     ["sort", $("sort").selectedIndex ? $("sort").value : null],
     ...filters.map(({ key, get }) => [key, get()]),
-  ];
-  // A page inside a notebook has no address of its own.
-  if (location.protocol === "about:") return;
-  history.replaceState(null, "", "#" + new URLSearchParams(state.filter(([, value]) => value != null)));
+  ]);
 }
 
-function readAddress() {
-  const state = new URLSearchParams(location.hash.slice(1));
+function follow(state) {
   $("search").value = state.get("search") ?? "";
   $("sort").selectedIndex = Math.max(0, Object.keys(orders).indexOf(state.get("sort")));
   for (const { key, set } of filters) set(state.get(key));
-  update(data.prompt.indexOf(state.get("prompt")));
+  const wanted = data.prompt.indexOf(state.get("prompt"));
+  const isMissing = state.has("prompt") && wanted < 0;
+  update(wanted, wanted >= 0);
+  if (isMissing) {
+    $("missing").textContent = `The prompt “${state.get("prompt")}” is not on this page.`;
+    $("missing").hidden = false;
+    $("detail").hidden = true;
+    $("rows").firstChild?.setAttribute("aria-pressed", false);
+  }
   if (state.has("prompt")) $("controls").scrollIntoView();
 }
 
@@ -88,18 +86,20 @@ function addRows() {
   for (const i of matches.slice(shown, shown + PAGE)) {
     const row = element("button", "", $("rows"));
     element("span", rowText(i).slice(0, 160), row);
-    const notes = data.regime ? [words(data.regime[i]), `margin ${signed(data.margin[i].at(-1))}`] : [];
-    if (data.step) notes.unshift(`after ${data.step[i]} sentence(s)`);
+    const notes = data.regime ? [words(data.regime[i]), `margin ${signed(data.final[i])}`] : [];
+    if (data.step) notes.unshift(`after ${data.step[i]} sentence(s): ${data.prediction[i]}`);
+    if (changeOf(i) === "changed") notes.unshift(`changed: ${data.conditions.map(({ prediction }) => prediction?.[i] ?? "–").join(" → ")}`);
     if (hasEffects[i] === "measured") notes.push("span effects");
     element("small", [...notes, data.prompt[i]].join(" · "), row).className = "note";
     if (data.regime) row.style.borderLeftColor = data.colors[data.regime[i]];
     row.dataset.index = i;
+    row.tabIndex = -1;
     row.onclick = () => select(i);
   }
   $("more").hidden = shown + PAGE >= matches.length;
 }
 
-function update(wanted) {
+function update(wanted, isChosen) {
   const query = $("search").value.toLowerCase().split(/\s+/);
   matches = all.filter((i) => query.every((word) => haystack[i].includes(word)) && filters.every(({ keeps }) => keeps(i)));
   matches.sort(orders[$("sort").value]);
@@ -107,15 +107,13 @@ function update(wanted) {
   $("rows").replaceChildren();
   $("list").scrollTop = 0;
   addRows();
-  $("detail").hidden = !matches.length;
-  select(matches.includes(wanted) ? wanted : matches[0]);
+  select(matches.includes(wanted) ? wanted : matches[0], isChosen);
 }
 
 // All charts have the same margins and range, so that a layer is at one place in each. They leave swipes to the page.
-function draw(id, traces, yaxis) {
+function draw(id, traces, yaxis, isRelative) {
   $(id).hidden = !traces.length;
   if (!traces.length) return;
-  const nLayers = Math.max(data.layers, ...(data.conditions ?? []).map(([, , margins]) => margins[0].length));
   const entryWidth = 50 + 6.5 * Math.max(...traces.map(({ name }) => name.length)); // Plotly makes all equally wide
   const perLine = Math.max(1, Math.floor(($(id).clientWidth - 60) / entryWidth));
   const top = 14 + 20 * Math.min(8, Math.ceil(traces.length / perLine));
@@ -124,10 +122,10 @@ function draw(id, traces, yaxis) {
     barmode: "relative", hovermode: "x unified", dragmode: false, showlegend: true,
     legend: { orientation: "h", x: 0, y: 1, yanchor: "bottom" },
     xaxis: {
-      title: { text: "Layer" },
+      title: { text: isRelative ? "Relative depth (1 = the last layer)" : "Layer" },
       zeroline: false,
-      range: [-0.5, nLayers - 0.5],
-      dtick: Math.ceil(nLayers / 12),
+      range: isRelative ? [0, 1 + 0.5 / data.layers] : [-0.5, data.layers - 0.5],
+      dtick: isRelative ? 0.2 : Math.ceil(data.layers / 12),
       fixedrange: true,
     },
     yaxis: { ...yaxis, title: { text: yaxis.title }, fixedrange: true },
@@ -151,7 +149,12 @@ function showText(i) {
   for (const [name, isAnswer] of data.has_choices ? data.scores[i] : []) {
     element("li", name + (isAnswer ? " (answer)" : ""), $("choices"));
   }
-  $("opening").hidden = !data.pieces[i][0].length;
+  const isAlone = data.fed[i] && !spans.length; // span effects are marked in the prompt's own text
+  if (isAlone) $("text").textContent = data.fed[i];
+  $("fed").textContent = isAlone ? "" : data.fed[i];
+  $("fed").hidden = !$("fed").textContent;
+  $("fed-note").hidden = !data.fed[i];
+  $("opening").hidden = isAlone || !data.pieces[i][0].length;
   const listed = [...new Set(spans.map(([, name, effect]) => `${name} ${signed(effect)}`))].join(", ");
   $("effects").textContent = listed && `What removing each span costs the answer's lead (blue helped, red hurt): ${listed}`;
 }
@@ -169,16 +172,17 @@ function showScores(i) {
 }
 
 function showTerms(i) {
-  const opacity = data.conditions?.length ? 0.35 : 1; // the conditions' lines have the same colours
-  const traces = (data.components ?? []).map((name, component) => (
-    { y: data.terms[i][component], x0: 1, type: "bar", name: words(name), opacity, marker: { color: data.colors[name] } }
-  ));
-  const alone = data.margin ? [["margin", "#222", data.margin]] : [];
-  const margins = data.conditions?.length ? data.conditions : alone;
-  for (const [name, color, margin] of margins) {
-    traces.push({ y: margin[i], mode: "lines+markers", name: plain(shortened(name, 22)), line: { color } });
+  const isRelative = data.conditions.some(({ layers }) => layers !== data.layers);
+  const along = (layers, first) => (isRelative ? { x0: (first + 1) / layers, dx: 1 / layers } : { x0: first });
+  const opacity = data.conditions.length ? 0.35 : 1; // the conditions' lines have the same colours
+  const traces = (data.components ?? []).map((name, component) => ({
+    y: data.terms[i][component], ...along(data.layers, 1), type: "bar", name: words(name), opacity, marker: { color: data.colors[name] },
+  }));
+  const alone = [{ name: "margin", color: "#222", margin: data.margin, layers: data.layers }];
+  for (const { name, color, margin, layers } of !data.margin ? [] : data.conditions.length ? data.conditions : alone) {
+    traces.push({ y: margin[i] ?? [], ...along(layers, 0), mode: "lines+markers", name: plain(shortened(name, 22)), line: { color } });
   }
-  draw("terms", traces, { title: "Margin, and its changes" });
+  draw("terms", traces, { title: "Margin, and its changes" }, isRelative);
 }
 
 function showChain(i) {
@@ -190,7 +194,25 @@ function showChain(i) {
     text: cuts.map((cut) => data.margin[cut].map(() => plain(shortened(data.sentence[cut], 60)))),
     hovertemplate: "%{z}<br>%{text}<extra></extra>",
   };
-  draw("chain", cuts.length ? [map] : [], { title: "Sentences read", autorange: "reversed", tickformat: "d", nticks: cuts.length });
+  draw("chain", cuts.length ? [map] : [], {
+    title: "Sentences read: prediction", autorange: "reversed", tickvals: map.y,
+    ticktext: cuts.map((cut) => `${data.step[cut]}: ${plain(shortened(data.prediction[cut], 4))}`),
+  });
+}
+
+function showConditions(i) {
+  $("conditions").replaceChildren();
+  for (const { name, prediction, final, changed, parts, text } of data.conditions) {
+    const line = element("p", "", $("conditions"));
+    element("b", `${name}: `, line);
+    const facts = text[i] == null ? ["has no such prompt"] : [prediction && `predicts ${prediction[i]}`, final[i] != null && `margin ${signed(final[i])}`];
+    if (changed?.[i]) facts.push(parts[i] == null ? "changed" : `changed, and parts from ${data.conditions[0].name} at layer ${parts[i]}`);
+    line.append(facts.filter(Boolean).join(" · "));
+    if (!text[i]) continue;
+    const read = element("details", "", $("conditions"));
+    element("summary", `What the model read under ${name}`, read).className = "note";
+    element("pre", text[i], read);
+  }
 }
 
 function showTopTokens(i) {
@@ -207,39 +229,46 @@ function showTopTokens(i) {
   }
 }
 
-function select(i) {
-  selected = i;
-  writeAddress();
+function select(i, isChosen = true) {
+  selected = i ?? selected;
+  if (isChosen) writeAddress();
+  $("missing").hidden = true;
+  $("detail").hidden = i === undefined;
   if (i === undefined) return;
   const place = matches.indexOf(i);
   while ($("rows").children.length <= place) addRows();
-  for (const row of $("rows").children) row.setAttribute("aria-pressed", Number(row.dataset.index) === i);
+  for (const row of $("rows").children) {
+    row.setAttribute("aria-pressed", Number(row.dataset.index) === i);
+    row.tabIndex = Number(row.dataset.index) === i ? 0 : -1;
+  }
   const { offsetTop, offsetHeight } = $("rows").children[place];
   const list = $("list");
   list.scrollTop = Math.min(offsetTop, Math.max(list.scrollTop, offsetTop + offsetHeight - list.clientHeight));
   const facts = [["id", data.prompt[i]], ["answer", data.answer?.[i]], ["prediction", data.prediction?.[i]]];
   if (data.regime) facts.push(["regime", words(data.regime[i])], ["commits at layer", data.commitment_layer[i] ?? "none"]);
+  if (data.step) facts.push(["the chain settles after sentence", data.settles[i]]);
   facts.push(...data.fields.map(([name, values]) => [name, values[i]]));
   $("facts").textContent = facts.filter(([, value]) => (value ?? "") !== "").map((fact) => fact.join(": ")).join(" · ");
-  for (const show of [showText, showScores, showTerms, showChain, showTopTokens]) show(i);
+  for (const show of [showText, showConditions, showScores, showTerms, showChain, showTopTokens]) show(i);
 }
 
 function onKey(event) {
-  const step = { ArrowDown: 1, ArrowUp: -1 }[event.key];
-  const isInTheExplorer = event.target.closest("#explorer, #search");
-  if (!step || !isInTheExplorer) return;
+  const isInTheSearch = event.target === $("search");
+  const place = matches.indexOf(selected);
+  const moves = { ArrowDown: place + 1, ArrowUp: place - 1 };
+  if (!isInTheSearch) Object.assign(moves, { PageDown: place + 10, PageUp: place - 10, Home: 0, End: matches.length });
+  if (!(event.key in moves) || !matches.length || !(isInTheSearch || event.target.closest("#list"))) return;
   event.preventDefault();
-  const place = matches.indexOf(selected) + step;
-  if (!(place in matches)) return;
-  select(matches[place]);
-  $("rows").children[place].focus({ preventScroll: true });
+  const next = Math.max(0, Math.min(moves[event.key], matches.length - 1));
+  select(matches[next]);
+  $("rows").children[next].focus({ preventScroll: true });
+  $("rows").children[next].scrollIntoView({ block: "nearest" });
 }
 
-$("controls").oninput = () => update();
+$("controls").oninput = (event) => update(event.target === $("search") ? selected : undefined);
 $("controls").onsubmit = (event) => event.preventDefault();
 $("more").onclick = addRows;
-$("explorer").tabIndex = -1;
 document.onkeydown = onKey;
-window.onhashchange = readAddress;
-readAddress();
-document.body.dataset.ready = "true";
+addEventListener("hashchange", () => follow(address()));
+window.explorer = { has: (id) => data.prompt.includes(id), open: (prompt) => follow(new URLSearchParams({ prompt })) };
+follow(address());

@@ -9,10 +9,13 @@ from matplotlib.colors import to_hex
 from ...analysis.causal.span_effects import best_effect
 from ...analysis.decisions.contest import margin_unit
 from ...analysis.decisions.decompose import decompose, has_terms
+from ...analysis.decisions.predictions import predictions_of
 from ...analysis.decisions.regimes import as_of_an_answer, stability
+from ...analysis.decisions.trace_steps import settling, whole_chains
 from ...errors import TrajectoryError, listing
 from ...results.provenance import differences
 from ...results.schema import Array
+from ...results.variables import FED_TEXT
 from ...stats.parents import row_name
 from .. import style
 from ..labels import visible
@@ -20,12 +23,26 @@ from ..series import condition_colors
 
 SAME_AS_THE_RUN = ("weights", "dtype", "stack", "lens", "tokenization", "edits", "user_hooks")
 TOP_TOKENS = 3
+EXACT = 9
 
 
-def _numbers(values: Array) -> Any:
-    """Rounded for the page, with null for NaN."""
+def numbers(values: Array, digits: int = 3) -> Any:
+    """Rounded for the page, with null for NaN. One that the page rounds again needs `EXACT` digits."""
     values = np.asarray(values, float)
-    return np.where(np.isfinite(values), values.round(3), None).tolist()  # type: ignore[call-overload]
+    return np.where(np.isfinite(values), values.round(digits), None).tolist()  # type: ignore[call-overload]
+
+
+def fed_texts(result: xr.Dataset) -> list[str]:
+    """What the model read, where that is not just the prompt's text; else ""."""
+    if FED_TEXT not in result or FED_TEXT in result.attrs["metadata"]:
+        return [""] * result.sizes["prompt"]
+    return [text if isinstance(text, str) else "" for text in result[FED_TEXT].values]
+
+
+def shown_texts(result: xr.Dataset) -> list[str]:
+    """What the model read."""
+    texts = result.get("text", result["prompt"]).values
+    return [fed or str(text) for fed, text in zip(fed_texts(result), texts, strict=True)]
 
 
 def _texts(values: xr.DataArray) -> list[str]:
@@ -33,13 +50,14 @@ def _texts(values: xr.DataArray) -> list[str]:
 
 
 def sampled(run: xr.Dataset, most: int, seed: int, wanted: Array) -> xr.Dataset:
-    """At most so many rows, the `wanted` ids first and then random ones. Those of one parent stay together."""
+    """At most so many rows, the `wanted` ids first and then random ones. A parent's rows are shown whole or not."""
     if run.sizes["prompt"] <= most:
         return run
     unit = np.unique(run["parent" if "rows" in run.attrs else "prompt"].values, return_inverse=True)[1]
     turn = np.random.default_rng(seed).permutation(unit.max() + 1)[unit]
-    rows = np.lexsort((turn, ~run.indexes["prompt"].isin(wanted)))[:most]
-    return run.isel(prompt=np.sort(rows))
+    order = np.lexsort((turn, ~np.isin(unit, unit[run.indexes["prompt"].isin(wanted)])))
+    ends = np.flatnonzero(np.diff(unit[order], append=-1)) + 1
+    return run.isel(prompt=np.sort(order[: max(ends[ends <= most], default=ends[0])]))
 
 
 def explorer_data(run: xr.Dataset, conditions: dict[Any, xr.Dataset], effects: xr.Dataset | None) -> dict[str, Any]:
@@ -48,34 +66,80 @@ def explorer_data(run: xr.Dataset, conditions: dict[Any, xr.Dataset], effects: x
     data: dict[str, Any] = {name: _texts(run[name]) for name in ("prompt", "answer", "prediction") if name in run}
     data |= {"fields": [[name, _texts(run[name])] for name in fields], "colors": style.NAMED, "cycle": style.CYCLE}
     data |= {"layers": run.sizes["layer"], "pieces": _pieces(run, effects), "rows": row_name(run)}
+    data["fed"] = fed_texts(run)
     if not np.isnan(run["margin"].values).any():
         settled = stability(run)
-        data |= {"regime": settled["regime"].values.tolist(), "margin": _numbers(run["margin"].values)}
-        data |= {name: _numbers(settled[name].values) for name in ("tail_boundary", "tail_flips", "commitment_layer")}
+        data |= {"regime": settled["regime"].values.tolist(), "margin": numbers(run["margin"].values)}
+        data |= {name: numbers(settled[name].values) for name in ("tail_boundary", "tail_flips", "commitment_layer")}
         data["colors"] = style.NAMED | {name: style.NAMED[as_of_an_answer(name)] for name in set(data["regime"])}
-        data["conditions"] = _conditions(run, conditions)
+        data["final"] = numbers(run["margin"].values[:, -1], EXACT)
         if run.attrs.get("rows") == "steps":
             data |= {name: _texts(run[name]) for name in ("parent", "step", "sentence")}
+            data["settles"] = _settling_steps(run)
+    data["conditions"] = _conditions(run, conditions)
     if "answer_rank" in run:
-        data["rank"] = _numbers(run["answer_rank"].values + 1)
+        data["rank"] = numbers(run["answer_rank"].values + 1)
     elif "score" in run:
         data |= {"scores": _scores(run), "unit": margin_unit(run), "has_choices": "choice_text" in run}
     if has_terms(run):
         terms = decompose(run).transpose("prompt", "component", "layer")
-        data |= {"components": terms["component"].values.tolist(), "terms": _numbers(terms.values[..., 1:])}
+        data |= {"components": terms["component"].values.tolist(), "terms": numbers(terms.values[..., 1:])}
     if "top_token" in run:
         top = run[["top_token", "top_probability"]].isel(rank=slice(TOP_TOKENS))
-        tokens, numbers = np.unique(top["top_token"].values, return_inverse=True)
-        data |= {"tokens": list(map(visible, tokens)), "top": numbers.reshape(top["top_token"].shape).tolist()}
+        tokens, places = np.unique(top["top_token"].values, return_inverse=True)
+        data |= {"tokens": list(map(visible, tokens)), "top": places.reshape(top["top_token"].shape).tolist()}
         data["percent"] = (100 * top["top_probability"].values).round().astype(int).tolist()
     return data
 
 
-def _conditions(run: xr.Dataset, conditions: dict[Any, xr.Dataset]) -> list[Any]:
-    """Each one's name, colour and margins; null for a prompt that it lacks."""
-    colors = map(to_hex, condition_colors(list(conditions)))
-    margins = (_numbers(other["margin"].reindex(prompt=run["prompt"].values).values) for other in conditions.values())
-    return list(zip(map(str, conditions), colors, margins, strict=True))
+def _settling_steps(run: xr.Dataset) -> list[int | None]:
+    """For each cut of a whole chain, the step from which that chain's last prediction holds."""
+    steps = np.full(run.sizes["prompt"], None)
+    predictions = predictions_of(run)
+    for rows in whole_chains(run):
+        steps[rows] = int(settling(predictions[rows])[0])
+    return list(steps)
+
+
+def _conditions(run: xr.Dataset, conditions: dict[Any, xr.Dataset]) -> list[dict[str, Any]]:
+    """Each condition's values for the rows that are shown, with null for a prompt that it lacks."""
+    listed = []
+    texts = np.array(shown_texts(run), object)
+    for (name, whole), color in zip(conditions.items(), condition_colors(list(conditions)), strict=True):
+        rows = whole.indexes["prompt"].get_indexer(run["prompt"].values)
+        other = whole.isel(prompt=rows)
+        own_texts = np.array(shown_texts(other), object)
+        by_prompt = {
+            "margin": numbers(other["margin"].values),
+            "final": numbers(other["margin"].values[:, -1], EXACT),
+            "text": np.where(own_texts == texts, "", own_texts).tolist(),
+        }
+        if "prediction" in run and "prediction" in other:
+            is_changed = predictions_of(run, other) != predictions_of(other, run)
+            by_prompt |= {"prediction": _texts(other["prediction"]), "changed": is_changed.tolist()}
+            by_prompt["parts"] = numbers(np.where(is_changed, _parting_layers(run, other), np.nan))
+        own = {
+            key: [values[at] if row >= 0 else None for at, row in enumerate(rows)] for key, values in by_prompt.items()
+        }
+        listed.append({"name": str(name), "color": to_hex(color), "layers": other.sizes["layer"], **own})
+    return listed
+
+
+def _leaders(run: xr.Dataset) -> Array:
+    """What leads, over (prompt, layer)."""
+    if "score" in run and run.attrs.get("answers") != "open":
+        return np.asarray(run["option"].values[np.nan_to_num(run["score"].values, nan=-np.inf).argmax(-1)])
+    followed = np.where(run["answer"].values != "", run["answer"].values, run["prediction"].values)
+    leaders = np.where(run["margin"].values > 0, followed[:, None], run["competitor"].values)
+    return np.where(np.isnan(run["margin"].values), "", leaders)
+
+
+def _parting_layers(run: xr.Dataset, other: xr.Dataset) -> Array:
+    """The first layer from which the two never again have the same leader; NaN where that cannot be said."""
+    if run.sizes["layer"] != other.sizes["layer"]:
+        return np.full(run.sizes["prompt"], np.nan)
+    n_apart = np.cumprod((_leaders(run) != _leaders(other))[:, ::-1], 1).sum(1)
+    return np.where(n_apart > 0, run.sizes["layer"] - n_apart, np.nan)
 
 
 def _scores(run: xr.Dataset) -> list[Any]:
@@ -90,7 +154,7 @@ def _scores(run: xr.Dataset) -> list[Any]:
     ):
         options = [option for option in np.argsort(rank) if rank[option] >= 0]
         mean = score[:, options].mean(1) if options else 0
-        scores.append([[own_names[i], labels[i] == answer, _numbers(score[:, i] - mean)] for i in options])
+        scores.append([[own_names[i], labels[i] == answer, numbers(score[:, i] - mean)] for i in options])
     return scores
 
 
@@ -123,7 +187,7 @@ def _marked(text: str, first: int, last: int, spans: list[Any]) -> list[Any]:
         start = max(start, first)
         end = min(end, last)
         if start < end:
-            pieces += [[text[first:start]], [text[start:end], name, _numbers(effect)]]
+            pieces += [[text[first:start]], [text[start:end], name, numbers(effect, EXACT)]]
             first = end
     return [piece for piece in (*pieces, [text[first:last]]) if piece[0]]
 

@@ -17,16 +17,18 @@ from plotly.offline import get_plotlyjs
 
 from ...analysis.catalog import kind_of
 from ...analysis.decisions.regimes import FLOOR, default_tail
-from ...analysis.reporting.findings import cautions, contrasts, findings
+from ...analysis.reporting.conclusions import conclusions, row_of
+from ...analysis.reporting.findings import cautions
 from ...analysis.reporting.summary import summary
 from ...analysis.reporting.tables import attributed, readable
 from ...errors import check_count, refuse_mapping
 from ...results.schema import FORMAT_VERSION, Result
 from ...results.selection import conditions_of, require, with_prompt_dimension
 from ...results.storage.atomic import refuse_existing, write_bytes
-from ...stats.groups import By
-from ..gallery import Plots, figures, picture, plots_of, plots_of_conditions
-from .captions import CAPTIONS
+from ...stats.groups import By, Groups
+from ..gallery import MOST_PANELS, Plots, figures, picture, plots_of, plots_of_conditions
+from .captions import CAPTIONS, caption_of, title_of
+from .choosers import chooser_data
 from .explorer import explorer_data, require_own_effects, sampled
 from .privacy import without_paths
 
@@ -63,7 +65,7 @@ def report(
     seed: int = 0,
     overwrite: bool = False,
 ) -> Report:
-    """A page that tells a run's findings, shows its figures, and has an explorer of its prompts. It needs no network.
+    """A page that tells a run's findings, shows its figures, and leads from those to its prompts. It needs no network.
 
     Args:
         run: A run or any other result, such as a map; or named ones of one kind, such as ``{"plain": a, "hint": b}``.
@@ -100,15 +102,26 @@ def report(
         content = {}
         sections = [_section(first, conditions, by)]
     sections += [_section(result, {}, None) for result in further]
-    template = jinja2.Template(_asset("html"), autoescape=True)
-    page = template.render(css=_asset("css"), attrs=first.attrs, version=FORMAT_VERSION, sections=sections, **content)
+    _number_equal_titles(sections)
+    choosers = [data for section in sections for _, data in section["choosers"]]
+    models = ", ".join(dict.fromkeys(result.attrs["model"] for result in conditions.values() or [first]))
+    content |= {name: _asset(f"{name}.js") for name in ("common", "cells")} | {"css": _asset("report.css")}
+    content |= {"models": models, "sections": sections, "cell_data": _json(choosers)}
+    page = jinja2.Template(_asset("report.html"), autoescape=True).render(
+        attrs=first.attrs, version=FORMAT_VERSION, **content
+    )
     if path:
         write_bytes(path, page.encode("utf-8", "backslashreplace"))
     return Report(page, path)
 
 
-def _asset(suffix: str) -> str:
-    return resources.files(__package__).joinpath(f"report.{suffix}").read_text("utf-8")
+def _asset(name: str) -> str:
+    return resources.files(__package__).joinpath(name).read_text("utf-8")
+
+
+def _json(data: object) -> str:
+    """Users' text in it cannot close its element."""
+    return json.dumps(data, separators=(",", ":"), allow_nan=False).replace("<", "\\u003c")
 
 
 def _explorer(
@@ -116,23 +129,22 @@ def _explorer(
 ) -> dict[str, object]:
     with_effects = np.array([]) if effects is None else effects["prompt"].values
     shown = sampled(run, max_prompts, seed, with_effects)
-    data = json.dumps(explorer_data(shown, conditions, effects), separators=(",", ":"), allow_nan=False)
     return {
-        "data": data.replace("<", "\\u003c"),  # so that users' text cannot close its element
+        "data": _json(explorer_data(shown, conditions, effects)),
         "n_shown": shown.sizes["prompt"],
         "seed": seed,
         "plotly": get_plotlyjs(),
-        "js": _asset("js"),
+        "js": _asset("explorer.js"),
     }
 
 
-def _pictures(plots: Plots) -> list[tuple[str, str, str, float]]:
+def _pictures(plots: Plots, result: Result) -> list[tuple[str, str, str, float]]:
     """The title, caption, content and width of each figure that the report has a caption for."""
     captioned = {name: plot for name, plot in plots.items() if name in CAPTIONS}
     pictures = []
     for name, figure in figures(captioned):
         content = base64.b64encode(picture(figure, "png", 130)).decode()
-        pictures.append((*CAPTIONS[name], content, figure.get_figwidth()))
+        pictures.append((*caption_of(name, result), content, figure.get_figwidth()))
     return pictures
 
 
@@ -147,39 +159,57 @@ def _cells(table: pd.DataFrame) -> list[list[str]]:
 def _of_runs(first: xr.Dataset, conditions: dict[Any, xr.Dataset], by: By) -> dict[str, object]:
     table = summary(conditions or first)
     runs = conditions or {"": first}
-    told = []
-    doubted = {}
-    for (name, run), (_, row) in zip(runs.items(), table.iterrows(), strict=True):
-        of_other_runs = [column for column in row.index[row.isna()] if not column.endswith(("_low", "_high", "_layer"))]
-        row = row.drop(of_other_runs)
-        told.append((str(name), findings(run, row)))
-        doubted[name] = cautions(run, row)
+    doubted = {name: cautions(run, row_of(table, place)) for place, (name, run) in enumerate(runs.items())}
     plots = plots_of_conditions(conditions, by) if conditions else plots_of(first, by=by)
     shown = table if by is None else summary(conditions or first, by=by)
     return {
         "n": first.sizes["prompt"],
         "runs": [(str(name), run.attrs, run.sizes["prompt"]) for name, run in runs.items()],
-        "findings": told,
-        "contrasts": contrasts(runs),
+        "findings": conclusions(runs, table),
         "warnings": table.attrs["warnings"],
         "cautions": table.attrs["caveats"] + attributed(doubted),
         "margin": ANSWERS[first.attrs.get("answers", "token")],
         "tails": " or ".join(dict.fromkeys(str(default_tail(run.sizes["layer"])) for run in runs.values())),
         "floor": FLOOR,
         "summary": list(zip(*_cells(shown), strict=True)),
-        "figures": _pictures(plots),
+        "figures": _pictures(plots, first),
     }
 
 
-def _section(first: Result, conditions: dict[Any, Result], by: By) -> dict[str, object]:
-    """Of one result that is no run, or of named ones."""
+def _section(first: Result, conditions: dict[Any, Result], by: By) -> dict[str, Any]:
+    """Of one result that is no run, or of named ones. Groups are shown as conditions are."""
     table = summary(conditions or first, by=by)
-    top_rows = table.groupby(level="condition").head(MOST_ROWS) if conditions else table.head(MOST_ROWS)
+    levels = [name for name in ("condition", "group") if name in table.index.names and (conditions or by is not None)]
+    top_rows = table.groupby(level=levels, sort=False).head(MOST_ROWS) if levels else table.head(MOST_ROWS)
+    named = conditions or {"": first}
+    parts = named if by is None else _by_group(named, by)
+    drawn = parts if len(parts) <= MOST_PANELS else named
+    told = conclusions(parts, table)
+    sentences = {sentence for _, own in told for sentence in own}
     return {
-        "title": kind_of(first).name.replace("_", " ").capitalize(),
-        "origins": [(str(name), result.attrs) for name, result in (conditions or {"": first}).items()],
-        "caveats": table.attrs.get("caveats", ()),
+        "title": title_of(first),
+        "origins": [(str(name), result.attrs) for name, result in named.items()],
+        "findings": told,
+        "caveats": [note for note in table.attrs.get("caveats", ()) if not note.endswith(tuple(sentences))],
+        "choosers": [(str(name), data) for name, result in drawn.items() if (data := chooser_data(result))],
         "table": _cells(top_rows),
         "n_rows": len(table),
-        "figures": _pictures(plots_of_conditions(conditions, None) if conditions else plots_of(first)),
+        "figures": _pictures(plots_of(first) if list(drawn) == [""] else plots_of_conditions(drawn, None), first),
     }
+
+
+def _by_group(results: dict[Any, Result], by: By) -> dict[Any, Result]:
+    parts: dict[Any, Result] = {}
+    for name, result in results.items():
+        result = with_prompt_dimension(result)
+        groups = Groups.to_pool(result, by)
+        for group, members in zip(groups.names, groups.members(), strict=True):
+            parts[f"{name}, {group}" if name != "" else str(group)] = result.isel(prompt=members)
+    return parts
+
+
+def _number_equal_titles(sections: list[dict[str, Any]]) -> None:
+    titles = [section["title"] for section in sections]
+    for place, (section, title) in enumerate(zip(sections, titles, strict=True)):
+        if titles.count(title) > 1:
+            section["title"] = f"{title} ({titles[: place + 1].count(title)})"

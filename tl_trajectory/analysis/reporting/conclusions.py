@@ -1,0 +1,130 @@
+"""What any result says, in the few plain sentences that the report and the command line open with."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from ...results.schema import Result
+from ...stats.intervals import mean_spread
+from ...stats.parents import parents_of
+from ..catalog import restated
+from ..causal.steering import steering_finding
+from .cells import ENDS, cells_of
+from .findings import FEW, contrasts, findings
+
+METRICS = {"kl": "the KL divergence", "log_probability": "the log-probability"}
+
+
+def row_of(table: pd.DataFrame, place: int) -> pd.Series:
+    """One run's row of a summary, without the columns that only the other runs have."""
+    row = table.iloc[place]
+    return row.drop([name for name in row.index[row.isna()] if not name.endswith(("_low", "_high", "_layer"))])
+
+
+def conclusions(results: Mapping[Any, Result], table: pd.DataFrame) -> list[tuple[str, list[str]]]:
+    """Sentences under the name of their result, or under "". For runs, `table` is their summary with no groups."""
+    kind = next(iter(results.values())).attrs["kind"]
+    if kind == "run":
+        runs: dict[Any, Any] = dict(results)
+        told = [(str(name), findings(run, row_of(table, place))) for place, (name, run) in enumerate(runs.items())]
+        return [*(("", [sentence]) for sentence in contrasts(runs)), *told]
+    if kind not in BY_KIND:
+        return []
+    return [(str(name), BY_KIND[kind](restated(result))) for name, result in results.items()]
+
+
+def _number(estimate: Any, style: str = "+.3g") -> str:
+    value, low, high = map(float, estimate)
+    return f"{value:{style}}" + ("" if np.isnan(low) else f" [{low:{style}}, {high:{style}}]")
+
+
+def _stored(result: xr.Dataset, name: str, style: str) -> str:
+    return _number([result[name + end] for end in ENDS], style)
+
+
+def _metric(result: xr.Dataset) -> str:
+    metric = result.attrs.get("metric", "margin")
+    is_known = metric in ("margin", "probability", "probability_difference")
+    return f"the {metric.replace('_', ' ')}" if is_known else METRICS.get(metric, "the metric")
+
+
+def _of_a_map(result: xr.Dataset) -> list[str]:
+    cells = cells_of(result, 3)
+    if cells is None or not cells.names:
+        return []
+    listed = [f"{name}, {_number(own)}" for name, own in zip(cells.names, cells.estimate.T, strict=True)]
+    kind = "estimated " if result.attrs["method"] != "exact" else ""
+    n_prompts = result.sizes["prompt"]
+    if n_prompts < FEW:
+        return [
+            f"The largest {kind}mean shifts of {_metric(result)} are at {'; '.join(listed)}.",
+            f"They describe these {n_prompts} prompt(s), which are too few to tell them from the luck of the draw.",
+        ]
+    means, spread = mean_spread(cells.values, parents_of(result))
+    # The largest of many cells is favoured by luck, hence Bonferroni's correction. Skewed shifts need it at 1%.
+    is_clear = (spread.p_value(means) < 0.01 / cells.n_all) & (cells.estimate[0] != 0)
+    if not is_clear.any():
+        return [f"None of the largest of the {cells.n_all:,} cells moves {_metric(result)} clearly beyond chance."]
+    clear = [text for text, stands_out in zip(listed, is_clear, strict=True) if stands_out]
+    return [f"The largest clear {kind}shifts of {_metric(result)} are at {'; '.join(clear)}."]
+
+
+def _of_edges(result: xr.Dataset) -> list[str]:
+    cells = cells_of(result, 3)
+    if cells is None:
+        return []
+    listed = "; ".join(f"{name}, {_number(own)}" for name, own in zip(cells.names, cells.estimate.T, strict=True))
+    kind = "estimated " if result.attrs["method"] != "exact" else ""
+    return [
+        f"The largest {kind}shifts of {_metric(result)} are those of {listed}.",
+        f"They are picked from {cells.n_all:,} edges, which their intervals do not allow for.",
+    ]
+
+
+def _of_a_circuit(result: xr.Dataset) -> list[str]:
+    size = result.attrs["chosen_size"]
+    if size not in result.indexes["size"] or np.isnan((own := result.sel(size=size))["faithfulness"]):
+        return []
+    return [
+        f"On held-out prompts, {size:,} of the {result.sizes['edge']:,} edges keep "
+        f"{_stored(own, 'faithfulness', 'z.0%')} of the gap between the prompts and their sources.",
+        f"A single prompt is off by {_stored(own, 'error', 'z.0%')} of that gap on average.",
+        f"As many random edges keep {_stored(own, 'random_faithfulness', 'z.0%')}, and the model without the circuit "
+        f"keeps {_stored(own, 'complement_faithfulness', 'z.0%')}.",
+    ]
+
+
+def _of_a_direction(result: xr.Dataset) -> list[str]:
+    if "layer" not in result.dims:
+        return []
+    middle = result.isel(layer=result.sizes["layer"] // 2)  # the best layer would be favoured by luck
+    auc = _stored(middle, "auc", ".2f")
+    return [f"At layer {int(middle['layer'])}, halfway, the direction has a held-out AUC of {auc}. Chance is 0.5."]
+
+
+def _of_a_comparison(result: xr.Dataset) -> list[str]:
+    return [f"{_stored(result, 'flip_share', '.0%')} of the choices change."] if "flip_share" in result else []
+
+
+def _of_skips(result: xr.Dataset) -> list[str]:
+    if "window" not in result.dims:
+        return []
+    shares = result["flip_share"]
+    return [
+        f"Skipping {result.attrs['width']} block(s) changes from {float(shares.min()):.0%} of the choices, starting at "
+        f"block {int(shares.idxmin())}, to {float(shares.max()):.0%}, starting at block {int(shares.idxmax())}."
+    ]
+
+
+BY_KIND: dict[str, Callable[[xr.Dataset], list[str]]] = {
+    "patch_sweep": _of_a_map,
+    "edge_sweep": _of_edges,
+    "circuit": _of_a_circuit,
+    "direction": _of_a_direction,
+    "steering_sweep": lambda result: [steering_finding(result)],
+    "comparison": _of_a_comparison,
+    "skip_sweep": _of_skips,
+}
