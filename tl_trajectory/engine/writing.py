@@ -1,7 +1,7 @@
 """The hooks that carry out patches and skips, in any layout."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -50,7 +50,7 @@ def patch_taps(placements: Iterable[Placement], unfired: set[str]) -> list[Tap]:
     An activation may hold only the batch's first rows, and placements come in the order of their rows' births.
     The label of each `Call` stays in `unfired` until it has run.
     """
-    kinds: dict[Hashable, list[Placement]] = defaultdict(list)
+    kinds: dict[object, list[Placement]] = defaultdict(list)
     for placement in placements:
         patch = placement.patch
         how = (patch.action, patch.share, patch.values is None, patch.units is None)

@@ -40,7 +40,7 @@ def frame_of(session: Session, kind: str, reserved: Iterable[str] = (), **settin
     fed = [] if settings.get("rows") == "tokens" else _fed_texts(session)
     optional = ["option_words"] * (sets is not None) + [FED_TEXT] * any(fed)
     taken = RESERVED.union(reserved, RESERVED_FOR_TEXTS if has_texts else (), optional)
-    attrs = provenance(kind, **_model_attrs(session), **_work_attrs(session), **settings)
+    attrs = provenance(kind, None, **_model_attrs(session), **_work_attrs(session), **settings)
     frame = with_setup(prompt_frame(session.prompts, attrs, taken))
     counts = {
         "n_tokens": session.lengths(),

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from typing import Unpack
+from typing import Any, Unpack
 
 import numpy as np
 import xarray as xr
@@ -18,7 +18,7 @@ from . import style
 from .labels import in_margin_units
 from .series import Look, Pen, overlaid, side_by_side
 
-INPUTS = {
+INPUTS: dict[str, tuple[str, Any]] = {
     "<q>": ("to a query", (0, (4, 1.5))),
     "<k>": ("to a key", (0, (1, 1))),
     "": ("to a value, MLP or logits", "-"),

@@ -1,6 +1,6 @@
 """Figures of directions, and of steering along them."""
 
-from typing import Unpack
+from typing import Any, Unpack
 
 import numpy as np
 import xarray as xr
@@ -40,12 +40,12 @@ def steering(sweep: xr.Dataset, *, ax: Axes | None = None) -> Axes:
     """
     sweep = current(sweep, kind="steering_sweep")
     ax = style.axes(ax, (6.6, 4.2))
-    spans = (sweep[name].values.ravel() for name in ("loss_rise", "control_least", "control_most"))
-    ax.vlines(*spans, color=style.GREY, alpha=0.35, linewidth=4, label="shuffled labels")
+    costs, least, most = (sweep[name].values.ravel() for name in ("loss_rise", "control_least", "control_most"))
+    ax.vlines(costs, least, most, color=style.GREY, alpha=0.35, linewidth=4, label="shuffled labels")
     for index, layer in enumerate(sweep["layer"].values):
         own = sweep.sel(layer=layer)
         estimate = style.bounds(own, "mean_shift")
-        look = style.line(None, index) | {"marker": "o", "markersize": 3, "elinewidth": 0.8}
+        look: dict[str, Any] = style.line(None, index) | {"marker": "o", "markersize": 3, "elinewidth": 0.8}
         ax.errorbar(own["loss_rise"], estimate[0], style.whiskers(estimate), label=f"layer {layer}", **look)
         for dose, cost, shift in zip(own["dose"].values, own["loss_rise"].values, estimate[0], strict=True):
             text = f"{dose:+g}" if dose else ""
@@ -59,7 +59,7 @@ def steering(sweep: xr.Dataset, *, ax: Axes | None = None) -> Axes:
     ax.axvline(sweep.attrs["max_cost"], color=style.GREY, linewidth=0.8, linestyle=":")
     ax.set_xscale("symlog", linthresh=0.1)
     ticks = np.array([-0.1, 0, 0.1, 0.3, 1, 3, 10])
-    low, high = ax.get_xlim()
+    low, high = ax.set_xlim(min(0, costs.min()) - 0.02, 1.4 * max(costs.max(), sweep.attrs["max_cost"]))
     ax.set_xticks(shown := ticks[(low <= ticks) & (ticks <= high)], [f"{tick:g}" for tick in shown])
     return style.finish(
         ax, in_margin_units("Mean shift", sweep), "Rise of the loss on ordinary text (nats a token)", zero=True

@@ -1,7 +1,7 @@
 """Figures of `patch_sweep`."""
 
 import math
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 import numpy as np
 import xarray as xr
@@ -148,7 +148,13 @@ def top_cells(sweep: xr.Dataset, n: int = 10, value: Value | None = None, *, ax:
     is_confirmed = "confirmed_shift" in sweep and name == "mean_shift"
     if is_confirmed:
         confirmed = bounds(sweep, "confirmed_shift").reshape(3, -1)[:, cells]
-        look = {"fmt": "D", "color": style.ORANGE, "markersize": 3.5, "linewidth": 1, "label": "held out"}
+        look: dict[str, Any] = {
+            "fmt": "D",
+            "color": style.ORANGE,
+            "markersize": 3.5,
+            "linewidth": 1,
+            "label": "held out",
+        }
         ax.errorbar(confirmed[0], np.arange(len(cells)) + 0.2, xerr=style.whiskers(confirmed), **look)
         ax.legend(loc="best")
     ax.axvline(0, color=style.BLACK, linewidth=0.6)

@@ -93,8 +93,8 @@ def overlaid(plot: Callable[Concatenate[T, P], R]) -> Callable[Concatenate[T | M
     def draw_all(conditions: dict[Any, Any], *args: Any, ax: Any = None, **kwargs: Any) -> Any:
         colors = condition_colors(list(conditions))
         y_labels = set()
-        depths = [getattr(result, "attrs", {}).get("n_layers") for result in conditions.values()]
-        is_relative = None not in depths and len(set(depths)) > 1
+        depths = [getattr(result, "attrs", {}).get("n_layers", 0) for result in conditions.values()]
+        is_relative = all(depths) and len(set(depths)) > 1
         for (name, result), color, depth in zip(conditions.items(), colors, depths, strict=True):
             ax = draw(result, *args, ax=ax, label=str(name), color=color, **kwargs)
             y_labels.add(np.ravel(ax)[0].get_ylabel())

@@ -18,7 +18,8 @@ FILES = {
     "prose": "prose.tsv",
 }
 COLUMNS: dict[str, dict[str, Any]] = {
-    "name_pairs": {"text": "clean", "paired_with": "corrupt", "options": ["receiver", "giver"], "answer": "receiver"}
+    "name_pairs": {"text": "clean", "paired_with": "corrupt", "options": ["receiver", "giver"], "answer": "receiver"},
+    "facts": {"text": "prompt", "answer": "attribute"},
 }
 Name = Literal["questions", "multilingual", "indirect_object", "name_pairs", "facts", "reviews", "prose"]
 

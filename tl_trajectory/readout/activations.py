@@ -82,6 +82,7 @@ class HookPoint(Measure):
         config = net.model.cfg
         n_shared = getattr(config, "n_key_value_heads", None) or config.n_heads
         sizes = (config.d_model, getattr(config, "d_mlp", None), config.n_heads, n_shared, config.d_head, n_keys)
+        self.n_keys = n_keys
         self.sizes = dict(zip(("hidden", "neuron", "head", "kv_head", "d_head", "key"), sizes, strict=True))
 
     def reads(self) -> dict[str, Read]:
@@ -94,7 +95,7 @@ class HookPoint(Measure):
         values = decisions.captured.values[self.name][self.site.layer].float()
         likely = [DIMS.get(self.site.component, ()), *ANY_DIMS]
         if self.site.component in OVER_KEYS:
-            values = _over_keys(values, decisions.encoded, self.sizes["key"])
+            values = _over_keys(values, decisions.encoded, self.n_keys)
             likely = [("head", "key")]
         fitting = (dims for dims in likely if tuple(map(self.sizes.get, dims)) == values.shape[1:])
         dims = next(fitting, tuple(f"{self.name}:{axis}" for axis in range(values.ndim - 1)))

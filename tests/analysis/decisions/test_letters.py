@@ -1,11 +1,13 @@
 """A preference for a letter is noticed, and can be removed."""
 
 import numpy as np
+import pandas as pd
 import populations
 import pytest
 from oracle import close
 
 import tl_trajectory as tlt
+from tl_trajectory.analysis.decisions.ties import tie_strength, tie_warning
 
 
 @pytest.fixture(scope="module")
@@ -62,3 +64,11 @@ def test_the_run_averaged_over_rotations(model, tmp_path):
     assert averaged.score[1, :, 2].isnull().all() and tlt.summary(averaged).n.item() == 2
     assert tlt.load(tlt.save(averaged, tmp_path / "run.nc")).identical(averaged)
     assert "What?" in tlt.report(averaged).html and tlt.compare(averaged, averaged).flip_share == 0
+
+
+def test_a_regime_of_one_prompt_is_no_tie():
+    counts = pd.DataFrame([[40] * 4 + [2], [0] * 4 + [1]], ["stable_correct", "unstable_wrong"], list("ABCDE"))
+    counts = counts.rename_axis(columns="label")
+    assert tie_strength(counts)[1] < 0.01 and tie_warning(counts) == []
+    counts.loc["unstable_wrong", "E"] = 6
+    assert "6 of 6 unstable_wrong" in tie_warning(counts)[0]

@@ -22,7 +22,7 @@ def edge_statistics(result: xr.Dataset) -> xr.Dataset:
     """Each edge's rank, and any audit."""
     means = result["mean_shift"].values
     variables: Variables = {"rank": (("edge",), scipy.stats.rankdata(-np.abs(means), "min"))}
-    doubts = []
+    doubts: list[str] = []
     if "exact_shift" in result:
         exact = xr.DataArray(
             mean_interval(result["exact_shift"].values), {"edge": result["audited"].values}, ["end", "edge"]

@@ -12,6 +12,7 @@ from .regimes import regime_names, settle_run
 MOST_LABELS = 26  # beyond that the labels are words, and no fixed set
 CLEAR = 0.01  # the p-value below which a tie is told
 STRONG = 0.2  # and Cramér's V, above which
+FEWEST = 10  # prompts of a regime, below which the χ² test is not trusted alone
 DESCRIPTIONS = {"label": "the answer {!r}", "length": "a {} choice as their answer"}
 REMEDIES = {
     "label": "Use margins(order_control(…)), whole answers, or margins(calibrate=True).",
@@ -70,6 +71,10 @@ def tie_warning(counts: pd.DataFrame) -> list[str]:
     excess = (counts.to_numpy() - expected) / np.sqrt(expected)
     row, column = np.unravel_index(excess.argmax(), excess.shape)
     table = counts.to_numpy()
+    # The χ² test is too eager where a regime has only a prompt or two, so that cell must also pass an exact one.
+    by_luck = scipy.stats.hypergeom.sf(table[row, column] - 1, table.sum(), table[row].sum(), table[:, column].sum())
+    if table[row].sum() < FEWEST and by_luck * table.size > CLEAR:
+        return []
     trait = str(counts.columns.name)
     return [
         f"the regimes are tied to the answer's {trait}: {table[row, column]} of {table[row].sum()} "

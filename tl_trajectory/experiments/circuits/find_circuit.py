@@ -126,7 +126,8 @@ def find_circuit(
             n_searches = (len(sizes) or len(doubling(min(largest, LARGEST_LEARNED)))) + repeats + control
             print(_work(study, steps, n_batches, n_searches, repeats), file=sys.stderr)
         rows = np.arange(len(study.session.prompts))
-        stages = Stages(folder and folder.path / "search", study.frame(CIRCUIT, **recorded).attrs, settings.overwrite)
+        searches = folder.path / "search" if folder else None
+        stages = Stages(searches, study.frame(CIRCUIT, **recorded).attrs, settings.overwrite)
         finder = Finder(Search(study, rows, seed), stages, steps, n_batches)
         circuits, chosen, is_reached = (
             (finder.of_sizes(sizes), sizes[-1], True) if sizes else finder.smallest(faithfulness, largest)

@@ -53,7 +53,7 @@ class Estimator:
             for index, (part, slopes) in enumerate(zip(parts, by_part, strict=True)):
                 for site in sites if positions[index] else ():
                     own = activations[index][site] if self.steps else slopes[0][site].activation
-                    gradient = sum(step[site].gradient.float() for step in slopes) / len(slopes)
+                    gradient = torch.stack([step[site].gradient.float() for step in slopes]).mean(0)
                     sums = self._by_column(site, own, gradient, columns[index], positions[index])
                     for row in (row for row, window in windows.items() if site in window):
                         totals[:, part.row, row, : sums.shape[1]] += sums

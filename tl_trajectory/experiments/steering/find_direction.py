@@ -70,8 +70,8 @@ def find_direction(
         ]
         named = {}
     else:
-        is_first, positive = _by_label(prompts, label, positive)
-        named = {"label": label, "positive": str(positive)}
+        is_first, first_value = _by_label(prompts, label, positive)
+        named = {"label": label, "positive": str(first_value)}
     first_by_id = {prompt.id: own for prompt, own in zip(prompts, is_first, strict=True)}
     settings = Settings.of(options, prompts, FOR_PASSES)
     model = loaded(model, settings)

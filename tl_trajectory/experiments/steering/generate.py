@@ -69,12 +69,12 @@ def generate(
     check_count("seed", seed, 0)
     if temperature != 0:
         check_number("temperature", temperature, above=0)
-    prompts = list(map(without_answer, as_prompts(prompts)))
+    openings = list(map(without_answer, as_prompts(prompts)))
     edits = as_edits(edits)
-    settings = Settings.of(options, prompts, FOR_WRITING)
+    settings = Settings.of(options, openings, FOR_WRITING)
 
     def build(model: Model) -> Task:
-        return writing_task(open_to_write(model, prompts, settings, edits, max_new_tokens), temperature, seed)
+        return writing_task(open_to_write(model, openings, settings, edits, max_new_tokens), temperature, seed)
 
     return run_task(model, settings, build)
 

@@ -139,7 +139,7 @@ def steering_sweep(
         frame = frame_of(session, STEERING_SWEEP.name, STEERING_SWEEP.variables, **recorded)
         frame = frame.assign_coords(layer=list(chosen), dose=all_doses)
         shape = (len(chosen), len(all_doses))
-        stages = Stages(folder and folder.path / "stages", frame.attrs, settings.overwrite)
+        stages = Stages(folder.path / "stages" if folder else None, frame.attrs, settings.overwrite)
         added = [(layer, dose * torch.from_numpy(vectors[0, chosen.index(layer)])) for layer, dose in cells]
         loss, rise, kl = stages("costs", lambda: costs(session, prose, added, seed)).reshape(3, -1, *shape)
         known = with_bounds("loss_rise", CELLS, mean_interval(rise)) | with_bounds("kl", CELLS, mean_interval(kl))

@@ -53,11 +53,11 @@ class Keeping:
         """Entries come in a fixed order, and everything in a form that can be read more than once."""
         refuse_mapping("keep", keep, "a list of names")
         check_count("top_tokens", top_tokens)
-        names = list(keep) if isinstance(keep, Iterable) and not isinstance(keep, str) else [keep]
-        dictionaries = [name for name in names if isinstance(name, Features)]
+        given = list(keep) if isinstance(keep, Iterable) and not isinstance(keep, str) else [keep]
+        dictionaries = [name for name in given if isinstance(name, Features)]
         if len(dictionaries) > 1:
             raise TrajectoryError("A run has one dimension of features, so keep= takes one dictionary. Trace each.")
-        names = [name for name in names if not isinstance(name, Features)]
+        names = [name for name in given if not isinstance(name, Features)]
         hook_points = sorted({name for name in names if looks_like_a_hook_point(name)})
         if unknown := [name for name in names if name not in (*ENTRIES, *hook_points)]:
             raise TrajectoryError(

@@ -54,7 +54,7 @@ def encode(found: xr.Dataset) -> bytes:
     """The file of a circuit. A score is minus the shift, so that an edge which helps has a positive one."""
     ends = [name.split("->") for name in found["edge"].values]
     groups = _query_heads(list(dict.fromkeys(receiver for _, receiver in ends)))
-    edges = {}
+    edges: dict[str, object] = {}
     nodes = dict.fromkeys([*(sender for sender, _ in ends), "logits"], False)
     scores = -np.nan_to_num(found["mean_shift"].values)
     for (sender, receiver), score, is_kept in zip(ends, scores.tolist(), found["kept"].values.tolist(), strict=True):
