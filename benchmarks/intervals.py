@@ -20,10 +20,13 @@ import xarray as xr
 
 import tl_trajectory as tlt
 from tl_trajectory.analysis.catalog import restated
+from tl_trajectory.analysis.causal.edge_sweep import edge_means
+from tl_trajectory.analysis.causal.steering import direction_variables
 from tl_trajectory.analysis.decisions.fit_lens import fit_statistics
+from tl_trajectory.analysis.reporting.conclusions import conclusions
 from tl_trajectory.cli import flags
 from tl_trajectory.results.schema import objects
-from tl_trajectory.stats.intervals import cosine, nanmean
+from tl_trajectory.stats.intervals import cosine, nanmean, power_sums
 
 Rng = np.random.Generator
 Values = dict[str, np.ndarray]
@@ -193,6 +196,31 @@ def drift_truth(run: xr.Dataset) -> Values:
     return dict.fromkeys(("r2", "cross_fitted_r2"), tlt.drift_regression(run)["cross_fitted_r2"].values)
 
 
+def edge_scores(grid: xr.Dataset) -> Values:
+    """Each cell of a map stands for an edge, of which only power sums are kept."""
+    shifts = grid["shift"].values.reshape(grid.sizes["prompt"], -1)
+    return {name: values for name, (_, values) in edge_means(power_sums(shifts)).items()}
+
+
+def map_claim(grid: xr.Dataset) -> Values:
+    ((_, sentences),) = conclusions({"": grid}, pd.DataFrame())
+    return {"a clear cell": np.array(float("largest clear" not in sentences[0]))}
+
+
+def steering_claim(sweep: xr.Dataset) -> Values:
+    return {"is_finding": 1.0 - restated(sweep)["is_finding"].values}
+
+
+def direction_claim(sample: xr.Dataset) -> Values:
+    is_first = np.arange(sample.sizes["prompt"]) % 2 == 0
+    found = direction_variables(sample["state"].values, is_first, sample["prompt"].values, 1, 0)
+    return {"auc": ((found["auc_low"][1] <= 0.5) & (found["auc_high"][1] >= 0.5)).astype(float)}
+
+
+def distinct(population: xr.Dataset, n: int, rng: Rng) -> xr.Dataset:
+    return taken(population, rng.permutation(population.sizes["prompt"])[:n])
+
+
 STUDIES = {
     "summary": Study("run", summary, truth=lambda run: summary(run) | {"drift_r2": drift_truth(run)["r2"]}),
     "rows with parents": Study(
@@ -213,11 +241,16 @@ STUDIES = {
     "span_effects": Study("span_effects", span_statistics),
     "order_control": Study("order_control", statistics),
     "patch_sweep": Study("patch_sweep", statistics),
+    "edge_sweep": Study("patch_sweep", edge_scores),
+    "find_circuit": Study("circuit", statistics),
     "substitution_sweep": Study("substitution_sweep", statistics, pairs),
     "test of similarity": Study("run", no_groups, of_each_group, of_tests=True),
     "test of labels": Study("run", no_tie, of_tests=True),
     "tests of spans": Study("span_effects", p_values, prepare=without_effects, of_tests=True),
     "test of lengths": Study("whole", no_length_tie, of_tests=True),
+    "findings, map of noise": Study("null map", map_claim, of_tests=True),
+    "findings, meaningless direction": Study("run", direction_claim, distinct, of_tests=True),
+    "findings, meaningless steering": Study("run", steering_claim, nulls.steering, of_tests=True),
     "findings, even letters": findings_under("letters", partial(nulls.by_letter, shares=nulls.EVEN)),
     "findings, skewed letters": findings_under("letters", partial(nulls.by_letter, shares=nulls.SKEWED)),
     "findings, even whole answers": findings_under("whole", partial(nulls.by_letter, shares=nulls.EVEN)),
@@ -267,7 +300,7 @@ def simulated(shape: str, n: int = 4000) -> dict[str, xr.Dataset]:
     noise = populations.noise_of(shape)
     runs = {"letters": nulls.lettered(noise, n), "whole": nulls.whole(noise, n)}
     planted = {f"planted {name}": nulls.planted(run) for name, run in runs.items()}
-    return populations.simulated(shape, n) | runs | planted
+    return populations.simulated(shape, n) | runs | planted | {"null map": nulls.flat_map(noise, n)}
 
 
 def real(folder: Path) -> dict[str, xr.Dataset]:

@@ -158,7 +158,21 @@ def substitution_sweep(noise: Noise, n: int) -> xr.Dataset:
     return result("substitution_sweep", n, variables, {"source": np.arange(n)})
 
 
-MAKERS = (run, comparison, skip_sweep, span_effects, order_control, patch_sweep, substitution_sweep)
+def circuit(noise: Noise, n: int) -> xr.Dataset:
+    """Two circuits, which keep about half and nearly all of each prompt's own gap."""
+    gap = 3 + noise(n, 1)
+    empty = noise(n, 1)
+    shares = {"circuit_metric": [0.5, 0.95], "complement_metric": [0.3, 0.05], "random_metric": [0, 0.02]}
+    variables: dict[str, Any] = {
+        "final_metric": ("prompt", (empty + gap)[:, 0]),
+        "empty_metric": ("prompt", empty[:, 0]),
+    }
+    for name, share in shares.items():
+        variables[name] = (("prompt", "size"), empty + gap * share + 0.5 * noise(n, 2))
+    return result("circuit", n, variables, {"size": [50, 100]}, chosen_size=100)
+
+
+MAKERS = (circuit, run, comparison, skip_sweep, span_effects, order_control, patch_sweep, substitution_sweep)
 
 
 def simulated(shape: str, n: int = 4000) -> dict[str, xr.Dataset]:
