@@ -2,13 +2,27 @@ PYTHON ?= python3
 BIN = .venv/bin
 PINS = tested-versions.txt
 
-.PHONY: demo test test-hooked test-lowest test-device lint benchmark benchmark-8b notebooks
+.PHONY: demo docs figures test test-quick test-hooked test-lowest test-device lint benchmark benchmark-8b notebooks
 
 demo: .venv/.base
 	$(BIN)/tl-trajectory demo $(ARGS)
 
 test: .venv/.dev
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -rs -n 2 --dist worksteal $(ARGS)
+
+# The main paths on tiny models, with no download.
+QUICK = tests/experiments/tracing/test_rows.py tests/experiments/patching/test_inside.py tests/experiments/steering \
+	tests/experiments/circuits/test_find_circuit.py tests/analysis/decisions tests/edits/test_edits.py \
+	tests/prompts/test_reading.py tests/results tests/cli/test_edits.py
+test-quick: .venv/.dev
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist worksteal $(QUICK)
+
+docs: .venv/.dev
+	$(BIN)/mkdocs build --strict
+
+# Runs the recipes on their real models, and draws their figures again. ARGS names some.
+figures: .venv/.dev
+	$(BIN)/python docs/draw.py $(ARGS)
 
 # HookedTransformer exists only up to TransformerLens 3.9, so it has an environment of its own.
 test-hooked: .venv-hooked/.ready

@@ -12,8 +12,10 @@ SMALL = {
     "3_logit_trajectory": 'MODEL, LIMIT, SEEDS = "distilbert/distilgpt2", 48, [0]',
     "4_causal_ablations": 'MODEL, LIMIT, CIRCUIT = "distilbert/distilgpt2", 6, {4: [6, 9]}',
     "5_answers_and_lenses": 'MODEL, LIMIT, TEXTS = "distilbert/distilgpt2", 8, 8',
-    "6_maps_and_steering": 'MODEL, PAIRS = "distilbert/distilgpt2", 3',
+    "6_patching_maps": 'MODEL, PAIRS = "distilbert/distilgpt2", 3',
     "7_chains_of_thought": 'MODEL, PUZZLES = "HuggingFaceTB/SmolLM2-135M-Instruct", 2',
+    "8_circuits": 'MODEL, PAIRS, SIZE, BATCHES = "distilbert/distilgpt2", 15, 20, 2',
+    "9_steering": 'MODEL, LAYERS, DOSES, ROWS = "distilbert/distilgpt2", [3], [-2], 2',
 }
 
 

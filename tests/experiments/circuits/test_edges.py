@@ -14,7 +14,15 @@ import tl_trajectory as tlt
 CLEAN = [tlt.Prompt(text, ["yes", "no"], "yes", id=text) for text in ("What is 1+1? It is", "Is 7 odd? Mary", "xyz")]
 CORRUPT = ["What is 2+1? It is", "Is 8 odd? Mary", "abc"]
 LAYOUTS = "gpt2 llama pythia gemma2 olmo2 qwen3 granite cohere lfm2 qwen3_5".split()
-REFUSED = {"bert": "no decoder", "flan": "no decoder", "t5": "no decoder", "opt350": "", "mamba": "", "gemma4": "", "gemma4_multimodal": ""}
+REFUSED = {
+    "bert": "no decoder",
+    "flan": "no decoder",
+    "t5": "no decoder",
+    "opt350": "",
+    "mamba": "",
+    "gemma4": "",
+    "gemma4_multimodal": "",
+}
 
 
 def literal(oracle, prompt, source, is_own):
