@@ -183,3 +183,12 @@ def test_the_greater_than_task_gives_its_published_value(load, data):
     prompts = tlt.read_prompts(path, text="clean", paired_with="corrupted", options=years, answer="later", join="")
     run = tlt.trace(load(GPT2), prompts, bos=True, keep=())
     assert float(probability_difference(run).mean()) == pytest.approx(0.81432, abs=1e-5)
+
+
+def test_a_map_in_the_probability_difference_finds_the_published_mlps(load, data):
+    """Hanna et al. (2023) find that MLPs 8 to 11 write the later years to the logits."""
+    path = data / "greater_than" / "greater_than_data.csv"
+    prompts = tlt.read_prompts(path, text="clean", paired_with="corrupted", options=years, answer="later", join="")
+    cells = {"sources": "paired", "positions": "decision", "over": None, "metric": "probability_difference"}
+    grid = tlt.patch_sweep(load(GPT2), prompts[:16], "mlp", bos=True, **cells)
+    assert set(np.argsort(grid["shift"].mean("prompt").values.ravel())[:4]) == {8, 9, 10, 11}

@@ -23,20 +23,31 @@ GRIDS = {
 NAMES = "John Mary Tom James Dan Martin Amy Laura Sarah David Paul Anna Kate Mark Peter Alice Emma Jack".split()
 
 
-@pytest.mark.parametrize("method", ["exact", "gradient"])
-@pytest.mark.parametrize("name", GRIDS)
-def test_the_grids_of_transformer_lens(load, data, name, method):
+def grid_and_reference(load, data, name, method):
     reference = json.loads((data / "ioi" / "tl_demo_reference.json").read_text())
     model, (component, over) = load(GPT2), GRIDS[name]
     prompts = [tlt.Prompt(p["corrupt"], [p["answer"], p["wrong"]], p["answer"]) for p in reference["pairs"]]
     tokens = {word: model.to_single_token(word) for prompt in prompts for word in prompt.options}
     sources = [pair["clean"] for pair in reference["pairs"]]
+    grid = tlt.patch_sweep(
+        model, prompts, component, sources=sources, over=over, method=method, bos=True, option_tokens=tokens
+    )
+    return grid, {kind: reference[kind][f"layer_by_{over}"][name] for kind in ("activation", "attribution")}
+
+
+@pytest.mark.parametrize("name", ["resid_pre", "mlp_out"])
+def test_integrated_maps_follow_the_exact_grids(load, data, name):
+    grid, reference = grid_and_reference(load, data, name, "integrated")
+    assert np.corrcoef(grid.recovery.values.ravel(), np.ravel(reference["activation"]))[0, 1] >= 0.98
+
+
+@pytest.mark.parametrize("method", ["exact", "gradient"])
+@pytest.mark.parametrize("name", GRIDS)
+def test_the_grids_of_transformer_lens(load, data, name, method):
     with warnings.catch_warnings(record=True, action="always") as told:
-        grid = tlt.patch_sweep(
-            model, prompts, component, sources=sources, over=over, method=method, bos=True, option_tokens=tokens
-        )
+        grid, reference = grid_and_reference(load, data, name, method)
     kind, tolerance = {"exact": ("activation", 1e-4), "gradient": ("attribution", 1e-3)}[method]
-    np.testing.assert_allclose(grid.recovery, reference[kind][f"layer_by_{over}"][name], rtol=0, atol=tolerance)
+    np.testing.assert_allclose(grid.recovery, reference[kind], rtol=0, atol=tolerance)
     is_distrusted = any("cannot be trusted" in str(warning.message) for warning in told)
     if name in ("mlp_out", "z"):
         assert is_distrusted == (method == "gradient" and name == "mlp_out")
