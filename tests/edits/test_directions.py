@@ -132,7 +132,7 @@ def test_a_logging_hook_gets_the_prompts_ids(model, questions, position):
 
 
 REFUSED = {
-    "has 5 numbers, but the stream": lambda: tlt.Steer(VECTOR[:5], [1]),
+    "has 5 numbers, but .residual. of .* has 32": lambda: tlt.Steer(VECTOR[:5], [1]),
     "one vector, or one each": lambda: tlt.Steer(torch.ones(3, 32), [1, 2]),
     "names a block twice": lambda: tlt.Steer(VECTOR, [3, -1]),
     "NaN or infinite": lambda: tlt.Steer(VECTOR / 0, [1]),

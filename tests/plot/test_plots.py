@@ -13,6 +13,8 @@ import tl_trajectory as tlt
 from tl_trajectory.plot import labels
 from tl_trajectory.plot.gallery import plots_of
 
+# `overview` returns several figures, and has a test of its own.
+PLOTS = [name for name in tlt.plot.__all__ if inspect.isfunction(getattr(tlt.plot, name)) and name != "overview"]
 ODD = ["$x^$", "_猫 \\frac", "नमस्ते \U00013000", "a\tb"]
 
 
@@ -65,11 +67,9 @@ def arguments(model):
     }
 
 
-@pytest.mark.parametrize("name", tlt.plot.__all__)
+@pytest.mark.parametrize("name", PLOTS)
 def test_every_plot_keeps_the_contract(arguments, name):
     plot = getattr(tlt.plot, name)
-    if not inspect.isfunction(plot):
-        return
     (args, kwargs), settings = arguments[name], dict(plt.rcParams)
     with warnings.catch_warnings():
         warnings.simplefilter("error")
@@ -92,7 +92,7 @@ def test_plots_draw_the_results_numbers(run, load, prompts):
     assert ax.get_xlabel() == "Relative depth" and [line.get_xdata()[-1] for line in ax.lines] == [1, 1]
 
 
-@pytest.mark.parametrize("name", [name for name in tlt.plot.__all__ if inspect.isfunction(getattr(tlt.plot, name))])
+@pytest.mark.parametrize("name", PLOTS)
 def test_every_plot_takes_named_conditions(arguments, name):
     (first, *rest), kwargs = arguments[name]
     figure = np.ravel(getattr(tlt.plot, name)({"plain": first, "$hint$": first}, *rest, **kwargs))[0].figure
@@ -198,3 +198,6 @@ def test_one_call_draws_the_usual_figures_and_layers_run_upward(model, questions
     over_layers = [ax for figure in figures.values() for ax in figure.axes if ax.get_ylabel().lower().endswith("layer")]
     assert len(over_layers) >= 4 and not any(ax.yaxis_inverted() for ax in over_layers)
     assert all(text.get_text().endswith("%") for text in figures["regimes"].axes[0].texts if text.get_text())
+    plt.close("all")
+    both = tlt.plot.overview({"plain": run, "other": run})["margins"]
+    assert {"plain", "other"} <= {text.get_text() for text in both.findobj(Text)}

@@ -115,8 +115,10 @@ def test_summary(run):
     )
     with pytest.warns(tlt.TrajectoryWarning, match="100% of predictions are 'A'"):
         assert len(tlt.summary([run, run.assign(prediction=("prompt", ["A"] * 40))])) == 2
-    good = run.assign(prediction=run.answer, correct=run.answer != "", option_mass=run.option_mass * 0 + 0.9)
-    (note,) = tlt.summary(good).attrs["warnings"]  # the scores still favour one label
+    is_final_answer = (run.option == run.answer) & (run.layer == run.layer[-1])
+    good = tlt.margins(run.assign(score=run.score + 100 * is_final_answer))
+    good = good.assign(prediction=run.answer, correct=run.answer != "", option_mass=run.option_mass * 0 + 0.9)
+    (note,) = tlt.summary(good).attrs["warnings"]  # the earlier layers still favour one label
     assert "tied to the answer's label" in note
     assert tlt.summary(good.sel(prompt=good.answer == "A").isel(prompt=slice(9))).attrs["warnings"] == []
 

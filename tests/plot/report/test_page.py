@@ -176,7 +176,7 @@ def test_the_findings_come_first_and_are_the_runs_numbers(run, tmp_path):
         "not clearly above chance",
         "at least 0.3",
         "the last 2 layers",
-        "<th>" + f"{run.attrs['model']}, physics",
+        "<th>llama, physics",
         "sample of 10 of the 40 prompts",
     ]
     assert all(text.index(first) < text.index(second) for first, second in pairwise(wanted))
