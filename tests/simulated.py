@@ -71,6 +71,13 @@ class Factories(TorchDispatchMode):
         return run(operation, args, kwargs or {})
 
 
+def as_index(part):
+    """A sequence as the tensor that torch makes of it in an index, where an empty one holds integers."""
+    if torch.is_tensor(part) or not hasattr(part, "__len__"):
+        return part
+    return torch.as_tensor(part, dtype=None if len(part) else torch.long)
+
+
 class FromData(torch.overrides.TorchFunctionMode):
     """`torch.tensor` and list indices make tensors out of the dispatcher's sight."""
 
@@ -82,10 +89,7 @@ class FromData(torch.overrides.TorchFunctionMode):
             return function(*args, **kwargs | {"device": "cpu"}).to(kwargs["device"])
         if function in (torch.Tensor.__getitem__, torch.Tensor.__setitem__) and isinstance(args[0], Remote):
             index = args[1] if isinstance(args[1], tuple) else (args[1],)
-            index = tuple(
-                torch.as_tensor(part) if hasattr(part, "__len__") and not torch.is_tensor(part) else part
-                for part in index
-            )
+            index = tuple(map(as_index, index))
             values = [
                 torch.tensor(x, dtype=args[0].dtype).to(DEVICE) if isinstance(x, int | float) else x for x in args[2:]
             ]
