@@ -5,9 +5,11 @@
 Its fixtures are never written again.
 """
 
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import frozen
 
@@ -17,6 +19,7 @@ RELEASE = Path(__file__).parent / "fixtures" / "release_3"
 PAIRS = [tlt.Prompt(f"{word} is the c", ["A", "B"], "A", word, paired_with=f"{word} is the y") for word in "abcdef"]
 FEATURES = tlt.Features(SimpleNamespace(encode=lambda x: x.relu(), decode=lambda f: f), "residual", 1)
 RESUMABLE = ("completions", "neuron_map")
+SCORED = RELEASE / "scored"  # the folder of an edge_sweep that was stopped before its audit
 
 
 def kinds(model):
@@ -41,6 +44,10 @@ def freeze(target):
         tlt.save(work(), target / "results" / f"{name}.nc")
         if name in RESUMABLE:
             work(out=target / "unfinished" / name, shard=(0, 2))
+        if name == "edge_sweep":
+            stop = mock.patch(f"{work.func.__module__}._auditing", side_effect=KeyboardInterrupt)
+            with stop, suppress(KeyboardInterrupt):
+                work(out=target / SCORED.name)
 
 
 if __name__ == "__main__":

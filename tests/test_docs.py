@@ -42,9 +42,10 @@ def test_docstring_examples(name, names):
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_manual_examples(page, names, model, monkeypatch):
+def test_manual_examples(page, names, model, stand_in, monkeypatch):
     """Each page runs from top to bottom, with a tiny model in place of any that it names."""
-    monkeypatch.setattr(tlt, "load_model", lambda *args, **kwargs: model)
+    needs_whole_names = "name_pairs" in page.read_text("utf-8")  # as single tokens, so that a pair's lengths agree
+    monkeypatch.setattr(tlt, "load_model", lambda *args, **kwargs: stand_in if needs_whole_names else model)
     monkeypatch.setattr(catalog, "kinds", partial(lambda known: known, dict(catalog.kinds())))  # a page may add one
     for block in re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL):
         exec(compile(block, str(page), "exec"), names)

@@ -64,10 +64,10 @@ def test_the_gradient_of_each_metric_is_its_slope(precise, kind, metric):
 
     if (kind, metric) == ("open", "probability_difference"):
         with pytest.raises(tlt.TrajectoryError, match="no other options"):
-            sweep(0.02)
+            sweep(0.005)
         return
-    up, down = sweep(0.02), sweep(-0.02)
-    close(up["shift"] - down["shift"], up.exact_shift - down.exact_shift, 0.03)
+    up, down = sweep(0.005), sweep(-0.005)
+    close(up["shift"] - down["shift"], up.exact_shift - down.exact_shift, 0.005)
     assert abs(up.exact_shift - down.exact_shift).max() > 0
 
 

@@ -4,8 +4,8 @@ import shutil
 
 import frozen
 import pytest
-from frozen_3 import RELEASE, RESUMABLE, kinds
-from oracle import same_numbers
+from frozen_3 import RELEASE, RESUMABLE, SCORED, kinds
+from oracle import close, same_numbers
 
 import tl_trajectory as tlt
 
@@ -25,3 +25,8 @@ def test_a_result_opens_and_is_what_the_code_still_gives(llama, name, tmp_path):
     rounded = [name for name in released if name.startswith(("rank", "exact", "mean_exact", "audit", "confirmed"))]
     released = released.drop_vars([*rounded, "audited"], errors="ignore")
     same_numbers(result.drop_vars(result.variables.keys() - released.variables.keys()), released)
+
+
+def test_an_edge_sweep_that_stopped_before_its_audit_resumes(llama, tmp_path):
+    resumed = kinds(llama)["edge_sweep"](out=shutil.copytree(SCORED, tmp_path / "scored"))
+    close(resumed.mean_shift, tlt.load(RELEASE / "results" / "edge_sweep.nc").mean_shift)

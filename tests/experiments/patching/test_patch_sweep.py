@@ -188,7 +188,8 @@ def test_statistics_follow_the_prompts(model):
         tlt.summary(odd).sort_index()[["mean_shift", "mean_shift_low"]],
     )
     assert table["rank"].tolist() == list(range(1, 17)) and (abs(table.mean_shift).diff().dropna() <= 0).all()
-    assert len(tlt.summary(grid.sel(layer=2))) == len(tlt.summary(grid.sel(head=2))) == 4
+    for one in ({"layer": 2}, {"head": 2}):
+        close(tlt.summary(grid.sel(one)).sort_index().mean_shift, grid["shift"].sel(one).mean("prompt"))
 
 
 def test_a_folder_resumes_and_refuses_other_sources(model, tmp_path):

@@ -87,9 +87,10 @@ def test_from_the_command_line(folder, tmp_path):
     common = f"--model {folder('llama')} --data sample:questions --first 12"
     for command, wanted in (
         (f"fit-lens {common} --out {tmp_path}/lens", "plain_kl"),
-        (f"trace {common} --lens {tmp_path}/lens --out {tmp_path}/run", "net_lens"),
+        (f"trace {common} --lens {tmp_path}/lens --out {tmp_path}/run", "the lens's translators"),
+        (f"summary {tmp_path}/run --full", "net_lens"),
         (f"early-exit {tmp_path}/run --out {tmp_path}/exits", "steadiness_auc"),
-        (f"margins {tmp_path}/run --calibrate", "label_tie"),
+        (f"margins {tmp_path}/run --calibrate", "share that is unstable and wrong"),
     ):
         assert wanted in CliRunner().invoke(main, command, catch_exceptions=False).output
     assert (tmp_path / "lens" / "figures" / "lens_fit.png").exists()

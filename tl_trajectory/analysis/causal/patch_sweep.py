@@ -81,7 +81,8 @@ def _confirmed(result: xr.Dataset, dims: tuple[str, ...]) -> Variables:
 def patch_statistics(result: xr.Dataset) -> xr.Dataset:
     """Each cell's mean shift, recovery and rank, and any audit. ``attrs["doubts"]`` lists what to distrust."""
     dims = map_dims(result)
-    result = result.transpose("prompt", *dims, ...) if result["shift"].dims[0] != "prompt" else result
+    if result["shift"].dims != ("prompt", *dims):  # only then, since it would read a large map from disk
+        result = result.transpose("prompt", *dims, ...)
     gap = _source_gaps(result)
     parts = [
         np.vstack([mean_interval(block), ratio_interval(block, gap[:, None]), (~np.isnan(block)).sum(0)])
