@@ -6,7 +6,7 @@ import pytest
 import tl_trajectory as tlt
 from tl_trajectory.prompts.collection import as_prompts
 from tl_trajectory.prompts.prompt import prompt_hash
-from tl_trajectory.prompts.spans import delete_spans, rotate_options, split_sentences
+from tl_trajectory.prompts.spans import delete_spans, rotate_options, split_into
 
 Prompt = tlt.Prompt
 TURNS = [{"role": "system", "content": "Be brief."}, ("user", "Hello."), ("assistant", "Hi."), ("user", "Ice. Cold?")]
@@ -66,7 +66,7 @@ def test_a_conversation():
     assert prompt.replace_text("Ice", "Snow").history == prompt.history
     named = Prompt.chat(TURNS, opening="Ice is", spans={"thing": "Ice"})
     assert texts(named) == {"thing": "Ice", "cue": "Ice is"}
-    assert texts(split_sentences(named)) == {"cue": "Ice is", "sentence_1": "Ice. ", "sentence_2": "Cold?\n"}
+    assert texts(split_into(named, "sentence")) == {"cue": "Ice is", "sentence_1": "Ice. ", "sentence_2": "Cold?\n"}
     assert Prompt.chat(TURNS[-1:]).is_chat and not Prompt("Ice. Cold?").is_chat
 
 
@@ -135,7 +135,7 @@ def test_deleting_the_context_of_whole_answers_leaves_the_choices():
         (lambda: delete_spans(Prompt.chat(TURNS, opening="So"), ["question"]), "empty last turn"),
         (lambda: rotate_options(Prompt.cloze("x", ["a", "b"]), 1), "whole answers"),
         (lambda: rotate_options(Prompt("x", answer="y"), 1), "open answers"),
-        (lambda: split_sentences(Prompt.cloze("", ["a", "b"])), "no sentences"),
+        (lambda: split_into(Prompt.cloze("", ["a", "b"]), "sentence"), "no sentences"),
     ],
 )
 def test_refusals(make, message):
