@@ -61,7 +61,10 @@ def _doubts(result: xr.Dataset) -> list[str]:
 
 
 def _caveat(result: xr.Dataset) -> str:
-    return f"The circuit of {result.attrs['chosen_size']:,} edges is kept. Every figure is of held-out prompts."
+    return (
+        f"The kept circuit has {result.attrs['chosen_size']:,} edges. Faithfulness and error are of held-out prompts, "
+        "but the edges' mean shifts are of the prompts that chose them."
+    )
 
 
 CIRCUIT = Kind(

@@ -36,8 +36,9 @@ def conclusions(results: Mapping[Any, Result], table: pd.DataFrame) -> list[tupl
     return [(str(name), BY_KIND[kind](restated(result))) for name, result in results.items()]
 
 
-def _number(estimate: Any, style: str = "+.3g") -> str:
+def _number(estimate: Any, style: str = "") -> str:
     value, low, high = map(float, estimate)
+    style = style or ("+.2f" if abs(value) >= 0.1 else "+.2g")  # a probability or a KL may be tiny
     return f"{value:{style}}" + ("" if np.isnan(low) else f" [{low:{style}}, {high:{style}}]")
 
 

@@ -15,7 +15,7 @@ function drawGrid(cells, parent, largest) {
   }
   const foot = element("tr", "", table);
   for (const label of ["", ...columns]) element("th", label, foot);
-  element("caption", `Rows: ${rowDim}. Columns: ${columnDim}. Blue raises the metric, and red lowers it.`, table);
+  element("caption", `Rows: ${rowDim}. Columns: ${columnDim}. A blue cell's edit raises the metric, and a red one's lowers it.`, table);
   return cells.names.map((_, i) => {
     const box = boxes[rowOf[i]][columnOf[i]];
     box.style.background = tint(cells.estimates[i][0], largest);
@@ -51,6 +51,7 @@ function drawGraph(cells, parent, largest) {
     shape("rect", { x: x - 23, y: y - 9, width: 46, height: 18, rx: 4 }, svg);
     shape("text", { x, y: y + 4 }, svg).textContent = node;
   }
+  element("p", "A blue edge supports the metric, so patching it gives a negative shift. A red one works against it.", parent).className = "note";
   return paths;
 }
 

@@ -1,7 +1,7 @@
 // What the explorer and the choosers share. Users' text reaches the page only through textContent.
 "use strict";
 const $ = (id) => document.getElementById(id);
-const signed = (x) => (x == null ? "–" : (x > 0 ? "+" : "") + x.toFixed(2));
+const signed = (x) => (x == null ? "–" : (x > 0 ? "+" : "") + x.toFixed(2).replace("-0.00", "0.00"));
 // Small values keep three significant digits, since a probability or a KL may be tiny.
 const precise = (x) => (!x || Math.abs(x) >= 0.1 ? signed(x) : (x > 0 ? "+" : "") + x.toPrecision(2));
 
