@@ -179,3 +179,12 @@ def test_skipping_reports_accuracy_and_kl(model, folder, questions):
     for prompt in questions:
         p, q = (oracle.run(prompt.text, hooks)["logits"].log_softmax(-1) for hooks in ((), oracle.skipping([1, 2])))
         close(sweep.kl.sel(prompt=prompt.id), (p.exp() * (p - q)).sum())
+
+
+def test_a_run_of_other_weights_chooses_no_windows_and_no_pairs(load, prompts, run):
+    with pytest.raises(tlt.TrajectoryError, match="run= was traced with another model"):
+        tlt.skip_sweep(load("gpt2"), prompts, 1, run=run)
+    with pytest.raises(tlt.TrajectoryError, match="run= was traced with another model"):
+        tlt.substitution_sweep(load("gpt2"), "mlp", [1], prompts=prompts, run=run)
+    chosen = tlt.substitution_sweep(load("llama"), "mlp", [1], prompts=prompts, run=run, n_targets=2, n_sources=2)
+    assert not run.correct.sel(prompt=chosen.prompt).any()

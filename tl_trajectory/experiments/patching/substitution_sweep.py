@@ -123,10 +123,13 @@ def substitution_sweep(
         "Use fewer. With one source for each target, patch_sweep(over=None, positions=-1) and replay keep no table.",
     )
     control_ids = {prompt.id for prompt in control_prompts}
+    traced_with = None if run is None else (run.attrs["weights"], run.attrs["stack"])
 
     def build(model: Model) -> Task:
         # Pairs are matched by their answers' labels, which the compact form would replace.
         session = open_session(model, target_prompts, settings, edits, may_compact=False)
+        if traced_with not in (None, (session.net.fingerprint, session.net.stack)):
+            raise TrajectoryError("run= was traced with another model or stack, so its regimes are not this one's.")
         source_session = open_session(session.net, all_sources, settings, may_compact=False)
         (unit,) = units_of(session.scene, component, layers)
         session.plan.require_running(footprint("The substitution", [unit]))
