@@ -54,7 +54,7 @@ def learned(table: Path, size: int, control: bool, out: Path | None) -> None:
     began = time.perf_counter()
     test = (prompts[500:564], "paired")
     found = tlt.find_circuit(model, prompts[:128], test=test, size=size, control=control, out=out, **task)
-    print(f"{time.perf_counter() - began:.0f} s\n\n{tlt.summary(found).markdown(2)}")
+    print(f"{time.perf_counter() - began:.0f} s\n\n{tlt.summary(found)}")
     edges = found["edge"].values[found["kept"].values]
     nodes = {node.partition("<")[0] for edge in edges for node in edge.split("->")}
     for role, heads in ROLES.items():

@@ -82,6 +82,7 @@ def test_learning_beats_ranking_and_resumes(model, found, tmp_path, monkeypatch)
 def test_repeats_and_the_control(model):
     found = tlt.find_circuit(model, PROMPTS, sources="paired", size=10, n_batches=3, repeats=2, control=True)
     assert found.kept_share.sum() == 10 and np.isfinite(found.random_search_faithfulness)
+    assert f"among random edges reaches {float(found.random_search_faithfulness):z.2f}" in repr(tlt.summary(found))
 
 
 def test_the_json_has_a_key_for_each_query_head(load, model, found, tmp_path):

@@ -61,10 +61,14 @@ def _doubts(result: xr.Dataset) -> list[str]:
 
 
 def _caveat(result: xr.Dataset) -> str:
-    return (
+    caveat = (
         f"The kept circuit has {result.attrs['chosen_size']:,} edges. Faithfulness and error are of held-out prompts, "
         "but the edges' mean shifts are of the prompts that chose them."
     )
+    if "random_search_faithfulness" not in result:
+        return caveat
+    control = [float(result[name]) for name in with_intervals(["random_search_faithfulness"])]
+    return caveat + " The same search among random edges reaches {:z.2f} [{:z.2f}, {:z.2f}].".format(*control)
 
 
 CIRCUIT = Kind(
