@@ -27,6 +27,8 @@ from .writing import Placement, patch_taps, place_in_row, skip_taps
 
 MOST_ROWS = 64
 PIECE = 128
+FEWEST_IN_A_PIECE = 16
+PATTERN_OF_A_PIECE = 1 << 21  # numbers for each head, beyond which pieces get shorter
 TOKENS_A_BATCH = 8  # times as many as a pass takes, since most only lie in the cache
 
 
@@ -143,7 +145,9 @@ def _piece(runner: Runner, jobs: Sequence[Job]) -> int | None:
     is_called = any(isinstance(patch.action, Call) for job in jobs for patch in job.effects.patches)
     if runner.layout != "packed" or is_called:
         return None
-    return PIECE if runner.net.device.type == "cpu" else 4 * PIECE
+    longest = max(len(job.ids) for job in jobs)
+    piece = int(np.clip(PATTERN_OF_A_PIECE // longest, FEWEST_IN_A_PIECE, PIECE))
+    return piece if runner.net.device.type == "cpu" else 4 * piece
 
 
 def own_outputs(runner: Runner, jobs: Sequence[Job]) -> Tensor:
