@@ -39,8 +39,8 @@ def slopes(
         places = torch.cat([torch.as_tensor(own, device="cpu") for own in captured.places])
         sizes = list(map(len, captured.places))
         for (site, activation), gradient in zip(watched.items(), gradients, strict=True):
-            values = captured.pick(by_position(activation.detach(), site)).cpu()[places] * site.scale
-            rates = captured.pick(by_position(gradient, site)).cpu()[places] / site.scale
+            values = captured.pick(by_position(activation.detach(), site)).cpu()[places].mul_(site.scale)
+            rates = captured.pick(by_position(gradient, site)).cpu()[places].div_(site.scale)
             for member, *slope in zip(captured.members, values.split(sizes), rates.split(sizes), strict=True):
                 found[member][site] = Slope(*slope)
         by_variant.update(found)

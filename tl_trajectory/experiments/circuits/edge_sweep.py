@@ -88,8 +88,12 @@ def edge_sweep(
         model = loaded(model, settings)
         settings = replace(settings, load=None)
 
+    studies: dict[Model, Study] = {}  # the audit goes on with what the scoring has learned
+
     def opened(model: Model) -> tuple[Study, Array]:
-        study = Study(model, prompts, source, align, measure, settings)
+        if model not in studies:
+            studies[model] = Study(model, prompts, source, align, measure, settings)
+        study = studies[model]
         return study, np.arange(len(study.graph.names)) if names is None else study.graph.numbers(names)
 
     def build_sums(model: Model) -> Task:

@@ -91,6 +91,7 @@ class Study:
         self.metric = metric
         self.source = source
         self.align = align
+        self._full = np.full(len(self.session.prompts), np.nan)  # of those that have run
         self.senders = Senders(self.session.scene, source, align, asks=True)
         self.graph = self.senders.graph
         self.senders.supply.check(self.session.encoded)
@@ -106,6 +107,8 @@ class Study:
 
     def full(self, rows: Array) -> Array:
         """The metric of these prompts."""
+        if not np.isnan(self._full[rows]).any():
+            return self._full[rows]
         session = self.session
         gauge = session.gauge(self.metric, rows)
         before, _ = final_scores(session.runner, gauge, session.parts(session.rows(rows)))
@@ -153,4 +156,5 @@ class Study:
         before = sheet.scores[:, 0]
         targets = gauge.targets(before, [own.prompt for own in encoded])
         records = list(map(self.senders.record_of, fillings))
-        return Pairs(self, gauge, parts, fillings, records, own, targets, gauge.values(before, targets))
+        self._full[rows] = gauge.values(before, targets)
+        return Pairs(self, gauge, parts, fillings, records, own, targets, self._full[rows])
