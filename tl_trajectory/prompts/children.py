@@ -1,15 +1,14 @@
 """Prompts that are rows of another: one for each of its positions, or for each cut of its chain of thought."""
 
 import copy
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Mapping
 
 from ..errors import TrajectoryError, listing
 from .frozen import FrozenDict
 from .prompt import Prompt
 
 
-def child_of(parent: Prompt, number: int, own_fields: dict[str, Any], **changes: object) -> Prompt:
+def child_of(parent: Prompt, number: int, own_fields: Mapping[str, object], **changes: object) -> Prompt:
     """A changed copy, unchecked: one token, unlike a user's text, may be blank. `own_fields` join its metadata."""
     child = copy.copy(parent)
     meta = FrozenDict({"parent": parent.id, **own_fields, **parent.meta})

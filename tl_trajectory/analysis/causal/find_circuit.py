@@ -67,8 +67,8 @@ def _caveat(result: xr.Dataset) -> str:
     )
     if "random_search_faithfulness" not in result:
         return caveat
-    control = [float(result[name]) for name in with_intervals(["random_search_faithfulness"])]
-    return caveat + " The same search among random edges reaches {:z.2f} [{:z.2f}, {:z.2f}].".format(*control)
+    mean, low, high = (f"{float(result[name]):z.2f}" for name in with_intervals(["random_search_faithfulness"]))
+    return f"{caveat} The same search among random edges reaches {mean} [{low}, {high}]."
 
 
 CIRCUIT = Kind(

@@ -258,7 +258,7 @@ class _Question:
             rows.append(replace(row, whole_spans={"reasoning": row.spans.get("reasoning", range(0))}))
         return rows
 
-    def _row(self, chain: Chain, step: int, cut: int, own_fields: dict[str, object]) -> Encoded:
+    def _row(self, chain: Chain, step: int, cut: int, own_fields: Mapping[str, object]) -> Encoded:
         chat = self.encoder.chat
         space = " " if chain.ids is None and cut and self.opening and not self.opening[-1].isspace() else ""
         reasoning = self.opening + space + chain.text[:cut]
