@@ -41,11 +41,6 @@ class Senders:
         units = [Unit((site,)) for site in (*self.graph.sites, *self.embedding.sites)]
         self.supply = Supply(scene, source, Positions("all", align), units, asks)
 
-    def fillings(self, encoded: Encoded) -> list[Filling]:
-        """For each pass, or for all at once, the tokens that have a counterpart in the source."""
-        supply = self.supply
-        return supply.fillings(encoded, supply.positions.slots(supply.scene.net, encoded), supply.offers(encoded))
-
     def record_of(self, filling: Filling) -> torch.Tensor:
         """The source's senders side by side, over (1, position, ...). The filling's offer must be recorded."""
         if filling.offer is None:
@@ -129,8 +124,8 @@ class Circuit(Edit):
         rewiring = self._rewiring(senders.graph)
 
         def effects(targets: Sequence[Encoded], runner: Runner) -> list[list[Effects]]:
-            senders.supply.record([offer for own in targets for offer in senders.supply.offers(own)], runner)
-            by_prompt = [senders.fillings(target) for target in targets]
+            senders.supply.record_for(targets, runner)
+            by_prompt = [senders.supply.whole_fillings(target) for target in targets]
             return [[rewired(rewiring, own, senders.record_of(own)) for own in passes] for passes in by_prompt]
 
         inside = ((self, range(scene.net.n_layers)),)

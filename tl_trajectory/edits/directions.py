@@ -20,6 +20,7 @@ from ..lenses.belonging import model_differences
 from ..models.network import Network, tensor_bytes
 from ..models.text.tokens import Encoded
 from ..models.unembedding import tensors
+from ..models.wiring.graph import working_dtype
 from ..models.wiring.hooks import unwrapped
 from ..prompts.hashing import prompt_rng
 from ..results.schema import Layers, as_integers, resolve_layers
@@ -111,8 +112,7 @@ class _Directed(Edit):
             )
         order = sorted(range(len(sites)), key=lambda index: sites[index].layer)
         unit = Unit(tuple(sites[index] for index in order))
-        precision = torch.promote_types(scene.net.dtype, torch.float32)
-        values = vectors.expand(len(sites), -1)[order, None].to(precision)
+        values = vectors.expand(len(sites), -1)[order, None].to(working_dtype(scene.net))
 
         def patch(encoded: Encoded, slots: Slots) -> Patch:
             return unit.patch([at for at, _ in slots], values, action, key=action)

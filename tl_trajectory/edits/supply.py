@@ -185,6 +185,17 @@ class Supply:
         passes = (positions or self.positions).in_passes(self.scene.net, target, slots, apart=len(offers) > 1)
         return [Filling.of(own, offers[number % len(offers)]) for number, own in enumerate(passes)]
 
+    def whole_fillings(self, target: Encoded) -> list[Filling]:
+        """Those of all the supply's positions, from the prompt's own source."""
+        slots = self.positions.slots(self.scene.net, target)
+        return self.fillings(target, slots, self.offers(target))
+
+    def record_for(
+        self, targets: Sequence[Encoded], runner: Runner, also: tuple[Sequence[Job], Reading] | None = None
+    ) -> None:
+        """`record` the sources of these prompts."""
+        self.record([offer for target in targets for offer in self.offers(target)], runner, also)
+
     def check(self, targets: Sequence[Encoded]) -> None:
         """Refuse prompts that their sources do not fit, and tell once of tokens that stay as they are."""
         net = self.scene.net
@@ -260,13 +271,8 @@ class Supply:
     def effects(self, targets: Sequence[Encoded], runner: Runner) -> list[list[Effects]]:
         """What overwrites all the units at all the positions, in each prompt's passes."""
         self.check(targets)
-        all_offers = [self.offers(target) for target in targets]
-        self.record([offer for offers in all_offers for offer in offers], runner)
-        effects = []
-        for target, offers in zip(targets, all_offers, strict=True):
-            fillings = self.fillings(target, self.positions.slots(self.scene.net, target), offers)
-            effects.append([filling.effects(self.units) for filling in fillings])
-        return effects
+        self.record_for(targets, runner)
+        return [[filling.effects(self.units) for filling in self.whole_fillings(target)] for target in targets]
 
 
 def _asking(source: Prompt, prompt: Prompt) -> Prompt:

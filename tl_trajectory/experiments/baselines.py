@@ -12,6 +12,7 @@ from ..models.loading.load_model import ModelOrName
 from ..prompts.prompt import Prompt
 from ..results.storage.folder import RunFolder
 from ..results.storage.writer import refuse_foreign
+from ..work.resuming import ANOTHER_FOLDER
 from ..work.settings import Settings
 from .running import loaded
 from .tracing.keeping import Keep
@@ -46,6 +47,5 @@ def refuse_other_work(folder: RunFolder, kind: str, overwrite: bool) -> None:
     refuse_foreign(folder, overwrite)
     if folder.is_started() and folder.manifest().kind != kind and not overwrite:
         raise TrajectoryError(
-            f"{folder.path} holds other work, of the kind {folder.manifest().kind!r}. "
-            "Use another folder, or pass overwrite=True to start again."
+            f"{folder.path} holds other work, of the kind {folder.manifest().kind!r}. {ANOTHER_FOLDER}"
         )

@@ -20,8 +20,9 @@ from ..results.storage.writer import Writer, rows_of_part
 from .tasks import Chunks, Pool
 
 N_CHECKED = 4
+ANOTHER_FOLDER = "Use another folder, or pass overwrite=True to start again."
 HOOK_FINGERPRINT = re.compile(r"<[0-9a-f]{8}>")
-START_AGAIN = f"Nothing in it was changed. {OPEN_PARTLY} Use another folder, or pass overwrite=True to start again."
+START_AGAIN = f"Nothing in it was changed. {OPEN_PARTLY} {ANOTHER_FOLDER}"
 KEEP_PARTS = "Other parts are stored there, so it is not overwritten. Use another folder, or delete this one."
 RANDOM = (
     "Computing the same prompts twice gave different numbers, so a hook is random or keeps a state. "

@@ -11,7 +11,7 @@ from ..errors import TrajectoryError
 from ..results.provenance import differences
 from ..results.schema import Array
 from ..results.storage.files import read, save
-from .resuming import START_AGAIN
+from .resuming import ANOTHER_FOLDER
 
 
 @dataclass(frozen=True)
@@ -37,8 +37,8 @@ class Stages:
         if path.exists() and not self.overwrite:
             stored = read(path)
             if lines := differences(stored.attrs, self.attrs):
-                remedy = START_AGAIN.rpartition(". ")[2]
-                raise TrajectoryError(f"{path.parents[1]} holds other work. What differs: {'; '.join(lines)}. {remedy}")
+                cause = f"{path.parents[1]} holds other work. What differs: {'; '.join(lines)}."
+                raise TrajectoryError(f"{cause} {ANOTHER_FOLDER}")
             return np.asarray(stored["values"].values)
         values = compute()
         save(xr.Dataset({"values": xr.DataArray(values)}, attrs=self.attrs), path, overwrite=True)

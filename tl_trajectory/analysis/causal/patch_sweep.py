@@ -12,7 +12,8 @@ from ...results.schema import Array, Variables, with_variables
 from ...stats.intervals import cosine, mean_interval, nanmean, ratio, ratio_interval, with_bounds
 from ...stats.ranks import rank_interval
 
-COLUMNS = ("position", "span", "head", "neuron", "feature")
+MEMBERS = ("head", "neuron", "feature")
+COLUMNS = ("position", "span", *MEMBERS)
 N_TOP = 20
 MOST_RANKED = 2500
 NUMBERS_AT_ONCE = 1 << 17

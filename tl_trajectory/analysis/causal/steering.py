@@ -90,7 +90,7 @@ def steering_finding(result: xr.Dataset) -> str:
     result = steering_statistics(result)
     best = result.sel(layer=result["best_layer"], dose=result["best_dose"])
     verdict = "That exceeds" if best["is_finding"] else "That is no finding, since it does not exceed"
-    shift, low, high = (float(best[f"best_shift{end}"]) for end in ("", "_low", "_high"))
+    shift, low, high = (float(best[name]) for name in with_intervals(["best_shift"]))
     return (
         f"A dose of {float(best['best_dose']):g} after block {int(best['best_layer'])} moves the metric of held-out "
         f"prompts by {shift:+.2f} [{low:+.2f}, {high:+.2f}], and the loss on ordinary text by "

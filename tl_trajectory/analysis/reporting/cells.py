@@ -9,9 +9,9 @@ from ...results.schema import Array
 from ...stats.intervals import mean_interval, nanmean
 from ...stats.parents import parents_of
 from ..catalog import kind_of
+from ..causal.patch_sweep import MEMBERS
 
 ENDS = ("", "_low", "_high")
-MEMBERS = ("head", "neuron", "feature")
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ import numpy as np
 import scipy
 import xarray as xr
 
+from ...errors import warn
 from ...stats.intervals import mean_interval, nanmean
 from ..decisions.chance import Chance
 from ..decisions.contest import Contest
@@ -42,6 +43,12 @@ def readout_warnings(run: xr.Dataset) -> list[str]:
     # An edit may well take the probability from the options. The unedited run tells whether the prompts are sound.
     notes = ["" if _is_edited(run) else _low_mass(run), _within_noise(run)]
     return [note for note in notes if note]
+
+
+def warn_of_readout(run: xr.Dataset) -> None:
+    """Raise those doubts, under the model's name."""
+    for note in readout_warnings(run):
+        warn(f"{run.attrs['model']}: {note}")
 
 
 def _is_edited(run: xr.Dataset) -> bool:

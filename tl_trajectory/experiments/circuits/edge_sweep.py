@@ -171,7 +171,7 @@ def _auditing(study: Study, frame: xr.Dataset, edges: Array) -> Task:
             if len(edges):
                 pairs = study.pairs(rows[places])
                 full = pairs.full
-                exact = pairs.values([study.only([edge], keeps=False) for edge in edges]) - full[:, None]
+                exact = pairs.exact_shifts(edges)
                 fill(variables, len(rows), places, {"exact_shift": (("prompt", "audited"), exact)})
             else:
                 full = study.full(rows[places])

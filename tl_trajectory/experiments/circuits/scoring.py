@@ -25,7 +25,7 @@ def shifts(study: Study, rows: Array, edges: Array, steps: int | None, tick: Tic
     for places in study.session.rounds(rows, TOKENS_AT_ONCE):
         pairs = study.pairs(rows[places], with_own=steps is not None)
         if steps is None:
-            yield places, pairs.values([study.only([edge], keeps=False) for edge in edges]) - pairs.full[:, None]
+            yield places, pairs.exact_shifts(edges)
         else:
             yield places, estimates(pairs, edges, steps)
         tick(len(places))

@@ -74,6 +74,11 @@ class Pairs:
             columns.append(self.gauge.values(after, self.targets.repeat(len(after) // n)).reshape(n, -1))
         return np.concatenate(columns, 1)
 
+    def exact_shifts(self, edges: Array) -> Array:
+        """How far the metric moves if one edge alone is patched, over (prompt, edge)."""
+        patched = self.values([self.study.only([edge], keeps=False) for edge in edges])
+        return np.asarray(patched - self.full[:, None])
+
 
 class Study:
     """A model, prompts, their sources and a metric."""
@@ -99,7 +104,8 @@ class Study:
             raise TrajectoryError("Every source equals its prompt, so no edge can matter. Give sources that differ.")
 
     def _fillings(self, encoded: Encoded) -> list[Filling]:
-        return [filling.differing(encoded, len(encoded.ids)) for filling in self.senders.fillings(encoded)]
+        fillings = self.senders.supply.whole_fillings(encoded)
+        return [filling.differing(encoded, len(encoded.ids)) for filling in fillings]
 
     def n_routes(self, steps: int) -> int:
         """Along how many ways gradients are integrated."""
@@ -148,8 +154,8 @@ class Study:
             replace(part.job, reads=(*part.job.reads, *(filling.positions if with_own else ())))
             for part, filling in zip(parts, fillings, strict=True)
         ]
-        offers = [offer for own in encoded for offer in supply.offers(own)]
-        supply.record(offers, session.runner, (jobs, Reading({**recorder.reads, **sheet.reading.reads}, consume)))
+        reading = Reading({**recorder.reads, **sheet.reading.reads}, consume)
+        supply.record_for(encoded, session.runner, (jobs, reading))
         own = []
         for index, stacks in sorted(recorded.items()):
             own.append(by_site(supply.groups, [stack[:, len(parts[index].job.reads) :] for stack in stacks]))

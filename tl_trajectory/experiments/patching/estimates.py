@@ -86,11 +86,10 @@ class Estimator:
         if not self.steps:
             yield Route(), range(len(windows))
         elif supply := self.embeddings:
-            offers = [supply.offers(part.encoded) for part in parts]
-            supply.record([offer for own in offers for offer in own], self.grid.session.runner)
+            supply.record_for([part.encoded for part in parts], self.grid.session.runner)
             moved = []
-            for part, own in zip(parts, offers, strict=True):
-                passes = supply.fillings(part.encoded, supply.positions.slots(supply.scene.net, part.encoded), own)
+            for part in parts:
+                passes = supply.whole_fillings(part.encoded)
                 moved.append(self.grid.differing(passes[part.number % len(passes)], part))
             yield Route(self.steps, supply.units, moved), range(len(windows))
         else:

@@ -7,6 +7,7 @@ from typing import Literal
 
 import numpy as np
 
+from ...analysis.causal.patch_sweep import MEMBERS
 from ...edits.features import Features
 from ...edits.positions import Name, Positions, Slots, tokens_of
 from ...edits.structure import knocked_out
@@ -22,7 +23,6 @@ from ...results.schema import Array, Layers, resolve_layers
 from ..session import Session
 
 Over = Literal["position", "span", "head", "neuron", "feature"] | Sequence[Name] | None
-MEMBERS = ("head", "neuron", "feature")
 # Of one prompt, for each column what its passes get; all members share one entry. It is None where the source has
 # nothing for a column, and empty where that cannot change anything.
 Columns = list[list[Filling] | None]

@@ -82,13 +82,12 @@ class Mapper:
         """Record what is written, and give the gauge's rows of the sources; NaN unless they are prompts."""
         session = self.grid.session
         supply = self.grid.supply
-        offers = [offer for own in encoded for offer in supply.offers(own)]
         if not isinstance(supply.source, Prompted):
-            supply.record(offers, session.runner)
+            supply.record_for(encoded, session.runner)
             return np.full((len(encoded), gauge.width), np.nan)
         parts = session.scorer.parts(list(map(supply.scored, encoded)), [[NO_EFFECTS]] * len(encoded))
         sheet = ScoreSheet(gauge, parts, session.scene.wiring.sites.last_output)
-        supply.record(offers, session.runner, ([part.job for part in parts], sheet.reading))
+        supply.record_for(encoded, session.runner, ([part.job for part in parts], sheet.reading))
         return sheet.scores[:, 0]
 
     def _exact(

@@ -8,7 +8,7 @@ from typing import Literal
 import numpy as np
 import xarray as xr
 
-from ...analysis.causal.patch_sweep import PATCH_SWEEP, largest_cells
+from ...analysis.causal.patch_sweep import MEMBERS, PATCH_SWEEP, largest_cells
 from ...edits.base import Edits, as_edits, plan_of
 from ...edits.directions import Noise
 from ...edits.features import Features
@@ -32,7 +32,7 @@ from ..integrating import n_steps
 from ..running import run_task
 from ..session import Session, open_session
 from .estimates import Estimator
-from .grid import MEMBERS, Grid, Over, windows_of
+from .grid import Grid, Over, windows_of
 from .mapping import Mapper
 from .paths import Paths, Receivers, as_receivers
 

@@ -110,9 +110,15 @@ def end_ids_of(session: Session) -> set[int]:
     """The tokens with which a model ends its turn."""
     config = getattr(getattr(session.net.model, "original_model", None), "generation_config", None)
     declared = getattr(config, "eos_token_id", None)
-    return {*(declared if isinstance(declared, list) else [declared]), session.scene.encoder.tokenizer.eos_token_id} - {
-        None
-    }
+    of_the_model = declared if isinstance(declared, list) else [declared]
+    of_the_tokenizer = session.scene.encoder.tokenizer.eos_token_id
+    return {*of_the_model, of_the_tokenizer} - {None}
+
+
+def _without_end(session: Session, written: Written) -> list[int]:
+    """The new ids, less any token that ended the turn."""
+    has_ended = written.ids[-1] in end_ids_of(session)
+    return written.ids[:-1] if has_ended else written.ids
 
 
 def write(
@@ -143,10 +149,11 @@ def write(
 def completion_of(session: Session, encoded: Encoded, written: Written) -> str:
     """The new text. It is decoded behind the prompt's end, since some tokenizers drop the space that opens a text."""
     decode = session.scene.encoder.tokenizer.decode
-    new = written.ids[: -1 if written.ids[-1] in end_ids_of(session) else None]
+    new = _without_end(session, written)
     before = [] if session.net.single_step else encoded.ids[-8:].tolist()
     whole = decode(before + new)
-    return str(whole.removeprefix(decode(before)) if whole.startswith(decode(before)) else decode(new))
+    opening = decode(before)
+    return str(whole.removeprefix(opening) if whole.startswith(opening) else decode(new))
 
 
 def writing_task(session: Session, temperature: float, seed: int, stop: Stop | None = None, **settings: object) -> Task:
@@ -154,14 +161,13 @@ def writing_task(session: Session, temperature: float, seed: int, stop: Stop | N
     most = session.encoded[0].n_new
     sampling = {"temperature": float(temperature), "sampling_seed": seed} if temperature else {}
     frame = frame_of(session, COMPLETIONS.name, COMPLETIONS.variables, max_new_tokens=most, **sampling, **settings)
-    end_ids = end_ids_of(session)
 
     def compute(rows: Array, tick: Tick) -> Variables:
         encoded = session.rows(rows)
         written = write(session, encoded, [session.plan], most, temperature, seed, stop, tick)
         new_ids = np.full((len(rows), most), NO_TOKEN, np.int32)
         for row, own in zip(new_ids, written, strict=True):
-            new = own.ids[: -1 if own.ids[-1] in end_ids else None]
+            new = _without_end(session, own)
             row[: len(new)] = new
         by_prompt = {
             "completion": objects(completion_of(session, *pair) for pair in zip(encoded, written, strict=True)),

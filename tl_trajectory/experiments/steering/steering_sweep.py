@@ -8,7 +8,7 @@ import numpy as np
 import torch
 import xarray as xr
 
-from ...analysis.causal.steering import STEERING_SWEEP
+from ...analysis.causal.steering import CELLS, STEERING_SWEEP
 from ...analysis.decisions.contest import Contest
 from ...edits.base import plan_of
 from ...edits.directions import Steer, require_own_direction
@@ -36,7 +36,6 @@ from ..session import Session, open_session
 from .costs import costs
 from .generate import completion_of, open_to_write, write
 
-CELLS = ("layer", "dose")
 DEPTHS = (0.3, 0.5, 0.7)
 CHANGES_AT_ONCE = 8192
 

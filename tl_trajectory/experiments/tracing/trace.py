@@ -7,9 +7,8 @@ import torch
 import xarray as xr
 from torch import Tensor
 
-from ...analysis.reporting.doubts import readout_warnings
+from ...analysis.reporting.doubts import warn_of_readout
 from ...edits.base import Edits, as_edits
-from ...errors import warn
 from ...models.loading.load_model import Model, ModelOrName
 from ...models.network import Network, turn_on
 from ...models.text.tokens import Encoder
@@ -71,8 +70,7 @@ def trace(
     run = run_task(model, settings, build)
     # Elsewhere than at the model's own decision, it is no surprise if the options are unlikely.
     if settings.position is None and settings.stack != "encoder" and settings.lens != "raw":
-        for note in readout_warnings(run):
-            warn(f"{run.attrs['model']}: {note}")
+        warn_of_readout(run)
     return run
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 import xarray as xr
 
-from ...analysis.reporting.doubts import readout_warnings
+from ...analysis.reporting.doubts import warn_of_readout
 from ...edits.base import Edits, as_edits
 from ...edits.structure import DeleteSpan
 from ...errors import TrajectoryError, check_count, check_flags, listing, warn
@@ -142,8 +142,7 @@ def trace_steps(
 
     run = run_task(model, settings, build)
     if settings.lens != "raw":
-        for note in readout_warnings(run):
-            warn(f"{run.attrs['model']}: {note}")
+        warn_of_readout(run)
     return run
 
 

@@ -228,7 +228,7 @@ class Graph:
 
 
 def working_dtype(net: Network) -> torch.dtype:
-    """The precision in which senders are added up."""
+    """The precision in which senders and directions are added up."""
     return torch.promote_types(net.dtype, torch.float32)
 
 

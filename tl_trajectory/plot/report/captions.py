@@ -1,5 +1,6 @@
 """The title of each figure in the report, and the definition of its terms."""
 
+from ...analysis.causal.patch_sweep import COLUMNS
 from ...results.schema import Result
 from ..labels import map_title
 
@@ -118,7 +119,7 @@ def title_of(result: Result) -> str:
     kind: str = result.attrs["kind"]
     if kind != "patch_sweep":
         return TITLES.get(kind, kind.replace("_", " ").capitalize())
-    columns = [dim for dim in ("position", "span", "head", "neuron", "feature") if dim in result.coords]
+    columns = [dim for dim in COLUMNS if dim in result.coords]
     metric = "" if result.attrs["metric"] == "margin" else f"in {result.attrs['metric'].replace('_', ' ')}"
     return ", ".join(filter(None, [map_title(result), f"by {[*columns, 'layer'][0]}", _source(result)[0], metric]))
 

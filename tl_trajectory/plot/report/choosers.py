@@ -6,6 +6,7 @@ import numpy as np
 import xarray as xr
 
 from ...analysis.catalog import restated
+from ...analysis.causal.patch_sweep import COLUMNS
 from ...analysis.reporting.cells import Cells, cells_of
 from ...results.schema import Array, Result
 from ..circuits import ends_of, places_of
@@ -27,7 +28,7 @@ def chooser_data(result: Result) -> dict[str, Any] | None:
     if not isinstance(result, xr.Dataset) or result.attrs["kind"] == "run":
         return None
     result = restated(result)
-    widest = max(result.sizes.get(dim, 0) for dim in ("position", "span", "head", "neuron", "feature"))
+    widest = max(result.sizes.get(dim, 0) for dim in COLUMNS)
     most = {"circuit": 200, "edge_sweep": 50}.get(result.attrs["kind"], MOST_IN_A_GRID)
     cells = cells_of(result, MOST_LISTED if widest > MOST_COLUMNS else most)
     if cells is None or not cells.names:
