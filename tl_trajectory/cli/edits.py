@@ -69,9 +69,8 @@ def edits_of(flags: Flags, prompts: "list[tlt.Prompt]", seed: int) -> "list[Edit
         edits.append(tlt.SkipBlocks(flags.pop("skip_blocks")))
     if "noise" in flags:
         edits.append(tlt.Noise(flags.pop("noise"), seed=seed))
-    if any(
-        "scale" in where for name in ("ablate", "mean_ablate", "substitute", "project_out") for _, where in flags[name]
-    ):
+    unscaled = [*flags["ablate"], *flags["mean_ablate"], *flags["substitute"], *flags["project_out"]]
+    if any("scale" in where for _, where in unscaled):
         raise click.UsageError("Only --steer takes a scale.")
     align = flags.pop("edit_align", None)
     edits += [tlt.Ablate(what, **where) for what, where in flags.pop("ablate")]

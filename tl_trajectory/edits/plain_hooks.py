@@ -154,9 +154,10 @@ def _taps_for_batch(
                 f"{tuple(stream.shape[:2])}, or on other padding. Pass the batch to hooks() as tokens=."
             )
         acting.clear()
-        acting.update(
-            map(id, taps if is_batch or (is_longer and not is_elsewhere) else ()), map(id, () if is_batch else later)
-        )
+        if is_batch or (is_longer and not is_elsewhere):
+            acting.update(map(id, taps))
+        if not is_batch:
+            acting.update(map(id, later))
 
     def when_chosen(tap: Tap) -> Tap:
         return Tap(tap.point, lambda activation, hook: tap.function(activation, hook) if id(tap) in acting else None)

@@ -90,9 +90,11 @@ def source_of(sources: Sources, reference: Prompts | None, prompts: Sequence[Pro
         return Mean(tuple(prompts if reference is None else as_prompts(reference)))
     if reference is not None:
         raise TrajectoryError('reference= is for sources="mean".')
-    return (
-        Source() if word == "zeros" else Prompted.parse([*map(paired_source, prompts)] if word and prompts else sources)
-    )
+    if word == "zeros":
+        return Source()
+    if word == "paired" and prompts:
+        return Prompted.parse(list(map(paired_source, prompts)))
+    return Prompted.parse(sources)
 
 
 def _one_source(source: Prompts) -> Prompt:

@@ -201,16 +201,12 @@ class Supply:
         net = self.scene.net
         has_pattern = self.units[0].sites[0].component == "pattern" and not net.single_step
         is_for_any_token = self.is_mean and ("all" not in self.positions.names or self.positions.align == "pooled")
-        if (
-            targets[0].n_new
-            and self.positions.goes_on
-            and self.source != Source()
-            and (has_pattern or not is_for_any_token)
-        ):
+        writes_at_new_tokens = targets[0].n_new and self.positions.goes_on and self.source != Source()
+        if writes_at_new_tokens and (has_pattern or not is_for_any_token):
             raise TrajectoryError(
                 f"{self.edit} has no meaning for new tokens, since its source has no counterpart for them. Name a "
-                "span or "
-                'an index as its position=. Zeros go on, and so does a mean at the decision or with align="pooled".'
+                "span or an index as its position=. Zeros go on, and so does a mean at the decision or with "
+                'align="pooled".'
             )
         partly = []
         for target in targets:

@@ -63,13 +63,12 @@ def _fastest(net: Network, wiring: Wiring, longest: Job, settings: Settings, nee
         mixes_depths=wiring.problems.get("mixed depths") == "",
         fast_kernel=wiring.supports("fast kernel") and settings.layout != "plain",
     )
-    if reason := "asked for" if settings.layout == "plain" else alone or wiring.problems["block shortcuts"]:
+    if settings.layout == "plain":
+        return replace(rows, layout="plain", reason="asked for")
+    if reason := alone or wiring.problems["block shortcuts"]:
         return replace(rows, layout="plain", reason=reason)
-    if (
-        reason := wiring.problems["packed layout"]
-        or needs.rows
-        or ("a hook point is kept" if in_rows or to_the_end else "")
-    ):
+    kept_point = "a hook point is kept" if in_rows or to_the_end else ""
+    if reason := wiring.problems["packed layout"] or needs.rows or kept_point:
         return replace(rows, reason=reason)
     if len(longest.ids) > packing_limit(net):
         return replace(rows, reason=f"a prompt exceeds the model's window of {packing_limit(net):.0f} tokens")

@@ -58,9 +58,8 @@ class ScoreSheet:
     def consume(self, captured: Captured) -> None:
         """Enter one batch."""
         parts = [self.parts[member] for member in captured.members]
-        scores = self.scorer.score(parts, own_places(parts, captured), captured.stack("output"), self.outputs[0].layer)[
-            "score"
-        ]
+        places = own_places(parts, captured)
+        scores = self.scorer.score(parts, places, captured.stack("output"), self.outputs[0].layer)["score"]
         merge_scores(self.scores, [part.row for part in parts], scores.cpu().numpy())
         self.tick(len(parts))
 

@@ -70,9 +70,8 @@ def _confirmed(result: xr.Dataset, dims: tuple[str, ...]) -> Variables:
     """The mean over the other prompts of the cells that are largest in those that choose."""
     chooses = result["chooses"].values.astype(bool)
     chosen_means = np.concatenate([nanmean(block[chooses]) for block in _in_blocks(result["shift"])])
-    is_top = largest_cells(chosen_means[None], result.attrs["audit"] or N_TOP).reshape(
-        [result.sizes[dim] for dim in dims]
-    )
+    shape = [result.sizes[dim] for dim in dims]
+    is_top = largest_cells(chosen_means[None], result.attrs["audit"] or N_TOP).reshape(shape)
     confirmed = np.full((3, *is_top.shape), np.nan)
     values = _at(result.get("exact_shift", result["shift"]), is_top)[~chooses]
     confirmed[:, is_top] = np.where(np.isnan(values).any(0), np.nan, mean_interval(values))
@@ -138,9 +137,8 @@ def audit(estimates: Array, exact: Array, remedy: str) -> tuple[Variables, list[
     correlation = cosine(*deviations)
     error = ratio(np.sum((estimated - true) ** 2), np.sum(true**2)) ** 0.5
     doubt = (
-        f"The gradient's estimates cannot be trusted here: where they are audited, they correlate with the exact "
-        "shifts "
-        f"at {correlation:.2f}, and err by {error:.0%} of their size. {remedy}"
+        "The gradient's estimates cannot be trusted here: where they are audited, they correlate with the exact "
+        f"shifts at {correlation:.2f}, and err by {error:.0%} of their size. {remedy}"
     )
     variables: Variables = {"audit_correlation": ((), np.array(correlation)), "audit_error": ((), np.array(error))}
     return variables, [doubt] if correlation < LEAST_CORRELATION or error > LARGEST_ERROR else []

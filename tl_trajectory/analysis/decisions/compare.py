@@ -136,9 +136,8 @@ def compare(before: xr.Dataset, after: xr.Dataset, *, tail: int | None = None, f
     attrs = provenance("comparison", before, differences="; ".join(told), after=json.dumps(after.attrs, default=str))
     variables: Variables = {name: (("prompt", "layer")[: values.ndim], values) for name, values in by_prompt.items()}
     result = with_variables(xr.Dataset(coords=coords, attrs=attrs), variables)
-    if "final_shift" in result and all(
-        "score" in run and (run["option_rank"] >= 0).any("option").all() for run in (before, after)
-    ):
+    have_options = all("score" in run and (run["option_rank"] >= 0).any("option").all() for run in (before, after))
+    if "final_shift" in result and have_options:
         result = result.assign(_under_each_answer(before, after))
     return derived_from(before, result, comparison_statistics)
 

@@ -129,10 +129,13 @@ def find_circuit(
         searches = folder.path / "search" if folder else None
         stages = Stages(searches, study.frame(CIRCUIT, **recorded).attrs, settings.overwrite)
         finder = Finder(Search(study, rows, seed), stages, steps, n_batches)
-        circuits, chosen, is_reached = (
-            (finder.of_sizes(sizes), sizes[-1], True) if sizes else finder.smallest(faithfulness, largest)
-        )
-        target = {} if sizes else {"target_faithfulness": faithfulness, "reached": int(is_reached)}
+        if sizes:
+            circuits = finder.of_sizes(sizes)
+            chosen = sizes[-1]
+            target = {}
+        else:
+            circuits, chosen, is_reached = finder.smallest(faithfulness, largest)
+            target = {"target_faithfulness": faithfulness, "reached": int(is_reached)}
         frame = held.frame(CIRCUIT, chosen_size=chosen, **recorded, **target)
         by_edge = edge_means(finder.sums) | {"kept": (("edge",), np.isin(np.arange(n_edges), circuits[chosen]))}
         if repeats:
@@ -150,9 +153,8 @@ def _split(
     """The searched and the held-out prompts, each with their source."""
     if test is None:
         is_held = held_out(prompts, HELD_OUT, seed)
-        searched, tested = (
-            [own for own, held in zip(prompts, is_held, strict=True) if held == want] for want in (0, 1)
-        )
+        searched = [own for own, held in zip(prompts, is_held, strict=True) if not held]
+        tested = [own for own, held in zip(prompts, is_held, strict=True) if held]
         source = source_of(sources, reference, prompts)
         if isinstance(source, Prompted):
             source = Prompted({str(id): own for id, (own,) in source.of(prompts).items()})

@@ -193,9 +193,7 @@ def _effects(
             drop[row, column] = against_others[labels.index(name.removeprefix("option_"))]
         role[row, column] = span_role(name, labels[target], labels[competitor], prompts[row].answer is not None)
     of_margins = {"effect": effect, "centered_effect": centered, "option_drop": drop}
-    by_span = (of_margins if gauge.metric.name == "margin" else {"effect": -shift}) | {
-        "shift": shift,
-        "span_role": role,
-    }
+    effects = of_margins if gauge.metric.name == "margin" else {"effect": -shift}
+    by_span = effects | {"shift": shift, "span_role": role}
     variables: Variables = {name: (("prompt", "span"), values) for name, values in by_span.items()}
     return variables | {"final_margin": (("prompt",), margin)}

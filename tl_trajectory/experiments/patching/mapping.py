@@ -128,9 +128,8 @@ class Mapper:
         layout = session.runner.layout
         starts = np.array([0 if layout == "plain" else window[0].first_block for window in grid.windows.values()])
         depths = 1 - starts / session.net.n_layers
-        n_whole = 2 + (
-            3 * max(1, self.estimator.steps) if self.estimator else 0
-        )  # the prompt, its source and gradients
+        n_gradients = max(1, self.estimator.steps) if self.estimator else 0
+        n_whole = 2 + 3 * n_gradients  # the prompt, its source, and the work of three passes for a gradient
         edited = [Effects(masks=(Mask([0]),)) if session.edits else NO_EFFECTS]
         n_patches = 0
         costs = []

@@ -115,12 +115,8 @@ def steering_sweep(
             [int(depth * net.n_layers) for depth in DEPTHS] if layers is None else layers, net.n_layers
         )
         cells = list(product(chosen, all_doses))
-        vectors = np.concatenate(
-            [
-                direction["direction"].sel(layer=[*chosen]).values[None],
-                direction["control_direction"].sel(layer=[*chosen]).values,
-            ]
-        )
+        at_layers = direction.sel(layer=list(chosen))
+        vectors = np.stack([at_layers["direction"].values, *at_layers["control_direction"].values])
         steers = [
             Steer(own[chosen.index(layer)], layer, dose, position=position) for own in vectors for layer, dose in cells
         ]
@@ -155,9 +151,8 @@ def steering_sweep(
 
         def compute(rows: Array, tick: Tick) -> Variables:
             variables: Variables = {}
-            for places in np.array_split(
-                np.arange(len(rows)), min(len(rows), 1 + len(rows) * len(plans) // CHANGES_AT_ONCE)
-            ):
+            n_rounds = min(len(rows), 1 + len(rows) * len(plans) // CHANGES_AT_ONCE)
+            for places in np.array_split(np.arange(len(rows)), n_rounds):
                 shift, flipped = _shifts(session, measure, rows[places], plans, share_of(tick, len(places), 1))
                 shift = shift.reshape(len(places), -1, *shape)
                 shift[..., all_doses.index(0)] = 0

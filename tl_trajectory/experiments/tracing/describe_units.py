@@ -179,9 +179,9 @@ def _logit_rates(session: Session, component: str | Features, unit: Unit) -> Ten
 
     def raised(activation: Tensor, hook: object) -> Tensor:
         activation = activation.clone()
-        activation.view(len(members) + 1, -1)[
-            range(1, len(members) + 1), [member - site.shape[0] for member in members]
-        ] += 1
+        rows = range(1, len(members) + 1)  # the first stays as it is
+        at_last_token = [member - site.shape[0] for member in members]
+        activation.view(len(members) + 1, -1)[rows, at_last_token] += 1
         return activation
 
     def keep(activation: Tensor, hook: object) -> None:

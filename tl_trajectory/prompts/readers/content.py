@@ -51,9 +51,8 @@ def decode(content: bytes, name: object, encoding: str | None) -> str:
 
 def _recognised(content: bytes, name: object) -> str:
     matches = from_bytes(content, steps=20, cp_isolation=ENCODINGS, preemptive_behaviour=False)
-    match = min(
-        matches, key=lambda match: match.encoding != "utf_8", default=None
-    )  # hardly anything else is valid UTF-8
+    # UTF-8 comes first, since hardly anything else is valid as that.
+    match = min(matches, key=lambda match: match.encoding != "utf_8", default=None)
     if match is None:
         raise TrajectoryError(f"{name} is neither Unicode nor Windows-1252 text. Mend it, or pass encoding=.")
     if match.encoding == "cp1252":

@@ -160,9 +160,8 @@ def read(path: Path, shape_only: Callable[[str, tuple[int, ...]], bool] | None =
             for dataset in file.values():
                 if "tlt_variable" in dataset.attrs:
                     name, dims, encoding, is_coord = _from_json(dataset.attrs["tlt_variable"])
-                    item = variable(
-                        tuple(dims), _decoded(dataset, encoding, bool(shape_only and shape_only(name, dataset.shape)))
-                    )
+                    is_shape_only = bool(shape_only and shape_only(name, dataset.shape))
+                    item = variable(tuple(dims), _decoded(dataset, encoding, is_shape_only))
                     item.attrs = _from_json(dataset.attrs["tlt_attrs"])
                     (coords if is_coord else data)[name] = item
     except (OSError, KeyError, ValueError) as error:
