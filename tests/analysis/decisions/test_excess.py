@@ -12,7 +12,11 @@ from oracle import close
 import tl_trajectory as tlt
 from tl_trajectory.analysis.reporting.findings import findings
 
-NOISE = populations.noise_of("Gaussian")
+
+@pytest.fixture
+def noise():
+    """A stream of its own for each test, so that its data do not depend on which tests ran before."""
+    return populations.noise_of("Gaussian")
 
 
 def terms_by_option(run, options):
@@ -95,51 +99,51 @@ def test_without_a_baseline_nothing_is_claimed(model, run, why):
     assert "mean net terms" in told(run) and "eyond chance" not in told(run)
 
 
-def test_groups_that_are_chosen_by_their_outcome_have_no_excess():
-    run = nulls.lettered(NOISE, 200)
+def test_groups_that_are_chosen_by_their_outcome_have_no_excess(noise):
+    run = nulls.lettered(noise, 200)
     table = tlt.summary(run, by=tlt.regimes(run))
     assert table.excess_mlp.isna().all() and "chosen by what the model answered" in table.attrs["caveats"][0]
     assert tlt.summary(run, by="group").excess_mlp.notna().all()
 
 
 @pytest.mark.parametrize("study", ["skewed letters", "long whole answers"])
-def test_random_answers_give_no_finding(study):
-    population = (nulls.lettered if "letters" in study else nulls.whole)(NOISE, 1000)
+def test_random_answers_give_no_finding(noise, study):
+    population = (nulls.lettered if "letters" in study else nulls.whole)(noise, 1000)
     assert abs(tlt.summary(population).filter(like="net_mlp").iloc[0]).min() > 0.3
     assert max(intervals.rates(f"findings, {study}", population, 32, 50).values()) <= 0.12  # 5%, and two errors
 
 
 @pytest.mark.parametrize("make", [nulls.lettered, nulls.whole])
-def test_a_planted_effect_is_found(make):
-    run = nulls.planted(make(NOISE, 400))
+def test_a_planted_effect_is_found(noise, make):
+    run = nulls.planted(make(noise, 400))
     row = tlt.summary(run).iloc[0]
     assert row.excess_attention_low > 1 and row.excess_mlp_low < 0 < row.excess_mlp_high
     assert "attention moves it by +" in told(run) and "seen for the MLP" in told(run)
     assert "most at layer" not in told(run)  # every layer adds the same
 
 
-def test_a_peak_is_named_where_it_is_clear():
-    run = nulls.lettered(NOISE, 400)
+def test_a_peak_is_named_where_it_is_clear(noise):
+    run = nulls.lettered(noise, 400)
     is_answer = run.answer.values[:, None] == run.option.values
     from_block_3 = np.arange(13)[:, None] >= 7
     assert "most at layer 3" in told(nulls.changed_scores(run, 3.0 * from_block_3 * is_answer[:, None]))
 
 
-def test_a_liking_for_the_commonest_letter_is_no_accuracy():
-    run = nulls.by_letter(nulls.lettered(NOISE, 400), nulls.SKEWED, np.random.default_rng(0))
+def test_a_liking_for_the_commonest_letter_is_no_accuracy(noise):
+    run = nulls.by_letter(nulls.lettered(noise, 400), nulls.SKEWED, np.random.default_rng(0))
     with pytest.warns(tlt.TrajectoryWarning, match="not clearly above chance"):
         assert tlt.summary(run).accuracy_low.item() > 0.25
     assert "commits" not in told(run)
 
 
-def test_an_edit_that_only_shrinks_the_scores_has_no_excess():
-    run = nulls.lettered(NOISE, 400)
+def test_an_edit_that_only_shrinks_the_scores_has_no_excess(noise):
+    run = nulls.lettered(noise, 400)
     change = tlt.compare(run, nulls.rescored(run.assign(score=run.score / 2)))
     assert change.mean_final_shift_low > 0.5 and change.mean_excess_shift_low < 0 < change.mean_excess_shift_high
 
 
-def test_regimes_of_whole_answers_are_tested_against_length():
-    run = nulls.whole(NOISE, 300)
+def test_regimes_of_whole_answers_are_tested_against_length(noise):
+    run = nulls.whole(noise, 300)
     with pytest.warns(tlt.TrajectoryWarning, match="stable_correct prompts have a shortest choice"):
         table = tlt.summary(run)
     assert table.length_tie.item() > 0.5 and table.length_tie_p_value.item() < 1e-6
