@@ -14,7 +14,7 @@ from .features import Features
 from .plain_hooks import Reach
 from .plan import Plan, Scene
 from .positions import Align, Position, Positions, as_position
-from .sources import Mean, Prompted, Source, Sources, described
+from .sources import Mean, Prompted, SourceRule, Sources, Zeros, described
 from .supply import Supply
 from .units import COMPONENTS, OWNERS, ByLayer, Component, Members, Unit, footprint, members_of, units_of
 
@@ -31,7 +31,7 @@ class _Overwrite(Edit):
     features: Layers | None = None
     position: Position = "decision"
     align: Align | None = None
-    _source: Source = field(default=Source(), init=False)
+    _source: SourceRule = field(default=Zeros(), init=False)
 
     def __post_init__(self) -> None:
         if not isinstance(self.component, Features):
@@ -65,7 +65,7 @@ class _Overwrite(Edit):
         return f"{type(self).__name__}({self.component!r}, {self.layers}{shown}, {where}{source})"
 
     def _reach(self) -> Reach:
-        is_for_any_prompt = self._source == Source() or (self.position == "decision" and self.component != "pattern")
+        is_for_any_prompt = self._source == Zeros() or (self.position == "decision" and self.component != "pattern")
         is_shared = not isinstance(self._source, Prompted) or isinstance(self._source.given, Prompt)
         return Reach(self.position if is_for_any_prompt and is_shared and not self.align else None)
 

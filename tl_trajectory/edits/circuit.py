@@ -25,7 +25,7 @@ from ..results.storage import circuit_json
 from .base import Edit
 from .plan import Plan, Scene
 from .positions import Align, Positions
-from .sources import Source, Sources, source_of
+from .sources import SourceRule, Sources, source_of
 from .supply import Filling, Supply
 from .units import ByLayer, Members, Unit
 
@@ -33,7 +33,7 @@ from .units import ByLayer, Members, Unit
 class Senders:
     """What every sender writes in the sources of some prompts."""
 
-    def __init__(self, scene: Scene, source: Source, align: Align | None, asks: bool = False) -> None:
+    def __init__(self, scene: Scene, source: SourceRule, align: Align | None, asks: bool = False) -> None:
         if scene.net.user_hooks():
             raise TrajectoryError("Edges set the stream, and would undo the hooks that are on the model. Remove those.")
         self.graph = checked_graph(scene.net, scene.wiring)
@@ -84,7 +84,7 @@ class Circuit(Edit):
     complement: bool = False
     align: Align | None = None
     reference: Prompts | None = None
-    _source: Source = field(init=False)
+    _source: SourceRule = field(init=False)
     _shape: Mapping[str, int] = field(init=False, default_factory=dict)
 
     def __post_init__(self) -> None:

@@ -13,12 +13,19 @@ Sources = Prompts | Mapping[str, Prompt | str]
 NAMED = ("zeros", "mean", "paired")
 
 
-@dataclass(frozen=True)
-class Source:
-    """Says for each prompt whose activations it gets. This base gives nobody's, which stands for zeros."""
+class SourceRule:
+    """Says for each prompt whose activations it gets."""
 
     def of(self, prompts: Sequence[Prompt]) -> dict[str | None, Sequence[Prompt]]:
         """By each prompt's id, the prompts whose mean is written."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Zeros(SourceRule):
+    """Nobody's activations."""
+
+    def of(self, prompts: Sequence[Prompt]) -> dict[str | None, Sequence[Prompt]]:
         return {prompt.id: () for prompt in prompts}
 
     def __str__(self) -> str:
@@ -26,7 +33,7 @@ class Source:
 
 
 @dataclass(frozen=True)
-class Mean(Source):
+class Mean(SourceRule):
     """The mean of these references for every prompt; without any, that of the prompts themselves."""
 
     references: tuple[Prompt, ...] = ()
@@ -39,7 +46,7 @@ class Mean(Source):
 
 
 @dataclass(frozen=True)
-class Prompted(Source):
+class Prompted(SourceRule):
     """One source for all prompts, one for each in order, one for each id, or (None) each one's paired text."""
 
     given: Prompt | tuple[Prompt, ...] | Mapping[str, Prompt] | None = field(hash=False)
@@ -78,7 +85,7 @@ class Prompted(Source):
         return described([self.given] if isinstance(self.given, Prompt) else self.given)
 
 
-def source_of(sources: Sources, reference: Prompts | None, prompts: Sequence[Prompt] = ()) -> Source:
+def source_of(sources: Sources, reference: Prompts | None, prompts: Sequence[Prompt] = ()) -> SourceRule:
     """From an argument that may also be one of `NAMED`. Where the prompts are known, the source describes them."""
     word = sources if isinstance(sources, str) and len(sources.split()) == 1 else None
     if word not in (*NAMED, None):  # it would be a source's text, so a slip such as "zero" would be patched in
@@ -91,7 +98,7 @@ def source_of(sources: Sources, reference: Prompts | None, prompts: Sequence[Pro
     if reference is not None:
         raise TrajectoryError('reference= is for sources="mean".')
     if word == "zeros":
-        return Source()
+        return Zeros()
     if word == "paired" and prompts:
         return Prompted.parse(list(map(paired_source, prompts)))
     return Prompted.parse(sources)

@@ -20,7 +20,7 @@ from ..models.wiring.sites import Site
 from ..prompts.prompt import Prompt
 from .plan import Scene
 from .positions import Positions, Slots
-from .sources import Mean, Source
+from .sources import Mean, SourceRule, Zeros
 from .units import Unit
 
 REFERENCES_AT_ONCE = 64
@@ -106,7 +106,7 @@ class Supply:
     """
 
     scene: Scene
-    source: Source
+    source: SourceRule
     positions: Positions
     units: Sequence[Unit]
     asks: bool = False
@@ -201,7 +201,7 @@ class Supply:
         net = self.scene.net
         has_pattern = self.units[0].sites[0].component == "pattern" and not net.single_step
         is_for_any_token = self.is_mean and ("all" not in self.positions.names or self.positions.align == "pooled")
-        writes_at_new_tokens = targets[0].n_new and self.positions.goes_on and self.source != Source()
+        writes_at_new_tokens = targets[0].n_new and self.positions.goes_on and self.source != Zeros()
         if writes_at_new_tokens and (has_pattern or not is_for_any_token):
             raise TrajectoryError(
                 f"{self.edit} has no meaning for new tokens, since its source has no counterpart for them. Name a "

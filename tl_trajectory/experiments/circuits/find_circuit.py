@@ -11,7 +11,7 @@ import xarray as xr
 from ...analysis.causal.edge_sweep import edge_means
 from ...analysis.causal.find_circuit import CIRCUIT
 from ...edits.positions import Align
-from ...edits.sources import Mean, Prompted, Source, Sources, described, source_of
+from ...edits.sources import Mean, Prompted, SourceRule, Sources, described, source_of
 from ...errors import TrajectoryError, check_choice, check_count, check_flags, check_number, listing, warn
 from ...models.loading.load_model import Model, ModelOrName
 from ...prompts.collection import Prompts, as_prompts, held_out
@@ -149,7 +149,7 @@ def find_circuit(
 
 def _split(
     prompts: list[Prompt], sources: Sources, reference: Prompts | None, test: tuple[Prompts, Sources] | None, seed: int
-) -> list[tuple[list[Prompt], Source]]:
+) -> list[tuple[list[Prompt], SourceRule]]:
     """The searched and the held-out prompts, each with their source."""
     if test is None:
         is_held = held_out(prompts, HELD_OUT, seed)

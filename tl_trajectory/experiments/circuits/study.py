@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ...edits.circuit import Senders, rewired, shape_of
 from ...edits.positions import Align
-from ...edits.sources import Prompted, Source
+from ...edits.sources import Prompted, SourceRule
 from ...edits.supply import Filling
 from ...engine.jobs import Rewiring
 from ...engine.reading import Captured, Reading
@@ -87,7 +87,7 @@ class Study:
         self,
         model: Model,
         prompts: Sequence[Prompt],
-        source: Source,
+        source: SourceRule,
         align: Align | None,
         metric: Metric,
         settings: Settings,

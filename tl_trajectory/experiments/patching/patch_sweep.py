@@ -13,7 +13,7 @@ from ...edits.base import Edits, as_edits, plan_of
 from ...edits.directions import Noise
 from ...edits.features import Features
 from ...edits.positions import Align, Position, Positions, as_position
-from ...edits.sources import Prompted, Source, Sources, source_of
+from ...edits.sources import Prompted, SourceRule, Sources, source_of
 from ...edits.supply import Supply
 from ...edits.units import COMPONENTS, OWNERS, Component, Unit, members_of
 from ...engine.choosing import Needs
@@ -216,7 +216,7 @@ def _with_confirmation(frame: xr.Dataset, mapper: Mapper) -> tuple[xr.Dataset, M
 
 
 def _positions(
-    over: Over, positions: Position, align: Align | None, source: Source, prompts: Sequence[Prompt]
+    over: Over, positions: Position, align: Align | None, source: SourceRule, prompts: Sequence[Prompt]
 ) -> Positions:
     """All that any cell patches. Columns that are named say by themselves what corresponds."""
     if isinstance(over, tuple):

@@ -12,7 +12,7 @@ import xarray as xr
 from ...analysis.decisions.contest import choice_leads, final_margin
 from ...analysis.decisions.decompose import decompose
 from ...edits.positions import Positions
-from ...edits.sources import Source
+from ...edits.sources import Zeros
 from ...edits.supply import Offer, Supply
 from ...edits.units import Unit
 from ...engine.reading import Captured
@@ -52,7 +52,7 @@ class Substituter:
 
     @cached_property
     def _supply(self) -> Supply:
-        supply = Supply(self.targets.scene, Source(), Positions("decision"), [self.unit])
+        supply = Supply(self.targets.scene, Zeros(), Positions("decision"), [self.unit])
         supply.encoded |= {encoded.prompt: encoded for encoded in self.sources.encoded}
         return supply
 
