@@ -28,6 +28,7 @@ from ..results.schema import (
 )
 from ..results.setups import with_setup
 from ..results.variables import FED_TEXT, RESERVED, RESERVED_FOR_TEXTS
+from ..stats.independence import with_group_count
 from .session import Session
 
 BY_OPTION = ("prompt", "option")
@@ -41,7 +42,9 @@ def frame_of(session: Session, kind: str, reserved: Iterable[str] = (), **settin
     optional = ["option_words"] * (sets is not None) + [FED_TEXT] * any(fed)
     taken = RESERVED.union(reserved, RESERVED_FOR_TEXTS if has_texts else (), optional)
     attrs = provenance(kind, None, **_model_attrs(session), **_work_attrs(session), **settings)
-    frame = with_setup(prompt_frame(session.prompts, attrs, taken))
+    if session.settings.groups is not None:
+        attrs["groups"] = session.settings.groups
+    frame = with_group_count(with_setup(prompt_frame(session.prompts, attrs, taken)))
     counts = {
         "n_tokens": session.lengths(),
         "n_cut": [encoded.n_cut for encoded in session.encoded],

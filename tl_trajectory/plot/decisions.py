@@ -12,8 +12,8 @@ from ..analysis.decisions.regimes import FLOOR, as_of_an_answer, regime_names, s
 from ..errors import TrajectoryError, check_choice
 from ..results.selection import conditions_of
 from ..stats.groups import By, Groups
+from ..stats.independence import groups_of
 from ..stats.intervals import mean_interval
-from ..stats.parents import parents_of
 from . import style
 from .labels import group_titles, in_margin_units, label, literal, model_name
 from .series import Look, Pen, overlaid, side_by_side
@@ -150,7 +150,7 @@ def contributions(terms: xr.DataArray, *, by: By = None, ax: Panels = None) -> A
     drawn, axs, columns = style.panels(ax, len(groups.names), (3.1, 2.3))
     titles = group_titles(groups)
     for place, (panel, rows) in enumerate(zip(axs, groups.members(), strict=True)):
-        estimate = mean_interval(terms.values[rows], parents_of(terms.isel(prompt=rows)))
+        estimate = mean_interval(terms.values[rows], groups_of(terms.isel(prompt=rows)))
         for i, component in enumerate(terms["component"].values):
             band(panel, terms["layer"], estimate[..., i], label=label(component), **line(component, i))
         if method == "step" and 0 in terms["layer"].values:

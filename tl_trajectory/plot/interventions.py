@@ -13,8 +13,8 @@ from ..analysis.decisions.contest import require_traced_margin
 from ..errors import check_choice
 from ..results.selection import require
 from ..results.setups import require_one_setup
+from ..stats.independence import groups_of
 from ..stats.intervals import mean_interval
-from ..stats.parents import parents_of
 from . import style
 from .labels import in_margin_units, label, literal
 from .series import Look, Pen, overlaid, side_by_side
@@ -183,7 +183,7 @@ def heads(run: xr.Dataset, *, span: str | None = None, ax: Axes | None = None) -
     require_one_setup(run)
     terms = run.get("head_direct_term", run["head_term"]) if span is None else run["head_span_term"].sel(span=span)
     quantity = "direct attribution" if terms.name == "head_direct_term" else "local term"
-    values, low, high = mean_interval(terms.values, parents_of(run))
+    values, low, high = mean_interval(terms.values, groups_of(run))
     ax = style.axes(ax, (5.0, 3.9))
     image = ax.imshow(values, aspect="auto", origin="lower", interpolation="nearest", **style.about_zero(values))
     has_dots = style.dot_unsure(ax, image, values, low, high)

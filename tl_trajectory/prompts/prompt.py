@@ -85,6 +85,7 @@ class Prompt:
     is_compact: bool = field(default=False, repr=False, compare=False, kw_only=True)
     _content: str | None = field(default=None, repr=False, compare=False, init=False)
     _parent: str | None = field(default=None, repr=False, compare=False, init=False)
+    _parents_input: str | None = field(default=None, repr=False, compare=False, init=False)
 
     def __post_init__(self) -> None:
         if self.id is not None:
@@ -388,6 +389,12 @@ def _name(id: object, text: object) -> str:
 def without_answer(prompt: Prompt) -> Prompt:
     """The prompt with nothing to score: no options, choices or answer."""
     return replace(prompt, options=(), answer=None, choices=(), ending="", first_token=False, join=None)
+
+
+def input_hash(prompt: Prompt) -> str:
+    """A hash of the text, the turns and the choices in any order. A position or a cut has that of its parent."""
+    choices = () if prompt.is_compact else prompt.choices
+    return prompt._parents_input or digest(prompt.text, prompt.history, sorted(choices))
 
 
 def prompt_hash(prompt: Prompt) -> str:

@@ -8,7 +8,7 @@ import xarray as xr
 from numpy.typing import NDArray
 
 from ..errors import TrajectoryError, is_integer, listing, refuse_mapping, warn
-from ..prompts.prompt import Prompt, prompt_hash
+from ..prompts.prompt import Prompt, input_hash, prompt_hash
 from .variables import RESERVED
 
 FORMAT_VERSION = 2
@@ -21,6 +21,7 @@ Layers = int | Iterable[int]
 
 NOTICEABLE = 1e-3  # noise, in logits, from which it is measured on the prompts themselves and reported
 SETUP = "setup_hash"
+INPUT = "input_hash"
 # An open answer competes with the best other token.
 OPEN_OPTIONS = ("answer", "other")
 
@@ -110,6 +111,7 @@ def prompt_frame(prompts: Sequence[Prompt], attrs: Mapping[str, Any], reserved: 
         "text": (("prompt",), objects(prompt.text for prompt in prompts)),
         "answer": (("prompt",), objects(prompt.answer or "" for prompt in prompts)),
         "prompt_hash": (("prompt",), objects(map(prompt_hash, prompts))),
+        INPUT: (("prompt",), objects(map(input_hash, prompts))),
     }
     metas = [prompt.meta for prompt in prompts]
     if any(prompt.paired_with for prompt in prompts):

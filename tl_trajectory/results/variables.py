@@ -20,6 +20,7 @@ class Variable(NamedTuple):
 LINEAR = "a model whose head is linear after one norm: see `tl-trajectory check MODEL`."
 _NAMES = {
     """prompt layer option stage component axis hidden rank head span text answer prompt_hash setup_hash within_noise
+    input_hash group_hash
     option_rank n_tokens n_cut position basis embedding_score margin drift boundary competitor correct prediction tied
     option_mass table_term mean_logit hidden_cosine logit_cosine centered_logit_cosine final_token final_lead
     top_token_id top_probability entropy kl_to_last head_rest head_direct_term question_start""": Variable(),

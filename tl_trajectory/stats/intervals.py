@@ -1,6 +1,7 @@
-"""95% intervals and tests of means, with the prompt as the unit.
+"""95% intervals and tests of means, with the group of prompts as the unit.
 
-All are in closed form. An estimate's error is written as a sum of independent parts, one for each prompt.
+All are in closed form. An estimate's error is written as a sum of independent parts, one for each group.
+`groups` numbers each row's group, and without it every row is alone.
 """
 
 from dataclasses import dataclass
@@ -34,11 +35,11 @@ def cosine(first: Array, second: Array) -> Array:
     return ratio((first * second).sum(-1), lengths).clip(-1, 1)
 
 
-def by_parent(values: Array, parents: Array | None) -> Array:
-    """Sums over the rows of each parent."""
-    if parents is None:
+def by_group(values: Array, groups: Array | None) -> Array:
+    """Sums over the rows of each group."""
+    if groups is None:
         return np.asarray(values, float)
-    distinct, index = np.unique(parents, return_inverse=True)
+    distinct, index = np.unique(groups, return_inverse=True)
     totals = np.zeros((len(distinct), *values.shape[1:]))
     np.add.at(totals, index, values)
     return totals
@@ -110,33 +111,52 @@ def jackknife_parts(left_out: Array) -> Array:
     return np.asarray((nanmean(left_out) - left_out) * ratio(n - 1, n))
 
 
-def mean_spread(values: Array, parents: Array | None = None) -> tuple[Array, Spread]:
-    """The mean over the first axis, NaN left out. With `parents`, those are the units, each with all of its rows."""
+def mean_spread(values: Array, groups: Array | None = None) -> tuple[Array, Spread]:
+    """The mean over the first axis, NaN left out. With `groups`, those are the units, each with all of its rows."""
     values = np.asarray(values, float)
-    mean, parts = mean_parts(by_parent(np.nan_to_num(values), parents), by_parent(~np.isnan(values), parents))
+    mean, parts = mean_parts(by_group(np.nan_to_num(values), groups), by_group(~np.isnan(values), groups))
     return mean, Spread.of(parts)
 
 
-def mean_interval(values: Array, parents: Array | None = None) -> Array:
+def mean_interval(values: Array, groups: Array | None = None) -> Array:
     """(mean, low, high) over the other axes; see `mean_spread`."""
-    mean, spread = mean_spread(values, parents)
+    mean, spread = mean_spread(values, groups)
     return spread.around(mean)
 
 
-def power_sums(values: Array) -> Array:
-    """The sums over the first axis of the powers 0 to 3. Those of several samples add up."""
-    squares = values * values
-    return np.stack([np.full(values.shape[1:], len(values)), values.sum(0), squares.sum(0), (squares * values).sum(0)])
+# The sums from which an interval follows, as the powers of a group's total and of its size.
+POWERS = ((0, 0), (1, 0), (2, 0), (3, 0), (0, 1), (1, 1), (2, 1), (0, 2), (1, 2), (0, 3))
+
+
+def power_sums(values: Array, groups: Array | None = None) -> Array:
+    """Sums over the first axis, in 4 rows without `groups` and 10 with. Those of samples of whole groups add up."""
+    if groups is None:
+        return sums_of_totals(values, np.ones(len(values)), POWERS[:4])
+    return sums_of_totals(by_group(values, groups), by_group(np.ones(len(values)), groups))
+
+
+def sums_of_totals(totals: Array, sizes: Array, powers: tuple[tuple[int, int], ...] = POWERS) -> Array:
+    """`power_sums`, from each group's total over (group, ...) and its number of rows."""
+    totals = np.asarray(totals, float)
+    squares = totals * totals
+    of_totals = (np.ones_like(totals), totals, squares, squares * totals)
+    return np.stack([np.tensordot(sizes**of_size, of_totals[of_total], 1) for of_total, of_size in powers])
 
 
 def interval_from_sums(sums: Array) -> Array:
     """What `mean_interval` gives, from `power_sums`."""
-    n = sums[0]
-    mean = sums[1] / n
-    variance = ratio((sums[2] - n * mean**2).clip(0), n * (n - 1))
-    third_moment = (sums[3] - 3 * mean * sums[2] + 2 * n * mean**3) / n**3
-    skew = np.nan_to_num(ratio(third_moment, variance**1.5)).clip(-1, 1)  # beyond that it is rounding
-    return Spread(np.sqrt(variance), n - 1, skew).around(mean)
+    if len(sums) < len(POWERS):  # every size is 1
+        sums = sums[[of_total for of_total, _ in POWERS]]
+    of = dict(zip(POWERS, sums, strict=True))
+    n_groups = of[0, 0]
+    n_rows = of[0, 1]
+    mean = of[1, 0] / n_rows
+    # The sums over groups of (total − mean · size)² and of its cube.
+    squares = of[2, 0] - 2 * mean * of[1, 1] + mean**2 * of[0, 2]
+    cubes = of[3, 0] - 3 * mean * of[2, 1] + 3 * mean**2 * of[1, 2] - mean**3 * of[0, 3]
+    variance = ratio(squares.clip(0) * n_groups, n_rows**2 * (n_groups - 1))
+    skew = np.nan_to_num(ratio(cubes / n_rows**3, variance**1.5)).clip(-1, 1)  # beyond that it is rounding
+    return Spread(np.sqrt(variance), n_groups - 1, skew).around(mean)
 
 
 def holding(estimate: Array, interval: Array) -> Array:
@@ -144,12 +164,7 @@ def holding(estimate: Array, interval: Array) -> Array:
     return np.stack([estimate, np.minimum(interval[1], estimate), np.maximum(interval[2], estimate)])
 
 
-def _covariance_of_means(first: Array, second: Array) -> Array:
-    n = (~np.isnan(first)).sum(0)
-    return ratio(np.nansum((first - nanmean(first)) * (second - nanmean(second)), 0), n * (n - 1.0))
-
-
-def ratio_interval(top: Array, bottom: Array) -> Array:
+def ratio_interval(top: Array, bottom: Array, groups: Array | None = None) -> Array:
     """The ratio of two paired means with Fieller's interval, stretched for skew.
 
     It is NaN where the interval of the divisor holds 0.
@@ -157,14 +172,18 @@ def ratio_interval(top: Array, bottom: Array) -> Array:
     is_missing = np.isnan(top + bottom)
     top = np.where(is_missing, np.nan, top)
     bottom = np.where(is_missing, np.nan, bottom)
-    squared_t = t_quantile((~is_missing).sum(0) - 1) ** 2
+    sizes = by_group(~is_missing, groups)
+    top_mean, top_parts = mean_parts(by_group(np.nan_to_num(top), groups), sizes)
+    bottom_mean, bottom_parts = mean_parts(by_group(np.nan_to_num(bottom), groups), sizes)
+    n = (sizes > 0).sum(0)
+    weight = t_quantile(n - 1) ** 2 * ratio(n, n - 1)
     # The interval's ends are the roots of a·r² − 2b·r + c.
-    a = nanmean(bottom) ** 2 - squared_t * _covariance_of_means(bottom, bottom)
-    b = nanmean(top) * nanmean(bottom) - squared_t * _covariance_of_means(top, bottom)
-    c = nanmean(top) ** 2 - squared_t * _covariance_of_means(top, top)
+    a = bottom_mean**2 - weight * np.nansum(bottom_parts**2, 0)
+    b = top_mean * bottom_mean - weight * np.nansum(top_parts * bottom_parts, 0)
+    c = top_mean**2 - weight * np.nansum(top_parts**2, 0)
     half_width = np.sqrt((b**2 - a * c).clip(0))
-    estimate = ratio(nanmean(top), nanmean(bottom))
-    _, low, high = estimate + mean_interval(ratio(top - estimate * bottom, nanmean(bottom)))
+    estimate = ratio(top_mean, bottom_mean)
+    _, low, high = estimate + mean_interval(ratio(top - estimate * bottom, bottom_mean), groups)
     ends = [np.minimum(low, ratio(b - half_width, a)), np.maximum(high, ratio(b + half_width, a))]
     return np.where(a <= 0, np.nan, np.stack([estimate, *ends]))
 

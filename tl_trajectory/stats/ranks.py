@@ -4,14 +4,14 @@ import numpy as np
 import scipy
 
 from ..results.schema import Array
-from .intervals import by_parent, mean_parts, ratio
+from .intervals import by_group, mean_parts, ratio
 
 PAIRS_AT_ONCE = 1 << 21
 LEVEL = 0.025
 TINY = 1e-200  # in place of a variance of 0
 
 
-def rank_interval(values: Array, parents: Array | None = None) -> Array:
+def rank_interval(values: Array, groups: Array | None = None) -> Array:
     """The rank of each mean over the first axis by its size, from 1, with the best and the worst that it may have.
 
     Each cell is set against every other in paired t tests. From these come the least numbers of cells that are larger
@@ -20,7 +20,7 @@ def rank_interval(values: Array, parents: Array | None = None) -> Array:
     flat = np.asarray(values, float).reshape(len(values), -1)
     is_defined = ~np.isnan(flat).all(0)
     defined = flat[:, is_defined]
-    mean, parts = mean_parts(by_parent(np.nan_to_num(defined), parents), by_parent(~np.isnan(defined), parents))
+    mean, parts = mean_parts(by_group(np.nan_to_num(defined), groups), by_group(~np.isnan(defined), groups))
     estimate = np.full((3, flat.shape[1]), np.nan)
     estimate[0, is_defined] = scipy.stats.rankdata(-np.abs(mean), "min")
     if len(parts) > 1 and len(mean):

@@ -6,7 +6,7 @@ import numpy as np
 import scipy
 
 from ..results.schema import Array
-from .intervals import Spread, by_parent, mean_parts, nanmean, ratio, t_quantile
+from .intervals import Spread, by_group, mean_parts, nanmean, ratio, t_quantile
 
 Z = NormalDist().inv_cdf(0.975)
 
@@ -27,20 +27,20 @@ def dependent_share(share: Array, spread: Spread, most: Array | float = np.inf) 
     return wilson(share, np.minimum(effective, most), t_quantile(spread.degrees))
 
 
-def share_interval(values: Array, parents: Array | None = None) -> Array:
+def share_interval(values: Array, groups: Array | None = None) -> Array:
     """The mean over the first axis of values from 0 to 1, NaN left out, and its Wilson interval."""
     values = np.asarray(values, float)
-    if parents is None:
+    if groups is None:
         return wilson(nanmean(values), (~np.isnan(values)).sum(0))
-    share, parts = mean_parts(by_parent(np.nan_to_num(values), parents), by_parent(~np.isnan(values), parents))
+    share, parts = mean_parts(by_group(np.nan_to_num(values), groups), by_group(~np.isnan(values), groups))
     return dependent_share(share, Spread.of(parts))
 
 
-def shift_of_share(changes: Array, parents: Array | None = None) -> Array:
+def shift_of_share(changes: Array, groups: Array | None = None) -> Array:
     """The mean of changes of −1, 0 and 1, with Bonett and Price's interval, which adds one gain and one loss."""
     changes = np.asarray(changes, float)
-    totals = by_parent(np.nan_to_num(changes), parents)
-    sizes = by_parent(~np.isnan(changes), parents)
+    totals = by_group(np.nan_to_num(changes), groups)
+    sizes = by_group(~np.isnan(changes), groups)
     usual_size = ratio(sizes.sum(0), (sizes > 0).sum(0))[None]
     padded_totals = np.concatenate([totals, usual_size, -usual_size])
     centre, parts = mean_parts(padded_totals, np.concatenate([sizes, usual_size, usual_size]))
@@ -59,12 +59,12 @@ def placements(score: Array, is_positive: Array) -> Array:
     return np.where(is_positive, ratio(n_below, (~is_positive).sum()), 1 - ratio(n_below, is_positive.sum()))
 
 
-def auc_parts(placed: Array, is_positive: Array, parents: Array | None = None) -> Array:
+def auc_parts(placed: Array, is_positive: Array, groups: Array | None = None) -> Array:
     """Each unit's part of the error of an AUC, as DeLong has it, from `placements`."""
     parts = np.zeros(len(placed))
     for members in (is_positive, ~is_positive):
         parts[members] = ratio(placed[members] - nanmean(placed[members]), members.sum())
-    return by_parent(parts, parents)
+    return by_group(parts, groups)
 
 
 def auc_interval(auc: Array, parts: Array, rarest: int) -> Array:

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar
 from ..errors import TrajectoryError, check_choice, check_count, check_flags, is_integer, listing
 from ..prompts.prompt import Prompt
 from ..results.storage.folder import RunFolder
+from ..stats.independence import require_field
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -23,7 +24,7 @@ Function = TypeVar("Function", bound=Callable[..., object])
 RECORDED = ("position", "bos", "eos", "chat", "system", "max_tokens", "too_long")
 OF_THE_READOUT = ("position", "eos", "stack")
 FOR_TOKENS = (*RECORDED, "chat_template_kwargs", "chat_date", "stack", "tokenizer")
-FOR_PASSES = (*FOR_TOKENS, "load", "layout", "batch_size", "batch_tokens", "progress")
+FOR_PASSES = (*FOR_TOKENS, "groups", "load", "layout", "batch_size", "batch_tokens", "progress")
 FOR_SEARCHES = (*FOR_PASSES, "option_tokens", "out", "overwrite")
 FOR_WRITING = tuple(
     name for name in (*FOR_PASSES, "out", "overwrite", "workers", "shard") if name not in OF_THE_READOUT
@@ -51,6 +52,8 @@ class Settings:
             one with which `out` was begun.
         max_tokens: A limit below the model's own.
         too_long: What becomes of a prompt beyond the limit. ``"cut"`` cuts it from the left.
+        groups: The metadata field whose prompts are one unit of evidence in intervals, tests and held-out splits. By
+            default it is ``item``, and ``"prompt"`` ignores that. Repeats of one prompt always count once.
         option_tokens: ``"first"`` reads word options at their first token. Or token ids by option label.
         transfer: Use a lens or a probe that was fitted on other weights, which is otherwise refused.
         stack: Which stack of an encoder-decoder is traced; by default the decoder.
@@ -76,6 +79,7 @@ class Settings:
     chat_date: str | None = None
     max_tokens: int | None = None
     too_long: Literal["error", "cut", "cut_end", "skip"] = "error"
+    groups: str | None = None
     option_tokens: GivenTokens = None
     transfer: bool = False
     stack: Literal["decoder", "encoder"] | None = None
@@ -130,6 +134,7 @@ class Settings:
             )
         are_conversations = bool(prompts) and all(prompt.is_chat for prompt in prompts)
         settings = cls(**{"chat": are_conversations, **options})
+        require_field(prompts, settings.groups)
         return settings._with_the_folders_date() if settings.chat and not settings.chat_date else settings
 
     def _with_the_folders_date(self) -> Settings:

@@ -15,8 +15,8 @@ from ...results.provenance import provenance
 from ...results.schema import Array, Layers, resolve_layers
 from ...results.selection import require, require_distinct
 from ...results.setups import require_one_setup
+from ...stats.independence import parents_of, require_independent
 from ...stats.intervals import Spread, mean_interval, mean_parts, with_bounds
-from ...stats.parents import parents_of, require_independent
 from ...stats.shares import dependent_share, share_interval
 from ..catalog import warned
 from ..decisions.decompose import BIASED, decompose, default_method

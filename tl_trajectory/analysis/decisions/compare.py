@@ -11,8 +11,8 @@ from ...results.provenance import differences, other_joins, provenance
 from ...results.schema import Array, Variables, objects, with_variables
 from ...results.selection import require, require_distinct
 from ...results.setups import require_one_setup
+from ...stats.independence import derived_from, groups_of
 from ...stats.intervals import mean_interval, nanmean, with_bounds
-from ...stats.parents import derived_from, parents_of
 from ...stats.shares import share_interval, shift_of_share
 from .chance import Chance
 from .contest import Contest, has_target
@@ -33,14 +33,14 @@ def borderline(margin: Array) -> Array:
 
 
 def flip_statistics(
-    flipped: Array, shift: Array, is_borderline: Array, dims: tuple[str, ...], parents: Array | None = None
+    flipped: Array, shift: Array, is_borderline: Array, dims: tuple[str, ...], groups: Array | None = None
 ) -> Variables:
     """The columns of the first paper's Table 3, from values over (prompt, *dims)."""
-    borderline_parents = None if parents is None else parents[is_borderline]
+    borderline_groups = None if groups is None else groups[is_borderline]
     return (
-        with_bounds("flip_share", dims, share_interval(flipped, parents))
-        | with_bounds("borderline_flip_share", dims, share_interval(flipped[is_borderline], borderline_parents))
-        | with_bounds("mean_choice_shift", dims, mean_interval(shift, parents))
+        with_bounds("flip_share", dims, share_interval(flipped, groups))
+        | with_bounds("borderline_flip_share", dims, share_interval(flipped[is_borderline], borderline_groups))
+        | with_bounds("mean_choice_shift", dims, mean_interval(shift, groups))
         | {"median_choice_shift": (dims, np.asarray(np.median(shift, 0)))}
     )
 
@@ -189,18 +189,18 @@ def comparison_statistics(result: xr.Dataset) -> xr.Dataset:
     if "choice_margin" not in result:
         return _unselected(result)
     is_borderline = borderline(result["choice_margin"].values)
-    parents = parents_of(result)
+    groups = groups_of(result)
     if "shift_if_answer" in result:
         by_option = result["shift_if_answer"].values
         excess = Chance.of(result).excess(lambda options: by_option[np.arange(len(options)), options])
         result = result.assign(excess_shift=("prompt", excess))
     result = result.drop_dims(["from_regime", "to_regime"], errors="ignore")
-    variables = flip_statistics(result["flipped"].values, result["choice_shift"].values, is_borderline, (), parents)
-    variables |= with_bounds("accuracy_shift", (), shift_of_share(result["correct_shift"].values, parents))
+    variables = flip_statistics(result["flipped"].values, result["choice_shift"].values, is_borderline, (), groups)
+    variables |= with_bounds("accuracy_shift", (), shift_of_share(result["correct_shift"].values, groups))
     for name in ("final_shift", "excess_shift", "commitment_shift", "margin_shift"):
         if name in result:
             dims = tuple(map(str, result[name].dims[1:]))
-            variables |= with_bounds(f"mean_{name}", dims, mean_interval(result[name].values, parents))
+            variables |= with_bounds(f"mean_{name}", dims, mean_interval(result[name].values, groups))
     if "regime_before" in result:
         earlier = result["regime_before"].values
         later = result["regime_after"].values

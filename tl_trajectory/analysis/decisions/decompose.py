@@ -12,8 +12,8 @@ from ...results.provenance import provenance
 from ...results.schema import Array, objects
 from ...results.selection import require
 from ...results.setups import require_one_setup, with_setup
+from ...stats.independence import groups_of, prompt_coords
 from ...stats.intervals import mean_interval, with_bounds
-from ...stats.parents import parents_of, prompt_coords
 from ...stats.ranks import rank_interval
 from .chance import Chance
 from .contest import SCORES, Contest, require_traced_margin, with_options
@@ -184,9 +184,9 @@ def _mean_terms(terms: xr.DataArray) -> xr.Dataset:
     """The mean of each term, with its interval."""
     rows = terms.isel(prompt=0, drop=True)
     dims = tuple(map(str, rows.dims))
-    variables = with_bounds("mean_term", dims, mean_interval(terms.values, parents_of(terms)))
+    variables = with_bounds("mean_term", dims, mean_interval(terms.values, groups_of(terms)))
     if "head" in dims:
-        variables |= with_bounds("rank", dims, rank_interval(terms.values, parents_of(terms)))
+        variables |= with_bounds("rank", dims, rank_interval(terms.values, groups_of(terms)))
     return xr.Dataset(variables, rows.coords, terms.attrs).transpose("layer", ...)
 
 

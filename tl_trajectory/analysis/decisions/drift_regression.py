@@ -9,8 +9,8 @@ from ...results.provenance import provenance
 from ...results.schema import Array, objects
 from ...results.selection import require, require_distinct
 from ...results.setups import require_one_setup
-from ...stats.intervals import Spread, by_parent, holding, jackknife_parts, ratio, with_bounds
-from ...stats.parents import parents_of
+from ...stats.independence import groups_of
+from ...stats.intervals import Spread, by_group, holding, jackknife_parts, ratio, with_bounds
 from .decompose import decompose
 
 
@@ -31,7 +31,7 @@ def drift_regression(run: xr.Dataset, *, test_share: float = 0.3, seed: int = 0)
     names = [name for name in terms["component"].values if name.endswith(("attention", "mlp"))]
     drift = run["drift"].values[:, 1:, None]
     columns = np.concatenate([np.ones_like(drift), terms.sel(component=names).values[:, 1:], drift], -1)
-    products = by_parent(columns.mT @ columns, parents_of(run))
+    products = by_group(columns.mT @ columns, groups_of(run))
     n_test = round(test_share * len(products))
     if not 0 < n_test < len(products) or drift.shape[1] == 0:
         raise TrajectoryError(

@@ -9,8 +9,8 @@ from ...results.provenance import provenance
 from ...results.schema import Array, Variables, objects, with_variables
 from ...results.selection import require, require_distinct
 from ...results.setups import require_one_setup
+from ...stats.independence import derived_from, groups_of
 from ...stats.intervals import nanmean, with_bounds
-from ...stats.parents import derived_from, parents_of
 from ...stats.shares import auc_interval, auc_parts, placements, share_interval
 from .contest import best, with_options
 from .regimes import checked_tail
@@ -93,28 +93,28 @@ def exit_statistics(result: xr.Dataset) -> xr.Dataset:
     """Shares, areas and risks over the prompts."""
     result = result.drop_vars(with_intervals(f"{name}_auc" for name in PREDICTORS), errors="ignore")
     result = result.drop_dims("coverage", errors="ignore").assign_coords(coverage=COVERAGES)
-    parents = parents_of(result)
+    groups = groups_of(result)
     correct = result["exit_correct"].values
     agrees = result["exit_agrees"].values
-    variables = with_bounds("accuracy", ("layer",), share_interval(correct, parents))
-    variables |= with_bounds("agreement", ("layer",), share_interval(agrees, parents))
+    variables = with_bounds("accuracy", ("layer",), share_interval(correct, groups))
+    variables |= with_bounds("agreement", ("layer",), share_interval(agrees, groups))
     variables["saved_share"] = (("layer",), 1 - (result["layer"].values + 1) / result.attrs["n_layers"])
     is_answered = ~np.isnan(correct[:, 0])
     rows = is_answered if is_answered.any() else ~is_answered
     is_right = correct == 1 if is_answered.any() else agrees
     confidence = result["confidence"].transpose("prompt", *BY_PREDICTOR).values[rows]
     is_right = is_right[rows]
-    parents = None if parents is None else parents[rows]
+    groups = None if groups is None else groups[rows]
     auc = np.empty((3, *confidence.shape[1:]))
     risk = np.empty((*auc.shape, len(COVERAGES)))
     covered = np.empty(risk.shape[1:])
     n_taken = np.ceil(np.round(COVERAGES * len(confidence), 6)).astype(int)
     for layer, predictor in np.ndindex(confidence.shape[1:]):
         trust = confidence[:, layer, predictor]
-        auc[:, layer, predictor] = _auc(trust, is_right[:, layer], parents)
+        auc[:, layer, predictor] = _auc(trust, is_right[:, layer], groups)
         least = np.sort(trust)[::-1][n_taken - 1]
         is_taken = trust[:, None] >= least
-        risk[:, layer, predictor] = share_interval(np.where(is_taken, ~is_right[:, layer, None], np.nan), parents)
+        risk[:, layer, predictor] = share_interval(np.where(is_taken, ~is_right[:, layer, None], np.nan), groups)
         covered[layer, predictor] = is_taken.mean(0)
     variables |= with_bounds("risk", (*BY_PREDICTOR, "coverage"), risk)
     variables["covered"] = ((*BY_PREDICTOR, "coverage"), covered)
@@ -123,11 +123,11 @@ def exit_statistics(result: xr.Dataset) -> xr.Dataset:
     return with_variables(result, variables)
 
 
-def _auc(confidence: Array, is_right: Array, parents: Array | None) -> Array:
+def _auc(confidence: Array, is_right: Array, groups: Array | None) -> Array:
     placed = placements(confidence, is_right)
-    units = np.arange(len(placed)) if parents is None else parents
+    units = np.arange(len(placed)) if groups is None else groups
     rarest = min(len(np.unique(units[members])) for members in (is_right, ~is_right))
-    return auc_interval(nanmean(placed[is_right]), auc_parts(placed, is_right, parents), rarest)
+    return auc_interval(nanmean(placed[is_right]), auc_parts(placed, is_right, groups), rarest)
 
 
 EARLY_EXIT = Kind(

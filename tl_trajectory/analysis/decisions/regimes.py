@@ -12,11 +12,11 @@ import xarray as xr
 from ...errors import TrajectoryError, check_count, warn
 from ...results.kind import Kind
 from ...results.provenance import provenance
-from ...results.schema import NOTICEABLE, Array, Result, Variables, with_metadata, with_variables
+from ...results.schema import NOTICEABLE, Array, Result, Variables, with_variables
 from ...results.setups import with_setup
 from ...stats.groups import Groups
+from ...stats.independence import derived_from, groups_of, prompt_coords
 from ...stats.intervals import with_bounds
-from ...stats.parents import parents_of, prompt_coords
 from ...stats.shares import share_interval
 from .contest import has_target, with_margins
 
@@ -126,7 +126,7 @@ def stability(run: xr.Dataset, *, tail: int | None = None, floor: float = FLOOR)
         coords={"prompt": run["prompt"].values}, attrs=provenance("stability", run, tail=tail, floor=floor)
     )
     result = with_variables(result, {name: (("prompt",), array) for name, array in values.items()})
-    return with_metadata(with_setup(result, run), run)
+    return derived_from(run, result)
 
 
 def _warn_of_noise(run: xr.Dataset, tail_boundary: Array, floor: float) -> None:
@@ -212,7 +212,7 @@ def regime_shares(settled: Result) -> xr.Dataset:
     shares: Variables = {}
     for name in regime_names(regime):
         shares[name] = ((), np.array((regime == name).sum()))
-        shares |= with_bounds(f"{name}_share", (), share_interval(regime == name, parents_of(settled)))
+        shares |= with_bounds(f"{name}_share", (), share_interval(regime == name, groups_of(settled)))
     if "commitment_layer" in settled:
         committed = settled["commitment_layer"].dropna("prompt").values
         shares["commitment_layer"] = ((), np.array(np.median(committed) if len(committed) else np.nan))

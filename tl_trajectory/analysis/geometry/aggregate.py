@@ -11,8 +11,8 @@ from ...results.kind import Kind
 from ...results.provenance import provenance
 from ...results.schema import Array, Variables, with_variables
 from ...stats.groups import By, Groups
+from ...stats.independence import groups_of
 from ...stats.intervals import cosine, holding, jackknife_parts, mean_interval, nanmean, ratio, with_bounds
-from ...stats.parents import parents_of
 from .corrected import corrected_geometry
 from .states import Sums, from_layer_zero, squares, updates, with_states
 
@@ -140,7 +140,7 @@ def _agreements(run: xr.Dataset, groups: Groups, center: bool, total: Array, siz
 
 
 def _mean_sizes(run: xr.Dataset, size: Array, members: list[Array]) -> Array:
-    parents = parents_of(run)
+    parents = groups_of(run)
     by_group = [mean_interval(size[rows], None if parents is None else parents[rows]) for rows in members]
     return np.stack(by_group, 1).clip(0)
 

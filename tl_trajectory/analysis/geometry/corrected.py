@@ -12,8 +12,8 @@ import xarray as xr
 
 from ...results.schema import Array, along_first_axis
 from ...stats.groups import Groups
+from ...stats.independence import groups_of
 from ...stats.intervals import ratio, root, t_quantile
-from ...stats.parents import parents_of
 from .states import Sums, from_layer_zero, squares, updates
 
 STEADYING = 0.1  # of the prompts' own products, which keeps the ratio finite where the centroid is all noise
@@ -54,7 +54,7 @@ def _units_of_rows(run: xr.Dataset, group: Array, center: bool) -> Iterator[_Uni
 
 
 def _units(run: xr.Dataset, groups: Groups, center: bool) -> Iterator[_Units]:
-    parents = parents_of(run)
+    parents = groups_of(run)
     if parents is None:
         yield from _units_of_rows(run, groups.index, center)
         return

@@ -12,8 +12,8 @@ from ...results.kind import Kind
 from ...results.provenance import provenance
 from ...results.schema import Array, Variables, objects, with_variables
 from ...stats.groups import By, Groups
+from ...stats.independence import identity_field, parents_of, require_independent
 from ...stats.intervals import ratio, with_bounds
-from ...stats.parents import identity_field, parents_of, require_independent
 from ..limits import memory_limit, require_memory
 from .aggregate import baseline_names
 from .halves import Splits, contrasts, cosines, holm

@@ -10,7 +10,7 @@ from scipy.sparse.csgraph import connected_components
 from ...errors import TrajectoryError, check_count, listing
 from ...results.schema import Array
 from ...stats.groups import Groups
-from ...stats.parents import identity_field
+from ...stats.independence import identity_field
 
 ITEM = "item"
 Label = str | xr.DataArray

@@ -6,8 +6,8 @@ import numpy as np
 import xarray as xr
 
 from ...results.schema import Array
+from ...stats.independence import groups_of
 from ...stats.intervals import mean_interval, nanmean
-from ...stats.parents import parents_of
 from ..catalog import kind_of
 from ..causal.patch_sweep import MEMBERS
 
@@ -57,7 +57,7 @@ def cells_of(result: xr.Dataset, most: int) -> Cells | None:
     places = dict(zip(dims, np.unravel_index(largest, effects.shape[1:]), strict=True))
     labels = zip(*(result[dim].values[indices] for dim, indices in places.items()), strict=True)
     names = [_name(dict(zip(dims, own, strict=True)), result.attrs.get("width", 1)) for own in labels]
-    return Cells(names, places, mean_interval(values, parents_of(result)), values, int((~np.isnan(means)).sum()))
+    return Cells(names, places, mean_interval(values, groups_of(result)), values, int((~np.isnan(means)).sum()))
 
 
 def _largest(means: Array, most: int) -> Array:

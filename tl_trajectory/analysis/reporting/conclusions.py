@@ -8,8 +8,8 @@ import pandas as pd
 import xarray as xr
 
 from ...results.schema import Result
+from ...stats.independence import groups_of
 from ...stats.intervals import mean_spread
-from ...stats.parents import parents_of
 from ..catalog import restated
 from ..causal.steering import steering_finding
 from .cells import ENDS, cells_of
@@ -64,7 +64,7 @@ def _of_a_map(result: xr.Dataset) -> list[str]:
             f"The largest {kind}mean shifts of {_metric(result)} are at {'; '.join(listed)}.",
             f"They describe these {n_prompts} prompt(s), which are too few to tell them from the luck of the draw.",
         ]
-    means, spread = mean_spread(cells.values, parents_of(result))
+    means, spread = mean_spread(cells.values, groups_of(result))
     # The largest of many cells is favoured by luck, hence Bonferroni's correction. Skewed shifts need it at 1%.
     is_clear = (spread.p_value(means) < 0.01 / cells.n_all) & (cells.estimate[0] != 0)
     if not is_clear.any():

@@ -10,8 +10,8 @@ import xarray as xr
 from ...errors import TrajectoryError, listing
 from ...results.provenance import UNFITTED
 from ...results.schema import Array, Result
+from ...stats.independence import groups_of, row_name
 from ...stats.intervals import mean_interval, mean_spread, nanmean
-from ...stats.parents import parents_of, row_name
 from ...stats.ranks import rank_interval
 from ..decisions.compare import compare
 from ..decisions.contest import has_target, margin_unit
@@ -86,7 +86,7 @@ def _what_moves(run: xr.Dataset) -> list[str]:
     if terms is None or np.isnan(terms.values).all():
         return _without_a_baseline(decompose(run).isel(layer=slice(1, None)))
     terms = terms.isel(layer=slice(1, None))
-    parents = parents_of(run)
+    parents = groups_of(run)
     totals, spread = mean_spread(terms.values.sum(1), parents)
     # Each component is one more chance of a false finding, hence Bonferroni's correction.
     is_clear = (spread.p_value(totals) < 0.05 / len(totals)) & (np.abs(totals) > max(run.attrs["noise"], SMALLEST))
@@ -107,7 +107,7 @@ def _what_moves(run: xr.Dataset) -> list[str]:
 
 
 def _without_a_baseline(terms: xr.DataArray) -> list[str]:
-    totals = mean_interval(terms.values.sum(1), parents_of(terms)).T
+    totals = mean_interval(terms.values.sum(1), groups_of(terms)).T
     by_component = zip(terms["component"].values, totals, strict=True)
     listed = "; ".join(f"{_name(component)}, {_change(total, terms)}" for component, total in by_component)
     return [

@@ -13,8 +13,8 @@ from ...results.schema import NOTICEABLE, Result
 from ...results.selection import conditions_of, require, with_prompt_dimension
 from ...results.setups import is_described
 from ...stats.groups import By, Groups
+from ...stats.independence import groups_of
 from ...stats.intervals import mean_interval, nanmean
-from ...stats.parents import parents_of
 from ...stats.shares import share_interval
 from ..catalog import kind_of, restated
 from ..decisions.contest import has_traced_margin
@@ -214,7 +214,7 @@ def _bounded(name: str, estimate: Iterable[float]) -> dict[str, float]:
 
 def _totals(terms: xr.DataArray) -> dict[str, float]:
     """The mean of each term's total from layer 1."""
-    totals = mean_interval(terms.values[:, 1:].sum(1), parents_of(terms))
+    totals = mean_interval(terms.values[:, 1:].sum(1), groups_of(terms))
     cells: dict[str, float] = {}
     for component, estimate in zip(terms["component"].values, totals.T, strict=True):
         cells |= _bounded(f"{terms.attrs['method']}_{component}", estimate)
@@ -225,7 +225,7 @@ def _row(run: xr.Dataset, tail: int | None, floor: float, is_by_outcome: bool) -
     """A run's cells, and why any excess is missing."""
     caveat = ""
     row: dict[str, Any] = {"n": run.sizes["prompt"], "layers": run.sizes["layer"]}
-    parents = parents_of(run)
+    parents = groups_of(run)
     n_independent = run.sizes["prompt"] if parents is None else len(set(parents))
     if parents is not None:
         row["n_parents"] = n_independent

@@ -16,7 +16,7 @@ from ...errors import TrajectoryError, listing
 from ...results.provenance import differences
 from ...results.schema import Array
 from ...results.variables import FED_TEXT
-from ...stats.parents import row_name
+from ...stats.independence import row_name
 from .. import style
 from ..labels import visible
 from ..series import condition_colors

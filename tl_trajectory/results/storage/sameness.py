@@ -9,14 +9,14 @@ import xarray as xr
 from ...errors import listing
 from ..kind import Kind
 from ..provenance import differences, other_joins
-from ..schema import SETUP, Array, Variables, with_variables
+from ..schema import INPUT, SETUP, Array, Variables, with_variables
 from ..variables import FED_TEXT
 from . import netcdf
 from .folder import ROW, Shard, variables_of
 
 MEASURED = ("window_rotation", "window_update_size")  # from a run, so that another processor rounds them otherwise
 # A folder may lack these: the first release recorded no setup, and split the blocks of fewer families.
-LATER = (SETUP, "stage", "component", "question_start", FED_TEXT, *MEASURED)
+LATER = (SETUP, INPUT, "stage", "component", "question_start", FED_TEXT, *MEASURED)
 # The noise bounds single values. The root mean square of many of them stays well below it.
 LARGEST = 1.5
 TYPICAL = 0.5

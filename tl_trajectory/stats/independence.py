@@ -1,0 +1,194 @@
+"""Which prompts are independent evidence.
+
+Two prompts are in one group if they have the same text, turns and choices, the same `parent` or the same `item`, or if
+a third prompt links them so. Intervals and tests count groups, and folds and held-out splits keep each one whole.
+"""
+
+import json
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
+
+from ..errors import TrajectoryError, check_text, listing
+from ..prompts.hashing import digest
+from ..prompts.prompt import Prompt, input_hash
+from ..results.schema import INPUT, Array, Result, objects, with_metadata
+from ..results.setups import AnyResult, with_setup
+from .groups import field_values
+
+ITEM = "item"
+# An array holds no metadata, so it names each row's group in this coordinate.
+CARRIED = "group_hash"
+# What stands in the place of `item`: a field's name, a labelling over `prompt`, or "prompt" for nothing.
+Field = str | xr.DataArray | None
+
+
+def groups_of(result: Result, groups: Field = None) -> Array | None:
+    """Each row's group, numbered from 0 in their order; None where every row is alone.
+
+    `groups` takes the place of `item`, and by default is what the result records.
+    """
+    numbers = group_numbers(result, groups)
+    return None if count(numbers) == len(numbers) else numbers
+
+
+def group_numbers(result: Result, groups: Field = None) -> Array:
+    """What `groups_of` gives, also where every row is alone."""
+    groups = result.attrs.get("groups", ITEM) if groups is None else groups
+    held = _variables(result)
+    if CARRIED in held and (isinstance(result, xr.DataArray) or "metadata" not in result.attrs):
+        return linked(_column(result, CARRIED))
+    if "rows" in result.attrs and "parent" not in held:
+        raise TrajectoryError("These rows have lost their variable `parent`, which their intervals need. Keep it.")
+    return linked(_inputs(result), _column(result, "parent"), _items(result, groups))
+
+
+def groups_of_prompts(prompts: Sequence[Prompt], groups: str | None = None) -> Array:
+    """Each prompt's group, as `group_numbers` will give it for their result."""
+    require_field(prompts, groups)
+    fields = ["parent"] if groups == "prompt" else ["parent", groups or ITEM]
+    columns = [objects(prompt.meta.get(field) for prompt in prompts) for field in fields]
+    return linked(objects(map(input_hash, prompts)), *columns)
+
+
+def require_field(prompts: Sequence[Prompt], groups: str | None) -> None:
+    """Refuse a `groups=` that is no metadata field of all these prompts."""
+    check_text("groups", groups)
+    if groups in (None, "prompt"):
+        return
+    lacking = [prompt for prompt in prompts if prompt.meta.get(str(groups)) is None]
+    if lacking and (groups != ITEM or len(lacking) == len(prompts)):
+        raise TrajectoryError(
+            f"{lacking[0].name} has no field {groups!r}, which groups= names. "
+            f"Name one that every prompt has, or 'prompt'. Its fields are: {listing(lacking[0].meta, 20) or 'none'}."
+        )
+
+
+def linked(*columns: Array) -> Array:
+    """A number for each row, which it shares with all that a chain of equal values leads to. A blank links nothing."""
+    n = len(columns[0])
+    rows = []
+    firsts = []
+    for values in columns:
+        texts = pd.Series(values, dtype=object).dropna().astype(str)
+        texts = texts[texts != ""]
+        given = texts.index.to_numpy()
+        _, first, codes = np.unique(pd.factorize(texts)[0], return_index=True, return_inverse=True)
+        rows.append(given)
+        firsts.append(given[first][codes])
+    ends = (np.concatenate(rows), np.concatenate(firsts))
+    _, component = connected_components(coo_array((np.ones(len(ends[0])), ends), (n, n)), directed=False)
+    return np.asarray(pd.factorize(component)[0])
+
+
+def count(groups: Array) -> int:
+    """How many groups these rows belong to."""
+    return len(np.unique(groups))
+
+
+def among(groups: Array | None, rows: Array) -> Array | None:
+    """The groups of some of the rows."""
+    return None if groups is None else groups[rows]
+
+
+def held_out(groups: Array, share: float, seed: int, texts: Sequence[str] | None = None) -> Array:
+    """Whether each row is in a random share of the groups. With the rows' `texts`, their order does not matter."""
+    first_texts = pd.Series(texts or "", range(len(groups)), object).groupby(groups).min()
+    if len(first_texts) < 2:
+        raise TrajectoryError(
+            "Some prompts are held out, so at least two different ones are needed, of different items and parents."
+        )
+    draws = {group: (digest(seed, text), digest(seed, group)) for group, text in first_texts.items()}
+    shuffled = sorted(draws, key=draws.__getitem__)
+    return np.isin(groups, shuffled[: max(1, round(share * len(shuffled)))])
+
+
+def with_group_count(result: AnyResult) -> AnyResult:
+    """The result with ``attrs["n_groups"]`` if it has fewer groups than prompts, and else without."""
+    if "prompt" not in result.coords:
+        return result
+    groups = groups_of(result)
+    counted: Any = result.copy(deep=False)
+    counted.attrs = {name: value for name, value in result.attrs.items() if name != "n_groups"}
+    return counted if groups is None else counted.assign_attrs(n_groups=count(groups))
+
+
+def _variables(result: Result) -> Any:
+    return result.coords if isinstance(result, xr.DataArray) else result.variables
+
+
+def _column(result: Result, name: str) -> Array:
+    """A variable with one value a row; blanks where there is none."""
+    held = _variables(result)
+    if name in held and held[name].dims == held["prompt"].dims:
+        return np.atleast_1d(held[name].values)
+    return np.full(result["prompt"].size, None)
+
+
+def _inputs(result: Result) -> Array:
+    """What is equal for rows of the same text, turns and choices. Earlier releases did not store `input_hash`."""
+    hashes = _column(result, INPUT)
+    if not pd.isna(hashes).any() or "rows" in result.attrs:
+        return hashes
+    held = _variables(result)
+    is_chat = json.loads(result.attrs.get("tokenization", "{}")).get("chat")
+    text_is_all = "text" in held and "choice_text" not in held and not is_chat
+    return _column(result, "text" if text_is_all else "prompt_hash")
+
+
+def _items(result: Result, groups: str | xr.DataArray) -> Array:
+    if isinstance(groups, str) and f"meta_{groups}" in result.attrs.get("metadata", ()):
+        groups = f"meta_{groups}"
+    if isinstance(groups, str) and groups in (ITEM, "prompt"):
+        return _column(result, groups)
+    return field_values(result if "prompt" in result.dims else result.expand_dims("prompt"), groups)
+
+
+def identity_field(*runs: xr.Dataset) -> str:
+    """The variable in which two rows of these runs agree if they are no independent evidence."""
+    return "parent" if all("rows" in run.attrs for run in runs) else "prompt_hash"
+
+
+def row_name(run: Result) -> str:
+    """What a reader calls a run's rows."""
+    return {"tokens": "positions", "steps": "cuts"}.get(run.attrs.get("rows", ""), "prompts")
+
+
+def prompt_coords(run: Result) -> dict[str, Any]:
+    """The coordinates over `prompt` that an array derived from a run needs."""
+    ids = run["prompt"].values
+    inputs = _inputs(run)
+    names = pd.Series(np.where(pd.isna(inputs), ids, inputs)).groupby(group_numbers(run)).transform("min")
+    coords = {"prompt": ids, CARRIED: ("prompt", objects(digest(name) for name in names))}
+    return coords | ({"parent": ("prompt", run["parent"].values)} if "rows" in run.attrs else {})
+
+
+def derived_from(
+    run: xr.Dataset, result: xr.Dataset, statistics: Callable[[xr.Dataset], xr.Dataset] = lambda result: result
+) -> xr.Dataset:
+    """Values for each of a run's prompts, with their statistics, and the run's metadata and groups."""
+    carried = result.assign({CARRIED: prompt_coords(run)[CARRIED]})
+    carried.attrs = {name: value for name, value in result.attrs.items() if name != "metadata"}
+    # The metadata come last, since a field that has the name of a statistic gives way to it.
+    whole = with_metadata(with_setup(statistics(carried).drop_vars(CARRIED), run), run)
+    inputs = _inputs(run)
+    return with_group_count(whole if pd.isna(inputs).all() else whole.assign({INPUT: ("prompt", inputs)}))
+
+
+def parents_of(result: Result) -> Array | None:
+    """Each row's parent, where the rows are positions or cuts."""
+    return linked(_column(result, "parent")) if "rows" in result.attrs else None
+
+
+def require_independent(parents: Array | None, what: str) -> None:
+    """Refuse rows of which some share a parent."""
+    if parents is not None and count(parents) < len(parents):
+        raise TrajectoryError(
+            f"{what} needs independent prompts, but some of these rows share a parent. "
+            "Select one row of each, such as one position or one step."
+        )
