@@ -71,6 +71,22 @@ def run(model, prompts):
 
 
 @pytest.fixture(scope="session")
+def stand_in(tmp_path_factory):
+    import manual
+
+    return manual.build_stand_in(tmp_path_factory.mktemp("stand-in"))
+
+
+@pytest.fixture
+def names(model, prompts, run, tmp_path, monkeypatch):
+    """What the manual's examples take as given."""
+    monkeypatch.chdir(tmp_path)
+    find_circuit = tlt.find_circuit
+    monkeypatch.setattr(tlt, "find_circuit", lambda *args, **kwargs: find_circuit(*args, **kwargs | {"n_batches": 2}))
+    return {"tlt": tlt, "model": model, "prompts": prompts, "run": run}
+
+
+@pytest.fixture(scope="session")
 def data():
     """Public datasets, which are not part of the repository."""
     path = Path(os.environ.get("TL_TRAJECTORY_DATA", Path(__file__).parents[2] / "shared" / "data"))

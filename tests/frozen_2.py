@@ -1,13 +1,10 @@
-"""What the second release adds to the promises of `frozen`: its manual, and every kind of work that it stored.
+"""What the second release adds to the promises of `frozen`: every kind of work that it stored.
 
     PYTHONPATH=CHECKOUT_OF_THE_RELEASE python tests/frozen_2.py tests/fixtures/release_2
 
 Its fixtures are never written again.
 """
 
-import doctest
-import inspect
-import re
 from pathlib import Path
 
 import frozen
@@ -45,27 +42,6 @@ def resumable(model, lens):
     }
 
 
-def manual():
-    """The user's pages and docstrings, each as its examples. The page for contributors promises nothing."""
-    root = Path(tlt.__file__).parents[1]
-    examples = {}
-    for page in [root / "README.md", *sorted(root.glob("docs/*.md"))]:
-        text = page.read_text("utf-8")
-        blocks = re.findall(r"```python\n(.*?)```", text, re.DOTALL)
-        if page.stem == "recipes":
-            examples |= {f"recipe {number}": [block] for number, block in enumerate(blocks, 1)}
-        elif blocks and page.stem != "architecture":
-            examples[page.name] = blocks
-    public = {name: getattr(tlt, name) for name in tlt.__all__ if name != "plot"}
-    public |= {f"plot.{name}": getattr(tlt.plot, name) for name in tlt.plot.__all__}
-    public |= {f"Prompt.{name}": getattr(tlt.Prompt, name) for name in vars(tlt.Prompt) if name[0] != "_"}
-    public["SkipBlocks.hooks"] = tlt.SkipBlocks.hooks
-    for name, item in public.items():
-        if sources := [example.source for example in doctest.DocTestParser().get_examples(inspect.getdoc(item) or "")]:
-            examples[name] = ["".join(sources)]
-    return examples
-
-
 def freeze_the_other_kinds(model, target):
     """What the first release stored too, as this one writes it, and the kinds of folder besides unfinished ones."""
     stored = frozen.analyses(model) | {name: work() for name, work in frozen.resumable(model).items()}
@@ -88,7 +64,6 @@ def freeze_the_other_kinds(model, target):
 
 
 def freeze(target):
-    frozen.write_json(target / "manual.json", manual())
     model = frozen.load("llama", "models")
     freeze_the_other_kinds(model, target)
     lens = tlt.fit_lens(model, frozen.QUESTIONS).save(target / "lens")

@@ -1,10 +1,11 @@
-"""The kinds of result that the third release adds to the promises of `frozen`.
+"""What the third release adds to the promises of `frozen`: its manual, and its kinds of result and of folder.
 
     PYTHONPATH=CHECKOUT_OF_THE_RELEASE python tests/frozen_3.py tests/fixtures/release_3
 
 Its fixtures are never written again.
 """
 
+import inspect
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -12,8 +13,10 @@ from types import SimpleNamespace
 from unittest import mock
 
 import frozen
+import manual
 
 import tl_trajectory as tlt
+from tl_trajectory.cli import main
 
 RELEASE = Path(__file__).parent / "fixtures" / "release_3"
 PAIRS = [tlt.Prompt(f"{word} is the c", ["A", "B"], "A", word, paired_with=f"{word} is the y") for word in "abcdef"]
@@ -39,7 +42,54 @@ def kinds(model):
     }
 
 
+def searches(model):
+    """Work whose folder holds more than shards."""
+    circuit = dict(sources="paired", size=8, n_batches=3, steps=2)
+    return {
+        "learned_circuit": partial(tlt.find_circuit, model, PAIRS, **circuit),
+        "edge_sweep": kinds(model)["edge_sweep"],
+        "steering_sweep": kinds(model)["steering_sweep"],
+        "written_chains": partial(tlt.trace_steps, model, frozen.QUESTIONS[2:4], max_new_tokens=6),
+        "paper_skips": partial(tlt.skip_sweep, model, frozen.QUESTIONS, 1, windows="paper", corrected=False),
+    }
+
+
+def arguments_of(item):
+    return [] if isinstance(item, type) and issubclass(item, Exception) else list(inspect.signature(item).parameters)
+
+
+def freeze_the_manual(target):
+    frozen.write_json(target / "manual.json", manual.examples())
+    callables = {name: item for name, item in manual.public().items() if callable(item)}
+    frozen.write_json(target / "arguments.json", {name: arguments_of(item) for name, item in callables.items()})
+    flags = {
+        name: [flag for own in command.params for flag in own.opts + own.secondary_opts if flag.startswith("-")]
+        for name, command in main.commands.items()
+    }
+    frozen.write_json(target / "flags.json", flags)
+
+
+def freeze_the_folders(target):
+    model = frozen.load("llama", "models")
+    for name, work in searches(model).items():
+        work(out=target / "finished" / name)
+    stop = mock.patch("tl_trajectory.experiments.circuits.find_circuit._testing", side_effect=KeyboardInterrupt)
+    with stop, suppress(KeyboardInterrupt):
+        searches(model)["learned_circuit"](out=target / "searched")
+    tlt.save(tlt.load(target / "finished" / "learned_circuit"), target / "circuit.json")
+    tlt.fit_lens(model, frozen.QUESTIONS).save(target / "lens")
+    run = tlt.trace(model, frozen.QUESTIONS)
+    tlt.save(tlt.fit_probe(run, "topic", 2), target / "analyses" / "probe.nc")
+    tlt.save(tlt.decompose(run), target / "analyses" / "terms.nc")
+    tlt.save(
+        tlt.compare(run, tlt.trace(model, frozen.QUESTIONS, edits=tlt.SkipBlocks(1))),
+        target / "analyses" / "comparison.nc",
+    )
+
+
 def freeze(target):
+    freeze_the_manual(target)
+    freeze_the_folders(target)
     for name, work in kinds(frozen.load("llama", "models")).items():
         tlt.save(work(), target / "results" / f"{name}.nc")
         if name in RESUMABLE:

@@ -67,8 +67,7 @@ def test_a_slip_is_named(call, flags, message):
 
 
 def test_every_flag_is_explained_and_the_released_ones_stay():
-    released = json.loads((Path(__file__).parents[1] / "fixtures" / "release_2" / "flags.json").read_text())
-    released["compare"].remove("--seed")  # as the changelog says
+    released = json.loads((Path(__file__).parents[1] / "fixtures" / "release_3" / "flags.json").read_text())
     for name, command in main.commands.items():
         options = [param for param in command.params if param.opts[0].startswith("-")]
         assert all(option.help.partition("[default")[0].strip() for option in options), name

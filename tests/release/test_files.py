@@ -15,7 +15,14 @@ import tl_trajectory as tlt
 from tl_trajectory.analysis.catalog import kinds
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
-FILES = sorted([*FIXTURES.glob("*.nc"), *FIXTURES.glob("*/results/*.nc"), *FIXTURES.glob("*/lens/*.nc")])
+FILES = sorted(
+    [
+        *FIXTURES.glob("*.nc"),
+        *FIXTURES.glob("*/results/*.nc"),
+        *FIXTURES.glob("*/lens/*.nc"),
+        *FIXTURES.glob("*/analyses/*.nc"),
+    ]
+)
 FOLDERS = sorted([FIXTURES / "folder_v1", *FIXTURES.glob("*/finished/*")])
 
 

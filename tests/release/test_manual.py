@@ -3,17 +3,20 @@
 import json
 import shlex
 from importlib import resources
-from operator import attrgetter
 from pathlib import Path
 
+import manual
 import pytest
 from click.testing import CliRunner
+from frozen_3 import arguments_of
 
-import tl_trajectory as tlt
 from tl_trajectory.cli import main
 
-RELEASE = Path(__file__).parents[1] / "fixtures" / "release_2"
+RELEASE = Path(__file__).parents[1] / "fixtures" / "release_3"
 EXAMPLES = json.loads((RELEASE / "manual.json").read_text())
+# One that today's manual has word for word is run by the tests of that.
+TODAY = manual.examples()
+CHANGED = [name for name, blocks in EXAMPLES.items() if TODAY.get(name) != blocks]
 CHANGELOG = Path(__file__).parents[2] / "CHANGELOG.md"
 # A released example's text, what it becomes, and the words of the changelog that say so.
 UPGRADES = []
@@ -37,14 +40,13 @@ def upgraded(code):
     return code
 
 
-@pytest.mark.parametrize("name", EXAMPLES)
-def test_the_examples_run(name, model, prompts, run, tmp_path, monkeypatch):
-    """A tiny model stands in for any that they name."""
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(tlt, "load_model", lambda *args, **kwargs: model)
-    names = {"tlt": tlt, "model": model, "prompts": prompts, "run": run}
-    for block in EXAMPLES[name]:
-        exec(compile(upgraded(block), name, "exec"), names)
+@pytest.mark.parametrize("name", CHANGED)
+def test_the_examples_run(name, names, stand_in, monkeypatch):
+    blocks = list(map(upgraded, EXAMPLES[name]))
+    if name.startswith("recipe: "):
+        manual.run_recipe(name, *blocks, stand_in, monkeypatch)
+    else:
+        manual.run_page(name, blocks, names, stand_in, monkeypatch)
 
 
 def test_the_commands_run(folder, tmp_path, monkeypatch):
@@ -56,6 +58,7 @@ def test_the_commands_run(folder, tmp_path, monkeypatch):
         assert result.exit_code == 0, result.output
 
 
-def test_every_name_of_the_manual_is_there():
-    for name in json.loads((RELEASE / "names.json").read_text()):
-        assert callable(attrgetter(name)(tlt))
+def test_every_name_and_argument_of_the_manual_is_there():
+    public = manual.public()
+    for name, arguments in json.loads((RELEASE / "arguments.json").read_text()).items():
+        assert set(arguments) <= set(arguments_of(public[name])), name

@@ -4,7 +4,7 @@ import shutil
 
 import frozen
 import pytest
-from frozen_3 import RELEASE, RESUMABLE, SCORED, kinds
+from frozen_3 import PAIRS, RELEASE, RESUMABLE, SCORED, kinds, searches
 from oracle import close, same_numbers
 
 import tl_trajectory as tlt
@@ -30,3 +30,28 @@ def test_a_result_opens_and_is_what_the_code_still_gives(llama, name, tmp_path):
 def test_an_edge_sweep_that_stopped_before_its_audit_resumes(llama, tmp_path):
     resumed = kinds(llama)["edge_sweep"](out=shutil.copytree(SCORED, tmp_path / "scored"))
     close(resumed.mean_shift, tlt.load(RELEASE / "results" / "edge_sweep.nc").mean_shift)
+
+
+@pytest.mark.parametrize("name", sorted(path.name for path in (RELEASE / "finished").iterdir()))
+def test_a_finished_folder_is_returned_as_it_is(llama, name, tmp_path):
+    folder = shutil.copytree(RELEASE / "finished" / name, tmp_path / name)
+    released = tlt.load(folder)
+    again = searches(llama)[name](out=folder)
+    same_numbers(again[list(released)], released)
+
+
+def test_a_circuit_whose_search_was_stored_is_tested(llama, tmp_path):
+    resumed = searches(llama)["learned_circuit"](out=shutil.copytree(RELEASE / "searched", tmp_path / "searched"))
+    released = tlt.load(RELEASE / "finished" / "learned_circuit")
+    close(resumed.circuit_metric, released.circuit_metric)
+    circuits = [tlt.Circuit(given, "paired") for given in (RELEASE / "circuit.json", resumed)]
+    close(*(tlt.trace(llama, PAIRS, edits=circuit).score for circuit in circuits))
+
+
+def test_a_lens_is_still_its_models(llama):
+    close(
+        *(
+            tlt.trace(llama, frozen.QUESTIONS, lens=lens).score
+            for lens in (RELEASE / "lens", tlt.fit_lens(llama, frozen.QUESTIONS))
+        )
+    )
