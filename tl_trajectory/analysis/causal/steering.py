@@ -104,7 +104,7 @@ COMPLETIONS = Kind(
     rows=("prompt",),
     details=(("prompt",),),
     variables=tuple("completion n_new_tokens hit_limit log_probability top_log_probability new_id new_token".split()),
-    evidence=("top_log_probability",),
+    evidence=("top_log_probability", "new_id", "log_probability", "lead"),
 )
 DIRECTION = Kind(
     "direction",
