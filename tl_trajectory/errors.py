@@ -6,7 +6,9 @@ import numbers
 import os
 import traceback
 import warnings
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from itertools import islice
 from pathlib import Path
 
@@ -19,8 +21,36 @@ class TrajectoryWarning(UserWarning):
     """A result is correct but easy to misread, or something was left out on request."""
 
 
+# A list for each result that is being made, from the outermost call inward.
+_collectors: ContextVar[tuple[list[str], ...]] = ContextVar("collectors", default=())
+
+
+@contextmanager
+def collecting() -> Iterator[list[str]]:
+    """Gives a list, to which all that is warned of within is added."""
+    said: list[str] = []
+    token = _collectors.set((*_collectors.get(), said))
+    try:
+        yield said
+    finally:
+        _collectors.reset(token)
+
+
+def collected() -> list[str]:
+    """What has been warned of so far in the result that is being made."""
+    return list(_collectors.get()[-1]) if _collectors.get() else []
+
+
 def warn(message: str) -> None:
-    """Issue a `TrajectoryWarning` at the user's line, once in each of their calls."""
+    """Warn of something that bears on the numbers. It becomes one of the doubts of the result that is being made."""
+    for said in _collectors.get():
+        if message not in said:
+            said.append(message)
+    notify(message)
+
+
+def notify(message: str) -> None:
+    """Issue a `TrajectoryWarning` at the user's line, once in each of their calls. No result keeps it."""
     package = str(Path(__file__).parent) + os.sep
     stack = [frame for frame, _ in traceback.walk_stack(inspect.currentframe())]
     depth = max(number for number, frame in enumerate(stack) if frame.f_code.co_filename.startswith(package))
@@ -72,6 +102,15 @@ def check_flags(**flags: object) -> None:
     for name, value in flags.items():
         if isinstance(value, str) or not (value is None or any(value == allowed for allowed in (True, False))):
             raise TrajectoryError(f"{name}={value!r} must be True or False.")
+
+
+def check_arguments(name: str, function: Callable[..., object], *arguments: str) -> None:
+    """Refuse a function that cannot be called with so many arguments."""
+    try:
+        with suppress(ValueError):  # a built-in may have no signature
+            inspect.signature(function).bind(*arguments)
+    except TypeError as error:
+        raise TrajectoryError(f"{name}= is called as function({', '.join(arguments)}), which fails: {error}.") from None
 
 
 def refuse_mapping(name: str, value: object, wanted: str) -> None:

@@ -1,6 +1,5 @@
 """Finding a result's kind, and bringing its statistics in line with its prompts."""
 
-import json
 import pkgutil
 from functools import cache
 from importlib import import_module
@@ -9,10 +8,13 @@ from pathlib import Path
 import xarray as xr
 
 from ..errors import TrajectoryError, warn
+from ..results.doubts import doubts_in, with_doubts
 from ..results.kind import Kind
 from ..results.schema import Result
 from ..results.selection import require, require_distinct, with_prompt_dimension
 from ..results.setups import require_one_setup
+from ..stats.independence import with_group_count
+from .reporting.doubts import with_readout_doubts
 
 
 @cache
@@ -36,21 +38,27 @@ def kind_of(result: Result) -> Kind:
 
 
 def with_statistics(result: xr.Dataset) -> xr.Dataset:
-    """An experiment's values for each prompt, with their statistics; any other result as it is."""
+    """An experiment's values for each prompt, with their statistics, of whose doubts it warns."""
     statistics = kind_of(result).statistics
-    return result if statistics is None else warned(statistics(result))
+    result = with_group_count(result)
+    if result.attrs["kind"] == "run":
+        return with_readout_doubts(result)
+    return with_doubts(result if statistics is None else warned(statistics(result)))
 
 
 def warned(result: xr.Dataset) -> xr.Dataset:
     """The result, once a warning has been given of each of its doubts."""
-    for doubt in json.loads(result.attrs.get("doubts", "[]")):
+    for doubt in doubts_in(result.attrs):
         warn(doubt)
     return result
 
 
 def restated(result: Result) -> xr.Dataset:
     """A result whose statistics are those of the prompts that it holds now, after any selection or joining."""
-    kind = kind_of(result)
+    return with_doubts(_restated(result, kind_of(result)))
+
+
+def _restated(result: Result, kind: Kind) -> xr.Dataset:
     kind.check(result)
     if empty := [dim for dim in kind.rows if result.sizes.get(dim) == 0]:
         raise TrajectoryError(f"This selection has no {empty[0]}. Select at least one.")
@@ -62,7 +70,7 @@ def restated(result: Result) -> xr.Dataset:
     require_distinct(result)
     require_one_setup(result)
     chosen_rows = [dim for dim in kind.rows if dim in result.coords]
-    fresh = kind.statistics(result)
+    fresh = kind.statistics(with_group_count(result))
     # Rows that the user selected away stay away.
     return fresh.isel({dim: fresh.indexes[dim].isin(result.indexes[dim]) for dim in chosen_rows})
 

@@ -35,9 +35,7 @@ def load(path: str | Path, *, partial: bool = False) -> xr.Dataset:
     if folder.result.is_file() and not (folder.is_started() or folder.shards()):  # an analysis from the command line
         return read(folder.result)
     result = folder.assemble(partial=partial)
-    if result.attrs["kind"] == "run":
-        return result
-    if "unfinished" in result.attrs or not folder.result.exists():
+    if result.attrs["kind"] == "run" or "unfinished" in result.attrs or not folder.result.exists():
         return with_statistics(result)
     stored = read(folder.result)
     return stored.assign({name: own.variable for name, own in result.items() if name not in stored})

@@ -8,7 +8,8 @@ from pathlib import Path
 import numpy as np
 import xarray as xr
 
-from ..errors import TrajectoryError, warn
+from ..errors import TrajectoryError, collected, warn
+from ..results.doubts import keeps_doubts, with_doubts
 from ..results.storage import netcdf
 from ..results.storage.atomic import write_bytes
 from ..results.storage.folder import RunFolder, Shard
@@ -17,6 +18,7 @@ from ..results.storage.writer import WHOLE, claimed
 from .catalog import kind_of, with_statistics
 
 
+@keeps_doubts
 def merge(folders: str | Path | Iterable[str | Path], out: str | Path | None = None) -> xr.Dataset:
     """Join folders that were written with ``shard=(i, n)``, and return the whole result.
 
@@ -47,7 +49,7 @@ def merge(folders: str | Path | Iterable[str | Path], out: str | Path | None = N
         for source in sources:
             if source.sentinels.exists() and not target.sentinels.exists():
                 write_bytes(target.sentinels, source.sentinels.read_bytes())
-        result = with_statistics(target.assemble())
+        result = with_statistics(with_doubts(target.assemble(), collected()))
         writer.store_result(result)
     return result
 

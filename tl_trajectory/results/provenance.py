@@ -31,7 +31,8 @@ class Role(NamedTuple):
 # Any other attribute is a setting and is always compared, so a new one cannot be forgotten.
 _NAMES = {
     Role(False, "never"): """versions layout layout_reason device noise model revision format_version doubts data
-        has_chat_template chat_cue setup rejoined weights_rounded lens_doubts transfer variance_explained n_groups""",
+        has_chat_template chat_cue setup rejoined weights_rounded lens_doubts transfer variance_explained n_groups
+        lasting_doubts rounding_floor""",
     Role(False, "always"): """tokens template option_tokens metadata left_out after shard unfinished keep top_tokens
         vocabulary_size centered_weights head_component caveat groups""",
     Role(False, "where both have it"): "sizes weights_checksum mixers seed threshold",

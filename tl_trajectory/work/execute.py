@@ -8,7 +8,7 @@ import numpy as np
 import xarray as xr
 
 from ..analysis.catalog import with_statistics
-from ..errors import TrajectoryError
+from ..errors import TrajectoryError, collected
 from ..results.schema import Array, Variables, fill, with_variables
 from ..results.storage.folder import RunFolder, rows_of
 from ..results.storage.writer import WHOLE, claimed, rows_of_part
@@ -47,7 +47,7 @@ def _into_folder(pool: Pool, folder: RunFolder, options: Settings) -> xr.Dataset
                 )
                 print(note, file=sys.stderr)
             for rows, variables in _work(pool, todo, options):
-                writer.add(rows, variables, outline.frame.attrs["layout"])
+                writer.add(rows, variables, outline.frame.attrs["layout"], collected())
         if count > 1:
             return with_statistics(folder.assemble(own_rows).assign_attrs(shard=f"{index}/{count}"))
         result = with_statistics(folder.assemble())

@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from ..errors import TrajectoryError, warn
+from ..errors import TrajectoryError, notify
 
 APPLE_CHIP = re.compile(r"accelerator_type:M\d(-\w+)?")  # M1 or M3-Max, but not NVIDIA's M60
 
@@ -53,7 +53,7 @@ def _gpus_each(needs: Needs, by_node: list[int], may_grow: bool) -> int:
     total = sum(by_node)
     if total == 0 and needs.device is None:
         if may_grow:
-            warn(
+            notify(
                 "The cluster shows no GPU, so the workers use CPUs. To make an autoscaler add GPUs, pass "
                 "load={'device': 'cuda'}; 'cpu' ends this warning."
             )
@@ -62,7 +62,7 @@ def _gpus_each(needs: Needs, by_node: list[int], may_grow: bool) -> int:
         shortage = f"workers={needs.workers} needs a GPU each, but the cluster has {total}."
         if not (may_grow and needs.device):
             raise TrajectoryError(f"{shortage} If an autoscaler can add more, pass load={{'device': 'cuda'}}.")
-        warn(f"{shortage} Waiting for an autoscaler to add more.")
+        notify(f"{shortage} Waiting for an autoscaler to add more.")
         return 1
     if not needs.spreads:
         return 1

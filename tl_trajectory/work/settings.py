@@ -7,10 +7,11 @@ import inspect
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, TypeVar, cast
 
 from ..errors import TrajectoryError, check_choice, check_count, check_flags, is_integer, listing
 from ..prompts.prompt import Prompt
+from ..results.doubts import keeps_doubts
 from ..results.storage.folder import RunFolder
 from ..stats.independence import require_field
 
@@ -153,14 +154,18 @@ class Settings:
 
 
 def takes_options(known: Collection[str] = ()) -> Callable[[Function], Function]:
-    """Show these options, by default all, in the place of a function's ``**options``, for `help` and completion."""
+    """Mark a public function that runs a model. Its result keeps all that it warns of.
+
+    These options, by default all, show in the place of its ``**options``, for `help` and completion.
+    """
 
     def show(function: Function) -> Function:
         signature = inspect.signature(function)
         *own, _ = signature.parameters.values()
         shared = inspect.signature(Settings).parameters.values()
         shown = [option for option in shared if option.name in known or not known]
-        vars(function)["__signature__"] = signature.replace(parameters=own + shown)
-        return function
+        public: Any = keeps_doubts(function)
+        public.__signature__ = signature.replace(parameters=own + shown)
+        return cast(Function, public)
 
     return show

@@ -6,12 +6,11 @@ Workers send their results back and only the driver writes, so a cluster needs n
 import logging
 import os
 import time
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from ..errors import TrajectoryError, TrajectoryWarning, warn
+from ..errors import TrajectoryError, collecting, warn
 from ..results.schema import Array, Variables
 from ..results.storage.sameness import mismatches
 from .placement import Needs, place
@@ -34,20 +33,21 @@ class Worker:
 
     def _task(self) -> Task:
         if self.task is None:
-            with warnings.catch_warnings(record=True) as caught:
+            with collecting() as self.notes:
                 self.task = self.setup(self.threads)
-            self.notes = [str(item.message) for item in caught if issubclass(item.category, TrajectoryWarning)]
         return self.task
 
     def outline(self) -> tuple[Outline, list[str]]:
         """The task's outline, and the warnings that making it gave."""
         return self._task().outline, self.notes
 
-    def compute(self, rows: Array, is_check: bool) -> tuple[Variables, float]:
-        """A chunk's variables, and the seconds that they took."""
+    def compute(self, rows: Array, is_check: bool) -> tuple[Variables, float, list[str]]:
+        """A chunk's variables, the seconds that they took, and their warnings."""
         task = self._task()
         began = time.perf_counter()
-        return task.run(rows, lambda n: None, is_check), time.perf_counter() - began
+        with collecting() as notes:
+            variables = task.run(rows, lambda n: None, is_check)
+        return variables, time.perf_counter() - began, notes
 
 
 class RayPool:
@@ -86,7 +86,9 @@ class RayPool:
         while running:
             (reference,), _ = self.ray.wait(list(running))
             actor, rows = running.pop(reference)
-            variables, seconds = self._get(reference)
+            variables, seconds, notes = self._get(reference)
+            for note in notes:
+                warn(note)
             chunks.took(rows, seconds)
             start(actor)
             tick(len(rows))

@@ -6,6 +6,7 @@ import numpy as np
 import xarray as xr
 
 from ...errors import TrajectoryError, listing, warn
+from ...results.doubts import keeps_doubts
 from ...results.kind import Kind
 from ...results.provenance import differences, other_joins, provenance
 from ...results.schema import Array, Variables, objects, with_variables
@@ -94,6 +95,7 @@ def _choice_margins(before: xr.Dataset, after: xr.Dataset) -> tuple[Array, Array
     return np.where(np.isnan(leads[0]), top_token_lead, leads[0]), leads[1]
 
 
+@keeps_doubts
 def compare(before: xr.Dataset, after: xr.Dataset, *, tail: int | None = None, floor: float = FLOOR) -> xr.Dataset:
     """Pair two runs by prompt id. They may differ in edits, template or model; every shift is after − before.
 

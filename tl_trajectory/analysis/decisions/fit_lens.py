@@ -1,9 +1,5 @@
 """How well a fitted lens predicts the final distribution on held-out text."""
 
-import json
-from collections.abc import Mapping
-from typing import Any
-
 import numpy as np
 
 from ...results.kind import Kind
@@ -20,13 +16,6 @@ def fit_statistics(kl: Array, plain_kl: Array, texts: Array) -> Variables:
     """From values over (token, layer). The intervals are over the texts."""
     variables = with_bounds("kl", ("layer",), np.maximum(mean_interval(kl, texts), 0))
     return variables | with_bounds("plain_kl", ("layer",), np.maximum(mean_interval(plain_kl, texts), 0))
-
-
-def inherited_doubts(attrs: Mapping[str, Any]) -> list[str]:
-    """What `fit_lens` warned of in a result's lens, and any lens or probe that was carried over from elsewhere."""
-    of_after = inherited_doubts(json.loads(attrs["after"])) if attrs.get("kind") == "comparison" else []
-    doubts = [*json.loads(attrs.get("lens_doubts", "[]")), attrs.get("transfer"), *of_after]
-    return [doubt for doubt in dict.fromkeys(doubts) if doubt]
 
 
 LENS_FIT = Kind("lens_fit", rows=("layer",), figures=("lens_fit",), caveat=lambda result: PROBE)

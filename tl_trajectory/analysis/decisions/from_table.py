@@ -5,6 +5,7 @@ import pandas as pd
 import xarray as xr
 
 from ...errors import TrajectoryError, listing
+from ...results.doubts import keeps_doubts
 from ...results.provenance import provenance
 from ...results.schema import Variables, column, metadata_name, objects, with_variables
 from .contest import path_variables
@@ -12,6 +13,7 @@ from .contest import path_variables
 NUMBERS = ["margin", "attention", "mlp"]
 
 
+@keeps_doubts
 def from_table(frame: pd.DataFrame, *, answer: str | None = None) -> xr.Dataset:
     """A run of one model from a table with a row for each prompt and layer.
 

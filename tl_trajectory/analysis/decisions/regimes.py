@@ -10,6 +10,7 @@ import pandas as pd
 import xarray as xr
 
 from ...errors import TrajectoryError, check_count, warn
+from ...results.doubts import keeps_doubts
 from ...results.kind import Kind
 from ...results.provenance import provenance
 from ...results.schema import NOTICEABLE, Array, Result, Variables, with_variables
@@ -101,6 +102,7 @@ def settle_run(run: xr.Dataset, tail: int | None, floor: float) -> dict[str, Arr
     return settle(run["margin"].values, has_target(run), tail, floor, run.attrs.get("target"))
 
 
+@keeps_doubts
 def stability(run: xr.Dataset, *, tail: int | None = None, floor: float = FLOOR) -> xr.Dataset:
     """How settled each prompt is: its regime, and the quantities behind it.
 
@@ -139,6 +141,7 @@ def _warn_of_noise(run: xr.Dataset, tail_boundary: Array, floor: float) -> None:
         )
 
 
+@keeps_doubts
 def regimes(run: xr.Dataset, *, tail: int | None = None, floor: float = FLOOR) -> xr.DataArray:
     """Each prompt's regime, such as ``stable_correct``; just ``stable`` or ``unstable`` without an answer.
 
@@ -188,6 +191,7 @@ def regime_names(present: Iterable[object]) -> list[str]:
     return [name for family in (*families, STEADINESS) if occurring.intersection(family) for name in family]
 
 
+@keeps_doubts
 def balanced_subset(run: xr.Dataset, n: int, *, by: str | xr.DataArray | None = None, seed: int = 0) -> xr.Dataset:
     """A run of `n` random prompts from each regime, or from each value of `by`. Warns where there are fewer.
 

@@ -7,6 +7,7 @@ import xarray as xr
 from numpy.lib.stride_tricks import sliding_window_view
 
 from ...errors import TrajectoryError, check_count, check_flags, listing, warn
+from ...results.doubts import keeps_doubts
 from ...results.kind import Kind
 from ...results.provenance import provenance
 from ...results.schema import Array, Variables, with_variables
@@ -28,6 +29,7 @@ def baseline_names(run: xr.Dataset, center: bool) -> dict[str, str]:
     return {name: stored for name, stored in names.items() if stored in run}
 
 
+@keeps_doubts
 def aggregate(
     run: xr.Dataset,
     *,

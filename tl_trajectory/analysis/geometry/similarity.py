@@ -8,6 +8,7 @@ import numpy as np
 import xarray as xr
 
 from ...errors import TrajectoryError, check_count, listing, warn
+from ...results.doubts import keeps_doubts
 from ...results.kind import Kind
 from ...results.provenance import provenance
 from ...results.schema import Array, Variables, objects, with_variables
@@ -23,6 +24,7 @@ from .states import Sums, from_layer_zero, squares, updates, with_states
 PERMUTATIONS = 5000
 
 
+@keeps_doubts
 def similarity(
     run: xr.Dataset,
     other: xr.Dataset | None = None,

@@ -9,6 +9,7 @@ import scipy
 import xarray as xr
 
 from ...errors import warn
+from ...results.doubts import with_doubts
 from ...stats.intervals import mean_interval, nanmean
 from ..decisions.chance import Chance
 from ..decisions.contest import Contest
@@ -45,10 +46,20 @@ def readout_warnings(run: xr.Dataset) -> list[str]:
     return [note for note in notes if note]
 
 
+def with_readout_doubts(run: xr.Dataset) -> xr.Dataset:
+    """A run that lists those doubts, under the model's name."""
+    notes = _named(run)
+    return with_doubts(run.assign_attrs(doubts=json.dumps(notes)) if notes else run)
+
+
 def warn_of_readout(run: xr.Dataset) -> None:
-    """Raise those doubts, under the model's name."""
-    for note in readout_warnings(run):
-        warn(f"{run.attrs['model']}: {note}")
+    """Raise them."""
+    for note in _named(run):
+        warn(note)
+
+
+def _named(run: xr.Dataset) -> list[str]:
+    return [f"{run.attrs['model']}: {note}" for note in readout_warnings(run)]
 
 
 def _is_edited(run: xr.Dataset) -> bool:

@@ -1,6 +1,5 @@
 """The headline table of any result."""
 
-import json
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -9,6 +8,7 @@ import pandas as pd
 import xarray as xr
 
 from ...errors import TrajectoryError, listing, warn
+from ...results.doubts import doubts_in, lasting_doubts
 from ...results.schema import NOTICEABLE, Result
 from ...results.selection import conditions_of, require, with_prompt_dimension
 from ...results.setups import is_described
@@ -20,7 +20,6 @@ from ..catalog import kind_of, restated
 from ..decisions.contest import has_traced_margin
 from ..decisions.decompose import decompose, has_terms
 from ..decisions.drift_regression import drift_regression
-from ..decisions.fit_lens import inherited_doubts
 from ..decisions.regimes import FLOOR, counts_by_setting, regime_sensitivity, regime_shares, stability
 from ..decisions.ties import regime_counts, tie_strength, tie_warning
 from ..decisions.trace_steps import step_summary
@@ -99,7 +98,8 @@ def _side_by_side(conditions: Mapping[Any, xr.Dataset]) -> pd.DataFrame:
         columns[name] = result["completion"].to_series() + np.where(result["hit_limit"].values, "…", "")
         texts.append(result["text"].to_series())
     table = pd.concat([pd.concat(texts).groupby(level=0, sort=False).first(), pd.DataFrame(columns)], axis=1)
-    table.attrs = {"warnings": [], "caveats": []}
+    doubts = attributed({name: doubts_in(result.attrs) for name, result in conditions.items()})
+    table.attrs = {"warnings": doubts, "caveats": list(doubts)}
     return table
 
 
@@ -132,7 +132,7 @@ def _run_table(runs: dict[Any, xr.Dataset], level: str, by: By, tail: int | None
         for group, members in zip(groups.names, groups.members(), strict=True):
             rows[model, group], caveat = _row(small.isel(prompt=members), tail, floor, is_by_outcome)
             caveats[model if by is None else f"{model}, {group}"] = [caveat] if caveat else []
-        notes += [f"{model}: {note}" for note in (*task_warnings(run), *inherited_doubts(run.attrs))]
+        notes += [f"{model}: {note}" for note in (*task_warnings(run), *lasting_doubts(run.attrs))]
         for trait, counts in regime_counts(small, tail, floor).items():
             ties[f"regime_by_{trait}"][model] = counts.to_dict("index")
             notes += [f"{model}: {note}" for note in tie_warning(counts)]
@@ -152,7 +152,7 @@ def _table(result: Result, by: By) -> pd.DataFrame:
     if by is None:
         current = restated(result)
         table = table_over(current, *(dim for dim in kind.rows if dim in current.coords or dim in current.dims))
-        doubts = json.loads(current.attrs.get("doubts", "[]")) + inherited_doubts(current.attrs)
+        doubts = doubts_in(current.attrs)
         table.attrs |= {"warnings": doubts, "caveats": [note for note in (*doubts, kind.caveat(result)) if note]}
         return table.sort_values(kind.ranked_by, kind="stable") if kind.ranked_by else table
     if "prompt" not in result.coords or "group" in kind.rows:

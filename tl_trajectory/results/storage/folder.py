@@ -9,12 +9,14 @@ import math
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
 import xarray as xr
 
 from ...errors import TrajectoryError
+from ..doubts import doubts_in, with_doubts
 from ..schema import Array, Variables, fill, with_variables
 from ..variables import LARGE, MAY_BE_LARGE
 from . import netcdf
@@ -122,6 +124,7 @@ class RunFolder:
         row_of = np.zeros(n, int)
         paths: list[Path] = []
         layouts = set()
+        doubts = []
         first_release = set()
         names = set()
         small: Variables = {}
@@ -131,6 +134,7 @@ class RunFolder:
             row_of[shard.rows] = np.arange(len(shard.rows))
             paths.append(shard.path)
             layouts.add(content.attrs["layout"])
+            doubts.append(doubts_in(content.attrs))
             variables = variables_of(content)
             names.add(frozenset(variables))
             if not shard.run:
@@ -150,6 +154,7 @@ class RunFolder:
                 + (f" {OPEN_PARTLY}" if paths else "")
             )
         result = with_variables(frame, small).assign_attrs(layout="+".join(sorted(layouts)))
+        result = with_doubts(result, chain(*sorted(doubts)))
         for name, (dims, like) in large.items():
             result[name] = ShardedArray(name, like, paths, shard_of, row_of).as_variable(dims)
         # A folder that an earlier release began has only the variables that that release wrote.

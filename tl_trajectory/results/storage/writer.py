@@ -1,16 +1,18 @@
 """Changing a run folder, one writer for each part, and never a file that is not ours."""
 
 import hashlib
+import json
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
 import numpy as np
 import xarray as xr
 from filelock import FileLock, Timeout
 
-from ...errors import TrajectoryError, listing, warn
+from ...errors import TrajectoryError, listing, notify
+from ..doubts import doubts_in
 from ..schema import Array, Variables, with_variables
 from . import netcdf
 from .atomic import PARTIAL, write_bytes
@@ -96,13 +98,13 @@ class Writer:
         """The intact shards. A damaged one is named and set aside."""
         for path in self.folder.shards():
             if not is_intact(path):
-                warn(f"The shard {path} is damaged, so its prompts are run again.")
+                notify(f"The shard {path} is damaged, so its prompts are run again.")
                 path.replace(path.with_suffix(".damaged"))
         return [shard for shard, _ in self.folder.opened_shards()]
 
-    def add(self, rows: Array, variables: Variables, layout: str) -> None:
-        """Store the results of the prompts at these rows."""
-        shard = xr.Dataset(attrs={"layout": layout, "run": self.folder.manifest().run})
+    def add(self, rows: Array, variables: Variables, layout: str, doubts: Sequence[str]) -> None:
+        """Store the results of the prompts at these rows, with what has been warned of."""
+        shard = xr.Dataset(attrs={"layout": layout, "run": self.folder.manifest().run, "doubts": json.dumps(doubts)})
         content = netcdf.encode(with_variables(shard, {ROW: (("prompt",), rows), **variables}), sealed=False)
         name = hashlib.sha256(content).hexdigest()[:HASH_LENGTH]
         write_bytes(self.folder.path / "shards" / f"{name}.nc", content)
@@ -118,7 +120,7 @@ class Writer:
                 continue
             if stays.any():
                 content = netcdf.read(shard.path).isel(prompt=stays)
-                self.add(shard.rows[stays], variables_of(content), content.attrs["layout"])
+                self.add(shard.rows[stays], variables_of(content), content.attrs["layout"], doubts_in(content.attrs))
             shard.path.unlink()
 
     def store_result(self, result: xr.Dataset) -> None:
