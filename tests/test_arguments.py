@@ -22,6 +22,13 @@ CALLS = {
     "lens='bogus' is not known": lambda model, some: tlt.trace(model, some, lens="bogus"),
     "no option batch_size, lens, out": lambda model, some: tlt.tokenize(model, some, lens="raw", out="x", batch_size=2),
     "no option layout": lambda model, some: tlt.from_cache(model, {}, some, tokens=None, layout="plain"),
+    "position= is where.*positions=": lambda model, some: tlt.patch_sweep(
+        model, some, "mlp", sources="zeros", over=None, position=0
+    ),
+    r"function\(logits, prompts\)": lambda model, some: tlt.skip_sweep(model, some, metric=lambda logits: logits[:, 0]),
+    "size= is empty": lambda model, some: tlt.find_circuit(model, some, sources="zeros", size=[]),
+    "is a share": lambda model, some: tlt.find_circuit(model, some, sources="zeros", faithfulness=90),
+    "above max_size": lambda model, some: tlt.find_circuit(model, some, sources="zeros", size=9, max_size=8),
     "no option seed": lambda model, some: tlt.order_control(model, some, seed=1),
 }
 

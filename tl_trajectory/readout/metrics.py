@@ -15,7 +15,7 @@ from torch import Tensor
 
 from ..analysis.decisions.contest import Contest, answer_places
 from ..edits.fingerprints import fingerprint
-from ..errors import TrajectoryError, check_choice
+from ..errors import TrajectoryError, check_arguments, check_choice
 from ..lenses.lens import Streams
 from ..prompts.prompt import Prompt
 from ..results.schema import Array
@@ -119,6 +119,7 @@ class _Divergence(_OfLogits):
 
 class _Function(_OfLogits):
     def __init__(self, function: MetricFunction) -> None:
+        check_arguments("metric", function, "logits", "prompts")
         self.function = function
         self.name = f"{getattr(function, '__name__', type(function).__name__)} <{fingerprint(function)}>"
 

@@ -118,3 +118,23 @@ def test_from_the_command_line(folder, found, tmp_path, monkeypatch):
         assert result.exit_code == 0, result.output
     assert tlt.load("find-circuit").kept.equals(found.kept) and (tmp_path / "edge-sweep/figures/circuit.png").exists()
     close(tlt.load("trace").margin.sel(prompt=found.prompt)[:, -1], found.circuit_metric.sel(size=24))
+
+
+def test_repeats_of_a_prompt_narrow_no_interval_and_are_not_split(model):
+    once = PROMPTS[:10]
+    repeated = tlt.read_prompts(ROWS[:10] * 3, text="text", paired_with="other", options=["yes", "no"], answer="label")
+    for sweep in (
+        lambda prompts: tlt.edge_sweep(model, prompts, sources="paired", audit=0, steps=1),
+        lambda prompts: tlt.patch_sweep(model, prompts, "attention", sources="paired", over="head"),
+    ):
+        found, wanted = sweep(repeated), sweep(once)
+        close(found.mean_shift_low, wanted.mean_shift_low)
+        assert found.attrs["n_groups"] == 10
+    tested = tlt.find_circuit(model, repeated, size=4, steps=1, **RANKED).text.values
+    assert len(tested) == 3 * len(set(tested)) == 6
+
+
+def test_a_test_on_searched_prompts_is_called_so(model):
+    found = tlt.find_circuit(model, PROMPTS[:8], size=4, steps=1, test=(PROMPTS[6:12], "paired"), **RANKED)
+    caveats = " ".join(tlt.summary(found).attrs["caveats"])
+    assert found.attrs["n_searched_too"] == 2 and "of searched prompts" in caveats and "held-out" not in caveats

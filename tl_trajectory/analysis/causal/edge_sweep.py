@@ -9,8 +9,10 @@ import xarray as xr
 from ...errors import TrajectoryError
 from ...results.kind import Kind, with_intervals
 from ...results.schema import Array, Variables, with_variables
+from ...stats.independence import groups_of
 from ...stats.intervals import interval_from_sums, mean_interval, with_bounds
 from .patch_sweep import audit
+from .shifts import SHIFT_VARIABLES, marked
 
 
 def edge_means(sums: Array) -> Variables:
@@ -24,13 +26,12 @@ def edge_statistics(result: xr.Dataset) -> xr.Dataset:
     variables: Variables = {"rank": (("edge",), scipy.stats.rankdata(-np.abs(means), "min"))}
     doubts: list[str] = []
     if "exact_shift" in result:
-        exact = xr.DataArray(
-            mean_interval(result["exact_shift"].values), {"edge": result["audited"].values}, ["end", "edge"]
-        )
+        estimates = mean_interval(result["exact_shift"].values, groups_of(result))
+        exact = xr.DataArray(estimates, {"edge": result["audited"].values}, ["end", "edge"])
         by_edge = exact.reindex(edge=result["edge"].values).values
         verdict, doubts = audit(means, by_edge[0], 'Check the edges that matter with method="exact" and edges=.')
         variables |= with_bounds("mean_exact_shift", ("edge",), by_edge) | verdict
-    return with_variables(result, variables).assign_attrs(doubts=json.dumps(doubts))
+    return marked(with_variables(result, variables)).assign_attrs(doubts=json.dumps(doubts))
 
 
 def _require_all_prompts(result: xr.Dataset) -> None:
@@ -47,7 +48,8 @@ EDGE_SWEEP = Kind(
     figures=("circuit",),
     variables=(
         *"edge audited exact_shift final_metric audit_correlation audit_error".split(),
-        *with_intervals(["mean_shift", "mean_exact_shift"]),
+        *SHIFT_VARIABLES,
+        *with_intervals(["mean_exact_shift"]),
     ),
     statistics=edge_statistics,
     check=_require_all_prompts,

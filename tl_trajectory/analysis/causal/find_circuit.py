@@ -7,7 +7,9 @@ import xarray as xr
 
 from ...results.kind import Kind, with_intervals
 from ...results.schema import Variables, along_first_axis, with_variables
+from ...stats.independence import groups_of
 from ...stats.intervals import ratio_interval, with_bounds
+from .shifts import SHIFT_VARIABLES, floor_of, marked
 
 OF_METRICS = {
     "faithfulness": "circuit_metric",
@@ -22,18 +24,25 @@ def circuit_statistics(result: xr.Dataset) -> xr.Dataset:
     """Faithfulness and error by size."""
     full = result["final_metric"].values
     empty = result["empty_metric"].values
-    gap = full - empty
+    gap = (full - empty) * (abs(np.mean(full - empty)) > floor_of(result))
+    groups = groups_of(result)
     variables: Variables = {}
     for name, metric in OF_METRICS.items():
         if metric in result:
             values = result[metric].values
             gains = values - along_first_axis(empty, values.ndim)
-            estimate = ratio_interval(gains, along_first_axis(gap, values.ndim))
+            estimate = ratio_interval(gains, along_first_axis(gap, values.ndim), groups)
             variables |= with_bounds(name, ("size",) * (values.ndim - 1), estimate)
     distances = np.abs(result["circuit_metric"].values - full[:, None])
-    variables |= with_bounds("error", ("size",), ratio_interval(distances, np.sign(gap.mean()) * gap[:, None]).clip(0))
-    result = with_variables(result, variables)
+    error = ratio_interval(distances, np.sign(gap.mean()) * gap[:, None], groups)
+    variables |= with_bounds("error", ("size",), error.clip(0))
+    result = marked(with_variables(result, variables))
     return result.assign_attrs(doubts=json.dumps(_doubts(result)))
+
+
+def tested_on(result: xr.Dataset) -> str:
+    """The word for the prompts on which a circuit is judged."""
+    return "searched" if result.attrs.get("n_searched_too") else "held-out"
 
 
 def _doubts(result: xr.Dataset) -> list[str]:
@@ -46,12 +55,14 @@ def _doubts(result: xr.Dataset) -> list[str]:
     if not result.attrs.get("reached", 1):
         return [
             f"No circuit of up to {result['size'].values.max():,} edges reaches faithfulness={target}. The one that "
-            f"came nearest is kept, with {size:,} edges and {faithfulness:.2f} on held-out prompts."
+            f"came nearest is kept, with {size:,} edges and {faithfulness:.2f} on {tested_on(result)} prompts."
         ]
     if np.isnan(faithfulness):
-        return ["Faithfulness is undefined: the held-out prompts do not clearly differ from their sources. Use more."]
+        return ["Faithfulness is undefined: the tested prompts do not clearly differ from their sources. Use more."]
     if chosen["faithfulness_high"] < target:
-        return [f"The circuit reaches faithfulness={target} where it was found, but only {faithfulness:.2f} held out."]
+        return [
+            f"The circuit reaches faithfulness={target} where it was found, but only {faithfulness:.2f} in its test."
+        ]
     if faithfulness > 1 - LARGE_ERROR / 2 and chosen["error"] > LARGE_ERROR:
         return [
             f"The circuit's faithfulness of {faithfulness:.2f} hides an error of {float(chosen['error']):.2f}: it "
@@ -62,8 +73,8 @@ def _doubts(result: xr.Dataset) -> list[str]:
 
 def _caveat(result: xr.Dataset) -> str:
     caveat = (
-        f"The kept circuit has {result.attrs['chosen_size']:,} edges. Faithfulness and error are of held-out prompts, "
-        "but the edges' mean shifts are of the prompts that chose them."
+        f"The kept circuit has {result.attrs['chosen_size']:,} edges. Faithfulness and error are of "
+        f"{tested_on(result)} prompts. The edges' mean shifts are of the prompts that chose them."
     )
     if "random_search_faithfulness" not in result:
         return caveat
@@ -79,7 +90,8 @@ CIRCUIT = Kind(
     variables=(
         *"edge size kept kept_share kept_edge shift final_metric empty_metric".split(),
         *OF_METRICS.values(),
-        *with_intervals(["mean_shift", "error", *OF_METRICS]),
+        *SHIFT_VARIABLES,
+        *with_intervals(["error", *OF_METRICS]),
     ),
     statistics=circuit_statistics,
     caveat=_caveat,

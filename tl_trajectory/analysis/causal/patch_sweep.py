@@ -9,8 +9,10 @@ import xarray as xr
 
 from ...results.kind import Kind, with_intervals
 from ...results.schema import Array, Variables, with_variables
+from ...stats.independence import among, groups_of
 from ...stats.intervals import cosine, mean_interval, nanmean, ratio, ratio_interval, with_bounds
 from ...stats.ranks import rank_interval
+from .shifts import SHIFT_VARIABLES, floor_of, marked
 
 MEMBERS = ("head", "neuron", "feature")
 COLUMNS = ("position", "span", *MEMBERS)
@@ -54,11 +56,11 @@ def _at(values: xr.DataArray, is_chosen: Array) -> Array:
     return np.concatenate(chosen, 1)
 
 
-def _ranks(shift: xr.DataArray, mean: Array) -> Array:
+def _ranks(shift: xr.DataArray, mean: Array, groups: Array | None) -> Array:
     """In a large map only the largest cells get an interval, from comparisons with a few thousand that come next."""
     is_compared = largest_cells(mean[None], MOST_RANKED) if mean.size > MOST_RANKED else np.ones(mean.shape, bool)
     ranks = np.full((3, *mean.shape), np.nan)
-    ranks[:, is_compared] = rank_interval(_at(shift, is_compared))
+    ranks[:, is_compared] = rank_interval(_at(shift, is_compared), groups)
     if mean.size > MOST_RANKED:
         ranks[0] = scipy.stats.rankdata(-np.abs(mean), "min", nan_policy="omit").reshape(mean.shape)
         ranks[2, ranks[2] > 0.9 * is_compared.sum()] = np.nanmax(ranks[0])
@@ -66,7 +68,7 @@ def _ranks(shift: xr.DataArray, mean: Array) -> Array:
     return ranks
 
 
-def _confirmed(result: xr.Dataset, dims: tuple[str, ...]) -> Variables:
+def _confirmed(result: xr.Dataset, dims: tuple[str, ...], groups: Array | None) -> Variables:
     """The mean over the other prompts of the cells that are largest in those that choose."""
     chooses = result["chooses"].values.astype(bool)
     chosen_means = np.concatenate([nanmean(block[chooses]) for block in _in_blocks(result["shift"])])
@@ -74,7 +76,7 @@ def _confirmed(result: xr.Dataset, dims: tuple[str, ...]) -> Variables:
     is_top = largest_cells(chosen_means[None], result.attrs["audit"] or N_TOP).reshape(shape)
     confirmed = np.full((3, *is_top.shape), np.nan)
     values = _at(result.get("exact_shift", result["shift"]), is_top)[~chooses]
-    confirmed[:, is_top] = np.where(np.isnan(values).any(0), np.nan, mean_interval(values))
+    confirmed[:, is_top] = np.where(np.isnan(values).any(0), np.nan, mean_interval(values, among(groups, ~chooses)))
     return with_bounds("confirmed_shift", dims, confirmed)
 
 
@@ -83,18 +85,21 @@ def patch_statistics(result: xr.Dataset) -> xr.Dataset:
     dims = map_dims(result)
     if result["shift"].dims != ("prompt", *dims):  # only then, since it would read a large map from disk
         result = result.transpose("prompt", *dims, ...)
+    groups = groups_of(result)
     gap = _source_gaps(result)
+    mean_gap = mean_interval(gap, groups)
+    divisor = gap[:, None] * (abs(mean_gap[0]) > floor_of(result))
     parts = [
-        np.vstack([mean_interval(block), ratio_interval(block, gap[:, None]), (~np.isnan(block)).sum(0)])
+        np.vstack([mean_interval(block, groups), ratio_interval(block, divisor, groups), (~np.isnan(block)).sum(0)])
         for block in _in_blocks(result["shift"])
     ]
     mean, recovery, (counts,) = np.split(np.concatenate(parts, 1).reshape(7, *result["shift"].shape[1:]), [3, 6])
     variables: Variables = {"n": (dims, counts.astype(int))}
     variables |= with_bounds("mean_shift", dims, mean)
     variables |= with_bounds("recovery", dims, recovery)
-    variables |= with_bounds("rank", dims, _ranks(result["shift"], mean[0]))
-    variables |= _confirmed(result, dims) if "chooses" in result else {}
-    variables |= with_bounds("source_gap", (), mean_interval(gap))
+    variables |= with_bounds("rank", dims, _ranks(result["shift"], mean[0], groups))
+    variables |= _confirmed(result, dims, groups) if "chooses" in result else {}
+    variables |= with_bounds("source_gap", (), mean_gap)
     doubts = []
     # A cell that few prompts have may lack a recovery though the gap is clear. The map marks those.
     if not np.isnan(gap).all() and np.isnan(recovery[0][counts == counts.max()]).any():
@@ -112,7 +117,7 @@ def patch_statistics(result: xr.Dataset) -> xr.Dataset:
         )
         variables |= verdict
         doubts += distrust
-    return with_variables(result, variables).assign_attrs(doubts=json.dumps(doubts))
+    return marked(with_variables(result, variables)).assign_attrs(doubts=json.dumps(doubts))
 
 
 def _source_gaps(result: xr.Dataset) -> Array:
@@ -153,7 +158,8 @@ PATCH_SWEEP = Kind(
     variables=(
         *"""shift exact_shift final_margin source_margin final_metric source_metric decision_position token n chooses
         audit_correlation audit_error""".split(),
-        *with_intervals(["mean_shift", "recovery", "rank", "source_gap", "confirmed_shift"]),
+        *SHIFT_VARIABLES,
+        *with_intervals(["recovery", "rank", "source_gap", "confirmed_shift"]),
     ),
     statistics=patch_statistics,
     effects=("shift",),

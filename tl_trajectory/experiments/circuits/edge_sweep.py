@@ -17,19 +17,20 @@ from ...models.loading.load_model import Model, ModelOrName
 from ...prompts.collection import Prompts, as_prompts
 from ...prompts.hashing import digest
 from ...readout.metrics import Metric, MetricFunction, MetricName
+from ...readout.sheets import share_of
 from ...results.schema import Array, Variables, fill, objects, with_variables
 from ...results.storage.folder import RunFolder
-from ...stats.intervals import power_sums
+from ...stats.independence import count
 from ...work.settings import FOR_POOLING, Settings, takes_options
 from ...work.tasks import Outline, Task, Tick
 from ..baselines import refuse_other_work
 from ..integrating import n_steps
 from ..running import loaded, run_task
-from .scoring import TOKENS_AT_ONCE, shifts
+from .scoring import TOKENS_AT_ONCE, summed_shifts
 from .study import Study
 
-# Shifts are summed in a few groups of prompts, which are what is resumed and what workers share.
-MOST_GROUPS = 32
+# Shifts are summed in a few bundles of prompts, which are what is resumed and what workers share.
+MOST_BUNDLES = 32
 MOST_SUMS = 1 << 23
 
 
@@ -76,6 +77,7 @@ def edge_sweep(
     """
     integrated = n_steps(method, steps, metric)
     check_count("audit", audit, 0)
+    check_count("seed", seed, 0)
     prompts = as_prompts(prompts)
     measure = Metric.of(metric, prompts)
     source = source_of(sources, reference, prompts)
@@ -135,31 +137,28 @@ def _means(model: ModelOrName, settings: Settings, build_sums: Callable[[Model],
 
 
 def _summing(study: Study, frame: xr.Dataset, edges: Array, steps: int | None) -> Task:
-    """A task whose rows are groups of prompts, each under the name of its first."""
+    """A task whose rows are bundles of whole groups of prompts, each under the name of its first."""
     lengths = study.session.lengths()
-    n_groups = min(len(lengths), int(np.clip(MOST_SUMS // (4 * len(edges)), 4, MOST_GROUPS)))
-    groups = np.array_split(np.arange(len(lengths)), n_groups)
+    n_groups = count(study.groups)
+    n_bundles = min(n_groups, int(np.clip(MOST_SUMS // (4 * len(edges)), 4, MOST_BUNDLES)))
+    bundles = [np.flatnonzero(np.isin(study.groups, own)) for own in np.array_split(np.arange(n_groups), n_bundles)]
 
     def compute(numbers: Array, tick: Tick) -> Variables:
-        rows = np.concatenate([groups[number] for number in numbers])
-        owners = np.repeat(np.arange(len(numbers)), [len(groups[number]) for number in numbers])
-        sums = np.zeros((len(numbers), 4, len(edges)))
-        for places, values in shifts(study, rows, edges, steps, lambda n: tick(n * len(numbers) / len(rows))):
-            for owner in np.unique(owners[places]):
-                sums[owner] += power_sums(values[owners[places] == owner])
+        chosen = [bundles[number] for number in numbers]
+        sums = summed_shifts(study, chosen, edges, steps, share_of(tick, len(chosen), sum(map(len, chosen))))
         return {"sums": (("prompt", "power", "edge"), sums)}
 
     n_passes = len(lengths) * (2 + (len(edges) if steps is None else 2 * max(1, steps) * study.n_routes(steps)))
     note = f"{len(edges):,} edges of {len(lengths):,} prompt(s): at most the work of {n_passes:,} forward passes"
-    cost = np.array([lengths[rows].sum() for rows in groups])
-    firsts = frame.isel(prompt=[rows[0] for rows in groups])
-    return Task(Outline(firsts, np.arange(n_groups), cost, 32 * len(edges), note, "groups of prompts"), compute)
+    cost = np.array([lengths[rows].sum() for rows in bundles])
+    firsts = frame.isel(prompt=[rows[0] for rows in bundles])
+    return Task(Outline(firsts, np.arange(n_bundles), cost, 80 * len(edges), note, "bundles of prompts"), compute)
 
 
-def _audited(means: Array, count: int, seed: int) -> Array:
+def _audited(means: Array, n: int, seed: int) -> Array:
     by_size = np.argsort(-np.abs(means), kind="stable")
-    n_largest = count - count // 3
-    return np.r_[by_size[:n_largest], np.random.default_rng(seed).permutation(by_size[n_largest:])[: count // 3]]
+    n_largest = n - n // 3
+    return np.r_[by_size[:n_largest], np.random.default_rng(seed).permutation(by_size[n_largest:])[: n // 3]]
 
 
 def _auditing(study: Study, frame: xr.Dataset, edges: Array) -> Task:

@@ -14,11 +14,12 @@ from ...edits.positions import Align
 from ...edits.sources import Mean, Prompted, SourceRule, Sources, described, source_of
 from ...errors import TrajectoryError, check_choice, check_count, check_flags, check_number, listing, warn
 from ...models.loading.load_model import Model, ModelOrName
-from ...prompts.collection import Prompts, as_prompts, held_out
+from ...prompts.collection import Prompts, as_prompts
 from ...prompts.prompt import Prompt
 from ...readout.metrics import Metric, MetricFunction, MetricName
 from ...results.schema import Array, Variables, as_integers, fill, objects, with_variables
 from ...results.storage.folder import RunFolder
+from ...stats.independence import count, groups_of_prompts, held_out
 from ...work.settings import FOR_SEARCHES, Settings, takes_options
 from ...work.stages import Stages
 from ...work.tasks import Outline, Task, Tick
@@ -30,6 +31,7 @@ from .sizing import LARGEST_LEARNED, Circuits, Finder, doubling
 from .study import Study
 
 HELD_OUT = 0.2
+MOST_FAITHFUL = 2  # a circuit can overshoot, but a larger target is a percentage
 N_RANDOM = 3
 MOST_SHOWN = 200  # kept edges whose estimate is stored for each held-out prompt
 
@@ -88,21 +90,17 @@ def find_circuit(
         40
     """
     check_choice("method", method, ("learned", "ranked"))
-    check_number("faithfulness", faithfulness, above=0)
     check_flags(control=control)
-    check_count("repeats", repeats, 0)
-    sizes = [] if size is None else sorted(set(as_integers("size", size)))
-    for name, count in (
-        ("max_size", max_size),
-        ("steps", steps),
-        ("n_batches", n_batches),
-        ("size", min(sizes or [1])),
-    ):
-        check_count(name, count)
+    for name, number in {"max_size": max_size, "steps": steps, "n_batches": n_batches}.items():
+        check_count(name, number)
+    for name, number in {"repeats": repeats, "seed": seed}.items():
+        check_count(name, number, 0)
+    sizes = _sizes(size, faithfulness, max_size)
     prompts = as_prompts(prompts)
-    searched, tested = _split(prompts, sources, reference, test, seed)
-    measure = Metric.of(metric, [*searched[0], *tested[0]])
     settings = Settings.of(options, prompts, FOR_SEARCHES)
+    searched, tested = _split(prompts, sources, reference, test, seed, settings.groups)
+    overlap = _overlap(searched[0], tested[0], settings.groups)
+    measure = Metric.of(metric, [*searched[0], *tested[0]])
     folder = None if settings.out is None else RunFolder(settings.out)
     if folder:
         refuse_other_work(folder, CIRCUIT.name, settings.overwrite)
@@ -136,7 +134,7 @@ def find_circuit(
         else:
             circuits, chosen, is_reached = finder.smallest(faithfulness, largest)
             target = {"target_faithfulness": faithfulness, "reached": int(is_reached)}
-        frame = held.frame(CIRCUIT, chosen_size=chosen, **recorded, **target)
+        frame = held.frame(CIRCUIT, chosen_size=chosen, rounding_floor=study.floor, **recorded, **target, **overlap)
         by_edge = edge_means(finder.sums) | {"kept": (("edge",), np.isin(np.arange(n_edges), circuits[chosen]))}
         if repeats:
             by_edge["kept_share"] = (("edge",), _kept_share(finder, chosen, repeats))
@@ -147,12 +145,46 @@ def find_circuit(
     return run_task(model, settings, build)
 
 
+def _sizes(size: int | Iterable[int] | None, faithfulness: float, max_size: int | None) -> list[int]:
+    check_number("faithfulness", faithfulness, above=0)
+    if faithfulness > MOST_FAITHFUL:
+        raise TrajectoryError(f"faithfulness={faithfulness} is a share of the whole model's effect, such as 0.9.")
+    if size is None:
+        return []
+    sizes = sorted(set(as_integers("size", size)))
+    if not sizes:
+        raise TrajectoryError("size= is empty. Give a number of edges, or leave it out.")
+    check_count("size", sizes[0])
+    if max_size and sizes[-1] > max_size:
+        raise TrajectoryError(f"size={sizes[-1]} is above max_size={max_size}, which is for a search without a size.")
+    return sizes
+
+
+def _overlap(searched: list[Prompt], tested: list[Prompt], field: str | None) -> dict[str, int]:
+    """The attribute that counts the tested prompts whose group is searched too, if there are any."""
+    groups = groups_of_prompts([*searched, *tested], field)
+    is_seen = np.isin(groups[len(searched) :], groups[: len(searched)])
+    seen = [prompt.id for prompt, own in zip(tested, is_seen, strict=True) if own]
+    if not seen:
+        return {}
+    warn(
+        f"{len(seen)} prompt(s) of test= are searched too, or share an item with one that is, so the faithfulness is "
+        f"that of searched prompts: {listing(seen)}."
+    )
+    return {"n_searched_too": len(seen)}
+
+
 def _split(
-    prompts: list[Prompt], sources: Sources, reference: Prompts | None, test: tuple[Prompts, Sources] | None, seed: int
+    prompts: list[Prompt],
+    sources: Sources,
+    reference: Prompts | None,
+    test: tuple[Prompts, Sources] | None,
+    seed: int,
+    field: str | None,
 ) -> list[tuple[list[Prompt], SourceRule]]:
     """The searched and the held-out prompts, each with their source."""
     if test is None:
-        is_held = held_out(prompts, HELD_OUT, seed)
+        is_held = held_out(groups_of_prompts(prompts, field), HELD_OUT, seed, [prompt.text for prompt in prompts])
         searched = [own for own, held in zip(prompts, is_held, strict=True) if not held]
         tested = [own for own, held in zip(prompts, is_held, strict=True) if held]
         source = source_of(sources, reference, prompts)
@@ -164,11 +196,6 @@ def _split(
     if not (isinstance(test, tuple) and len(test) == 2):
         raise TrajectoryError("test= takes a pair in round brackets: the held-out prompts, and their sources.")
     tested = as_prompts(test[0])
-    texts = {prompt.text for prompt in prompts}
-    if seen := [prompt.id for prompt in tested if prompt.text in texts]:
-        warn(
-            f"{len(seen)} prompt(s) of test= are searched too, so their faithfulness is not held out: {listing(seen)}."
-        )
     is_mean = isinstance(test[1], str) and test[1] == "mean"
     held_reference = (prompts if reference is None else reference) if is_mean else None
     return [(prompts, source_of(sources, reference, prompts)), (tested, source_of(test[1], held_reference, tested))]
@@ -183,9 +210,11 @@ def _work(study: Study, steps: int, n_batches: int, n_searches: int, repeats: in
 
 def _kept_share(finder: Finder, size: int, repeats: int) -> Array:
     search = finder.search
+    groups = search.study.groups
     counts = np.zeros(len(search.study.graph.names))
     for seed in range(search.seed + 1, search.seed + 1 + repeats):
-        resampled = np.random.default_rng(seed).choice(search.rows, len(search.rows))
+        drawn = np.random.default_rng(seed).choice(count(groups), count(groups))
+        resampled = np.concatenate([np.flatnonzero(groups == group) for group in drawn])
         counts[replace(finder, search=Search(search.study, resampled, seed, search.gap)).order(size)[:size]] += 1
     return counts / repeats
 

@@ -12,6 +12,8 @@ from ...engine.gradients import Slope
 from ...models.wiring.graph import Block, Graph, Projection, working_dtype
 from ...models.wiring.sites import Site
 from ...results.schema import Array
+from ...stats.independence import count
+from ...stats.intervals import POWERS, sums_of_totals
 from ...work.tasks import Tick
 from ..integrating import Route
 from .study import Pairs, Study
@@ -20,15 +22,27 @@ TOKENS_AT_ONCE = 384  # of the prompts of one round
 POSITIONS_AT_ONCE = 32
 
 
-def shifts(study: Study, rows: Array, edges: Array, steps: int | None, tick: Tick) -> Iterator[tuple[Array, Array]]:
-    """In rounds, some places among the rows and their shifts over (prompt, edge). Without steps those are exact."""
+def summed_shifts(study: Study, bundles: Sequence[Array], edges: Array, steps: int | None, tick: Tick) -> Array:
+    """For each bundle of whole groups of prompts, the `power_sums` of their shifts. Without steps those are exact."""
+    rows = np.concatenate([own[np.argsort(study.groups[own], kind="stable")] for own in bundles])
+    bundle_of = np.repeat(np.arange(len(bundles)), list(map(len, bundles)))
+    ends_group = np.diff(study.groups[rows], append=-1) != 0
+    powers = POWERS if count(study.groups) < len(study.groups) else POWERS[:4]
+    sums = np.zeros((len(bundles), len(powers), len(edges)))
+    total = np.zeros(len(edges))
+    size = 0
     for places in study.session.rounds(rows, TOKENS_AT_ONCE):
         pairs = study.pairs(rows[places], with_own=steps is not None)
-        if steps is None:
-            yield places, pairs.exact_shifts(edges)
-        else:
-            yield places, estimates(pairs, edges, steps)
+        shifts = pairs.exact_shifts(edges) if steps is None else estimates(pairs, edges, steps)
+        for place, own in zip(places, shifts, strict=True):
+            total = total + own
+            size += 1
+            if ends_group[place]:
+                sums[bundle_of[place]] += sums_of_totals(total[None], np.array([size]), powers)
+                total = np.zeros(len(edges))
+                size = 0
         tick(len(places))
+    return sums
 
 
 def estimates(pairs: Pairs, edges: Array, steps: int) -> Array:
@@ -74,7 +88,7 @@ def _routes(pairs: Pairs, steps: int) -> Iterator[tuple[Route, int, range]]:
         return
     yield Route(steps, [Unit((graph.blocks[0].input,))], pairs.fillings), 0, range(1)
     for branch in (branch for block in graph.blocks for branch in block.branches):
-        yield Route(steps, [Unit((branch.site,))], pairs.fillings), branch.site.layer, branch.senders
+        yield Route(steps, [Unit((branch.heads or branch.site,))], pairs.fillings), branch.site.layer, branch.senders
 
 
 def _watched(block: Block) -> list[Site]:

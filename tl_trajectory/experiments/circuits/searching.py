@@ -16,9 +16,9 @@ from ...engine.runner import Trunks
 from ...errors import TrajectoryError, warn
 from ...readout.objectives import Objective
 from ...results.schema import Array
-from ...stats.intervals import mean_interval, power_sums
+from ...stats.intervals import mean_interval
 from ...work.tasks import progress_bar
-from .scoring import shifts
+from .scoring import summed_shifts
 from .study import Pairs, Study
 
 POOL_TOKENS = 2560  # of the prompts whose sources are held at once
@@ -55,10 +55,11 @@ class Search:
 
     def _clear_gap(self) -> float:
         full = np.concatenate([self.pairs(number).full for number in self.sizing])
-        gap, low, high = mean_interval(full - self.empty)
+        rows = np.concatenate([self.pools[number] for number in self.sizing])
+        gap, low, high = mean_interval(full - self.empty, self.study.groups[rows])
         told = f"The sources change the metric by {-gap:.2g} [{-high:.2g}, {-low:.2g}] on average"
         remedy = "Use more prompts, or sources that change the answer."
-        if abs(gap) <= self.study.session.noise * min(1, np.abs(full).mean()):
+        if abs(gap) <= self.study.floor:
             raise TrajectoryError(f"{told}, so there is nothing for a circuit to explain. {remedy}")
         if low <= 0 <= high:
             warn(f"{told}, which may be chance, so the circuit may explain nothing. {remedy}")
@@ -75,8 +76,7 @@ class Search:
         """The power sums of every edge's integrated estimate."""
         edges = np.arange(len(self.study.graph.names))
         with progress_bar(len(self.rows), "prompts scored", self.study.session.settings.progress) as bar:
-            rounds = shifts(self.study, self.rows, edges, steps, bar.update)
-            return np.asarray(sum(power_sums(values) for _, values in rounds))
+            return np.asarray(summed_shifts(self.study, [self.rows], edges, steps, bar.update)[0])
 
     def learned(self, candidates: Array, scores: Array, size: int, n_batches: int) -> Array:
         """The candidates, in the order of weights under which a mask of this size keeps each prompt's metric."""

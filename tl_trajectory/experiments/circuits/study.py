@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 import xarray as xr
@@ -25,8 +26,10 @@ from ...readout.scorers import Part
 from ...readout.sheets import Change, ScoreSheet, final_scores
 from ...results.kind import Kind
 from ...results.schema import Array
+from ...stats.independence import groups_of_prompts
 from ...work.settings import Settings
 from ..frames import frame_of
+from ..rounding import rounding_floor
 from ..session import open_session
 
 CHANGES_AT_ONCE = 4096
@@ -96,12 +99,18 @@ class Study:
         self.metric = metric
         self.source = source
         self.align = align
+        self.groups = groups_of_prompts(self.session.prompts, settings.groups)
         self._full = np.full(len(self.session.prompts), np.nan)  # of those that have run
         self.senders = Senders(self.session.scene, source, align, asks=True)
         self.graph = self.senders.graph
         self.senders.supply.check(self.session.encoded)
         if not any(own.positions for encoded in self.session.encoded for own in self._fillings(encoded)):
             raise TrajectoryError("Every source equals its prompt, so no edge can matter. Give sources that differ.")
+
+    @cached_property
+    def floor(self) -> float:
+        """See `rounding_floor`."""
+        return rounding_floor(self.session, self.metric)
 
     def _fillings(self, encoded: Encoded) -> list[Filling]:
         fillings = self.senders.supply.whole_fillings(encoded)
@@ -123,6 +132,7 @@ class Study:
     def frame(self, kind: Kind, **settings: object) -> xr.Dataset:
         """That of a result over these prompts."""
         own = {"metric": self.metric.name, "sources": str(self.source), "align": self.align or "start"}
+        settings = {"rounding_floor": self.floor} | settings
         return frame_of(
             self.session, kind.name, kind.variables, graph=json.dumps(shape_of(self.graph)), **own, **settings
         )

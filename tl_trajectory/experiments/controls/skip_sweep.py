@@ -27,6 +27,7 @@ from ...work.settings import Settings, takes_options
 from ...work.tasks import Outline, Task, Tick
 from ..baselines import traced_first
 from ..frames import frame_of
+from ..rounding import rounding_floor
 from ..running import run_task
 from ..session import Session, open_session
 
@@ -114,7 +115,7 @@ def skip_sweep(
                 f"the model has layers 0 to {net.n_layers - 1}."
             )
         frame = frame_of(session, "skip_sweep", SKIP_SWEEP.variables, width=width, metric=measure.name, seed=seed)
-        frame = frame.assign_coords(window=starts)
+        frame = frame.assign_coords(window=starts).assign_attrs(rounding_floor=rounding_floor(session, measure))
         is_of_kind: Variables = {name: (("window",), np.isin(starts, of_kind)) for name, of_kind in kinds.items()}
         frame = with_variables(frame, is_of_kind)
         if geometry is not None:

@@ -22,6 +22,7 @@ from ...results.schema import Array, Variables, labels_of, objects, with_variabl
 from ...work.settings import Settings, takes_options
 from ...work.tasks import Outline, Task, Tick
 from ..frames import frame_of
+from ..rounding import rounding_floor
 from ..running import run_task
 from ..session import Session, open_session
 
@@ -107,6 +108,7 @@ def span_effects(
         frame = frame_of(
             session, "span_effects", SPAN_EFFECTS.variables, method=method, metric=measure.name, seed=seed, **labelling
         )
+        frame.attrs["rounding_floor"] = rounding_floor(session, measure)
         frame = with_variables(frame.assign_coords(span=objects(names)), _bounds(session.prompts, chosen, names))
 
         def compute(rows: Array, tick: Tick) -> Variables:

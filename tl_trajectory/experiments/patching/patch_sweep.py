@@ -19,16 +19,18 @@ from ...edits.units import COMPONENTS, OWNERS, Component, Unit, members_of
 from ...engine.choosing import Needs
 from ...errors import TrajectoryError, check_choice, check_count, listing, warn
 from ...models.loading.load_model import Model, ModelOrName
-from ...prompts.collection import Prompts, as_prompts, held_out
+from ...prompts.collection import Prompts, as_prompts
 from ...prompts.prompt import Prompt
 from ...readout.metrics import Metric, MetricFunction, MetricName
 from ...readout.sheets import ignore
 from ...results.schema import Layers, as_integers, objects, with_variables
+from ...stats.independence import count, group_numbers, held_out
 from ...work.settings import Settings, takes_options
 from ...work.tasks import Outline, Task
 from ..dictionaries import variance_explained
 from ..frames import frame_of
 from ..integrating import n_steps
+from ..rounding import rounding_floor
 from ..running import run_task
 from ..session import Session, open_session
 from .estimates import Estimator
@@ -53,7 +55,7 @@ def patch_sweep(
     steps: int = 5,
     layers: Layers | None = None,
     width: int = 1,
-    positions: Position = "all",
+    positions: Position | None = None,
     align: Align | None = None,
     reference: Prompts | None = None,
     receivers: Receivers | None = None,
@@ -88,7 +90,7 @@ def patch_sweep(
         steps: The passes of ``"integrated"``, on the way from the source to the prompt.
         layers: The map's rows; by default all.
         width: A cell patches this many blocks, from its layer on.
-        positions: Patch only here; any position of `Ablate`.
+        positions: Patch only here; any position of `Ablate`. By default ``"all"``.
         align: See `Ablate`. Under ``"end"`` positions are counted from the end, −1 being the last.
         reference: The prompts of the mean, which is taken for each aligned token; by default `prompts`.
         receivers: Patches paths: the change passes through the stream and MLPs, but no other head, to the ``"logits"``
@@ -112,11 +114,13 @@ def patch_sweep(
     integrated = n_steps(method, steps, metric)
     _check_choices(component, over, method, sources, width, audit)
     check_count("draws", draws)
+    check_count("seed", seed, 0)
     prompts = as_prompts(prompts)
     measure = Metric.of(metric, prompts)
     edits = as_edits(edits)
     settings = Settings.of(options, prompts)
-    positions = as_position(positions, "positions")
+    is_everywhere_by_default = positions is None
+    positions = as_position("all" if positions is None else positions, "positions")
     layers = None if layers is None else as_integers("layers", layers)
     source = source_of("zeros" if sources is None else sources, reference, prompts)
     queries = Positions(positions) if component == "knockout" else None
@@ -124,9 +128,10 @@ def patch_sweep(
     by_input = None if receivers is None else as_receivers(receivers)
     if by_input is not None and (component not in SENDERS or method != "exact" or width != 1):
         raise TrajectoryError(f"A path is patched exactly, from one block's {listing(SENDERS)}. Leave out receivers=.")
-    if settings.position is not None and positions == "all" and over in (*MEMBERS, None):
-        warn(
-            "position= is where the answer is read, so every position is patched. To patch only some, pass positions=."
+    if settings.position is not None and is_everywhere_by_default and over in (*MEMBERS, None):
+        raise TrajectoryError(
+            "position= is where the answer is read, and positions= is where to patch. With the first, give the second "
+            'too, such as positions="decision" or "all".'
         )
     n_draws = draws if any(isinstance(edit, Noise) for edit in edits) else 1
     recorded = {
@@ -161,6 +166,7 @@ def patch_sweep(
         mapper = Mapper(grid, measure, plans, paths, estimator, audit, seed)
         if estimator and estimator.embeddings:
             estimator.embeddings.check(session.encoded)
+        frame.attrs["rounding_floor"] = rounding_floor(session, measure)
         if isinstance(component, Features):
             frame.attrs["variance_explained"] = variance_explained(session, component)
         if grid.is_large:
@@ -206,9 +212,10 @@ def _embeddings(supply: Supply, steps: int, align: Align | None) -> Supply | Non
 def _with_confirmation(frame: xr.Dataset, mapper: Mapper) -> tuple[xr.Dataset, Mapper]:
     """Let some prompts choose the largest cells, which are then patched exactly in all."""
     prompts = mapper.grid.session.prompts
-    if len({prompt.text for prompt in prompts}) < 2:
+    groups = group_numbers(frame)
+    if count(groups) < 2:
         return frame, mapper
-    chooses = np.array(held_out(prompts, min(0.5, MOST_CHOOSING / len(prompts)), mapper.seed))
+    chooses = held_out(groups, min(0.5, MOST_CHOOSING / len(prompts)), mapper.seed, [own.text for own in prompts])
     if mapper.estimator and mapper.audit:
         _, shifts = replace(mapper, audit=0).compute(np.flatnonzero(chooses), ignore)["shift"]
         mapper = replace(mapper, top=largest_cells(shifts, mapper.audit))

@@ -25,6 +25,7 @@ from ...work.settings import Settings, takes_options
 from ...work.tasks import Outline, Task
 from ..baselines import traced_first
 from ..frames import frame_of
+from ..rounding import rounding_floor
 from ..running import run_task
 from ..session import open_session, require_options
 from .substituting import Substituter
@@ -146,6 +147,7 @@ def substitution_sweep(
             method=method,
             metric=measure.name,
             seed=seed,
+            rounding_floor=rounding_floor(session, measure),
         ).assign_coords(source=objects(prompt.id for prompt in source_session.prompts))
         substituter = Substituter(session, source_session, unit, measure, frame, is_paired, is_control)
         cost = session.lengths() + is_paired.sum(1)

@@ -1,0 +1,25 @@
+"""What the statistics of all sweeps share: a mean shift is clear only beyond chance and beyond rounding."""
+
+import numpy as np
+import xarray as xr
+
+from ...results.kind import with_intervals
+from ...results.schema import Array
+
+SHIFT_VARIABLES = (*with_intervals(["mean_shift"]), "is_clear")
+
+
+def floor_of(result: xr.Dataset) -> float:
+    """The mean shift that rounding alone can give."""
+    return float(result.attrs.get("rounding_floor", 0))
+
+
+def is_clear(estimate: Array, floor: float) -> Array:
+    """Whether the intervals of (estimate, low, high) lie beyond the floor. Without an interval nothing does."""
+    return np.asarray((estimate[1] > floor) | (estimate[2] < -floor))
+
+
+def marked(result: xr.Dataset) -> xr.Dataset:
+    """A result with `is_clear` beside its `mean_shift`."""
+    estimate = np.stack([result[name].values for name in with_intervals(["mean_shift"])])
+    return result.assign(is_clear=(result["mean_shift"].dims, is_clear(estimate, floor_of(result))))
