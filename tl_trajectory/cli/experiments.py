@@ -65,12 +65,16 @@ def _receivers(texts: list[str]) -> dict[str, dict[int, list[int]]]:
 
 def with_sources(arguments: Flags, typed: Flags) -> None:
     """By default the paired column, or under noise the prompts themselves."""
+    from ..edits.sources import NAMED
+
     sources = typed["sources"]
     if sources is None and not (typed["paired_with"] or typed.get("noise")):
         raise click.UsageError("Pass --paired-column or --sources.")
     if sources is None:
         arguments["sources"] = "paired" if typed["paired_with"] else arguments["prompts"]
-    elif sources not in ("zeros", "mean", "paired"):
+    elif sources not in NAMED:
+        if str(sources).isalpha() and not Path(str(sources)).exists():  # it would be looked for on the hub
+            raise click.UsageError(f"--sources {sources} is not known. Use one of {', '.join(NAMED)}, or a file.")
         arguments["sources"] = flags.prompts_of(typed | {"data": sources, "paired_with": None})
 
 

@@ -6,15 +6,14 @@ from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, field
 
 from ..errors import TrajectoryError, check_choice
-from ..prompts.collection import Prompts, as_prompts
-from ..prompts.prompt import Prompt
+from ..prompts.collection import Prompts
 from ..results.schema import Layers, as_integers
 from .base import Edit
 from .features import Features
 from .plain_hooks import Reach
 from .plan import Plan, Scene
 from .positions import Align, Position, Positions, as_position
-from .sources import Mean, Prompted, SourceRule, Sources, Zeros, described
+from .sources import Mean, Prompted, SourceRule, Sources, Zeros, described, is_word, source_of
 from .supply import Supply
 from .units import COMPONENTS, OWNERS, ByLayer, Component, Members, Unit, footprint, members_of, units_of
 
@@ -31,6 +30,7 @@ class _Overwrite(Edit):
     features: Layers | None = None
     position: Position = "decision"
     align: Align | None = None
+    reference: Prompts | None = None
     _source: SourceRule = field(default=Zeros(), init=False)
 
     def __post_init__(self) -> None:
@@ -54,6 +54,12 @@ class _Overwrite(Edit):
         if not layers or members == ():
             raise TrajectoryError(f"{type(self).__name__} has no layers or no {name}, so it would never fire.")
 
+    def _hold(self, source: SourceRule) -> None:
+        """Keep the source, and its references in place of an argument that may be read only once."""
+        object.__setattr__(self, "_source", source)
+        if isinstance(source, Mean) and source.references:
+            object.__setattr__(self, "reference", source.references)
+
     @property
     def _member_name(self) -> str:
         return members_of(self.component) or "heads"
@@ -66,8 +72,7 @@ class _Overwrite(Edit):
 
     def _reach(self) -> Reach:
         is_for_any_prompt = self._source == Zeros() or (self.position == "decision" and self.component != "pattern")
-        is_shared = not isinstance(self._source, Prompted) or isinstance(self._source.given, Prompt)
-        return Reach(self.position if is_for_any_prompt and is_shared and not self.align else None)
+        return Reach(self.position if is_for_any_prompt and self._source.is_fixed and not self.align else None)
 
     def _units(self, scene: Scene) -> list[Unit]:
         return units_of(scene, self.component, self.layers, getattr(self, self._member_name))
@@ -112,6 +117,7 @@ class Ablate(_Overwrite):
         position: ``"decision"``, ``"all"``, a token index, a span's name, a part of a span such as
             ``"subject[-1]"`` or ``"subject[1:-1]"``, or a list of those.
         reference: The prompts of the mean. It is taken for each token, over the references' tokens of the same name.
+            Or the name of a source, as for `Substitute`: ``"mean"`` is that of the prompts that are run.
         align: How tokens correspond under ``"all"``, where lengths differ: from the ``"end"``, or by ``"spans"``.
             ``"pooled"`` writes one mean of all tokens but the first, which keeps its own.
 
@@ -120,18 +126,17 @@ class Ablate(_Overwrite):
         >>> ablated = tlt.trace(model, prompts, edits=[edit])
     """
 
-    _: KW_ONLY
-    reference: Prompts | None = None
-
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.reference is not None:
-            references = tuple(as_prompts(self.reference))
-            object.__setattr__(self, "reference", references)
-            object.__setattr__(self, "_source", Mean(references))
+        if is_word(self.reference):
+            self._hold(source_of(str(self.reference), None, argument="reference"))
+        elif self.reference is not None:
+            self._hold(source_of("mean", self.reference))
 
     def __repr__(self) -> str:
-        return self._repr("" if self.reference is None else f", reference={described(as_prompts(self.reference))}")
+        if isinstance(self._source, Mean) and self._source.references:
+            return self._repr(f", reference={described(self._source.references)}")
+        return self._repr("" if self._source == Zeros() else f", reference={self.reference!r}")
 
 
 @dataclass(frozen=True, repr=False)
@@ -140,7 +145,9 @@ class Substitute(_Overwrite):
 
     Attributes:
         source: One prompt for all targets. Or one for each (activation patching): a list in the targets' order,
-            a mapping from their ids, or ``"paired"`` for each one's `paired_with`. Sources run without the other edits.
+            a mapping from their ids, or ``"paired"`` for each one's `paired_with`. Or ``"zeros"``, or
+            ``"mean"``. A text of one word must be a `Prompt`. Sources run without the other edits.
+        reference: The prompts of the mean; by default those that are run.
         align: Each named position takes the source's tokens of that name, of which there must be as many. Otherwise
             pair tokens from the ``"end"`` of the text, or from the end of their ``"spans"``.
 
@@ -155,9 +162,10 @@ class Substitute(_Overwrite):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        source = Prompted.parse(self.source)
-        object.__setattr__(self, "source", source.given or "paired")
-        object.__setattr__(self, "_source", source)
+        source = source_of(self.source, self.reference, argument="source")
+        self._hold(source)
+        if isinstance(source, Prompted):
+            object.__setattr__(self, "source", source.given or "paired")
 
     def __repr__(self) -> str:
         return self._repr(f", source={self._source}")
