@@ -11,15 +11,20 @@ PARALLEL = ("gpt_neox", "cohere", "phi")
 
 @torch.no_grad()
 def run_graph(oracle, ids, source=None, is_own=lambda edge: True):
-    """The logits at the last token, and each sender's output. Edges that are not own carry those of `source`."""
-    sent, handles = {}, []
+    """The logits at the last token, and each sender's output. Edges that are not own carry those of `source`.
+
+    An attention's output bias is no head's, and reaches every later receiver.
+    """
+    sent, handles, biases = {}, [], []
     config = oracle.config
     n_heads = config.num_attention_heads
     n_shared = getattr(config, "num_key_value_heads", None) or n_heads
     width = config.hidden_size
 
     def received(receiver, senders=None):
-        return sum(sent[name] if is_own(f"{name}->{receiver}") else source[name] for name in senders or list(sent))
+        names = senders or list(sent)
+        carried = sum(sent[name] if is_own(f"{name}->{receiver}") else source[name] for name in names)
+        return carried + sum(bias for first_head, bias in biases if first_head in names)
 
     def wire(layer, block):
         norm = first_of(block, FIRST_NORMS) if oracle.kind != "olmo2" else None
@@ -44,9 +49,11 @@ def run_graph(oracle, ids, source=None, is_own=lambda edge: True):
 
         def split(module, args):
             weight = module.weight if isinstance(module, Conv1D) else module.weight.T
+            scale = oracle.multipliers.get("attention", 1)
             for head, (z, rows) in enumerate(zip(args[0].chunk(n_heads, -1), weight.chunk(n_heads), strict=True)):
-                bias = 0 if module.bias is None else module.bias / n_heads
-                sent[f"a{layer}.h{head}"] = (z @ rows + bias) * oracle.multipliers.get("attention", 1)
+                sent[f"a{layer}.h{head}"] = z @ rows * scale
+            if module.bias is not None:
+                biases.append((f"a{layer}.h0", module.bias * scale))
 
         def keep(name, part):
             scale = oracle.multipliers.get(part, 1)

@@ -44,8 +44,7 @@ class Senders:
     def record_of(self, filling: Filling) -> torch.Tensor:
         """The source's senders side by side, over (1, position, ...). The filling's offer must be recorded."""
         if filling.offer is None:
-            width = self.graph.columns[self.graph.sites[-1]].stop
-            return torch.zeros(1, 1, width, device="cpu").expand(-1, len(filling.positions), -1)
+            return self.graph.zero_record.expand(1, len(filling.positions), -1)
         return torch.cat([filling.offer.values((site,), filling.rows).flatten(2) for site in self.graph.sites], -1)
 
 
@@ -68,7 +67,8 @@ class Circuit(Edit):
         edges: Names such as ``"a5.h5->a8.h6<v>"``, a result of `find_circuit`, or the path of one, which may be in the
             JSON of EAP-IG and MIB. Or heads and MLPs, such as ``["a9.h9", "m0"]`` or ``{9: [6, 9]}``: those keep all
             their edges, and every other head and MLP writes what it does in the source.
-        source: As for `Substitute`. Or ``"mean"``, or ``"zeros"``.
+        source: As for `Substitute`. Under ``"zeros"`` an attention's output bias stays, as when `Ablate` zeroes its
+            heads.
         complement: Patch only the circuit instead, which tests whether it is needed.
         align: See `Ablate`.
         reference: The prompts of the mean; by default those that are run.
@@ -92,7 +92,7 @@ class Circuit(Edit):
         names, shape = _named(self.edges)
         object.__setattr__(self, "edges", tuple(dict.fromkeys(names)))
         object.__setattr__(self, "_shape", shape)
-        object.__setattr__(self, "_source", source_of(self.source, self.reference))
+        object.__setattr__(self, "_source", source_of(self.source, self.reference, argument="source"))
         if len({"->" in name for name in names}) > 1:
             raise TrajectoryError("A circuit is given as edges, or as heads and MLPs, but these names hold both.")
 

@@ -32,18 +32,21 @@ def checked_graph(net: Network, wiring: Wiring) -> Graph:
 def _check(net: Network, wiring: Wiring) -> None:
     graph = Graph.of(net, wiring)
     runner = Runner(net, wiring)
-    own, source = (Job(probe_ids(net, N_TOKENS, seed).numpy(), range(N_TOKENS)) for seed in (0, 1))
-    (recorded,) = record(runner, [source], [(site,) for site in graph.sites])
-    senders = torch.cat([values.flatten(2) for values in recorded], -1)
+    own, *others = (Job(probe_ids(net, N_TOKENS, seed).numpy(), range(N_TOKENS)) for seed in range(3))
+    recorded = record(runner, others, [(site,) for site in graph.sites])
+    first, second = (torch.cat([values.flatten(2) for values in stacks], -1) for stacks in recorded)
+    sources = {"a prompt": first, "a mean": (first + second) / 2, "zeros": graph.zero_record.expand_as(first)}
     receivers, _ = graph.edges
 
-    def with_only(edges: np.ndarray) -> Job:
-        patch = Patch((graph.blocks[0].input,), range(N_TOKENS), senders, action=Rewiring(graph, edges, keeps=True))
+    def with_only(edges: np.ndarray, source: Tensor) -> Job:
+        patch = Patch((graph.blocks[0].input,), range(N_TOKENS), source, action=Rewiring(graph, edges, keeps=True))
         return Job(own.ids, [N_TOKENS - 1], Effects((patch,)))
 
     # Edges that carry nothing new would hide a block that reads the prompt by another way, so those to the logits stay.
     from_blocks = np.flatnonzero(receivers == receivers[-1])[1:]
-    plain = [Job(job.ids, [N_TOKENS - 1]) for job in (own, source)]
-    found: Tensor = outputs(runner, [with_only(np.arange(len(receivers))), with_only(from_blocks), *plain])
-    expect_equal(net, found[0], found[2], "all its edges together do not give the prompt's own pass")
-    expect_equal(net, found[1], found[3], "its blocks get the prompt by another way than their edges")
+    plain = [Job(job.ids, [N_TOKENS - 1]) for job in (own, others[0])]
+    whole = [with_only(np.arange(len(receivers)), source) for source in sources.values()]
+    of_prompt, of_source, cut_off, *of_whole = outputs(runner, [*plain, with_only(from_blocks, first), *whole])
+    for kind, found in zip(sources, of_whole, strict=True):
+        expect_equal(net, found, of_prompt, f"with {kind} as the source, all its edges do not give the prompt's pass")
+    expect_equal(net, cut_off, of_source, "its blocks get the prompt by another way than their edges")

@@ -30,12 +30,14 @@ class Branch:
 
     Attributes:
         weight: For heads, their part of the output matrix, over (head, d_head, d).
+        bias: For heads, what the branch writes besides them. It is no sender's, so no edge can patch it.
     """
 
     site: Site
     senders: range
     heads: Site | None = None
     weight: Tensor | None = None
+    bias: Tensor | None = None
 
 
 @dataclass(frozen=True)
@@ -171,7 +173,10 @@ class Graph:
             if is_plain and distance(output(unembedding.widen(seen[heads.point])), actual) <= self.net.tolerance:
                 senders = self._add_senders([f"{name}.h{head}" for head in range(heads.shape[0])], site.layer)
                 weight = output.weight.unflatten(0, heads.shape)
-                return Branch(site, senders, heads, weight if output.multiplier == 1 else weight * output.multiplier)
+                if output.multiplier != 1:
+                    weight = weight * output.multiplier
+                bias = None if output.bias is None else output.bias * output.multiplier
+                return Branch(site, senders, heads, weight, bias)
         return Branch(site, self._add_senders([name], site.layer))
 
     def _add_senders(self, names: list[str], layer: int) -> range:
@@ -196,6 +201,16 @@ class Graph:
         """Where each of those lies in a token's record, which holds them all side by side."""
         ends = np.cumsum([0, *(np.prod(site.shape) for site in self.sites)])
         return {site: slice(start, end) for site, start, end in zip(self.sites, ends, ends[1:], strict=False)}
+
+    @cached_property
+    def zero_record(self) -> Tensor:
+        """A token's record where every sender writes zeros. An attention then still writes its bias."""
+        record = torch.zeros(self.columns[self.sites[-1]].stop, dtype=working_dtype(self.net), device="cpu")
+        for block in self.blocks:
+            for branch in block.branches:
+                if branch.bias is not None:
+                    record[self.columns[branch.site]] = branch.bias.cpu()
+        return record
 
     @cached_property
     def edges(self) -> tuple[Array, Array]:
