@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Literal, Self
 
 import numpy as np
+import pandas as pd
 import torch
 import xarray as xr
 from numpy.typing import ArrayLike
@@ -15,7 +16,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ..engine.jobs import Action, Patch
-from ..errors import TrajectoryError, check_choice, check_count, check_number
+from ..errors import TrajectoryError, check_choice, check_number, is_integer, listing
 from ..lenses.belonging import model_differences
 from ..models.network import Network, tensor_bytes
 from ..models.text.tokens import Encoded
@@ -23,7 +24,7 @@ from ..models.unembedding import tensors
 from ..models.wiring.graph import working_dtype
 from ..models.wiring.hooks import unwrapped
 from ..prompts.hashing import prompt_rng
-from ..results.schema import Layers, as_integers, resolve_layers
+from ..results.schema import Layers, as_integers
 from ..results.selection import require
 from .base import Edit
 from .features import Features
@@ -51,6 +52,40 @@ def _as_vectors(name: str, values: Tensor | ArrayLike, layers: tuple[int, ...]) 
     return vectors
 
 
+def _in_order(name: str, array: xr.DataArray) -> xr.DataArray:
+    """A labelled array over (d) or (layer, d), with any labels of d ascending from 0."""
+    array = array.squeeze([dim for dim in array.dims if dim != "layer" and array.sizes[dim] == 1])
+    within = [dim for dim in array.dims if dim != "layer"]
+    if len(within) != 1 or within == ["prompt"]:
+        raise TrajectoryError(
+            f"{name}= runs over ({listing(array.dims)}), but takes one vector, or one for each layer. "
+            'Choose one with .sel(), or take their mean, as in .mean("prompt").'
+        )
+    (dim,) = within
+    if dim in array.indexes:
+        array = array.sortby(dim)
+        if array[dim].values.tolist() != list(range(array.sizes[dim])):
+            raise TrajectoryError(
+                f"{name}= has the {dim} labels {listing(array[dim].values)}, but needs each number from 0 once. "
+                f"Fill in the others with .reindex({dim}=range(width), fill_value=0)."
+            )
+    return array.transpose(..., dim)
+
+
+def _labels_of(name: str, array: xr.DataArray, layers: Sequence[int], n_layers: int | None) -> list[int]:
+    """The array's label for each of these layers. Where the depth is not known, its last label stands for -1."""
+    labels = array["layer"].values.tolist()
+    depth = n_layers or 1 + max(filter(is_integer, labels), default=0)
+    wanted = [layer if layer >= 0 or layer in labels else layer + depth for layer in layers]
+    if any(labels.count(label) != 1 for label in wanted):
+        raise TrajectoryError(
+            f"layers={list(layers)} must name blocks at which {name}= has one vector, and its layers are "
+            f"{listing(labels, 20)}. To use a vector in another block on purpose, give its numbers alone, as in "
+            "vectors.sel(layer=…)."
+        )
+    return wanted
+
+
 def require_own_direction(found: xr.Dataset, net: Network) -> None:
     """Refuse a result of `find_direction` that is of other weights."""
     if differing := model_differences(found.attrs, net):
@@ -68,6 +103,7 @@ class _Directed(Edit):
     component: Stream
     _is_sparse = False
     _found = None
+    _labels: Sequence[int] = ()  # for each of the layers, if its vector was chosen by label
 
     def _settle(self, name: str) -> None:
         layers = as_integers("layers", self.layers)
@@ -78,14 +114,20 @@ class _Directed(Edit):
         object.__setattr__(self, "layers", layers)
         object.__setattr__(self, "position", as_position(self.position))
         values = getattr(self, name)
+        n_layers = None
         if isinstance(values, xr.Dataset):
             found = require(values, "direction", kind="direction")
             check_choice("component", self.component, ["residual"])
             object.__setattr__(self, "_found", found)
-            wanted = [resolve_layers(layer, found.attrs["n_layers"])[0] for layer in layers]
-            if not wanted or not set(wanted) <= set(np.atleast_1d(found["layer"].values)):
-                raise TrajectoryError(f"layers={layers} must name blocks at which the result has a direction.")
-            values = found["direction"].sel(layer=wanted) if "layer" in found.dims else found["direction"]
+            values = found["direction"] if "layer" in found.dims else found["direction"].expand_dims("layer")
+            n_layers = found.attrs["n_layers"]
+        elif isinstance(values, pd.DataFrame | pd.Series) and any(axis.name for axis in values.axes):
+            values = xr.DataArray(values)
+        if isinstance(values, xr.DataArray):
+            values = _in_order(name, values)
+            if layers and "layer" in values.indexes:
+                object.__setattr__(self, "_labels", _labels_of(name, values, layers, n_layers))
+                values = values.sel(layer=self._labels)
         object.__setattr__(self, name, _as_vectors(name, values, layers))
 
     def _repr(self, vectors: Tensor, extra: str = "") -> str:
@@ -103,6 +145,12 @@ class _Directed(Edit):
         sites = [sites_of(scene, self.component, layer)[0] for layer in layers]
         if len(set(sites)) < len(sites):
             raise TrajectoryError(f"{self!r} names a block twice. Name each once.")
+        for layer, label, site in zip(layers, self._labels, sites, strict=False):
+            if label not in (layer, site.layer):
+                raise TrajectoryError(
+                    f"Layer {layer} of {scene.net.name} is {site.layer}, but the last vector of {self!r} is not that "
+                    "of the last block. Count layers= from 0, as the labels do."
+                )
         if self._is_sparse:
             vectors = pad(vectors, (0, max(0, sites[0].shape[0] - vectors.shape[1])))
         if vectors.shape[1:] != sites[0].shape:
@@ -127,7 +175,8 @@ class Steer(_Directed):
     Its `hooks` also act on each token that ``model.generate`` adds.
 
     Attributes:
-        vector: One of the stream's width, one for each of `layers`, or the result of `find_direction`.
+        vector: One of the stream's width, one for each of `layers`, or the result of `find_direction`. In an array
+            with labels, each block gets the vector of its own `layer`.
         position: See `Ablate`.
         component: In place of a block's output, its input or what a branch writes. Or `Features`, over which the
             vector then runs. A dictionary such as ``{7: 4.0}`` raises single features.
@@ -217,7 +266,8 @@ class Noise(Edit):
 
     def __post_init__(self) -> None:
         check_number("scale", self.scale)
-        check_count("seed", self.seed, 0)
+        if not (is_integer(self.seed) and self.seed >= 0):
+            raise TrajectoryError(f"seed={self.seed!r} must be a whole number of at least 0.")
         if (self.span is None) == (self.position is None):
             raise TrajectoryError("Noise takes either a span or position=.")
         if self.position is not None:
