@@ -1,17 +1,20 @@
 """The user's own hook function as an edit."""
 
 import inspect
+from bisect import bisect_left
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ..engine.jobs import Call, Effects, Patch
 from ..errors import TrajectoryError
 from ..models.text.tokens import Encoded
-from ..models.wiring.hooks import Spliced
+from ..models.wiring.points import try_point
 from ..models.wiring.sites import BRANCHES, OVER_KEYS, Site, block_of, misses_the_stream
 from .base import Edit
 from .fingerprints import fingerprint
@@ -27,13 +30,15 @@ class Hook(Edit):
     """The user's own TransformerLens hook function as a recorded edit.
 
     Attributes:
-        name: The hook point, such as ``"blocks.6.hook_resid_post"``.
+        name: The hook point, such as ``"blocks.6.hook_resid_post"``. Where the model would discard a change, as at a
+            router's logits, the function may only read.
         function: Called as ``function(activation, hook)``; returns a new activation, or None. Prompts run in the order
             in which they batch best. If it has an argument `prompt_ids`, that gets the id of each row.
         label: What the run records; by default the function's name.
-        position: With ``"all"`` the function sees whole, unpadded rows, which needs the plain
-            layout. With any other position of `Ablate` it sees one prompt's activation
-            there, as ``(1, positions, ...)``.
+        position: With ``"all"`` the function sees whole, unpadded rows, with the axes that the point has. That needs
+            the plain layout, and in `generate` it runs every token again at each step. With any other position of
+            `Ablate` it sees one prompt's activation there, as ``(1, positions, ...)``, and each generated token
+            alone. The point must then run over (batch, position, ...).
 
     Example:
         >>> edit = tlt.Hook("blocks.1.hook_resid_post", lambda x, hook: 1.5 * x, position="decision")
@@ -55,43 +60,59 @@ class Hook(Edit):
         label = self.label or getattr(self.function, "__name__", type(self.function).__name__)
         return f"Hook({self.name!r}, <{fingerprint(self.function)}>, label={label!r}, position={self.position!r})"
 
+    @property
+    def _sees_rows(self) -> bool:
+        return "all" in Positions(self.position).names
+
     def _reach(self) -> Reach:
         return Reach(self.position, generates=self.position == "all" and not _takes_ids(self.function))
 
     def _resolve(self, scene: Scene) -> Plan:
         net = scene.net
         site = scene.wiring.sites.named(self.name, net.points, net.prefix)
-        is_in_block = block_of(self.name, net.prefix) is not None
-        self._check(scene, site, is_in_block)
-        function = _checked(self.function)
-        if misses_the_stream(self.name) and net.is_bridge and not net.prefix:
-            function = _only_reading(function, self.name, str(scene.wiring.sites.at("attention", site.layer).point))
-        call = Call(function, repr(self))
+        function = self._function_at(scene, site)
 
-        def patch(encoded: Encoded, slots: Slots | None = None) -> Patch:
-            positions = None if slots is None else [at for at, _ in slots]
-            return Patch((site,), positions, action=call, owner=str(encoded.prompt.id))
+        @cache  # patches with one call share a hook
+        def call(n_in_prompt: int | None) -> Call:
+            return Call(function if n_in_prompt is None else _with_new_tokens_apart(function, n_in_prompt), repr(self))
 
-        on_whole_rows = for_each(lambda encoded: [Effects((patch(encoded),))])
-        plan = on_whole_rows if self.position == "all" else at_positions(scene, Positions(self.position), patch)
-        is_inside = is_in_block and site.component not in ("input", "output")
-        needs_rows = self.position == "all" or site.needs_rows
+        def on_whole_row(encoded: Encoded) -> list[Effects]:
+            return [Effects((Patch((site,), None, action=call(None), owner=str(encoded.prompt.id)),))]
+
+        def patch(encoded: Encoded, slots: Slots) -> Patch:
+            positions = [at for at, _ in slots]
+            n_in_prompt = bisect_left(positions, net.n_positions(len(encoded.ids))) if encoded.n_new else None
+            return Patch((site,), positions, action=call(n_in_prompt), owner=str(encoded.prompt.id))
+
+        plan = for_each(on_whole_row) if self._sees_rows else at_positions(scene, Positions(self.position), patch)
+        is_inside = block_of(self.name, net.prefix) is not None and site.component not in ("input", "output")
+        needs_rows = self._sees_rows or site.needs_rows
         return plan + Plan(
             inside=((self, [site.layer]),) if is_inside else (),
             edits_stream=site.component not in (*BRANCHES, "heads"),
             needs_plain=f"the hook at {self.name} needs whole rows" if needs_rows else "",
         )
 
-    def _check(self, scene: Scene, site: Site, is_in_block: bool) -> None:
+    def _function_at(self, scene: Scene, site: Site) -> Checked:
+        """The function, held to what this point allows."""
         net = scene.net
-        is_over_keys = site.component in OVER_KEYS
-        patterns = scene.wiring.sites.of("pattern")
-        if is_over_keys and (not patterns or isinstance(patterns[0].point, Spliced)):
+        trial = try_point(net, self.name)
+        if trial.other_axes and not self._sees_rows:
             raise TrajectoryError(
-                f"{net.name} discards edits at {self.name}. Use Substitute or MaskSpan, or edit its heads."
+                f"{self.name} runs over {trial.other_axes}, but position={self.position!r} needs the axes (batch, "
+                'traced position, ...). Pass position="all", and choose the tokens in your function.'
             )
-        if self.position != "all" and (is_over_keys or (net.prefix and not is_in_block)):
-            raise TrajectoryError(f'{self.name} does not run over the traced positions. Pass position="all".')
+        function = _checked(self.function)
+        if trial.discards_edits:
+            remedy = "Change what the model goes on with, such as the weights of a router in place of its logits."
+            if site.component in OVER_KEYS:
+                remedy = "Use Substitute or MaskSpan, or edit its heads."
+            return _only_reading(function, f"{net.name} discards edits at {self.name}, which can be read. {remedy}")
+        if misses_the_stream(self.name) and net.is_bridge and not net.prefix:
+            instead = scene.wiring.sites.at("attention", site.layer).point
+            refusal = f"On a bridge, an edit at {self.name} reaches only the next norm, not the stream."
+            return _only_reading(function, f"{refusal} Make the change at {instead}.")
+        return function
 
 
 def _takes_ids(function: Callable[..., Any]) -> bool:
@@ -118,15 +139,22 @@ def _checked(function: Callable[..., Tensor | None]) -> Checked:
     return call
 
 
-def _only_reading(function: Checked, name: str, instead: str) -> Checked:
-    """A function at a point that can be read, but at which an edit would miss the stream."""
+def _with_new_tokens_apart(function: Checked, n_in_prompt: int) -> Checked:
+    """A function that sees the prompt's positions together and each later one alone, with a cache or without."""
+
+    def call(activation: Tensor, hook: Any, prompt_ids: list[str]) -> Tensor:
+        pieces = activation.tensor_split(list(range(n_in_prompt, activation.shape[1])), 1)
+        return torch.cat([function(piece, hook, prompt_ids) for piece in pieces], 1)
+
+    return call
+
+
+def _only_reading(function: Checked, refusal: str) -> Checked:
+    """A function at a point that can be read, but at which a change would not do what it says."""
 
     def call(activation: Tensor, hook: Any, prompt_ids: list[str]) -> Tensor:
         if not function(activation.clone(), hook, prompt_ids).equal(activation):
-            raise TrajectoryError(
-                f"On a bridge, an edit at {name} reaches only the next norm, not the stream. "
-                f"Make the change at {instead}."
-            )
+            raise TrajectoryError(refusal)
         return activation
 
     return call
