@@ -205,7 +205,7 @@ def test_edits_compose_in_order(model, questions):
         (lambda: [tlt.Ablate("mlp", [1]), tlt.SkipBlocks([1])], "never fire in block 1"),
         (lambda: tlt.Substitute("mlp", [0], ["a", "b"]), "2 sources for 6 prompts"),
         (lambda: tlt.Substitute("mlp", [0], {"q0": "a"}), "no source for q1"),
-        (lambda: tlt.Substitute("mlp", [0], "a", position="all"), "must have as many"),
+        (lambda: tlt.Substitute("mlp", [0], tlt.Prompt("a"), position="all"), "must have as many"),
         (lambda: tlt.Hook("blocks.9.hook_resid_post", print), "no hook point"),
         (lambda: tlt.Hook("ln_final.hook_out", lambda x, hook: x), "never fired"),
         (lambda: tlt.Hook("blocks.0.attn.hook_result", lambda x, hook: x), "never fired"),
@@ -226,3 +226,27 @@ def test_more_refusals(load, model, questions):
         tlt.trace(load("t5"), questions, edits=tlt.Ablate("mlp", [0], position="question"))
     with pytest.raises(tlt.TrajectoryError, match="discards edits"):
         tlt.trace(load("bert"), questions, edits=tlt.Hook("blocks.0.attn.hook_pattern", lambda x, hook: x * 0))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "queries", "keys"),
+    [
+        ({"name": 0, "position": "decision"}, slice(-1, None), [0]),
+        ({"name": 0}, slice(1, None), [0]),
+        ({"name": [0, 2], "position": -1}, slice(-1, None), [0, 2]),
+        ({"name": [0, 1]}, slice(2, None), [0, 1]),
+    ],
+)
+def test_any_position_can_be_masked(model, folder, questions, arguments, queries, keys):
+    oracle, prompt = oracle_of(folder("llama")), questions[0]
+    length = oracle.ids(prompt.text).shape[1]
+    mask = torch.full((length, length), -torch.inf).triu(1)
+    mask[queries, keys] = -torch.inf
+    run = tlt.trace(model, prompt, edits=tlt.MaskSpan(**arguments))
+    close(scores_of(run, prompt), oracle.scores(prompt, attention_mask=mask[None, None]))
+
+
+@pytest.mark.parametrize("seed", [-1, None, 0.5])
+def test_noise_takes_only_a_seed_that_can_be_used(seed):
+    with pytest.raises(tlt.TrajectoryError, match="seed=.* whole number"):
+        tlt.Noise("question", seed=seed)

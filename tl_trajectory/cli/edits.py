@@ -42,7 +42,7 @@ def by_layer(text: str) -> dict[int, list[int]]:
 
 editing = together(
     click.option("--delete-span", multiple=True, help="Delete this span; repeat."),
-    click.option("--mask-span", multiple=True, help="Mask this span; repeat."),
+    click.option("--mask-span", multiple=True, type=position, help="Mask this span or token index; repeat."),
     click.option("--skip-blocks", type=integers, help="Skip these blocks, such as 16-19."),
     click.option("--noise", help="Add noise to the embeddings of this span."),
     click.option("--ablate", multiple=True, type=place, help=f"Write zeros at a place {PARTS}; repeat."),

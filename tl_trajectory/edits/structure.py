@@ -17,7 +17,7 @@ from ..prompts.spans import delete_spans
 from ..results.schema import Layers, as_integers, resolve_layers
 from .base import Edit
 from .plan import Plan, Scene, for_each
-from .positions import Position, Positions, Slots, as_position, tokens_in_text
+from .positions import Name, Position, Positions, Slots, as_position, tokens_in_text
 from .units import Unit, footprint, sites_of
 
 
@@ -77,19 +77,20 @@ class MaskSpan(Edit):
     """Let no position outside a span attend to it, cross-attention included. No position moves.
 
     Attributes:
+        name: The span, or any other position of `Ablate`, such as 0 for the first token.
         layers: Only in these blocks (attention knockout); by default in all.
-        position: Only these positions may not attend to it; any of `Ablate`. The name may then be any position too.
+        position: Only these positions may not attend to it; any of `Ablate`.
 
     Example:
         >>> blind = tlt.trace(model, prompts, edits=[tlt.MaskSpan("question", layers=[2, 3])])
     """
 
-    name: str
+    name: Position
     layers: Layers | None = None
     position: Position = "all"
 
     def __post_init__(self) -> None:
-        check_text("name", self.name)
+        object.__setattr__(self, "name", as_position(self.name, "name"))
         object.__setattr__(self, "position", as_position(self.position))
         if self.layers is not None:
             object.__setattr__(self, "layers", as_integers("layers", self.layers))
@@ -104,9 +105,10 @@ class MaskSpan(Edit):
     def _resolve(self, scene: Scene) -> Plan:
         net = scene.net
         layers = None if self.layers is None else resolve_layers(self.layers, net.n_layers)
-        if self.position != "all":
+        name = self.name
+        if self.position != "all" or not isinstance(name, str | int):
             sites = sites_of(scene, "knockout", layers)
-            keys = Positions(self.name)
+            keys = Positions(name)
 
             def effects_on(encoded: Encoded) -> list[Effects]:
                 passes = keys.in_passes(net, encoded, keys.slots(net, encoded))
@@ -125,11 +127,11 @@ class MaskSpan(Edit):
             scene.wiring.require("pattern edits", net)
             scene.wiring.sites.over("scores", layers)
 
-        plan = for_each(lambda encoded: masking(net, encoded, self.name, layers))
+        plan = for_each(lambda encoded: masking(net, encoded, name, layers))
         return plan + Plan(inside=((self, layers),) if layers else ())
 
 
-def masking(net: Network, encoded: Encoded, name: str, layers: tuple[int, ...] | None = None) -> list[Effects]:
+def masking(net: Network, encoded: Encoded, name: Name, layers: tuple[int, ...] | None = None) -> list[Effects]:
     """What hides a span in each of a prompt's passes."""
     slots: Slots = [(at, name) for at in removable(net, encoded, name)]
     passes = Positions(name).in_passes(net, encoded, slots) if net.kind == "encoder" else [slots]
@@ -152,7 +154,7 @@ def knocked_out(
     return effects
 
 
-def removable(net: Network, encoded: Encoded, name: str) -> range:
+def removable(net: Network, encoded: Encoded, name: Name) -> range:
     """The tokens of a span that may be deleted or masked. A row of a longer text has none until it has passed them."""
     tokens = tokens_in_text(net, encoded, name)
     if net.causal and encoded.whole_spans is not None and encoded.position < tokens.stop and name != "cue":
