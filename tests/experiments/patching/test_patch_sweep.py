@@ -214,8 +214,14 @@ def test_doubtful_sweeps_warn(model):
         same = sweep(model, CORRUPT, "mlp", sources=CORRUPT)
     assert "equal their prompts" in str(told[0].message) and "Recovery is undefined" in str(told[1].message)
     assert (same["shift"] == 0).all() and same.recovery.isnull().all()
-    with pytest.warns(tlt.TrajectoryWarning, match="means different things"):
-        sweep(model, [CORRUPT, tlt.Prompt("ab", ["A", "B"])], "mlp", sources="zeros")
+
+
+def test_columns_of_prompts_of_unequal_length_must_correspond(model):
+    prompts = [CORRUPT, tlt.Prompt("ab", ["A", "B"])]
+    with pytest.raises(tlt.TrajectoryError, match='means different things in them. Pass align="end"'):
+        sweep(model, prompts, "mlp", sources="zeros")
+    from_end = sweep(model, prompts, "mlp", sources="zeros", align="end")["shift"].sel(position=-1)
+    close(from_end, sweep(model, prompts, "mlp", sources="zeros", over=None, positions="decision")["shift"])
 
 
 REFUSED = {

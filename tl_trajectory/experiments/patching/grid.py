@@ -15,7 +15,7 @@ from ...edits.supply import Filling, Offer, Supply
 from ...edits.units import Unit, sites_of
 from ...engine.jobs import Effects
 from ...engine.recording import SiteGroup, by_shape
-from ...errors import TrajectoryError, warn
+from ...errors import TrajectoryError
 from ...models.text.tokens import Encoded
 from ...models.wiring.sites import Site
 from ...readout.scorers import Part
@@ -108,9 +108,10 @@ class Grid:
         if self.supply.positions.align == "end":
             return range(-max(lengths), 0)
         if len(lengths) > 1:
-            warn(
+            raise TrajectoryError(
                 f"The prompts have from {min(lengths)} to {max(lengths)} tokens, so a position from the start means "
-                'different things in them. Pass align="end" to count from the end, or name the columns in over=.'
+                'different things in them. Pass align="end" to count from the end, or name the columns, as in '
+                'over="span" or over=[0, -2, -1].'
             )
         return range(max(lengths))
 
