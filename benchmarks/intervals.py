@@ -12,6 +12,7 @@ from functools import partial
 from pathlib import Path
 
 import click
+import directions
 import nulls
 import numpy as np
 import pandas as pd
@@ -21,7 +22,6 @@ import xarray as xr
 import tl_trajectory as tlt
 from tl_trajectory.analysis.catalog import restated
 from tl_trajectory.analysis.causal.edge_sweep import edge_means
-from tl_trajectory.analysis.causal.steering import direction_variables
 from tl_trajectory.analysis.decisions.fit_lens import fit_statistics
 from tl_trajectory.analysis.reporting.conclusions import conclusions
 from tl_trajectory.cli import flags
@@ -211,14 +211,24 @@ def steering_claim(sweep: xr.Dataset) -> Values:
     return {"is_finding": 1.0 - restated(sweep)["is_finding"].values}
 
 
-def direction_claim(sample: xr.Dataset) -> Values:
-    is_first = np.arange(sample.sizes["prompt"]) % 2 == 0
-    found = direction_variables(sample["state"].values, is_first, sample["prompt"].values, 1, 0)
-    return {"auc": ((found["auc_low"][1] <= 0.5) & (found["auc_high"][1] >= 0.5)).astype(float)}
+def direction_claim(found: xr.Dataset) -> Values:
+    return {"auc": ((found["auc_low"] <= 0.5) & (found["auc_high"] >= 0.5)).values.astype(float)}
 
 
-def distinct(population: xr.Dataset, n: int, rng: Rng) -> xr.Dataset:
-    return taken(population, rng.permutation(population.sizes["prompt"])[:n])
+def of_directions(design: str) -> dict[str, Study]:
+    """The studies of directions and steering, for one way in which prompts fall into groups."""
+    found = partial(directions.direction, design=design)
+    swept = partial(directions.one_direction, design=design)
+    study = partial(Study, "run", prepare=directions.standardised)
+    studies = {
+        "find_direction": study(values_of, partial(found, contrast=1.5), lambda run: {}),
+        "steering_sweep": study(statistics, swept, lambda run: statistics(swept(run, 3000, np.random.default_rng(0)))),
+        "findings, meaningless direction": study(direction_claim, found, of_tests=True),
+    }
+    for name, contrast, relevance in (("meaningless", 0, 0), ("irrelevant", 8, 0), ("planted", 8, 1)):
+        draw = directions.steering(design, contrast, relevance)
+        studies[f"findings, {name} steering"] = study(steering_claim, draw, of_tests=True)
+    return {f"{name}, {design}": own for name, own in studies.items()}
 
 
 STUDIES = {
@@ -249,8 +259,6 @@ STUDIES = {
     "tests of spans": Study("span_effects", p_values, prepare=without_effects, of_tests=True),
     "test of lengths": Study("whole", no_length_tie, of_tests=True),
     "findings, map of noise": Study("null map", map_claim, of_tests=True),
-    "findings, meaningless direction": Study("run", direction_claim, distinct, of_tests=True),
-    "findings, meaningless steering": Study("run", steering_claim, nulls.steering, of_tests=True),
     "findings, even letters": findings_under("letters", partial(nulls.by_letter, shares=nulls.EVEN)),
     "findings, skewed letters": findings_under("letters", partial(nulls.by_letter, shares=nulls.SKEWED)),
     "findings, even whole answers": findings_under("whole", partial(nulls.by_letter, shares=nulls.EVEN)),
@@ -260,6 +268,8 @@ STUDIES = {
     "findings, planted in letters": Study("planted letters", claims, of_tests=True),
     "findings, planted in whole answers": Study("planted whole", claims, of_tests=True),
 }
+for design in directions.DESIGNS:
+    STUDIES |= of_directions(design)
 
 
 def rates(name: str, population: xr.Dataset, n: int, draws: int) -> dict[str, float]:

@@ -5,7 +5,6 @@ import populations
 import xarray as xr
 
 import tl_trajectory as tlt
-from tl_trajectory.analysis.causal.steering import direction_variables
 from tl_trajectory.analysis.decisions.contest import SCORES, decision_variables
 from tl_trajectory.analysis.reporting.findings import contrasts, findings
 from tl_trajectory.results.schema import objects, with_variables
@@ -93,22 +92,3 @@ def flat_map(noise: populations.Noise, n: int) -> xr.Dataset:
     }
     coords = {"layer": np.arange(populations.N_LAYERS), "head": np.arange(12)}
     return populations.result("patch_sweep", n, variables, coords, method="exact", width=1)
-
-
-def steering(run: xr.Dataset, n: int, rng: np.random.Generator) -> xr.Dataset:
-    """The sweep of a direction from random labels. All prompts respond alike to any direction, as real ones do."""
-    rows = rng.permutation(run.sizes["prompt"])[:64]
-    found = direction_variables(run["state"].values[rows, :3], np.arange(64) < 32, rows, 19, int(rng.integers(1 << 30)))
-    directions = np.concatenate([found["direction"][1][None], found["control_direction"][1]])
-    slopes = rng.normal(size=directions.shape[1:]) + 0.3 * rng.normal(size=(n, *directions.shape[1:]))
-    doses = np.array([-2.0, -1, 0, 1, 2])
-    shifts = np.tanh(np.einsum("pld,cld,s->pcls", slopes, directions, doses) / 20)
-    cells = ("layer", "dose")
-    variables = {
-        "shift": (("prompt", *cells), shifts[:, 0]),
-        "control_shift": (("prompt", "control", *cells), shifts[:, 1:]),
-        "flipped": (("prompt", *cells), shifts[:, 0] < -0.5),
-        "loss_rise": (cells, np.tile(0.1 * doses**2, (3, 1))),
-        "chooses": (("prompt",), np.arange(n) % 2 == 0),
-    }
-    return populations.result("steering_sweep", n, variables, {"layer": np.arange(3), "dose": doses}, max_cost=0.5)

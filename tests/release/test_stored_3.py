@@ -15,16 +15,33 @@ def llama(tmp_path_factory):
     return frozen.load("llama", tmp_path_factory.mktemp("released"))
 
 
+@pytest.fixture
+def stored_direction(name, monkeypatch):
+    """A sweep gets the released direction, since the controls of a new one are others."""
+    if name == "steering_sweep":
+        monkeypatch.setattr(tlt, "find_direction", lambda *_: tlt.load(RELEASE / "results" / "direction.nc"))
+
+
 @pytest.mark.parametrize("name", sorted(path.stem for path in (RELEASE / "results").iterdir()))
-def test_a_result_opens_and_is_what_the_code_still_gives(llama, name, tmp_path):
+def test_a_result_opens_and_is_what_the_code_still_gives(llama, name, stored_direction, tmp_path):
     released = tlt.load(RELEASE / "results" / f"{name}.nc")
     assert len(tlt.summary(released))
     options = {"out": shutil.copytree(RELEASE / "unfinished" / name, tmp_path / name)} if name in RESUMABLE else {}
     result = kinds(llama)[name](**options)
     # Rounding alone orders the cells that are 0, and chooses some of those that are audited.
     rounded = [name for name in released if name.startswith(("rank", "exact", "mean_exact", "audit", "confirmed"))]
-    released = released.drop_vars([*rounded, "audited"], errors="ignore")
+    released = released.drop_vars([*rounded, "audited", "control_direction"], errors="ignore")
     same_numbers(result.drop_vars(result.variables.keys() - released.variables.keys()), released)
+
+
+def test_the_short_controls_of_a_released_direction_give_no_verdict(llama):
+    direction, stored = (tlt.load(RELEASE / "results" / f"{name}.nc") for name in ("direction", "steering_sweep"))
+    with pytest.warns(tlt.TrajectoryWarning, match="no verdict"):
+        fresh = tlt.steering_sweep(llama, PAIRS, direction, layers=[1], doses=[2], texts=["Who is it?"], n_examples=0)
+    for sweep in (stored, fresh):
+        large = sweep.assign(shift=0 * sweep["shift"] + 100 * sweep.dose, loss_rise=0 * sweep.loss_rise)
+        assert "no finding, since the controls were not scaled" in tlt.summary(large).attrs["caveats"][-1]
+        assert "shuffled labels" not in tlt.plot.steering(sweep).get_legend_handles_labels()[1]
 
 
 def test_an_edge_sweep_that_stopped_before_its_audit_resumes(llama, tmp_path):
@@ -33,7 +50,7 @@ def test_an_edge_sweep_that_stopped_before_its_audit_resumes(llama, tmp_path):
 
 
 @pytest.mark.parametrize("name", sorted(path.name for path in (RELEASE / "finished").iterdir()))
-def test_a_finished_folder_is_returned_as_it_is(llama, name, tmp_path):
+def test_a_finished_folder_is_returned_as_it_is(llama, name, stored_direction, tmp_path):
     folder = shutil.copytree(RELEASE / "finished" / name, tmp_path / name)
     released = tlt.load(folder)
     again = searches(llama)[name](out=folder)

@@ -7,6 +7,7 @@ import xarray as xr
 from matplotlib.axes import Axes
 
 from ..analysis.catalog import current
+from ..analysis.causal.steering import has_fair_controls, is_affordable
 from ..results.selection import require
 from . import style
 from .labels import in_margin_units
@@ -32,7 +33,8 @@ def direction(found: xr.Dataset, *, ax: Axes | None = None, **look: Unpack[Look]
 def steering(sweep: xr.Dataset, *, ax: Axes | None = None) -> Axes:
     """The effect against its cost, with a line for each layer and the dose beside each point.
 
-    Grey bars span the directions from shuffled labels, and a ring marks the best layer and dose.
+    Grey bars span the controls, which come from shuffled labels and are as long as the direction. A ring marks the
+    best layer and dose, if any costs at most `max_cost`.
 
     Example:
         >>> glad = tlt.find_direction(model, tlt.sample_prompts("reviews"), label="sentiment")
@@ -41,7 +43,8 @@ def steering(sweep: xr.Dataset, *, ax: Axes | None = None) -> Axes:
     sweep = current(sweep, kind="steering_sweep")
     ax = style.axes(ax, (6.6, 4.2))
     costs, least, most = (sweep[name].values.ravel() for name in ("loss_rise", "control_least", "control_most"))
-    ax.vlines(costs, least, most, color=style.GREY, alpha=0.35, linewidth=4, label="shuffled labels")
+    if has_fair_controls(sweep):
+        ax.vlines(costs, least, most, color=style.GREY, alpha=0.35, linewidth=4, label="shuffled labels")
     for index, layer in enumerate(sweep["layer"].values):
         own = sweep.sel(layer=layer)
         estimate = style.bounds(own, "mean_shift")
@@ -53,9 +56,10 @@ def steering(sweep: xr.Dataset, *, ax: Axes | None = None) -> Axes:
                 text, (cost, shift), (3, 3), textcoords="offset points", fontsize="x-small", color=look["color"]
             )
     best = sweep.sel(layer=sweep["best_layer"], dose=sweep["best_dose"])
-    ax.scatter(
-        best["loss_rise"], best["mean_shift"], 110, "none", edgecolors=style.BLACK, label="best within the limit"
-    )
+    if is_affordable(sweep):
+        ax.scatter(
+            best["loss_rise"], best["mean_shift"], 110, "none", edgecolors=style.BLACK, label="best within the limit"
+        )
     ax.axvline(sweep.attrs["max_cost"], color=style.GREY, linewidth=0.8, linestyle=":")
     ax.set_xscale("symlog", linthresh=0.1)
     ticks = np.array([-0.1, 0, 0.1, 0.3, 1, 3, 10])

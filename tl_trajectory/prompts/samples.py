@@ -33,7 +33,7 @@ def sample_prompts(name: Name = "questions", **options: Any) -> list[Prompt]:
             ``"indirect_object"``: sentences that end before one of two names.
             ``"name_pairs"``: more of those, each paired with the sentence in which the other person gives.
             ``"facts"``: open answers that GPT-2 knows, with the span ``subject`` and the field ``relation``.
-            ``"reviews"``: short texts whose ``sentiment`` is positive or negative.
+            ``"reviews"``: short texts whose ``sentiment`` is positive or negative, in pairs that share an ``item``.
             ``"prose"``: eight paragraphs of ordinary text.
         **options: As for `read_prompts`, for instance `limit` or `template`.
 

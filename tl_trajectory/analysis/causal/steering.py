@@ -1,102 +1,238 @@
 """The statistics of `find_direction` and `steering_sweep`, and the kind of `generate`'s result."""
 
 import json
+from collections.abc import Sequence
 
 import numpy as np
-import pandas as pd
 import xarray as xr
 
-from ...errors import TrajectoryError
+from ...errors import TrajectoryError, listing
 from ...results.kind import Kind, with_intervals
 from ...results.schema import Array, Variables, with_variables
-from ...stats.intervals import mean_interval, nanmean, ratio, with_bounds
-from ...stats.shares import auc_interval, auc_parts, placements, share_interval
+from ...stats.independence import groups_of
+from ...stats.intervals import mean_interval, nanmean, ratio, t_quantile, with_bounds
+from ...stats.shares import Z, auc_interval, auc_parts, placements, share_interval
+from ...stats.shuffles import balanced_shuffle, folds, free_shuffles, mean_weights
+from ..catalog import restated
 
 CELLS = ("layer", "dose")
+BY_CELL = ("shift", "control_shift", "flipped", *with_intervals(["loss_rise", "kl"]))
+BY_LAYER = ("direction", "control_direction", "shuffled_length")
+FOR_THE_VERDICT = ("direction_length", "shuffled_length", "control_factor")
 N_FOLDS = 5
+N_SHUFFLES = 19  # to exceed so many is a test at 5%
+SAME_LENGTH = 1e-3  # lengths within this share of each other count as equal
 
 
-def _difference(streams: Array, is_first: Array) -> Array:
-    return np.asarray(streams[is_first].mean(0) - streams[~is_first].mean(0))
+def direction_variables(
+    streams: Array, is_first: Array, groups: Array, n_controls: int, seed: int, precision: float = 0.0
+) -> Variables:
+    """From streams over (prompt, layer, hidden), each of which rounding moves by `precision` times its length.
 
-
-def direction_variables(streams: Array, is_first: Array, texts: Array, n_controls: int, seed: int) -> Variables:
-    """From streams over (prompt, layer, hidden). Prompts of one text stay in one fold."""
+    Where rounding can explain a layer's direction, it is 0.
+    """
     rng = np.random.default_rng(seed)
-    text_of = pd.factorize(texts)[0]
-    rarest = min(len(set(text_of[members])) for members in (is_first, ~is_first))
-    if rarest < 2:
-        raise TrajectoryError("Each set needs at least two different prompts, so that some can be held out.")
-    text_is_first = is_first[np.unique(text_of, return_index=True)[1]]
-    fold = np.argsort(np.lexsort([rng.random(len(text_is_first)), text_is_first]))[text_of] % min(N_FOLDS, rarest)
-    projection = np.zeros(streams.shape[:2])
-    for is_held in (fold == number for number in np.unique(fold)):
-        if len(set(is_first[~is_held])) < 2:
-            raise TrajectoryError("The two sets share their texts, so nothing tells them apart.")
-        own = _difference(streams[~is_held], is_first[~is_held])
-        middle = streams[~is_held & ~is_first].mean(0) + own / 2
-        projection[is_held] = np.nan_to_num(
-            ratio(np.vecdot(streams[is_held] - middle, own), np.linalg.norm(own, axis=-1))
+    groups = np.unique(groups, return_inverse=True)[1]
+    rounding = precision * np.linalg.norm(streams, axis=-1).mean(0) * np.linalg.norm(mean_weights(is_first))
+    streams = streams - streams.mean(0)
+    direction = _weighted(mean_weights(is_first), streams)
+    is_real = _length(direction) > rounding
+    if not is_real.any():
+        raise TrajectoryError(
+            "The two sets have the same mean stream at every layer, to within rounding, so there is no direction. "
+            "They must differ in the tokens that are fed, at or before the position that is read."
         )
-    placed = [placements(of_layer, is_first) for of_layer in projection.T]
-    # Folds share their training prompts, which about doubles the variance.
-    parts = 2**0.5 * np.stack([auc_parts(own, is_first, text_of) for own in placed], 1)
-    auc = auc_interval(np.array([own[is_first].mean() for own in placed]), parts, rarest)
-    direction = _difference(streams, is_first)
-    controls = np.stack([_difference(streams, rng.permutation(is_first)) for _ in range(n_controls)])
-    return with_bounds("auc", ("layer",), auc) | {
-        "length": (("layer",), np.linalg.norm(direction, axis=-1)),
+    direction[~is_real] = 0
+    streams[:, ~is_real] = 0
+    length = _length(direction)
+    held_out = _held_out_separation(streams, is_first, groups, rng)
+    controls = _weighted(np.stack([balanced_shuffle(is_first, groups, rng) for _ in range(n_controls)]), streams)
+    controls *= np.nan_to_num(ratio(length, _length(controls)))[..., None]
+    shuffles = free_shuffles(is_first, groups, N_SHUFFLES, rng)
+    shuffled_length = np.full_like(length, np.nan)
+    if len(shuffles) == N_SHUFFLES:
+        shuffled_length = _length(_weighted(np.stack(shuffles), streams)).max(0)
+    return held_out | {
+        "length": (("layer",), length),
+        "shuffled_length": (("layer",), shuffled_length),
         "direction": (("layer", "hidden"), direction),
         "control_direction": (("control", "layer", "hidden"), controls),
         "is_first": (("prompt",), is_first),
-        "projection": (("prompt", "layer"), projection),
     }
+
+
+def _weighted(weights: Array, streams: Array) -> Array:
+    return np.tensordot(weights.astype(streams.dtype), streams, 1)
+
+
+def _length(vectors: Array) -> Array:
+    return np.asarray(np.linalg.norm(vectors, axis=-1))
+
+
+def _held_out_separation(streams: Array, is_first: Array, groups: Array, rng: np.random.Generator) -> Variables:
+    """Each prompt's projection on the direction of the other folds, and the AUC of those."""
+    rarest = min(len(set(groups[members])) for members in (is_first, ~is_first))
+    if rarest < 2:
+        raise TrajectoryError(
+            "Each set needs prompts of at least two groups, so that some can be held out. Prompts are one group if "
+            "they are fed alike, or share an `item` or the field that groups= names. Add others, or change groups=."
+        )
+    fold = folds(is_first, groups, min(N_FOLDS, rarest), rng)
+    projection = np.zeros(streams.shape[:2])
+    for is_held in (fold == number for number in np.unique(fold)):
+        weights = mean_weights(is_first, ~is_held)
+        direction = _weighted(weights, streams)
+        middle = _weighted(np.abs(weights) / 2, streams)
+        projection[is_held] = np.nan_to_num(ratio(np.vecdot(streams[is_held] - middle, direction), _length(direction)))
+    placed = [placements(of_layer, is_first) for of_layer in projection.T]
+    # Folds share their training prompts, which about doubles the variance.
+    parts = 2**0.5 * np.stack([auc_parts(own, is_first, groups) for own in placed], 1)
+    auc = auc_interval(np.array([own[is_first].mean() for own in placed]), parts, rarest)
+    return with_bounds("auc", ("layer",), auc) | {"projection": (("prompt", "layer"), projection)}
+
+
+def direction_at(found: xr.Dataset, layers: Sequence[int]) -> xr.Dataset:
+    """A result of `find_direction` at these layers, in their order. Each must be there, and point somewhere."""
+    if "layer" not in found.dims:  # one was selected
+        found = found[[name for name in BY_LAYER if name in found]].expand_dims("layer")
+    present = found["layer"].values
+    if not layers or not set(layers) <= set(present):
+        raise TrajectoryError(
+            f"layers={list(layers)} must name at least one block, and only those at which the result has a direction: "
+            f"{listing(present, 20)}."
+        )
+    found = found.sel(layer=list(layers))
+    negligible = SAME_LENGTH * _control_lengths(found).max(0) if "control" in found.dims else 0
+    is_zero = _length(found["direction"].values) <= negligible
+    if is_zero.any():
+        raise TrajectoryError(
+            f"The direction has no length at layer {listing(found['layer'].values[is_zero])}, since its two sets do "
+            "not differ there by more than rounding. Choose another layer, or sets that differ in what is fed."
+        )
+    return found
+
+
+def _control_lengths(found: xr.Dataset) -> Array:
+    return _length(found["control_direction"].transpose("control", "layer", "hidden").values)
+
+
+def verdict_variables(found: xr.Dataset) -> Variables:
+    """What a sweep keeps of its direction for the verdict; nothing where the controls are no fair test."""
+    length = _length(found["direction"].values)
+    are_as_long = np.allclose(_control_lengths(found), length, rtol=SAME_LENGTH, atol=0)
+    if "shuffled_length" not in found or not are_as_long:
+        return {}
+    # The controls of a few groups span few dimensions, and so judge chance as a t test with so many degrees would.
+    n_spanned = np.linalg.matrix_rank(found["control_direction"].transpose("layer", ...).values, rtol=SAME_LENGTH)
+    factor = np.where(n_spanned < N_SHUFFLES, t_quantile(n_spanned) / Z, 1)
+    by_layer = (length, found["shuffled_length"].values, factor)
+    return {name: (("layer",), values) for name, values in zip(FOR_THE_VERDICT, by_layer, strict=True)}
 
 
 def steering_statistics(result: xr.Dataset) -> xr.Dataset:
     """Each cell's effect beside its controls', and the best cell."""
+    groups = groups_of(result)
     shift = result["shift"].transpose("prompt", *CELLS).values
+    flipped = result["flipped"].transpose("prompt", *CELLS).values
     controls = result["control_shift"].transpose("prompt", "control", *CELLS).values
-    variables = with_bounds("mean_shift", CELLS, mean_interval(shift))
-    variables |= with_bounds("flip_share", CELLS, share_interval(result["flipped"].transpose("prompt", *CELLS).values))
+    variables = with_bounds("mean_shift", CELLS, mean_interval(shift, groups))
+    variables |= with_bounds("flip_share", CELLS, share_interval(flipped, groups))
     variables |= {"control_least": (CELLS, controls.mean(0).min(0)), "control_most": (CELLS, controls.mean(0).max(0))}
-    cost = result["loss_rise"].transpose(*CELLS).where(result["dose"] != 0, np.inf).values.ravel()
-    is_affordable = cost <= max(result.attrs["max_cost"], cost.min())
+    cost = _costs(result).ravel()
+    is_candidate = cost <= max(result.attrs["max_cost"], cost.min())  # the cheapest, where none is within the limit
     chooses = result["chooses"].values.astype(bool)
     # Every direction picks its own best cell, or the real one would have the advantage of the choice.
     by_direction = np.concatenate([shift[:, None], controls], 1).reshape(len(shift), -1, cost.size)
     chosen_means = np.nan_to_num(nanmean(by_direction[chooses]))
     directions = np.arange(len(chosen_means))
-    best = np.where(is_affordable, np.abs(chosen_means), -1).argmax(1)
-    held = by_direction[~chooses][:, directions, best]
+    best = np.where(is_candidate, np.abs(chosen_means), -1).argmax(1)
+    held = np.where(chooses[:, None], np.nan, by_direction[:, directions, best])
     real, *others = nanmean(held) * np.sign(chosen_means[directions, best])
     layer, dose = np.unravel_index(best[0], shift.shape[1:])
+    doubts = [f"There can be no finding, since {reason}. {remedy}" for reason, remedy in _obstacles(result).items()]
+    at_best = result.isel(layer=layer)
+    is_finding = not doubts and _is_long(at_best) and real > float(at_best["control_factor"]) * max(0, *others)
     scalars = {
         "best_layer": result["layer"].values[layer],
         "best_dose": result["dose"].values[dose],
         "best_control_shift": np.max(others),
-        "is_finding": real > max(0, *others),
+        "is_finding": is_finding,
     }
     variables |= {name: ((), np.array(value)) for name, value in scalars.items()}
-    variables |= with_bounds("best_shift", (), mean_interval(held[:, 0]))
-    doubts = []
-    if cost.min() > result.attrs["max_cost"]:
-        doubts.append(f"Every dose costs more than max_cost={result.attrs['max_cost']}. Try smaller doses=.")
+    variables |= with_bounds("best_shift", (), mean_interval(held[:, 0], groups))
     return with_variables(result, variables).assign_attrs(doubts=json.dumps(doubts))
 
 
-def steering_finding(result: xr.Dataset) -> str:
-    """The best cell, in words."""
-    result = steering_statistics(result)
-    best = result.sel(layer=result["best_layer"], dose=result["best_dose"])
-    verdict = "That exceeds" if best["is_finding"] else "That is no finding, since it does not exceed"
+def _costs(sweep: xr.Dataset) -> Array:
+    """Over (layer, dose). A dose of 0 can never be afforded."""
+    return sweep["loss_rise"].transpose(*CELLS).where(sweep["dose"] != 0, np.inf).values
+
+
+def is_affordable(sweep: xr.Dataset) -> bool:
+    """Whether any dose costs at most `max_cost`."""
+    return bool(_costs(sweep).min() <= sweep.attrs["max_cost"])
+
+
+def has_fair_controls(sweep: xr.Dataset) -> bool:
+    """Whether the controls were as long as the direction."""
+    return "direction_length" in sweep
+
+
+def _is_long(at_layer: xr.Dataset) -> bool:
+    return bool(at_layer["direction_length"] > (1 + SAME_LENGTH) * at_layer["shuffled_length"])
+
+
+def _obstacles(sweep: xr.Dataset) -> dict[str, str]:
+    """Each reason why no effect of this sweep can be a finding, however large it is, with its remedy."""
+    remedies = {}
+    if not has_fair_controls(sweep):
+        remedies["the controls were not scaled to the direction's length, and so give no verdict"] = (
+            "Run find_direction and steering_sweep again."
+        )
+    elif sweep["shuffled_length"].isnull().any():
+        remedies[f"the direction rests on too few groups for {N_SHUFFLES} different shuffles of its labels"] = (
+            "Find it from more prompts, such as six pairs or more."
+        )
+    if sweep.sizes["control"] < N_SHUFFLES:
+        remedies[f"there are only {sweep.sizes['control']} controls"] = f"Keep at least {N_SHUFFLES}."
+    if not is_affordable(sweep):
+        remedies[f"every dose costs more than max_cost={sweep.attrs['max_cost']}"] = (
+            "The best cell is only the cheapest. Try smaller doses=."
+        )
+    return remedies
+
+
+def steering_finding(sweep: xr.Dataset) -> str:
+    """The best cell and the verdict on it, in words."""
+    sweep = restated(sweep)
+    best = sweep.sel(layer=sweep["best_layer"], dose=sweep["best_dose"])
     shift, low, high = (float(best[name]) for name in with_intervals(["best_shift"]))
-    return (
+    effect = (
         f"A dose of {float(best['best_dose']):g} after block {int(best['best_layer'])} moves the metric of held-out "
         f"prompts by {shift:+.2f} [{low:+.2f}, {high:+.2f}], and the loss on ordinary text by "
-        f"{float(best['loss_rise']):+.2f}. {verdict} all {result.sizes['control']} directions from shuffled labels, "
-        f"whose best reaches {float(best['best_control_shift']):.2f}."
+        f"{float(best['loss_rise']):+.2f}."
     )
+    controls = (
+        f"all {sweep.sizes['control']} directions from shuffled labels, which are as long as the real one, and whose "
+        f"best reaches {float(best['best_control_shift']):.2f}"
+    )
+    if best["is_finding"]:
+        return f"{effect} That exceeds {controls}."
+    if obstacles := _obstacles(sweep):
+        reason = ", and ".join(obstacles)
+    elif not _is_long(best):
+        reason = (
+            f"the two sets differ no more there than by chance: the direction's length is "
+            f"{float(best['direction_length']):.3g}, and unscaled directions from shuffled labels reach "
+            f"{float(best['shuffled_length']):.3g}"
+        )
+    elif best["control_factor"] > 1:
+        reason = (
+            f"it does not exceed {controls}, by the factor {float(best['control_factor']):.2f} that so few groups need"
+        )
+    else:
+        reason = f"it does not exceed {controls}"
+    return f"{effect} That is no finding, since {reason}."
 
 
 COMPLETIONS = Kind(
@@ -112,7 +248,8 @@ DIRECTION = Kind(
     details=(("layer", "rank"), ("prompt", "layer")),
     figures=("direction",),
     variables=(
-        *"direction control_direction control length is_first projection promoted suppressed".split(),
+        *"""direction control_direction control length shuffled_length is_first contrast_group projection promoted
+        suppressed""".split(),
         *with_intervals(["auc"]),
     ),
 )
@@ -124,10 +261,11 @@ STEERING_SWEEP = Kind(
     variables=(
         *"""dose control example shift control_shift flipped chooses completion plain_loss control_least control_most
         best_layer best_dose best_control_shift is_finding""".split(),
+        *FOR_THE_VERDICT,
         *with_intervals(["mean_shift", "flip_share", "loss_rise", "kl", "best_shift"]),
     ),
     statistics=steering_statistics,
-    over=dict.fromkeys(CELLS, ("shift", "control_shift", "flipped", *with_intervals(["loss_rise", "kl"]))),
+    over={"layer": (*BY_CELL, *FOR_THE_VERDICT), "dose": BY_CELL},
     caveat=steering_finding,
     effects=("shift",),
     evidence=("shift",),

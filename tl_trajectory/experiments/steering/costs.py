@@ -11,9 +11,10 @@ from ...edits.units import Unit
 from ...engine.jobs import Effects, Job, Variant
 from ...engine.recording import record, record_variants
 from ...errors import TrajectoryError
-from ...models.text.tokens import Encoder
+from ...models.text.tokens import Encoded, Encoder
 from ...prompts.prompt import Prompt
 from ...results.schema import Array
+from ...stats.independence import groups_of_prompts
 from ...work.settings import Settings
 from ...work.tasks import progress_bar
 from ..session import Session
@@ -23,16 +24,21 @@ ROW_TOKENS = 64
 MOST_ROWS = 16
 
 
-def costs(session: Session, texts: Sequence[Prompt], steers: Sequence[tuple[int, Tensor]], seed: int) -> Array:
-    """Over (3, row, steer), for each token of a row: the plain loss, its rise, and KL(plain ‖ steered).
-
-    A steer is a layer and a vector. It acts at every position but the first, as it does on text that the model writes.
-    """
+def cost_rows(session: Session, texts: Sequence[Prompt], seed: int) -> tuple[list[Encoded], Array]:
+    """The rows of tokens on which the cost is measured, and the group of each one's text."""
     encoder = Encoder(session.net, Settings(bos=session.settings.bos, tokenizer=session.settings.tokenizer))
     rows = [row for row in rows_of(encoder, texts, ROW_TOKENS) if len(row.ids) > 2]
     if not rows:
         raise TrajectoryError("texts= has no text of more than two tokens, so no cost can be measured.")
     rows = [rows[number] for number in np.sort(np.random.default_rng(seed).permutation(len(rows))[:MOST_ROWS])]
+    return rows, groups_of_prompts([row.prompt for row in rows])
+
+
+def costs(session: Session, rows: Sequence[Encoded], steers: Sequence[tuple[int, Tensor]]) -> Array:
+    """Over (3, row, steer), for each token of a row: the plain loss, its rise, and KL(plain ‖ steered).
+
+    A steer is a layer and a vector. It acts at every position but the first, as it does on text that the model writes.
+    """
     sites = session.scene.wiring.sites
     unembedding = session.scorer.lens.unembedding
     runner = replace(session.runner, to_the_end=False)

@@ -8,15 +8,15 @@ import numpy as np
 import torch
 import xarray as xr
 
-from ...analysis.causal.steering import CELLS, STEERING_SWEEP
+from ...analysis.causal.steering import CELLS, STEERING_SWEEP, direction_at, verdict_variables
 from ...analysis.decisions.contest import Contest
 from ...edits.base import plan_of
 from ...edits.directions import Steer, require_own_direction
 from ...edits.plan import Plan
 from ...edits.positions import Position, as_position
-from ...errors import TrajectoryError, check_count, check_number
+from ...errors import TrajectoryError, check_count, check_number, refuse_mapping
 from ...models.loading.load_model import Model, ModelOrName
-from ...prompts.collection import Prompts, as_prompts, held_out
+from ...prompts.collection import Prompts, as_prompts
 from ...prompts.hashing import digest
 from ...prompts.prompt import without_answer
 from ...prompts.samples import sample_prompts
@@ -25,6 +25,7 @@ from ...readout.sheets import final_scores, share_of
 from ...results.schema import Array, Layers, Variables, fill, objects, resolve_layers, with_variables
 from ...results.selection import require
 from ...results.storage.folder import RunFolder
+from ...stats.independence import group_numbers, held_out
 from ...stats.intervals import mean_interval, with_bounds
 from ...work.settings import FOR_SEARCHES, Settings, takes_options
 from ...work.stages import Stages
@@ -33,7 +34,7 @@ from ..baselines import refuse_other_work
 from ..frames import frame_of
 from ..running import run_task
 from ..session import Session, open_session
-from .costs import costs
+from .costs import cost_rows, costs
 from .generate import completion_of, open_to_write, write
 
 DEPTHS = (0.3, 0.5, 0.7)
@@ -63,8 +64,11 @@ def steering_sweep(
     `kl` on ordinary text, in nats a token. `control_least` and `control_most` bound the mean shifts of the directions
     from shuffled labels. `completion` is over (example, layer, dose).
 
-    Half of the prompts choose the `best_layer` and `best_dose`, and the others give its `best_shift`. Each control
-    chooses for itself in the same way, and the effect `is_finding` only if it exceeds all of theirs.
+    Half of the prompts' groups choose the `best_layer` and `best_dose`, and the others give its `best_shift`. Each
+    control is as long as the direction, and chooses for itself in the same way. The effect `is_finding` only if it
+    exceeds all of theirs, costs at most `max_cost`, and the `direction_length` at that layer exceeds the
+    `shuffled_length`, which chance reaches. With a direction from few groups, it must exceed theirs by the
+    `control_factor`.
 
     Args:
         model: A decoder; see `trace`.
@@ -87,6 +91,9 @@ def steering_sweep(
         >>> sweep = tlt.steering_sweep(model, prompts[:4], glad, layers=[1], doses=[-2, 2], max_new_tokens=4)
     """
     direction = require(direction, "direction", "control_direction", kind="direction")
+    if not direction.sizes.get("control"):
+        raise TrajectoryError("The direction has lost its dimension `control`. Pass it with all of its controls.")
+    refuse_mapping("doses", doses, "one number or a list of them")
     all_doses = [0.0, *(doses if isinstance(doses, Iterable) else [doses])]
     for dose in all_doses:
         check_number("doses", dose)
@@ -96,6 +103,7 @@ def steering_sweep(
     check_number("max_cost", max_cost)
     check_count("n_examples", n_examples, 0)
     check_count("max_new_tokens", max_new_tokens)
+    check_count("seed", seed, 0)
     position = as_position(steer_at, "steer_at")
     prompts = as_prompts(prompts)
     measure = Metric.of(metric, prompts)
@@ -115,8 +123,9 @@ def steering_sweep(
             [int(depth * net.n_layers) for depth in DEPTHS] if layers is None else layers, net.n_layers
         )
         cells = list(product(chosen, all_doses))
-        at_layers = direction.sel(layer=list(chosen))
-        vectors = np.stack([at_layers["direction"].values, *at_layers["control_direction"].values])
+        at_layers = direction_at(direction, chosen)
+        controls = at_layers["control_direction"].transpose("control", ...).values
+        vectors = np.stack([at_layers["direction"].values, *controls])
         steers = [
             Steer(own[chosen.index(layer)], layer, dose, position=position) for own in vectors for layer, dose in cells
         ]
@@ -136,11 +145,15 @@ def steering_sweep(
         shape = (len(chosen), len(all_doses))
         stages = Stages(folder.path / "stages" if folder else None, frame.attrs, settings.overwrite)
         added = [(layer, dose * torch.from_numpy(vectors[0, chosen.index(layer)])) for layer, dose in cells]
-        loss, rise, kl = stages("costs", lambda: costs(session, prose, added, seed)).reshape(3, -1, *shape)
-        known = with_bounds("loss_rise", CELLS, mean_interval(rise)) | with_bounds("kl", CELLS, mean_interval(kl))
+        prose_rows, prose_groups = cost_rows(session, prose, seed)
+        chooses = held_out(group_numbers(frame), 0.5, seed, [prompt.text for prompt in session.prompts])
+        loss, rise, kl = stages("costs", lambda: costs(session, prose_rows, added)).reshape(3, -1, *shape)
+        known = verdict_variables(at_layers)
+        known |= with_bounds("loss_rise", CELLS, mean_interval(rise, prose_groups))
+        known |= with_bounds("kl", CELLS, mean_interval(kl, prose_groups))
         known |= {
             "plain_loss": ((), loss[:, 0, 0].mean()[...]),
-            "chooses": (("prompt",), np.array(held_out(session.prompts, 0.5, seed))),
+            "chooses": (("prompt",), chooses),
         }
         if n_examples:
             written = stages(
