@@ -83,7 +83,15 @@ def test_first_reads_on_where_the_start_does_not_settle_the_answers(tmp_path):
 @pytest.mark.parametrize(
     ("text", "encoding"), [("Где находится столица этой страны?", "cp1251"), ("日本の首都はどこですか。", "shift_jis")]
 )
-def test_other_encodings_must_be_named(tmp_path, text, encoding):
-    (tmp_path / "a.txt").write_bytes(f"{text}\n".encode(encoding) * 3)
+@pytest.mark.parametrize(("end", "n_lines"), [("\n", 3), ("\n", 1), ("\r\n", 1), ("", 1)])
+def test_other_encodings_must_be_named(tmp_path, text, encoding, end, n_lines):
+    (tmp_path / "a.txt").write_bytes(f"{text}{end}".encode(encoding) * n_lines)
     refused(tmp_path / "a.txt", "pass encoding=")
     assert tlt.read_prompts(tmp_path / "a.txt", encoding=encoding)[0].text == text
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
+@pytest.mark.parametrize("text", ["p → q, r →", "∀x ∃y ≤ ≥ ≠", "é", "½ + ¼ = ¾ ±", "🙂🙂", "日本", "#$%&*+ <=>"])
+def test_short_unicode_files_are_read_as_written(tmp_path, text, encoding):
+    (tmp_path / "a.txt").write_bytes(text.encode(encoding))
+    assert tlt.read_prompts(tmp_path / "a.txt")[0].text == text

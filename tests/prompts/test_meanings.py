@@ -107,6 +107,22 @@ def test_a_question_stays_lettered(column, text, arguments):
     assert prompt.text.endswith(f"Question: {text}\nA. cork\nB. lead\nAnswer:")
 
 
+@pytest.mark.parametrize(
+    "texts",
+    [
+        ["The capital of France is", "Tom thanked"],
+        ["Tom thanked", "Una saw"],
+        ["The capital of France is", "The lightest of these is", "Which of these floats?"],
+        ["The capital of France is", "Where is it?", "Which of these floats?"],
+    ],
+)
+def test_texts_that_leave_the_role_of_their_options_unclear_are_refused(texts):
+    rows = [{"text": text, "options": ["Paris", "Mary"], "answer": "Paris"} for text in texts]
+    assert "options='options'" in refusal(rows) and "choices='options'" in refusal(rows)
+    assert [prompt.text for prompt in tlt.read_prompts(rows, options="options")] == texts
+    assert all("B. Mary" in prompt.text for prompt in tlt.read_prompts(rows, choices="options"))
+
+
 PAIR = {"clean": "Una lent Rex a", "corrupt": "Una sold Rex a"}
 PAIRED = {"text": "clean", "paired_with": "corrupt", "options": ["good", "bad"], "answer": "good"}
 

@@ -20,6 +20,7 @@ ASKS = re.compile(
     rf"(what|which|who|whose|why|how|name|pick|choose|select|(when |where )?{AUXILIARY})\b", re.IGNORECASE
 )
 NAMES_IDS = re.compile(r"(.*[_. ])?(idx|ids?|toks?|tokens?)([_. ].*)?")
+MOST_DISSENT = 0.25
 FIRST_WORD_ID = 256  # below it, tokenizers hold little but bytes and special tokens
 
 
@@ -29,7 +30,7 @@ def settle_meanings(items: Sequence[Item], source: str) -> Columns:
     if columns.choices:
         if not columns.keeps_labels and most(carry_labels(item.choices) for item in items):
             _strip_labels(items)
-        columns = _with_role_of_choices(columns, items)
+        columns = _with_role_of_choices(columns, items, source)
     _settle_tokens(columns, items, source)
     if columns.score_by == "open" and not (columns.messages or items[0].choices):
         _split_solutions(items)
@@ -48,18 +49,35 @@ def _strip_labels(items: Sequence[Item]) -> None:
                 item.readings = readings(item.answer, item.choices, item.labels) | item.readings
 
 
-def _with_role_of_choices(columns: Columns, items: Sequence[Item]) -> Columns:
+def _with_role_of_choices(columns: Columns, items: Sequence[Item], source: str) -> Columns:
     """Whether the text lists the choices already, is continued by them, or is a question to be written out."""
     if columns.verbatim is not None or columns.ending is not None:
         return columns
     if most(map(_lists_its_choices, items)):
         return replace(columns, verbatim=True)
-    are_letters = most(map(_has_letters_as_choices, items))
-    has_cue = most(CLOSING_CUE.search(item.text) for item in items)
-    is_unfinished = columns.may_be_unfinished and most(_breaks_off(item.text) for item in items)
-    if are_letters or (columns.score_by != "letters" and (has_cue or is_unfinished)):
+    if most(map(_has_letters_as_choices, items)) or _are_continued(columns, items, source):
         return replace(columns, choices=None, options=columns.choices)
     return columns
+
+
+def _are_continued(columns: Columns, items: Sequence[Item], source: str) -> bool:
+    """Whether the choices are words that follow the texts. A text's shape is weak evidence, so most is not enough."""
+    if columns.score_by == "letters":
+        return False
+    if most(CLOSING_CUE.search(item.text) for item in items):
+        return True
+    if not columns.may_be_unfinished:
+        return False
+    verdicts = [_breaks_off(item.text) for item in items]
+    for verdict in (True, False):
+        if most(own is verdict for own in verdicts) and verdicts.count(not verdict) <= MOST_DISSENT * len(items):
+            return verdict
+    example = next(item.text for item, verdict in zip(items, verdicts, strict=True) if verdict is not False)
+    raise Ambiguous(
+        f"The texts in {source}, such as {example[-60:]!r}, could be questions or unfinished sentences. Pass "
+        f"options={columns.choices!r} for words that follow each text, or choices={columns.choices!r} for lettered "
+        "questions."
+    )
 
 
 def _lists_its_choices(item: Item) -> bool:
@@ -76,11 +94,13 @@ def _has_letters_as_choices(item: Item) -> bool:
     return labels == letters(len(labels)) and all(re.search(rf"\b{label}[).:]", item.text, re.I) for label in labels)
 
 
-def _breaks_off(text: str) -> bool:
-    """Whether a text stops within a sentence that is no question and has no blank."""
+def _breaks_off(text: str) -> bool | None:
+    """Whether a text stops within a sentence that is no question and has no blank; None if it is too short to tell."""
     text = text.strip()
-    is_sentence = len(text.split()) > 2 or UNSPACED.match(text[-1])
-    return bool(is_sentence) and (text[-1].isalnum() or text[-1] == ",") and not ASKS.match(text) and "_" not in text
+    is_closed = not (text[-1:].isalnum() or text.endswith(","))
+    if is_closed or ASKS.match(text) or "_" in text:
+        return False
+    return True if len(text.split()) > 2 or UNSPACED.match(text[-1]) else None
 
 
 def _settle_tokens(columns: Columns, items: Sequence[Item], source: str) -> None:
