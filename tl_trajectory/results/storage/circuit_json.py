@@ -5,6 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import xarray as xr
@@ -70,14 +71,26 @@ def read(path: Path) -> tuple[list[str], dict[str, int]]:
     """The edges that are in the circuit, and the model's sizes."""
     try:
         content = json.loads(path.read_bytes())
-        names = [name for name, edge in content["edges"].items() if edge["in_graph"]]
+        has_neurons = not all(map(all, _neuron_masks(content)))
+        names = [] if has_neurons else [name for name, edge in content["edges"].items() if _is_in_graph(edge)]
         shape = {name: content["cfg"][name] for name in ("n_layers", "n_heads", "d_model") if name in content["cfg"]}
-        has_neurons = any(not all(node.get("neurons", ())) for node in content["nodes"].values() if node["in_graph"])
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise TrajectoryError(f"{path} is no circuit with cfg, nodes and edges, as EAP-IG writes: {error!r}") from None
-    if has_neurons or not names:
+    if not names:
         raise TrajectoryError(
             f"{path} {'keeps only some neurons of its nodes' if has_neurons else 'holds scores, but no circuit'}. "
             "Choose whole edges, and pass their names."
         )
     return names, shape
+
+
+def _is_in_graph(part: bool | dict[str, Any]) -> bool:
+    """Earlier versions of EAP-IG write a bare truth value."""
+    return part if isinstance(part, bool) else bool(part["in_graph"])
+
+
+def _neuron_masks(content: dict[str, Any]) -> list[list[bool]]:
+    """Which neurons each of the circuit's nodes keeps. Files with bare truth values list them apart."""
+    apart = content.get("neurons") or {}
+    kept = {name: node for name, node in content["nodes"].items() if _is_in_graph(node)}
+    return [(apart.get(name) if node is True else node.get("neurons")) or [] for name, node in kept.items()]
