@@ -215,6 +215,15 @@ def test_a_quantised_checkpoint_has_its_real_size(tmp_path, monkeypatch, scheme)
         tlt.load_model(tmp_path, device="cpu")
 
 
+@pytest.mark.skipif(torch.accelerator.is_available(), reason="a GPU may have the kernels")
+@pytest.mark.parametrize("method", ["fp8", "mxfp4"])
+def test_a_checkpoint_that_will_be_unpacked_has_its_unpacked_size(tmp_path, monkeypatch, method):
+    tf.LlamaConfig(quantization_config={"quant_method": method}).save_pretrained(tmp_path)  # 6.7e9 weights
+    monkeypatch.setattr(sizes, "memory_of", lambda device: 10e9)
+    with pytest.raises(tlt.TrajectoryError, match="weights take 13 GB in bfloat16"):
+        tlt.load_model(tmp_path, device="cpu", dtype="bfloat16")
+
+
 @pytest.mark.parametrize(
     ("n_gpus", "options", "advice"),
     [

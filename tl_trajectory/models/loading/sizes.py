@@ -2,11 +2,13 @@
 
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any
 
 import psutil
 import torch
 import transformers
 from accelerate.utils.memory import should_reduce_batch_size
+from transformers.quantizers import AutoHfQuantizer
 
 from ...errors import TrajectoryError
 
@@ -32,6 +34,15 @@ def _memory_of_all_gpus() -> int:
     return sum(memory_of(f"cuda:{index}") or 0 for index in range(torch.cuda.device_count()))
 
 
+def _is_unpacked(scheme: dict[str, Any]) -> bool:
+    """Whether transformers will unpack the weights to the model's dtype, as it does where it lacks their kernels."""
+    if scheme.get("quant_method") not in BITS:
+        return False
+    quantizer = AutoHfQuantizer.from_config(scheme, pre_quantized=True)
+    quantizer.validate_environment()
+    return bool(getattr(quantizer.quantization_config, "dequantize", False))
+
+
 @dataclass(frozen=True)
 class _Weights:
     """How many weights take the model's dtype, and how many bytes the quantised ones take."""
@@ -47,7 +58,8 @@ class _Weights:
                 name, revision=revision, token=token, trust_remote_code=False
             )
             model = transformers.AutoModelForCausalLM.from_config(config)
-            if not (scheme := getattr(config, "quantization_config", None)):
+            scheme = getattr(config, "quantization_config", None)
+            if not scheme or _is_unpacked(scheme):
                 return cls(model.num_parameters())
             stated = 4 if scheme.get("load_in_4bit") else 8 if scheme.get("load_in_8bit") else scheme.get("bits")
             bits = stated or BITS[scheme["quant_method"]]
