@@ -167,6 +167,12 @@ def test_a_token_that_spans_the_join_drops_nothing(model, folder, text, join, pi
     close(final(model, Prompt.cloze(text, [answer, "Dog"], join=join), tokenizer=tokenizer)[0], wanted)
 
 
+@pytest.mark.parametrize("prompt", [Prompt.cloze("Q:", ["Cat", "Dig"]), Prompt("Q:", answer="Dog ∀")])
+def test_an_answer_that_the_tokenizer_cannot_spell_is_refused(model, prompt):
+    with pytest.raises(tlt.TrajectoryError, match="lacks a part of the answer 'D.*<unk>"):
+        tlt.trace(model, prompt, tokenizer=sentence_pieces())
+
+
 def test_one_long_option_makes_the_run_whole_unless_tokens_are_asked_for(model, folder):
     oracle = oracle_of(folder("llama"))
     prompts = [Prompt("Say", ["yes", "no"], "no"), Prompt("Who?", ["the cat", "Mary"], "Mary")]

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ...errors import TrajectoryError, warn
+from ...errors import TrajectoryError
 from ...prompts.prompt import Prompt
 from ...results.schema import Array
 from ..network import Network
@@ -79,8 +79,10 @@ def _scored(
             f"{prompt.name}: this tokenizer has no tokens of its own for the answer {text!r}. Spell it otherwise."
         )
     if speller.lacks_a_part(tokens, text):
-        unknown = speller.tokenizer.unk_token
-        warn(f"{prompt.name}: the tokenizer lacks a part of {text!r}, which is scored as {unknown}.")
+        raise TrajectoryError(
+            f"{prompt.name}: this tokenizer lacks a part of the answer {text!r}, which would be scored as "
+            f"{speller.tokenizer.unk_token}. Spell it otherwise, or leave the prompt out."
+        )
     plain = text if seam.opens_turn or text[0].isspace() else f" {text}"
     is_plain = bool(together) and spelled == plain and not seam.n_moved
     return AnswerTokens([], tokens, is_plain)
