@@ -1,10 +1,14 @@
 """On the command line, advice names flags."""
 
+import json
+
 import pytest
 from click.testing import CliRunner
 
+import tl_trajectory as tlt
 from tl_trajectory.cli import main
 from tl_trajectory.cli.advice import in_flags
+from tl_trajectory.engine.generation import Writer, Written
 
 
 @pytest.mark.parametrize(
@@ -39,3 +43,13 @@ def test_the_advice_of_an_error_can_be_typed(folder, tmp_path):
     refused = CliRunner().invoke(main, command)
     assert refused.exit_code == 1 and "--too-long cut" in refused.output and "too_long" not in refused.output
     assert CliRunner().invoke(main, [*command, "--too-long", "cut"]).exit_code == 0
+
+
+def test_control_characters_are_printed_as_escapes(model, folder, tmp_path, monkeypatch):
+    text = "a\x1b]0;b\x07\x08\x9b"
+    ids = tlt.tokenize(model, text, bos=False).ids[0].tolist()
+    monkeypatch.setattr(Writer, "write", lambda self, jobs, tick: [Written([*ids, 2], 0, 0)])
+    (tmp_path / "a.jsonl").write_text(json.dumps({"text": text}))
+    for command in (["read"], ["generate", "--model", str(folder("llama")), "--out", str(tmp_path / "out")]):
+        printed = CliRunner().invoke(main, [*command, "--data", str(tmp_path / "a.jsonl")], color=True).output
+        assert r"a\x1b]0;b\x07\x08\x9b" in printed and printed.replace("\n", "").isprintable()

@@ -8,7 +8,7 @@ import click
 from .. import __version__
 from ..errors import TrajectoryError, TrajectoryWarning
 from . import analyses, experiments, runs
-from .advice import advised
+from .advice import advised, echo, spelled_out
 
 
 class Commands(click.Group):
@@ -23,7 +23,7 @@ class Commands(click.Group):
                 usual(message, category, *args, **kwargs)
             elif str(message) not in shown:
                 shown.add(str(message))
-                click.echo(f"Warning: {advised(message)}", err=True)
+                echo(f"Warning: {advised(message)}", err=True)
 
         with warnings.catch_warnings():
             warnings.simplefilter("always", TrajectoryWarning)
@@ -31,7 +31,7 @@ class Commands(click.Group):
             try:
                 return super().invoke(ctx)
             except TrajectoryError as error:
-                raise click.ClickException(advised(error)) from None
+                raise click.ClickException(spelled_out(advised(error))) from None
 
 
 @click.group(cls=Commands, commands=[*runs.COMMANDS, *analyses.COMMANDS, *experiments.COMMANDS])

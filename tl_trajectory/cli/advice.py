@@ -1,4 +1,4 @@
-"""The package's messages advise arguments. On the command line those are flags."""
+"""The package's messages as a terminal needs them: with flags for arguments, and with no control characters."""
 
 import ast
 import json
@@ -14,6 +14,18 @@ VALUE = rf"{QUOTED}|\{{[^{{}}]*\}}|\[[^\[\]]*\]|True|False|None|-?\d+(?:\.\d+)?"
 # Quoted text may be the user's, and a call is Python in any case. Both are matched first, and so stay as they are.
 KEPT = rf"(?<!\w){QUOTED}|[\w.]+\([^()]*\)"
 ADVICE = re.compile(rf"{KEPT}|(?<![\w-])(?P<name>[a-z_]+)=(?P<value>{VALUE})?|tlt\.(?P<function>\w+)")
+
+CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def echo(text: str = "", err: bool = False, nl: bool = True) -> None:
+    """Print with control characters spelled out, since a terminal would obey those in a prompt or a completion."""
+    click.echo(spelled_out(text), err=err, nl=nl)
+
+
+def spelled_out(text: str) -> str:
+    """The text with an escape, such as ``\\x1b``, for each control character but the tab and the line end."""
+    return CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 def in_flags(message: str, commands: Iterable[click.Command]) -> str:

@@ -9,6 +9,7 @@ import click
 import tl_trajectory as tlt
 
 from . import flags
+from .advice import echo
 from .declared import parameters, purpose
 from .flags import Decorator, Flags
 from .output import save_and_publish
@@ -67,7 +68,7 @@ def _probe(arguments: Flags) -> "xr.Dataset":
 
 def _compare(arguments: Flags) -> "xr.Dataset":
     result = tlt.compare(**arguments)
-    click.echo(f"What differs: {result.attrs['differences'] or 'nothing that is recorded'}\n")
+    echo(f"What differs: {result.attrs['differences'] or 'nothing that is recorded'}\n")
     return result
 
 
@@ -87,7 +88,7 @@ def _replay(arguments: Flags) -> "xr.Dataset":
 @click.option("--out", required=True, type=Path, help="The file for the probe.")
 @click.option("--overwrite", is_flag=True, help="Replace the file.")
 def fit_probe(out: Path, overwrite: bool, **typed: object) -> None:
-    click.echo(f"Wrote {tlt.save(tlt.fit_probe(**flags.take(typed)), out, overwrite=overwrite)}")
+    echo(f"Wrote {tlt.save(tlt.fit_probe(**flags.take(typed)), out, overwrite=overwrite)}")
 
 
 COMMANDS = (

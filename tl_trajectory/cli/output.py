@@ -11,7 +11,7 @@ import click
 
 import tl_trajectory as tlt
 
-from .advice import advised
+from .advice import advised, echo
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -30,9 +30,9 @@ def show(table: "pd.DataFrame") -> None:
     text = readable(table.head(TOP_CELLS) if "rank" in table else table)
     n_rows, n_columns = text.shape
     is_wide = n_rows <= 6 and n_columns >= 5
-    click.echo((text.T if is_wide else text).to_string() + "\n")
+    echo((text.T if is_wide else text).to_string() + "\n")
     for note in table.attrs.get("caveats", ()):
-        click.echo(advised(note) + "\n")
+        echo(advised(note) + "\n")
 
 
 def tell(results: "dict[Any, Any]", table: "pd.DataFrame", is_grouped: bool) -> None:
@@ -43,7 +43,7 @@ def tell(results: "dict[Any, Any]", table: "pd.DataFrame", is_grouped: bool) -> 
     told = conclusions(results, tlt.summary(results) if is_of_runs and is_grouped else table)
     for name, sentences in told:
         if sentences:
-            click.echo(textwrap.fill((f"{name}: " if name else "") + " ".join(sentences), 100) + "\n")
+            echo(textwrap.fill((f"{name}: " if name else "") + " ".join(sentences), 100) + "\n")
     shown = _main_columns(table) if is_of_runs else table.copy()
     said = tuple(sentence for _, sentences in told for sentence in sentences)
     shown.attrs = {"caveats": [note for note in table.attrs.get("caveats", ()) if not note.endswith(said)]}
@@ -90,7 +90,7 @@ def _without_the_users(folder: Path, files: dict[str, bytes]) -> dict[str, bytes
     editable = [name for name in files if name.endswith((".md", ".tex", ".pdf", ".svg"))]
     theirs = [name for name in editable if (folder / name).exists() and not is_as_written(folder, name)]
     if theirs:
-        click.echo(f"Kept your own {', '.join(theirs)}.", err=True)
+        echo(f"Kept your own {', '.join(theirs)}.", err=True)
     return {name: content for name, content in files.items() if name not in theirs}
 
 
@@ -100,7 +100,7 @@ def publish(result: "xr.Dataset", folder: Path | None, by: tuple[str, ...] = ())
     from ..results.storage.outputs import write_outputs
 
     if "shard" in result.attrs:
-        click.echo(f"Shard {result.attrs['shard']} is done. When all are, run: tl-trajectory merge {folder}")
+        echo(f"Shard {result.attrs['shard']} is done. When all are, run: tl-trajectory merge {folder}")
         return
     all_tables = tables(result, by or None)
     tell({"": result}, all_tables["summary"], bool(by))
@@ -109,7 +109,7 @@ def publish(result: "xr.Dataset", folder: Path | None, by: tuple[str, ...] = ())
             show(all_tables[name])
     if folder:
         write_outputs(folder, _without_the_users(folder, files_of(result, all_tables)))
-        click.echo(f"Wrote {folder}. All the numbers are in its summary.csv.")
+        echo(f"Wrote {folder}. All the numbers are in its summary.csv.")
 
 
 def guard_folder(out: Path, overwrite: bool) -> None:

@@ -8,6 +8,7 @@ import click
 import tl_trajectory as tlt
 
 from . import flags
+from .advice import echo
 from .output import guard_folder, publish, show, tell
 
 names = click.option("--name", "names", multiple=True, help="What each result is called, in their order; repeat.")
@@ -22,10 +23,10 @@ def check(model: str, stack: Any, **load: object) -> None:
     """Print what a model supports."""
     table = tlt.check(tlt.load_model(model, **flags.take(load)), stack=stack)
     for name, value in table.attrs.items():
-        click.echo(f"{name:28}{value:.1e}" if name == "noise" else f"{name:28}{value}")
-    click.echo()
+        echo(f"{name:28}{value:.1e}" if name == "noise" else f"{name:28}{value}")
+    echo()
     for feature, reason in table["reason"].items():
-        click.echo(f"{feature!s:28}{'no: ' + reason if reason else 'yes'}")
+        echo(f"{feature!s:28}{'no: ' + reason if reason else 'yes'}")
 
 
 @click.command()
@@ -45,7 +46,7 @@ def demo(model: str, out: Path | None, limit: int | None, overwrite: bool, **loa
     run = tlt.trace(model, prompts, out=out, overwrite=overwrite, load=flags.take(load))
     publish(run, out)
     write_outputs(out, {"report.html": tlt.report(run).html.encode("utf-8", "backslashreplace")})
-    click.echo(f"Open {out / 'report.html'}")
+    echo(f"Open {out / 'report.html'}")
 
 
 @click.command()
@@ -81,7 +82,7 @@ def summary(
     settling_rule = flags.take(settling)  # the findings are those of the usual rule
     headline = tlt.summary(_named(loaded, names) or unnamed, by=by or None, **settling_rule)
     if table:
-        click.echo(getattr(headline, table)(), nl=False)
+        echo(getattr(headline, table)(), nl=False)
     elif full or settling_rule:
         show(headline)
     else:
@@ -128,7 +129,7 @@ def report(
     conditions = _named(loaded, names or (_last_names(paths) if others else ()))
     arguments |= {"effects": tlt.load(effects) if effects else None, "results": map(tlt.load, results)}
     tlt.report(conditions or loaded[0], out, by=by or None, **arguments)
-    click.echo(f"Wrote {out}")
+    echo(f"Wrote {out}")
 
 
 @click.command()
@@ -137,9 +138,9 @@ def report(
 def read(n: int, **flag_values: object) -> None:
     """Show how data is read, without running a model."""
     prompts = flags.prompts_of(flag_values)
-    click.echo(f"{len(prompts)} prompts")
+    echo(f"{len(prompts)} prompts")
     for prompt in prompts[:n]:
-        click.echo(f"\nid: {prompt.id}\nanswer: {prompt.answer}\nmetadata: {dict(prompt.meta)}\n{prompt.text}")
+        echo(f"\nid: {prompt.id}\nanswer: {prompt.answer}\nmetadata: {dict(prompt.meta)}\n{prompt.text}")
 
 
 COMMANDS = (check, demo, merge, summary, report, read)
