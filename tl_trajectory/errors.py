@@ -84,6 +84,12 @@ def check_count(name: str, value: int | None, least: int = 1) -> None:
         raise TrajectoryError(f"{name}={value!r} must be a whole number of at least {least}.")
 
 
+def check_seed(seed: int) -> None:
+    """Refuse a seed that a result could not store, and None, with which it could not be made again."""
+    if not (is_integer(seed) and 0 <= seed < 2**63):
+        raise TrajectoryError(f"seed={seed!r} must be a whole number from 0 to 2**63 - 1.")
+
+
 def check_number(name: str, value: object, above: float = -math.inf) -> None:
     """Refuse anything but a finite number beyond a bound."""
     if isinstance(value, bool) or not isinstance(value, numbers.Real) or not above < float(value) < math.inf:

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from ...errors import TrajectoryError, check_count, warn
+from ...errors import TrajectoryError, check_count, check_seed, warn
 from ...results.doubts import keeps_doubts
 from ...results.kind import Kind
 from ...results.provenance import provenance
@@ -198,6 +198,7 @@ def balanced_subset(run: xr.Dataset, n: int, *, by: str | xr.DataArray | None = 
     Example:
         >>> subset = tlt.balanced_subset(run, 2, by="subject")
     """
+    check_seed(seed)
     check_count("n", n)
     groups = Groups.of(run, regimes(run) if by is None else by)
     rng = np.random.default_rng(seed)

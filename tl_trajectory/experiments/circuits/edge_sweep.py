@@ -12,7 +12,7 @@ import xarray as xr
 from ...analysis.causal.edge_sweep import EDGE_SUMS, EDGE_SWEEP, edge_means
 from ...edits.positions import Align
 from ...edits.sources import Sources, described, source_of
-from ...errors import TrajectoryError, check_count
+from ...errors import TrajectoryError, check_count, check_seed
 from ...models.loading.load_model import Model, ModelOrName
 from ...prompts.collection import Prompts, as_prompts
 from ...prompts.hashing import digest
@@ -77,7 +77,7 @@ def edge_sweep(
     """
     integrated = n_steps(method, steps, metric)
     check_count("audit", audit, 0)
-    check_count("seed", seed, 0)
+    check_seed(seed)
     prompts = as_prompts(prompts)
     measure = Metric.of(metric, prompts)
     source = source_of(sources, reference, prompts)

@@ -12,7 +12,7 @@ from ...analysis.causal.edge_sweep import edge_means
 from ...analysis.causal.find_circuit import CIRCUIT
 from ...edits.positions import Align
 from ...edits.sources import Mean, Prompted, SourceRule, Sources, described, source_of
-from ...errors import TrajectoryError, check_choice, check_count, check_flags, check_number, listing, warn
+from ...errors import TrajectoryError, check_choice, check_count, check_flags, check_number, check_seed, listing, warn
 from ...models.loading.load_model import Model, ModelOrName
 from ...prompts.collection import Prompts, as_prompts
 from ...prompts.prompt import Prompt
@@ -89,6 +89,7 @@ def find_circuit(
         >>> int(found.kept.sum())
         40
     """
+    check_seed(seed)
     check_choice("method", method, ("learned", "ranked"))
     check_flags(control=control)
     for name, number in {"max_size": max_size, "steps": steps, "n_batches": n_batches}.items():

@@ -14,7 +14,7 @@ from ...analysis.decisions.contest import Contest, answer_places, final_margin
 from ...analysis.geometry.aggregate import aggregate
 from ...edits.base import Edits, as_edits
 from ...engine.jobs import Effects
-from ...errors import TrajectoryError, check_choice, check_count
+from ...errors import TrajectoryError, check_choice, check_count, check_seed
 from ...lenses.lens import Streams
 from ...models.loading.load_model import Model, ModelOrName
 from ...prompts.collection import Prompts, as_prompts
@@ -80,6 +80,7 @@ def skip_sweep(
         >>> sweep.flip_share.dims
         ('window',)
     """
+    check_seed(seed)
     check_count("width", width)
     check_count("n_random", n_random, 0)
     prompts = as_prompts(prompts)

@@ -10,7 +10,7 @@ from ...analysis.causal.span_effects import SPAN_EFFECTS, span_role, span_statis
 from ...analysis.decisions.contest import Contest, answer_places
 from ...edits.base import Edits, as_edits
 from ...edits.structure import masking, removable, without_span
-from ...errors import TrajectoryError, check_choice, listing, refuse_mapping, warn
+from ...errors import TrajectoryError, check_choice, check_seed, listing, refuse_mapping, warn
 from ...models.loading.load_model import Model, ModelOrName
 from ...models.text.tokens import Encoded
 from ...prompts.collection import Prompts, as_prompts
@@ -73,6 +73,7 @@ def span_effects(
         >>> effects = tlt.span_effects(model, prompts[:4])
         >>> by_role = tlt.summary(effects)
     """
+    check_seed(seed)
     check_choice("method", method, ("delete", "mask"))
     prompts = as_prompts(prompts)
     edits = as_edits(edits)

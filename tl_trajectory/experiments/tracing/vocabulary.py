@@ -11,7 +11,7 @@ import xarray as xr
 from ...analysis.geometry.aggregate import BY_SPAN, span_slopes
 from ...analysis.geometry.states import from_layer_zero, updates, with_states
 from ...engine.selfcheck import checked
-from ...errors import TrajectoryError, check_choice, check_count, refuse_mapping
+from ...errors import TrajectoryError, check_choice, check_count, check_seed, refuse_mapping
 from ...lenses.basis import basis_of
 from ...models.loading.load_model import ModelOrName, load_model
 from ...models.loading.origins import plain_tokenizer
@@ -106,6 +106,7 @@ def permutation_control(model: ModelOrName, geometry: xr.Dataset, *, seed: int =
     Example:
         >>> control = tlt.permutation_control(model, tlt.aggregate(run))
     """
+    check_seed(seed)
     geometry = require(geometry, "direction", kind="geometry")
     vocabulary = _Vocabulary(model, geometry, geometry.attrs["basis"])
     order = np.random.default_rng(seed).permutation(len(vocabulary.ids))

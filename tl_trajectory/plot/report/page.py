@@ -21,7 +21,7 @@ from ...analysis.reporting.conclusions import conclusions, row_of
 from ...analysis.reporting.findings import cautions
 from ...analysis.reporting.summary import summary
 from ...analysis.reporting.tables import attributed, readable
-from ...errors import check_count, refuse_mapping
+from ...errors import check_count, check_seed, refuse_mapping
 from ...results.schema import FORMAT_VERSION, Result
 from ...results.selection import conditions_of, require, with_prompt_dimension
 from ...results.storage.atomic import refuse_existing, write_bytes
@@ -80,6 +80,7 @@ def report(
     Example:
         >>> page = tlt.report(run, "report.html", by="subject")
     """
+    check_seed(seed)
     check_count("max_prompts", max_prompts)
     path = None if path is None else Path(path).expanduser()
     if path:

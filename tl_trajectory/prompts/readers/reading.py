@@ -6,7 +6,17 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
-from ...errors import TrajectoryError, check_choice, check_count, check_flags, is_integer, listing, refuse_mapping, warn
+from ...errors import (
+    TrajectoryError,
+    check_choice,
+    check_count,
+    check_flags,
+    check_seed,
+    is_integer,
+    listing,
+    refuse_mapping,
+    warn,
+)
 from ..prompt import Prompt
 from ..template import Template
 from .answers import FORMATS
@@ -120,6 +130,7 @@ def read_prompts(
         >>> [(prompt.answer, prompt.meta) for prompt in tlt.read_prompts(rows)]
         [('B', {'level': 'easy'})]
     """
+    check_seed(seed)
     check_flags(shuffle_options=shuffle_options, header=header, stream=stream)
     check_flags(verbatim=verbatim, examples_as_turns=examples_as_turns, token_ids=token_ids)
     check_choice("bad_rows", bad_rows, ("error", "drop"))
