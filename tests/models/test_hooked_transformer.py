@@ -1,5 +1,7 @@
 """A real HookedTransformer. These run in the environment that has TransformerLens 3.9."""
 
+import shutil
+
 import literal
 import numpy as np
 import pytest
@@ -126,3 +128,21 @@ def test_edges_and_generation(load):
         for _ in range(4):
             ids = torch.cat([ids, model.run_with_hooks(ids, fwd_hooks=push)[:, -1:].argmax(-1)], 1)
         assert found.tolist() == ids[0, -4:].tolist()
+
+
+@pytest.mark.parametrize("source", ["generation_config.json", "config.json", "hf_model"])
+def test_generation_stops_at_the_checkpoints_further_end_tokens(folder, tmp_path, source):
+    oracle = oracle_of(folder("qwen2"), None)
+    ids = oracle.ids("a b")
+    new = oracle.model.generate(ids, max_new_tokens=6)[0, ids.shape[1] :].tolist()
+    hf_model = transformers.AutoModelForCausalLM.from_pretrained(folder("qwen2"))
+    hf_model.config.eos_token_id = hf_model.generation_config.eos_token_id = [2, new[3]]
+    path = shutil.copytree(folder("qwen2"), tmp_path / "model")
+    if source == "config.json":
+        (path / "generation_config.json").unlink()
+        hf_model.config.save_pretrained(path)
+    elif source == "generation_config.json":
+        hf_model.generation_config.save_pretrained(path)
+    model = tlt.load_model(path, **({source: hf_model} if source == "hf_model" else {}))
+    written = tlt.generate(model, "a b", max_new_tokens=6).new_id.values[0]
+    assert written[written >= 0].tolist() == new[: new.index(new[3])]

@@ -19,7 +19,7 @@ from ..models.unembedding import Unembedding
 from ..models.wiring.attention import rotary_limit
 from ..models.wiring.capabilities import expect_equal, probe_ids
 from ..models.wiring.hooks import Tap, paused
-from ..models.wiring.sites import OVER_KEYS, Site
+from ..models.wiring.sites import OVER_KEYS, Site, lies_in_a_block
 from .jobs import Call, Job, Rewiring
 from .recording import outputs, record
 from .runner import Runner
@@ -30,6 +30,7 @@ PIECE = 128
 FEWEST_IN_A_PIECE = 16
 PATTERN_OF_A_PIECE = 1 << 21  # numbers for each head, beyond which pieces get shorter
 TOKENS_A_BATCH = 8  # times as many as a pass takes, since most only lie in the cache
+HOTTEST = 1e30  # beyond this temperature nothing changes, but float32 overflows
 
 
 class Stepper(Protocol):
@@ -59,13 +60,15 @@ class Whole:
 
 
 class Cached:
-    """Feeds only new tokens.
+    """Feeds only new tokens, as long as the cache holds what a whole pass would compute.
 
     A patch acts on the columns that are fed, which are known, and not guessed from a shape.
 
     Attributes:
         piece: The most columns that are fed at once, since the model's own attention holds their whole pattern.
         taps: Further hooks, after the edits.
+        traced_ids: The traced stack's tokens so far. Those before the column `start` are in the cache.
+        on_whole_rows: The hook points at which a function of the user's sees every token, at every step.
     """
 
     def __init__(self, runner: Runner, jobs: Sequence[Job], n_new: int, piece: int | None) -> None:
@@ -84,6 +87,11 @@ class Cached:
         self.ids, self.mask = (
             torch.as_tensor(values, dtype=torch.long, device=net.device) for values in (ids, is_real)
         )
+        self.traced_ids = self.ids
+        if net.single_step:
+            self.traced_ids = torch.full_like(self.ids[:, :1], net.config.decoder_start_token_id)
+        patches = [patch for job in jobs for patch in job.effects.patches]
+        self.on_whole_rows = {str(patch.sites[0].point) for patch in patches if patch.positions is None}
         self.start = 0
         self.state: dict[str, object] = {}
         self.placements = []
@@ -93,10 +101,17 @@ class Cached:
 
     def __call__(self, newest: Sequence[int] | None) -> Tensor:
         net = self.net
-        fed = self.ids[:, :1] * 0 + net.config.decoder_start_token_id if net.single_step else self.ids
         if newest is not None:
-            fed = torch.as_tensor(newest, device=net.device)[:, None]
-            self.mask = self.mask if net.single_step else torch.cat([self.mask, torch.ones_like(fed)], 1)
+            column = torch.as_tensor(newest, device=net.device)[:, None]
+            self.traced_ids = torch.cat([self.traced_ids, column], 1)
+            self.mask = self.mask if net.single_step else torch.cat([self.mask, torch.ones_like(column)], 1)
+        # Past this limit every token has other rotary angles, also those that are in the cache.
+        crosses_the_limit = self.start <= rotary_limit(net) < self.traced_ids.shape[1]
+        if self.on_whole_rows or crosses_the_limit:
+            self.start = 0
+            self.state = {}
+            self.piece = None
+        fed = self.traced_ids[:, self.start :]
         for piece in fed.split(self.piece or fed.shape[1], 1):
             logits = self._feed(piece)
         return logits
@@ -104,10 +119,15 @@ class Cached:
     def _feed(self, fed: Tensor) -> Tensor:
         end = self.start + fed.shape[1]
         placements = [own for placement in self.placements if len((own := self._within(placement, end)).rows)]
-        taps = [*patch_taps(placements, set()), *skip_taps(self.runner.wiring, self.skipped), *self.taps]
+        unfired: set[str] = set()
+        taps = [*patch_taps(placements, unfired), *skip_taps(self.runner.wiring, self.skipped), *self.taps]
         self.start = end
         mask = self.mask if self.net.single_step else self.mask[:, :end]
-        return self.net.step(self.ids, fed, mask, taps, self.state)
+        last_only = all(map(lies_in_a_block, self.on_whole_rows))
+        logits = self.net.step(self.ids, fed, mask, taps, self.state, last_only)
+        if unfired:
+            raise TrajectoryError(f"{min(unfired)} never fired, since this model does not use its point. Use another.")
+        return logits
 
     def _within(self, placement: Placement, end: int) -> Placement:
         is_fed = (self.start <= placement.columns) & (placement.columns < end)
@@ -183,11 +203,13 @@ class Written:
         ids: With the token that ended them, if any did.
         log_probability: Of those, without a temperature.
         top_log_probability: That of the likeliest first token.
+        leads: For each of the ids, by how many logits it came ahead of the next best token.
     """
 
     ids: list[int]
     log_probability: float
     top_log_probability: float
+    leads: Sequence[float] = ()
 
 
 @dataclass(frozen=True)
@@ -242,12 +264,16 @@ class Writer:
     ) -> list[Written]:
         generators = [torch.Generator().manual_seed(self.seeds[index]) for index in members]
         ids: list[list[int]] = [[] for _ in members]
+        leads: list[list[float]] = [[] for _ in members]
         totals = np.zeros(len(members))
         is_open = np.ones(len(members), bool)
         newest = None
         for step in range(self.most):
             log_p = stepper(newest).float().log_softmax(-1)
-            chosen = self._choose(log_p, generators)
+            scores = self._scores(log_p, generators)
+            chosen = scores.argmax(-1)
+            best, second = scores.topk(2).values.T
+            lead = (best - second).tolist()
             newest = chosen.tolist()
             own = log_p.gather(1, chosen[:, None])[:, 0].cpu().numpy()
             if np.isnan(own[is_open]).any():
@@ -258,18 +284,24 @@ class Writer:
             totals[is_open] += own[is_open]
             for row in np.flatnonzero(is_open):
                 ids[row].append(newest[row])
+                leads[row].append(lead[row])
                 is_open[row] = not self.is_done(members[row], ids[row])
             tick(len(members) / self.most * (1 if is_open.any() else self.most - step))
             if not is_open.any():
                 break
-        return list(map(Written, ids, totals, tops))
+        return list(map(Written, ids, totals, tops, leads))
 
-    def _choose(self, log_p: Tensor, generators: Sequence[torch.Generator]) -> Tensor:
-        """The largest under Gumbel noise is a sample, and rounding rarely changes which that is."""
+    def _scores(self, log_p: Tensor, generators: Sequence[torch.Generator]) -> Tensor:
+        """The largest under Gumbel noise is a sample, and rounding rarely changes which that is.
+
+        The temperature scales the noise, since logits that are divided by a tiny one overflow.
+        """
         if not self.temperature:
-            return log_p.argmax(-1)
+            return log_p
         uniform = torch.stack([torch.rand(log_p.shape[1], generator=own, device="cpu") for own in generators])
-        return (log_p / self.temperature - uniform.to(log_p.device).log().neg().log()).argmax(-1)
+        above_zero = uniform.to(log_p.device).clamp(min=torch.finfo(uniform.dtype).tiny)
+        gumbel = -above_zero.log().neg().log()
+        return log_p + min(self.temperature, HOTTEST) * gumbel
 
 
 def _needs_whole_rows(job: Job) -> bool:

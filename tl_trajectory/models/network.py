@@ -13,11 +13,12 @@ from typing import Any, Literal, ParamSpec, TypeVar
 import torch
 from accelerate.utils import align_module_device, has_offloaded_params
 from torch import Tensor, nn
+from transformers import DynamicCache
 
 from ..errors import TrajectoryError, check_choice
 from .loading.adapters import has_adapters
 from .loading.load_model import Model, has_hooked_transformer, require_working_version
-from .loading.origins import origin_of
+from .loading.origins import origin_of, published_generation_config
 from .wiring.hooks import StopPass, Tap, at_real_points, attached, hooked_modules, unwrapped
 from .wiring.sites import INPUT, OUTPUT, hook_name
 from .wiring.splices import spliced
@@ -25,6 +26,7 @@ from .wiring.splices import spliced
 Stack = Literal["decoder", "encoder"]
 Arguments = ParamSpec("Arguments")
 Returned = TypeVar("Returned")
+WINDOW_FIELDS = frozenset({"sliding_window", "attention_chunk_size", "layer_types"})
 
 
 def tensor_bytes(tensor: Tensor) -> bytes:
@@ -152,6 +154,22 @@ class Network:
         return [layer for layer, attention in enumerate(attentions) if attention.store_full_length_kv]
 
     @cached_property
+    def leftover_windows(self) -> set[str]:
+        """Settings of attention windows that the configuration holds, but that this family lacks and so ignores."""
+        config = self.config.get_text_config()
+        declared = inspect.signature(type(config)).parameters
+        return {name for name in WINDOW_FIELDS if vars(config).get(name) and name not in declared}
+
+    @cached_property
+    def end_ids(self) -> set[int]:
+        """The tokens at which the checkpoint asks generation to stop."""
+        config = (
+            self.model.original_model.generation_config if self.is_bridge else published_generation_config(self.model)
+        )
+        declared = [] if config.eos_token_id is None else config.eos_token_id
+        return {declared} if isinstance(declared, int) else set(declared)
+
+    @cached_property
     def tolerance(self) -> float:
         """The relative error up to which two calculations count as equal. TF32 rounds more than float32 does."""
         if self.dtype.itemsize < 4:
@@ -185,7 +203,9 @@ class Network:
             return logits
         return None
 
-    def step(self, ids: Tensor, fed: Tensor, mask: Tensor, taps: Sequence[Tap], state: dict[str, Any]) -> Tensor:
+    def step(
+        self, ids: Tensor, fed: Tensor, mask: Tensor, taps: Sequence[Tap], state: dict[str, Any], last_only: bool
+    ) -> Tensor:
         """Feed the traced stack more tokens of the prompts `ids`, and give the last logits. `state` holds the cache."""
         taps = [real for tap in taps for real in at_real_points(tap)]
         with attached(self.points, taps), spliced(self.blocks, taps):
@@ -199,11 +219,13 @@ class Network:
                 "input_ids": fed,
                 "position_ids": (mask.cumsum(1) - 1).clamp(min=0)[:, -fed.shape[1] :],
             }
-            inputs |= {} if self.providers else {"logits_to_keep": 1}
+            inputs |= {"logits_to_keep": 1} if last_only and not self.providers else {}
             inputs = {name: value for name, value in inputs.items() if name in self._arguments}
             if self.single_step:
                 state |= state or {"encoder_outputs": (self.encode(ids, mask),)}
                 inputs = {"decoder_input_ids": fed}
+            elif self.leftover_windows and not state:  # the usual cache would drop keys that the model attends to
+                state["past_key_values"] = DynamicCache()
             output = self.model.original_model(**inputs, **state, attention_mask=mask, use_cache=True)
         state["past_key_values"] = output.past_key_values
         last: Tensor = output.logits[:, -1]

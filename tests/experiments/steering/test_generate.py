@@ -135,7 +135,7 @@ def test_a_sampled_run_resumes_with_the_same_texts(model, tmp_path, monkeypatch)
     wanted, real, written = tlt.generate(model, prompts, **arguments), Writer.write, []
 
     def killed(self, jobs, tick):
-        written.extend(jobs if self.most > 1 else ())
+        written.extend(jobs)
         if 4 < len(written) < 30:
             written.extend([None] * (100 - len(jobs)))
             raise KeyboardInterrupt
@@ -145,7 +145,7 @@ def test_a_sampled_run_resumes_with_the_same_texts(model, tmp_path, monkeypatch)
     with pytest.raises(KeyboardInterrupt):
         tlt.generate(model, prompts, out=tmp_path, batch_tokens=8, **arguments)
     assert tlt.generate(model, prompts, out=tmp_path, **arguments).completion.equals(wanted.completion)
-    assert len(written) == 130
+    assert 130 < len(written) <= 134  # each prompt once, and a few as a check
     close(tlt.load(tmp_path).log_probability, wanted.log_probability)
 
 
@@ -161,6 +161,6 @@ def test_chains_are_written_under_edits_on_request(model, questions):
 def test_a_chain_stops_behind_its_cue(model, questions, monkeypatch):
     reply = tlt.tokenize(model, "So. Hm.\nAnswer: B\nQuestion: and so on", bos=False).ids[0]
     fed = iter(reply)
-    monkeypatch.setattr(Writer, "_choose", lambda self, log_p, generators: next(fed)[None])
+    monkeypatch.setattr(Writer, "_scores", lambda self, log_p, generators: torch.eye(320)[next(fed)][None])
     assert tlt.trace_steps(model, questions[0]).sentence.values.tolist() == ["", "So.", "Hm."]
     assert tlt.tokenize(model, "Question: and so on", bos=False).ids[0].tolist() == np.array(list(fed)).tolist()

@@ -11,7 +11,7 @@ from ...edits.base import Edit, Edits, as_edits
 from ...edits.plan import Plan
 from ...engine.generation import Writer, Written
 from ...engine.jobs import Job
-from ...errors import TrajectoryError, check_count, check_number
+from ...errors import TrajectoryError, check_count, check_number, check_seed
 from ...models.loading.load_model import Model, ModelOrName
 from ...models.text.first_token import require_clear_start
 from ...models.text.tokens import Encoded, Encoder
@@ -49,7 +49,12 @@ def generate(
     of several conditions side by side.
 
     An edit at the decision or at ``"all"`` also acts on each new token, and one at a span or an index only in the
-    prompt. An edit that has nothing to write at new tokens, such as `Substitute` at the decision, is refused.
+    prompt. An edit that has nothing to write at new tokens, such as `Substitute` at the decision, is refused. A `Hook`
+    at ``"all"`` sees the whole row at every step, so that each step costs a whole pass.
+
+    Of the checkpoint's generation configuration only the end tokens are followed. Its `repetition_penalty`,
+    `suppress_tokens`, `temperature`, `top_k`, `top_p` and all else are not applied: tokens come from the logits as the
+    edits leave them. Hugging Face's `generate` applies those, and so may write another text.
 
     Args:
         model: A decoder or an encoder-decoder; see `trace`.
@@ -66,7 +71,7 @@ def generate(
         >>> texts = tlt.summary({"plain": plain, "ablated": ablated})
     """
     check_count("max_new_tokens", max_new_tokens)
-    check_count("seed", seed, 0)
+    check_seed(seed)
     if temperature != 0:
         check_number("temperature", temperature, above=0)
     openings = list(map(without_answer, as_prompts(prompts)))
@@ -108,11 +113,8 @@ def open_to_write(
 
 def end_ids_of(session: Session) -> set[int]:
     """The tokens with which a model ends its turn."""
-    config = getattr(getattr(session.net.model, "original_model", None), "generation_config", None)
-    declared = getattr(config, "eos_token_id", None)
-    of_the_model = declared if isinstance(declared, list) else [declared]
     of_the_tokenizer = session.scene.encoder.tokenizer.eos_token_id
-    return {*of_the_model, of_the_tokenizer} - {None}
+    return {*session.net.end_ids, of_the_tokenizer} - {None}
 
 
 def _without_end(session: Session, written: Written) -> list[int]:
@@ -147,30 +149,32 @@ def write(
 
 
 def completion_of(session: Session, encoded: Encoded, written: Written) -> str:
-    """The new text. It is decoded behind the prompt's end, since some tokenizers drop the space that opens a text."""
-    decode = session.scene.encoder.tokenizer.decode
-    new = _without_end(session, written)
-    before = [] if session.net.single_step else encoded.ids[-8:].tolist()
-    whole = decode(before + new)
-    opening = decode(before)
-    return str(whole.removeprefix(opening) if whole.startswith(opening) else decode(new))
+    """The new text. It is decoded behind a letter, since some tokenizers drop the space that opens a text."""
+    tokenizer = session.scene.encoder.tokenizer
+    before = [] if session.net.single_step else tokenizer.encode("a", add_special_tokens=False)
+    whole = tokenizer.decode(before + _without_end(session, written))
+    return str(whole[len(tokenizer.decode(before)) :])
 
 
-def writing_task(session: Session, temperature: float, seed: int, stop: Stop | None = None, **settings: object) -> Task:
-    """The work that fills a result of completions."""
+def writing_task(
+    session: Session,
+    temperature: float,
+    seed: int,
+    stop: Stop | None = None,
+    checks_whole: bool = True,
+    **settings: object,
+) -> Task:
+    """The work that fills a result of completions. Stored texts are checked whole, or else by their first token."""
     most = session.encoded[0].n_new
     sampling = {"temperature": float(temperature), "sampling_seed": seed} if temperature else {}
     frame = frame_of(session, COMPLETIONS.name, COMPLETIONS.variables, max_new_tokens=most, **sampling, **settings)
 
-    def compute(rows: Array, tick: Tick) -> Variables:
-        encoded = session.rows(rows)
-        written = write(session, encoded, [session.plan], most, temperature, seed, stop, tick)
-        new_ids = np.full((len(rows), most), NO_TOKEN, np.int32)
+    def variables_of(written: Sequence[Written]) -> Variables:
+        new_ids = np.full((len(written), most), NO_TOKEN, np.int32)
         for row, own in zip(new_ids, written, strict=True):
             new = _without_end(session, own)
             row[: len(new)] = new
         by_prompt = {
-            "completion": objects(completion_of(session, *pair) for pair in zip(encoded, written, strict=True)),
             "n_new_tokens": (new_ids != NO_TOKEN).sum(1),
             "hit_limit": new_ids[:, -1] != NO_TOKEN,
             "log_probability": np.array([own.log_probability for own in written]),
@@ -179,9 +183,22 @@ def writing_task(session: Session, temperature: float, seed: int, stop: Stop | N
         variables: Variables = {name: (("prompt",), values) for name, values in by_prompt.items()}
         return variables | {"new_id": (("prompt", "new_token"), new_ids)}
 
+    def compute(rows: Array, tick: Tick) -> Variables:
+        encoded = session.rows(rows)
+        written = write(session, encoded, [session.plan], most, temperature, seed, stop, tick)
+        completions = objects(completion_of(session, *pair) for pair in zip(encoded, written, strict=True))
+        return {"completion": (("prompt",), completions), **variables_of(written)}
+
     def evidence(rows: Array, tick: Tick) -> Variables:
-        written = write(session, session.rows(rows), [session.plan], min(most, 1))
-        return {"top_log_probability": (("prompt",), np.array([own.top_log_probability for own in written]))}
+        n_checked = most if checks_whole else 1
+        written = write(session, session.rows(rows), [session.plan], n_checked, temperature, seed, stop)
+        variables = variables_of(written)
+        if not checks_whole:
+            return {"top_log_probability": variables["top_log_probability"]}
+        leads = np.full((len(rows), most), np.nan)
+        for row, own in zip(leads, written, strict=True):
+            row[: len(own.leads)] = own.leads
+        return variables | {"lead": (("prompt", "new_token"), leads)}
 
     lengths = session.lengths()
     return Task(

@@ -10,7 +10,7 @@ import xarray as xr
 from ...analysis.reporting.doubts import warn_of_readout
 from ...edits.base import Edits, as_edits
 from ...edits.structure import DeleteSpan
-from ...errors import TrajectoryError, check_count, check_flags, listing, warn
+from ...errors import TrajectoryError, check_count, check_flags, check_number, check_seed, listing, warn
 from ...models.loading.load_model import Model, ModelOrName
 from ...models.network import Network
 from ...models.text.chat import THINKING, Rendered, thinking_end
@@ -65,7 +65,7 @@ def trace_steps(
         prompts: With options or an answer. The chain comes before any cue that closes their text.
         reasoning: One text for each prompt, in order or by id. Without it the model writes each chain
             until it ends its turn or starts a line with the cue. Closing sentences that give the answer are no steps.
-            With `out`, each chain is stored at once, and never written twice.
+            With `out`, each chain is stored at once. Only under `write_edited` are any written again, as a check.
         cue: What asks for the answer after each cut; by default the prompt's own, or else ``"Answer:"``.
         opening: Starts every chain, such as ``"Let's think step by step."``. It is in every cut.
         max_new_tokens: The longest chain that the model writes.
@@ -83,7 +83,8 @@ def trace_steps(
     require_options(prompts, "trace_steps")
     require_free(prompts, OWN_FIELDS)
     check_count("max_new_tokens", max_new_tokens)
-    check_count("seed", seed, 0)
+    check_seed(0 if seed is None else seed)
+    check_number("temperature", temperature, above=0)
     texts = None if reasoning is None else _as_texts(reasoning, prompts)
     edits = as_edits(edits)
     keeping = Keeping.of(keep, None, top_tokens)
@@ -113,6 +114,7 @@ def trace_steps(
             0 if seed is None else temperature,
             seed or 0,
             lambda id, new: questions[id].is_answered(new),
+            checks_whole=write_edited,  # chains are long, and only an edit can act on new tokens alone
             cue=str(cue),
         )
 
@@ -162,7 +164,7 @@ def _as_texts(reasoning: str | Iterable[str] | Mapping[str, str], prompts: Seque
 def _check(settings: Settings, generates: bool, cue: str | None, seed: int | None, temperature: float) -> None:
     if cue is not None and not (isinstance(cue, str) and cue.strip()):
         raise TrajectoryError(f'cue={cue!r} must be a text that asks for the answer, such as "Answer:".')
-    if not temperature > 0 or (temperature != 1 and seed is None) or (seed is not None and not generates):
+    if (temperature != 1 and seed is None) or (seed is not None and not generates):
         raise TrajectoryError(
             "seed= and a temperature= above 0 sample the chains that the model writes; both need seed=."
         )

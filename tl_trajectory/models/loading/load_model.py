@@ -101,7 +101,7 @@ def load_model(
     try:
         with quietly():
             model, tokenizer = _load(name, revision, hub_token, for_hugging_face, dict(kwargs))
-            remember(model, name, revision, trust_remote_code, to_load_again)
+            remember(model, name, revision, trust_remote_code, to_load_again, kwargs.get("hf_model"))
             adopt_tokenizer(model, tokenizer)
     except (OSError, ValueError, KeyError, RuntimeError, AssertionError, ImportError, MemoryError) as error:
         raise TrajectoryError(f"Could not load the model {name!r}: {_explained(error, kwargs['dtype'])}") from error

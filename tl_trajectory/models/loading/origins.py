@@ -10,7 +10,7 @@ from typing import Any
 
 import transformers
 from huggingface_hub import try_to_load_from_cache
-from transformers import PreTrainedTokenizerBase
+from transformers import GenerationConfig, PreTrainedTokenizerBase
 
 from ...errors import TrajectoryError
 from .guards import quietly
@@ -24,12 +24,14 @@ class Origin:
 
     Attributes:
         arguments: What `load_model` needs to load the same again, besides a device and a dtype.
+        generation_config: That of the Hugging Face model which the user gave, if any.
     """
 
     name: str
     revision: str | None = None
     trust_remote_code: bool = False
     arguments: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    generation_config: GenerationConfig | None = field(default=None, repr=False, compare=False)
 
 
 _origins: weakref.WeakKeyDictionary[Any, Origin] = weakref.WeakKeyDictionary()
@@ -37,12 +39,12 @@ _tokenizers: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
 
 def remember(
-    model: Any, name: str, revision: str | None, trust_remote_code: bool, arguments: Mapping[str, Any]
+    model: Any, name: str, revision: str | None, trust_remote_code: bool, arguments: Mapping[str, Any], hf_model: Any
 ) -> None:
     """Note how a model was just loaded."""
     commit = _commit(name, revision)
     again = {**arguments, "revision": commit, "trust_remote_code": trust_remote_code}
-    _origins[model] = Origin(name, commit, trust_remote_code, again)
+    _origins[model] = Origin(name, commit, trust_remote_code, again, getattr(hf_model, "generation_config", None))
 
 
 def _commit(name: str, revision: str | None) -> str | None:
@@ -61,6 +63,19 @@ def origin_of(model: Any) -> Origin:
     if hasattr(model, "original_model"):
         name = model.original_model.config.name_or_path or name
     return Origin(str(name), None, bool(getattr(model.cfg, "trust_remote_code", False)))
+
+
+def published_generation_config(model: Any) -> GenerationConfig:
+    """That of a `HookedTransformer`'s checkpoint, which it does not keep. Hugging Face reads the same two files."""
+    origin = origin_of(model)
+    if origin.generation_config:
+        return origin.generation_config
+    name = model.cfg.tokenizer_name or origin.name  # of an adapter, the first is its base
+    revision = origin.revision if name == origin.name else None
+    for file in ("generation_config.json", "config.json"):
+        with suppress(OSError, ValueError), quietly():
+            return GenerationConfig.from_pretrained(name, file, revision=revision, token=origin.arguments.get("token"))
+    return GenerationConfig()
 
 
 def is_tekken(tokenizer: PreTrainedTokenizerBase) -> bool:

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import pad, scaled_dot_product_attention
 
-from ..network import Network
+from ..network import WINDOW_FIELDS, Network
 from ..unembedding import tensors
 from .hooks import Spliced, unwrapped
 from .sites import Site
@@ -37,10 +37,11 @@ def packing_limit(net: Network) -> float:
 
 def _window(net: Network, layer: int) -> int | None:
     config = net.config.get_text_config()
-    layer_types = getattr(config, "layer_types", None)
+    followed = {name: getattr(config, name, None) for name in WINDOW_FIELDS - net.leftover_windows}
+    layer_types = followed.get("layer_types")
     if layer_types and layer_types[layer] != "sliding_attention":
         return None
-    return getattr(config, "sliding_window", None) or None
+    return followed.get("sliding_window") or None
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from ..schema import INPUT, SETUP, Array, Variables, with_variables
 from ..variables import FED_TEXT
 from . import netcdf
 from .folder import ROW, Shard, variables_of
+from .texts import OF_A_TEXT, other_text
 
 MEASURED = ("window_rotation", "window_update_size")  # from a run, so that another processor rounds them otherwise
 # A folder may lack these: the first release recorded no setup, and split the blocks of fewer families.
@@ -90,7 +91,9 @@ class Evidence:
         rows = np.intersect1d(first["prompt"].values, second["prompt"].values)
         if not len(rows):
             return ""
-        shared = [name for name in self.names if name in first and name in second]
+        if found := other_text(first, second, LARGEST * self.noise + LEAST):
+            return f"the text of prompt {self.ids[found[0]]!r} {found[1]}"
+        shared = [name for name in self.names if name in first and name in second and name not in OF_A_TEXT]
         for name in shared:
             one = first[name].sel(prompt=rows).values.astype(float)
             other = second[name].sel(prompt=rows).values.astype(float)
