@@ -73,5 +73,8 @@ def run_recipe(name, code, stand_in, monkeypatch):
     if "jacobian_lens.pt" in code:
         from transformer_lens.tools.analysis.jacobian_lens import JacobianLens
 
-        JacobianLens(dict.fromkeys(range(11), torch.eye(24)), n_prompts=1, d_model=24).save("jacobian_lens.pt")
+        fitted = {"model_name": stand_in.cfg.model_name}
+        JacobianLens(dict.fromkeys(range(11), torch.eye(24)), n_prompts=1, d_model=24, metadata=fitted).save(
+            "jacobian_lens.pt"
+        )
     exec(compile(code.replace("15, 20", "5, 7").replace("layer=15", "layer=5"), name, "exec"), {"tlt": tlt})

@@ -25,7 +25,7 @@ def test_its_scores_at_every_layer(load, family, tmp_path):
 
 def test_what_does_not_fit_is_named(model, tmp_path):
     with pytest.warns(tlt.TrajectoryWarning, match="no matrix for layer 0, 2"):
-        tlt.trace(model, PROMPT, lens=JacobianLens({1: torch.eye(32)}, n_prompts=1, d_model=32))
+        tlt.trace(model, PROMPT, lens=JacobianLens({1: torch.eye(32)}, n_prompts=1, d_model=32), transfer=True)
     with pytest.raises(tlt.TrajectoryError, match="another model, other"):
         tlt.trace(
             model,
@@ -37,3 +37,16 @@ def test_what_does_not_fit_is_named(model, tmp_path):
     (tmp_path / "notes.txt").write_text("no lens")
     with pytest.raises(tlt.TrajectoryError, match="is no Jacobian lens"):
         tlt.trace(model, PROMPT, lens=tmp_path / "notes.txt")
+
+
+@pytest.mark.parametrize(
+    ("metadata", "cause"), [({}, "does not name"), ({"model_name": "llama", "model_revision": "abc"}, "revision abc")]
+)
+def test_a_lens_of_no_known_model_needs_transfer(model, metadata, cause, tmp_path):
+    path = tmp_path / "lens.pt"
+    JacobianLens(dict.fromkeys(range(3), torch.eye(32)), n_prompts=1, d_model=32, metadata=metadata).save(str(path))
+    with pytest.raises(tlt.TrajectoryError, match=f"{cause}.*transfer=True"):
+        tlt.trace(model, PROMPT, lens=path)
+    run = tlt.trace(model, PROMPT, lens=path, transfer=True)
+    assert cause in run.attrs["transfer"]
+    close(run.score, tlt.trace(model, PROMPT).score)

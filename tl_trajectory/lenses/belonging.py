@@ -1,4 +1,4 @@
-"""Whether a lens or a probe belongs to the model to which it is applied."""
+"""Whether a lens, a probe or a dictionary belongs to the model to which it is applied."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import TrajectoryError
+from ..models.loading.origins import commit_of, origin_of
 from ..models.network import Network
 
 
@@ -21,16 +22,33 @@ def identity_of(net: Network) -> dict[str, str]:
 
 
 def model_differences(fitted: Mapping[str, Any], net: Network) -> list[str]:
-    """How the model that these attributes describe is not this one. Without a fingerprint, its name decides."""
+    """How the model of these attributes is not this one. Without a fingerprint, its name and revision decide."""
+    if not fitted["model"]:
+        return ["on a model that it does not name"]
     name = Path(fitted["model"]).name
-    has_the_name = name.lower() == Path(net.name).name.lower()
+    has_the_name = _plain_name(fitted["model"]) == _plain_name(net.name)
     is_the_model = _has_the_weights(fitted, identity_of(net)) if "weights" in fitted else has_the_name
     lines = []
     if not is_the_model:
         lines.append(f"on other weights of {name}" if has_the_name else f"on another model, {name}")
+    elif "weights" not in fitted and fitted.get("revision") and not _has_the_revision(fitted["revision"], net):
+        lines.append(f"on the revision {fitted['revision']} of {name}")
     if fitted.get("stack", net.stack) != net.stack:
         lines.append(f"on the {fitted['stack']}, not the {net.stack}")
     return lines
+
+
+def _plain_name(name: str) -> str:
+    """Without its organisation or folders, and for one of TransformerLens's aliases, such as gpt2-small, the hub's."""
+    from transformer_lens.supported_models import MODEL_ALIASES
+
+    official = next((official for official, aliases in MODEL_ALIASES.items() if name in aliases), name)
+    return Path(official).name.lower()
+
+
+def _has_the_revision(revision: str, net: Network) -> bool:
+    own = origin_of(net.model).revision or getattr(net.config, "_commit_hash", None)
+    return own is not None and own == commit_of(net.name, revision)
 
 
 def _has_the_weights(fitted: Mapping[str, Any], own: Mapping[str, str]) -> bool:

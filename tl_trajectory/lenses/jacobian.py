@@ -37,9 +37,9 @@ def as_translators(choice: object, net: Network) -> TunedLens:
     if lacking := sorted(set(range(last)) - jacobians.keys()):
         doubts.append(f"The Jacobian lens has no matrix for layer {listing(lacking)}, so the plain lens reads there.")
         warn(doubts[0])
-    fit = xr.Dataset(attrs={"doubts": json.dumps(doubts)})
+    fit = xr.Dataset(attrs={"doubts": json.dumps(doubts), "revision": metadata.get("model_revision") or ""})
     return TunedLens(
-        str(metadata.get("model_name") or net.name), weights, weights.new_zeros(weights.shape[:2]), fit, "jacobian"
+        str(metadata.get("model_name") or ""), weights, weights.new_zeros(weights.shape[:2]), fit, "jacobian"
     )
 
 

@@ -97,7 +97,9 @@ class TunedLens:
                 f"({type(error).__name__})."
             ) from error
         fit = read(folder / FIT) if (folder / FIT).exists() else xr.Dataset()
-        lens = cls(str(config.get("base_model_name_or_path")), weights, biases, fit)
+        if revision := config.get("base_model_revision"):
+            fit.attrs["revision"] = revision
+        lens = cls(str(config.get("base_model_name_or_path") or ""), weights, biases, fit)
         if "lens" in fit.attrs and fit.attrs["lens"] != lens.name:
             raise TrajectoryError(
                 f"{folder / PARAMETERS} is damaged, or was replaced: it does not hold the lens that {FIT} describes. "

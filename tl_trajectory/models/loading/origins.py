@@ -42,12 +42,12 @@ def remember(
     model: Any, name: str, revision: str | None, trust_remote_code: bool, arguments: Mapping[str, Any], hf_model: Any
 ) -> None:
     """Note how a model was just loaded."""
-    commit = _commit(name, revision)
+    commit = commit_of(name, revision)
     again = {**arguments, "revision": commit, "trust_remote_code": trust_remote_code}
     _origins[model] = Origin(name, commit, trust_remote_code, again, getattr(hf_model, "generation_config", None))
 
 
-def _commit(name: str, revision: str | None) -> str | None:
+def commit_of(name: str, revision: str | None) -> str | None:
     """The hub commit that a name and revision have just resolved to."""
     if Path(name).exists():
         return None
