@@ -18,7 +18,6 @@ STREAM = dict(hook_name="blocks.1.hook_resid_post")
 KINDS = {
     "standard": ("StandardSAE", {}, STREAM),
     "normalising": ("StandardSAE", dict(normalize_activations="layer_norm"), STREAM),
-    "centred": ("StandardSAE", {}, dict(STREAM, model_from_pretrained_kwargs={"center_writing_weights": True})),
     "jumprelu": ("JumpReLUSAE", {}, STREAM),
     "topk": ("TopKSAE", dict(k=12), STREAM),
     "transcoder": (
@@ -34,8 +33,7 @@ def module_of(oracle, kind):
 
 
 def read_of(kind, args, output):
-    read = args[0] if kind == "transcoder" else first(output)
-    return read - read.mean(-1, keepdim=True) if kind == "centred" else read
+    return args[0] if kind == "transcoder" else first(output)
 
 
 def seen(oracle, kind, text):

@@ -31,6 +31,8 @@ def test_a_result_opens_and_is_what_the_code_still_gives(llama, name, stored_dir
     # Rounding alone orders the cells that are 0, and chooses some of those that are audited.
     rounded = [name for name in released if name.startswith(("rank", "exact", "mean_exact", "audit", "confirmed"))]
     released = released.drop_vars([*rounded, "audited", "control_direction"], errors="ignore")
+    if name == "inside_run":  # the release gave every dictionary of lambdas one fingerprint
+        released = released.drop_vars("setup_hash")
     same_numbers(result.drop_vars(result.variables.keys() - released.variables.keys()), released)
 
 

@@ -5,15 +5,21 @@ from typing import Any, Self
 
 from torch import Tensor
 
+from ..engine.runner import Runner
 from ..errors import TrajectoryError
 from ..models.loading.load_model import Model
 from ..models.network import Network, taking_turns
-from ..models.text.tokens import Encoder
 from ..models.wiring.examining import wiring_of
 from ..prompts.collection import Prompts, as_prompts
+from ..prompts.prompt import without_answer
+from ..prompts.samples import sample_prompts
 from ..work.settings import FOR_TOKENS, Settings, takes_options
+from .dictionaries import dictionaries_in, encoder_for, examined, gradient_guard
 from .plain_hooks import ANY_PROMPT, Reach, plain_hooks
 from .plan import Plan, Scene
+from .sources import Zeros
+
+FOR_HOOKS = (*FOR_TOKENS, "transfer")
 
 
 class Edit:
@@ -30,7 +36,7 @@ class Edit:
         """This edit with other random numbers, if it has any."""
         return self
 
-    @takes_options(FOR_TOKENS)
+    @takes_options(FOR_HOOKS)
     @taking_turns
     def hooks(
         self,
@@ -47,7 +53,8 @@ class Edit:
             model: The model that will run.
             prompts: The prompts of the batch, which tell where spans and decision positions lie.
                 Without them the decision position is each row's last token that is no padding.
-            tokens: The batch, if it is not ``tlt.tokenize(model, prompts).ids``.
+            tokens: The batch, if it is not ``tlt.tokenize(model, prompts).ids``. For a dictionary that was trained
+                with a BOS token, the batch must have one.
             attention_mask: Its mask, if it has one.
             **options: See `trace`; these also apply to an edit's source or reference.
 
@@ -56,11 +63,19 @@ class Edit:
             >>> logits = model.run_with_hooks(tlt.tokenize(model, prompts[0]).ids, fwd_hooks=hooks)
         """
         prompt_list = [] if prompts is None else as_prompts(prompts)
-        settings = Settings.of(options, prompt_list, FOR_TOKENS)
+        settings = Settings.of(options, prompt_list, FOR_HOOKS)
         net = Network(model, settings.stack)
-        encoder = Encoder(net, settings)
+        dictionaries = dictionaries_in([self])
+        encoder = encoder_for(net, settings, dictionaries)
         scene = Scene(net, wiring_of(net), encoder, prompt_list or [ANY_PROMPT])
-        return plain_hooks(self, self._resolve(scene), self._reach(), scene, tokens, attention_mask)
+        hooks = plain_hooks(self, self._resolve(scene), self._reach(), scene, tokens, attention_mask)
+        for features in dictionaries:
+            texts = prompt_list or map(without_answer, sample_prompts("facts", limit=16))
+            encoded = [encoder.encode(prompt) for prompt in texts]
+            examined(scene, Runner(net, scene.wiring, most=1), encoded, [features], tokens)
+            if getattr(self, "_source", Zeros()) != Zeros():
+                hooks.append(gradient_guard(scene, features))
+        return hooks
 
 
 Edits = Edit | Iterable[Edit]

@@ -88,7 +88,7 @@ def sites_of(
     """A component's sites in some blocks, or (None) in all that have it. `by_member` gives its heads or neurons."""
     wiring = scene.wiring
     if isinstance(component, Features):
-        site = component.site(scene.net, *sites_of(scene, str(component.component), component.layer))
+        site = component._site(scene.encoder, *sites_of(scene, str(component.component), component.layer))
         if layers is not None and resolve_layers(layers, scene.net.n_layers) != (site.layer,):
             raise TrajectoryError(f"{component} lies in block {site.layer}, and not in {layers}.")
         return (site,)

@@ -87,11 +87,12 @@ def _model_attrs(session: Session) -> dict[str, Any]:
         "weight_processing": net.weight_processing,
         "n_layers": net.n_layers,
         "lens": lens.name,
+        **session.dictionary_attrs,
     }
     if lens.doubts:
         attrs["lens_doubts"] = json.dumps(lens.doubts)
-    if lens.transfer:
-        attrs["transfer"] = lens.transfer
+    if transfer := f"{lens.transfer} {session.dictionary_attrs.get('transfer', '')}".strip():
+        attrs["transfer"] = transfer
     if set(session.scene.wiring.mixers) - {"attention"}:
         attrs["mixers"] = json.dumps(session.scene.wiring.mixers)
     if session.settings.out or session.settings.workers:

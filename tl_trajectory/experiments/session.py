@@ -1,12 +1,14 @@
 """A model made ready for some prompts and edits: what `trace` and every experiment start from."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
 from ..edits.base import Edit, plan_of
+from ..edits.dictionaries import dictionaries_in, encoder_for, examined
 from ..edits.plan import Plan, Scene
 from ..engine.choosing import NO_NEEDS, Needs, runner_for
 from ..engine.jobs import Job
@@ -42,6 +44,7 @@ class Session:
         encoded: Their tokens, after any edit of the text.
         left_out: The ids of those that are too long.
         user_hooks: Where the user has hooks of their own on the model.
+        dictionary_attrs: What a result records of the dictionaries that are used.
     """
 
     scene: Scene
@@ -54,6 +57,7 @@ class Session:
     user_hooks: Sequence[str]
     scorer: Scorer
     runner: Runner
+    dictionary_attrs: Mapping[str, Any]
 
     @property
     def net(self) -> Network:
@@ -128,6 +132,7 @@ def open_session(
     tokenise: Callable[[Encoder, list[Prompt]], list[Encoded]] | None = None,
     needs: Needs = NO_NEEDS,
     may_compact: bool = True,
+    components: Sequence[object] = (),
 ) -> Session:
     """Check the model, tokenise, resolve the edits and choose a layout. Bad input fails here, before any work.
 
@@ -135,12 +140,14 @@ def open_session(
         tokenise: Gives the prompts' tokens, or those of their rows, where they do not simply come from their texts.
         needs: What the work asks of the layout, besides what edits and hooks do.
         may_compact: Whether prompts with very many labels among them take their compact form.
+        components: What the work reads or changes besides `edits`. Any dictionary in these is run as it was trained.
     """
     net = model if isinstance(model, Network) else Network(model, settings.stack)
     wiring = checked(net, needs.variants)
     wiring.require("readout", net)
     lens = Lens.of(net, settings.lens, settings.transfer)
-    encoder = Encoder(net, settings)
+    dictionaries = dictionaries_in([*components, *edits])
+    encoder = encoder_for(net, settings, dictionaries)
     scene = Scene(net, wiring, encoder, prompts)
     encoder.expect_sources(prompts)
     plan = plan_of(edits, scene)
@@ -170,7 +177,8 @@ def open_session(
     runner = runner_for(
         net, wiring, Job(longest.longest, [longest.position], name=longest.prompt.name), settings, needs
     )
-    return Session(scene, settings, edits, plan, kept, encoded, left_out, user_hooks, scorer, runner)
+    attrs = examined(scene, runner, encoded, dictionaries)
+    return Session(scene, encoder.settings, edits, plan, kept, encoded, left_out, user_hooks, scorer, runner, attrs)
 
 
 def _has_many_labels(prompts: Sequence[Prompt]) -> bool:

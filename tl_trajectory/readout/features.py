@@ -4,9 +4,8 @@ import numpy as np
 import torch
 import xarray as xr
 
-from ..edits.features import Features
+from ..edits.dictionaries import real_sites
 from ..engine.reading import Read
-from ..models.wiring.hooks import Derived
 from ..models.wiring.sites import Site
 from .measures import PROMPTS, Decisions, Measure, Tensors, contest_of, final_direction
 from .scorers import TokenScorer
@@ -15,21 +14,13 @@ from .stages import Stages
 BY_FEATURE = ("prompt", "feature")
 
 
-def real_sites(site: Site, width: int) -> tuple[Site, Site]:
-    """What the features of a site are made from, and what they stand for."""
-    point = site.point
-    assert isinstance(point, Derived)
-    written = Site(point.component, site.layer, point.writes, (width,), point.scale)
-    return written if point.reads == point.writes else written._replace(point=point.reads, scale=1.0), written
-
-
 class FeatureTerms(Measure):
     """Activations; and where the margin is linear, what each feature, the bias and the error add to it."""
 
     names = ("feature", "feature_activation", "feature_term", "feature_bias_term", "feature_error_term")
 
-    def __init__(self, features: Features, site: Site, width: int, linear: tuple[TokenScorer, Stages] | None) -> None:
-        self.features = features
+    def __init__(self, site: Site, width: int, linear: tuple[TokenScorer, Stages] | None) -> None:
+        self.coder = site.derived.coder
         self.site = site
         self.sites = real_sites(site, width)
         self.linear = linear
@@ -45,7 +36,7 @@ class FeatureTerms(Measure):
 
     def measure(self, decisions: Decisions) -> Tensors:
         read, written = (decisions.captured.stack(name)[:, 0] for name in self.reads())
-        active = self.features.encode(read)
+        active = self.coder.encode(read)
         tensors: Tensors = {"feature_activation": (BY_FEATURE, active.float())}
         if self.linear is None:
             return tensors
@@ -56,9 +47,9 @@ class FeatureTerms(Measure):
         direction = direction * (scales[self.site.first_block] / scales[-2])
         with torch.enable_grad():
             leaves = active.detach().requires_grad_()
-            decoded = self.features.decode(read, leaves).to(direction)
+            decoded = self.coder.reconstruct(read, leaves).to(direction)
             (rates,) = torch.autograd.grad((decoded * direction).sum(), leaves)
-        bias = self.features.decode(read, torch.zeros_like(active)).to(direction)
+        bias = self.coder.reconstruct(read, torch.zeros_like(active)).to(direction)
         return tensors | {
             "feature_term": (BY_FEATURE, (rates * active).float()),
             "feature_bias_term": (PROMPTS, (bias * direction).sum(-1).float()),

@@ -28,7 +28,7 @@ FOR_TOKENS = (*RECORDED, "chat_template_kwargs", "chat_date", "stack", "tokenize
 FOR_PASSES = (*FOR_TOKENS, "groups", "load", "layout", "batch_size", "batch_tokens", "progress")
 FOR_SEARCHES = (*FOR_PASSES, "option_tokens", "out", "overwrite")
 FOR_WRITING = tuple(
-    name for name in (*FOR_PASSES, "out", "overwrite", "workers", "shard") if name not in OF_THE_READOUT
+    name for name in (*FOR_PASSES, "out", "overwrite", "workers", "shard", "transfer") if name not in OF_THE_READOUT
 )
 FOR_POOLING = (*FOR_SEARCHES, "workers")
 TEMPLATE_HINT = " Arguments of a chat template go in chat_template_kwargs={…}."
@@ -44,7 +44,7 @@ class Settings:
         position: Where the answer is read: a token index, or a span's last token. By default the last token; for BERT
             ``[MASK]`` or else ``[CLS]``; for T5 the first decoder step.
         out: A folder that is written as the work goes on. The same call resumes it.
-        bos: Force the BOS token on or off; by default the tokenizer decides.
+        bos: Force the BOS token on or off; by default a dictionary's configuration decides, or else the tokenizer.
         eos: Append the EOS token.
         chat: Apply the chat template. The span ``cue`` is then the start of the assistant's message.
         system: A system message, with `chat`.
@@ -56,7 +56,7 @@ class Settings:
         groups: The metadata field whose prompts are one unit of evidence in intervals, tests and held-out splits. By
             default it is ``item``, and ``"prompt"`` ignores that. Repeats of one prompt always count once.
         option_tokens: ``"first"`` reads word options at their first token. Or token ids by option label.
-        transfer: Use a lens or a probe that was fitted on other weights, which is otherwise refused.
+        transfer: Use a lens, a probe or a dictionary that was fitted on other weights, which is otherwise refused.
         stack: Which stack of an encoder-decoder is traced; by default the decoder.
         tokenizer: In place of the model's published one.
         load: Arguments for `load_model`, where `model` is a name.

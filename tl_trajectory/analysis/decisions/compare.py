@@ -119,6 +119,11 @@ def compare(before: xr.Dataset, after: xr.Dataset, *, tail: int | None = None, f
         told.append(f"the text of {changed} prompt(s)")
         if before.attrs["template"] == after.attrs["template"]:
             warn(f"{changed} prompt(s) share an id but not their text, and are compared as pairs.")
+    if all(differences(before.attrs, after.attrs, [name]) for name in ("edits", "tokenization")):
+        warn(
+            "The runs differ in their tokens as well as in their edits, so a shift is not the edits' alone. A "
+            "dictionary may have set bos=. Give both runs the same."
+        )
     if differences(before.attrs, after.attrs, ("competitor", "target", "normalize", "calibrate")):
         raise TrajectoryError(
             "The runs use different competitor rules, targets or normalisations. Give them the same with tlt.margins."

@@ -27,7 +27,6 @@ from ...results.schema import Layers, as_integers, objects, with_variables
 from ...stats.independence import count, group_numbers, held_out
 from ...work.settings import Settings, takes_options
 from ...work.tasks import Outline, Task
-from ..dictionaries import variance_explained
 from ..frames import frame_of
 from ..integrating import n_steps
 from ..rounding import rounding_floor
@@ -151,7 +150,7 @@ def patch_sweep(
 
     def build(model: Model) -> Task:
         needs = Needs(rows="patterns are patched" if component in ("pattern", "knockout") else "")
-        session = open_session(model, prompts, settings, edits, needs=needs)
+        session = open_session(model, prompts, settings, edits, needs=needs, components=[component])
         windows = windows_of(session, component, over, layers, width)
         units = [Unit((site,)) for window in windows.values() for site in window]
         supply = Supply(session.scene, source, where, units, asks=True)
@@ -167,8 +166,6 @@ def patch_sweep(
         if estimator and estimator.embeddings:
             estimator.embeddings.check(session.encoded)
         frame.attrs["rounding_floor"] = rounding_floor(session, measure)
-        if isinstance(component, Features):
-            frame.attrs["variance_explained"] = variance_explained(session, component)
         if grid.is_large:
             frame, mapper = _with_confirmation(frame, mapper)
         n_patches, cost = mapper.work()

@@ -2,6 +2,7 @@
 
 import heapq
 from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import islice
 from typing import Literal
 
@@ -34,14 +35,16 @@ from ..running import loaded
 from ..session import Session, open_session
 from .corpus import rows_of
 
+KNOWN = (*FOR_PASSES, "transfer")
 ROWS_AT_ONCE = 64
+N_CHECKED = 16  # texts on which a dictionary's fit is checked
 BEFORE = 20  # tokens of a context ahead of its peak
 AFTER = 4
 # A peak's activation, its row's number, and its text's id, its position, and the ids and activations around it.
 Context = tuple[float, int, str, int, Array, Array]
 
 
-@takes_options(FOR_PASSES)
+@takes_options(KNOWN)
 def describe_units(
     model: ModelOrName,
     texts: Prompts,
@@ -66,7 +69,7 @@ def describe_units(
         units: Neurons by layer, such as ``{3: [17, 40]}``, or the numbers of features.
         n: The contexts of each unit, each from another row; and as many tokens on each side.
         row_tokens: A decoder's texts are split into rows of this length. Nothing is dropped.
-        **options: Those of `trace` for loading, tokens and batches.
+        **options: Those of `trace` for loading, tokens and batches, and `transfer`.
 
     Example:
         >>> described = tlt.describe_units(model, ["What is the sum?", "Mary is John."], "mlp", {1: [3, 4]}, n=2)
@@ -76,13 +79,16 @@ def describe_units(
     check_count("n", n)
     check_count("row_tokens", row_tokens, 2)
     prompts = as_prompts(texts)
-    settings = Settings.of(options, prompts, FOR_PASSES)
+    settings = Settings.of(options, prompts, KNOWN)
     named = Ablate(component, units)
     model = loaded(model, settings)
     with turn_on(model):
+        sample = prompts[:: 1 + len(prompts) // N_CHECKED]
         session = open_session(
-            model, prompts[:1], settings, tokenise=lambda encoder, first: rows_of(encoder, first, row_tokens)
+            model, sample, settings, tokenise=partial(rows_of, row_tokens=row_tokens), components=[component]
         )
+        if n > (n_words := len(session.scorer.lens.unembedding.weight)):
+            raise TrajectoryError(f"n={n} is more than the {n_words} tokens that a unit can promote. Ask for fewer.")
         chosen = named._units(session.scene)
         if session.net.single_step or any(
             unit.members is None or unit.sites[0].component.endswith("heads") for unit in chosen
@@ -102,7 +108,8 @@ def describe_units(
         variables[quantity] = (("unit", "rank"), extreme.values.numpy())
     variables["firing_share"] = (("unit",), firing / n_tokens)
     names = objects(f"{unit.sites[0].layer}.{member}" for unit in chosen for member in unit.members or ())
-    attrs = provenance("units", None, **identity_of(session.net), component=str(component), n_tokens=n_tokens)
+    recorded = {**identity_of(session.net), **session.dictionary_attrs}
+    attrs = provenance("units", None, **recorded, component=str(component), n_tokens=n_tokens)
     coords = {"unit": names, "rank": np.arange(n), "offset": np.arange(-BEFORE, AFTER + 1)}
     return with_variables(Described(coords=coords, attrs=attrs), variables)
 

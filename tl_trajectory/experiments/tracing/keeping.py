@@ -28,7 +28,6 @@ from ...readout.stages import Stages
 from ...readout.vocabulary import TOP, Distributions
 from ...results.schema import Array, Variables, objects, with_variables
 from ...work.tasks import Outline, Task, Tick
-from ..dictionaries import variance_explained
 from ..frames import frame_of
 from ..session import Session, require_options
 
@@ -112,10 +111,7 @@ def prepare_run(
     if keeping.top_tokens != TOP:
         frame_settings["top_tokens"] = keeping.top_tokens
     if keeping.features:
-        frame_settings |= {
-            "features": str(keeping.features),
-            "variance_explained": variance_explained(session, keeping.features),
-        }
+        frame_settings["features"] = str(keeping.features)
     reserved = [*reserved, *(name for measure in measures for name in measure.names)]
     frame = readout.describe(frame_of(session, "run", [*reserved, *keeping.hook_points], **recorded, **frame_settings))
     if "patterns" in keeping.entries:
@@ -142,7 +138,7 @@ def _measures(
         measures.append(Patterns(sites, int(session.lengths().max())))
     if keeping.features:
         (site,) = sites_of(session.scene, keeping.features, None)
-        measures.append(FeatureTerms(keeping.features, site, session.net.model.cfg.d_model, linear))
+        measures.append(FeatureTerms(site, session.net.model.cfg.d_model, linear))
     if "states" in keeping.entries and basis:
         measures.append(States(basis))
     if "residual" in keeping.entries:

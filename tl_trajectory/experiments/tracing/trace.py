@@ -64,7 +64,7 @@ def trace(
     settings = Settings.of(options, prompts)
 
     def build(model: Model) -> Task:
-        session = open_session(model, prompts, settings, edits, needs=keeping.needs)
+        session = open_session(model, prompts, settings, edits, needs=keeping.needs, components=[keeping.features])
         return run_task_of(session, *prepare_run(session, keeping))
 
     run = run_task(model, settings, build)

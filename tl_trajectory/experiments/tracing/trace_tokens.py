@@ -83,7 +83,9 @@ def trace_tokens(
         return [row for parent in parents for row in _rows(encoder, parent, span, shares_row)]
 
     def build(model: Model) -> Task:
-        session = open_session(model, prompts, settings, edits, tokenise=tokenise, needs=keeping.needs)
+        session = open_session(
+            model, prompts, settings, edits, tokenise=tokenise, needs=keeping.needs, components=[keeping.features]
+        )
         n_rows = len(session.encoded)
         readout, frame = prepare_run(session, keeping, rows="tokens")
         task = run_task_of(session, readout, frame, sheet_type=_TokenSheet)

@@ -46,7 +46,20 @@ OVER_KEYS = ("scores", "pattern", "cross_scores", "cross_pattern")
 # In the last block, these parts need run only for the tokens that are read.
 THINNED = [(f"{part}.hook_in", f"{part}.hook_out") for part in ("attn.q", "attn.o", "mlp")]
 OTHER = "other"
-MLP_INPUTS = ("mlp.hook_in", "ln2.hook_normalized", "ln2.hook_out")
+MIDPOINT = "hook_resid_mid"
+NORMALIZED = "ln2.hook_normalized"  # ahead of the norm's gain, and so the MLP's input once that is folded
+MLP_INPUTS = ("mlp.hook_in", NORMALIZED, "ln2.hook_out")
+# The components at which a dictionary may lie, by the names of both TransformerLens 3 and 4.
+DICTIONARY_SITES = {
+    OUTPUT: "residual",
+    "hook_out": "residual",
+    INPUT: "residual_pre",
+    "hook_in": "residual_pre",
+    "hook_attn_out": "attention",
+    "attn.hook_out": "attention",
+    "hook_mlp_out": "mlp",
+    "mlp.hook_out": "mlp",
+}
 
 
 class Site(NamedTuple):
@@ -68,6 +81,12 @@ class Site(NamedTuple):
     def actual(self) -> str:
         """The component that a change here writes to."""
         return self.point.component if isinstance(self.point, Derived) else self.component
+
+    @property
+    def derived(self) -> Derived:
+        """The point of a dictionary's features."""
+        assert isinstance(self.point, Derived)
+        return self.point
 
     @property
     def first_block(self) -> int:
@@ -180,4 +199,4 @@ def lies_in_a_block(name: str) -> bool:
 
 def misses_the_stream(name: str) -> bool:
     """Whether, on a bridge, an edit at this point reaches only the next norm."""
-    return name.endswith("hook_resid_mid")
+    return name.endswith(MIDPOINT)
