@@ -75,9 +75,11 @@ def test_the_cone_equals_whole_passes(load, family, seed, tokens):
         ids = np.r_[stem[: rng.integers(10, 17)], rng.integers(20, 22, 5)]
         reads = [0] if family == "t5" else sorted({len(ids) - 1, int(rng.integers(8, len(ids)))})
         jobs.append(Job(ids, reads, common))
-    variants = [Variant(job, effects) for job in range(4) for effects in pool if rng.random() < 0.5]
+    variants = [
+        Variant.of(jobs, job, effects, key=effects) for job in range(4) for effects in pool if rng.random() < 0.5
+    ]
     last = [runner.wiring.sites.of("output")[-1:]]
-    whole = [replace(jobs[own.job], effects=common + own.effects) for own in variants]
+    whole = [replace(jobs[own.base], effects=common + own.added) for own in variants]
     cones = record_variants(runner, jobs, variants, last)
     for (cone,), (wanted,) in zip(cones, record(runner.plain(), whole, last), strict=True):
         close(cone, wanted)
@@ -110,9 +112,11 @@ def blocks_work(monkeypatch):
 def test_no_more_than_the_cone_runs_and_all_in_one_batch(load, family, cells, blocks_work):
     runner = runner_of(load(family), thin=False)
     sites = [runner.wiring.sites.at(component, layer) for component, layer, _ in cells]
-    variants = [Variant(0, Effects((Patch((site,), [cell[2]]),))) for site, cell in zip(sites, cells, strict=True)]
+    jobs = [Job(np.arange(20, 36), [15])]
+    patches = [Patch((site,), [cell[2]]) for site, cell in zip(sites, cells, strict=True)]
+    variants = [Variant.of(jobs, 0, Effects((patch,))) for patch in patches]
     calls = blocks_work(load(family))
-    record_variants(runner, [Job(np.arange(20, 36), [15])], variants, [runner.wiring.sites.of("output")[-1:]])
+    record_variants(runner, jobs, variants, [runner.wiring.sites.of("output")[-1:]])
     for layer, (trunk, *branches) in enumerate(calls):
         running = [cell for cell, site in zip(cells, sites, strict=True) if site.first_block <= layer]
         cone = sum(16 - position if runner.layout == "packed" else 16 for _, _, position in running)

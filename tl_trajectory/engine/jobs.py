@@ -144,13 +144,24 @@ class Job:
 class Variant:
     """A job under further effects. Only their cone runs: the later positions, in the later blocks.
 
-    Variants that hold the very same `effects` share the work on their jobs' common tokens.
-
     Attributes:
-        job: An index into the jobs.
-        reads: By default those of the job.
+        base: The index of the job that it varies.
+        job: That job with the further effects, and with the variant's reads.
+        added: The further effects.
+        key: Variants with equal keys add the same effects, and share the work on their jobs' common tokens. None
+            equals no other.
     """
 
-    job: int
-    effects: Effects
-    reads: Sequence[int] | None = None
+    base: int
+    job: Job
+    added: Effects
+    key: Hashable = None
+
+    @classmethod
+    def of(
+        cls, jobs: Sequence[Job], base: int, added: Effects, reads: Sequence[int] | None = None, key: Hashable = None
+    ) -> "Variant":
+        """One of these jobs under further effects. By default it reads what the job does."""
+        job = jobs[base]
+        varied = Job(job.ids, job.reads if reads is None else reads, job.effects + added, job.name, job.steps)
+        return cls(base, varied, added, key)

@@ -58,8 +58,7 @@ class Pass:
         captured = Captured(batch.members, batch.cells.places, skipped, batch.cells.pick)
         layout_taps, inputs = batch.prepare(running)
         traced_ids = inputs.get("decoder_input_ids", batch.ids)
-        unfired: set[str] = set()
-        edits = patch_taps(batch.placements, unfired)
+        edits = patch_taps(batch.placements, captured.uncalled)
         before_reads, after_reads = rewiring_taps(batch.placements)
         undoing = skip_taps(self.wiring, skipped.intersection(running))
         # Hooks that stand in for the model's own work come first, so that all others see their results.
@@ -80,10 +79,6 @@ class Pass:
         reads_last = bool((batch.cells.columns == traced_ids.shape[1] - 1).all()) and not reads_others
         with replaced_forwards(block_forwards(net, self.wiring, batch, running, layers)):
             logits = net.forward(batch.ids, taps, last_only=reads_last and self.to_the_end, **inputs)
-        if unfired and trunk is None:
-            raise TrajectoryError(
-                f"{min(unfired)} never fired. Its point lies after the last block, or this model does not use it."
-            )
         require_fired(reads, captured)
         if logits is not None and net.prefix != "encoder_" and self.last == net.n_layers - 1:
             own_logits = logits[batch.cells.rows.tolist(), -1] if reads_last else batch.cells.pick(logits)

@@ -12,6 +12,7 @@ from ..errors import TrajectoryError
 from ..models.wiring.hooks import Tap
 from ..models.wiring.sites import OTHER, OVER_KEYS, Site
 from ..results.schema import Array
+from .jobs import Call, Effects
 
 
 class OnDevice:
@@ -56,6 +57,7 @@ class Captured:
         places: For each member, which of the distinct reads its own are.
         values: By name and layer, over (read, ...). Skipped blocks have none from their inside.
         watched: Whole activations by which the pass can be differentiated. `pick` takes the reads from one.
+        uncalled: The labels of the user's functions that have not run.
     """
 
     members: list[int]
@@ -64,6 +66,7 @@ class Captured:
     pick: Callable[[Tensor], Tensor] = torch.as_tensor
     values: dict[str, dict[int, Tensor]] = field(default_factory=dict)
     watched: dict[Site, Tensor] = field(default_factory=dict)
+    uncalled: set[str] = field(default_factory=set)
 
     def stack(self, name: str) -> Tensor:
         """What was read under a name, over (read, layer, ...)."""
@@ -145,6 +148,17 @@ def require_fired(reads: Mapping[str, Read], captured: Captured) -> None:
             if site.layer not in captured.values[name]:
                 raise TrajectoryError(
                     f"{site.point} never fired. It lies after the last block, or this model does not use it."
+                )
+
+
+def require_called(captured: Captured, all_effects: Iterable[Effects]) -> None:
+    """Refuse a function among these effects that the pass never reached."""
+    for effects in all_effects if captured.uncalled else ():
+        for patch in effects.patches:
+            if isinstance(patch.action, Call) and patch.action.label in captured.uncalled:
+                raise TrajectoryError(
+                    f"{patch.action.label} never fired. Its point lies after the last block, or this model does not "
+                    "use it."
                 )
 
 

@@ -61,7 +61,7 @@ def record_variants(
 ) -> list[list[Tensor]]:
     """For each variant and group, the activations over (site, read, ...)."""
     recorded: dict[int, list[Tensor]] = {}
-    lengths = [len(jobs[variant.job].ids) for variant in variants]
+    lengths = [len(variant.job.ids) for variant in variants]
     runner.run(jobs, NOTHING, variants, recording(groups, lengths, recorded))
     return [recorded[index] for index in range(len(variants))]
 

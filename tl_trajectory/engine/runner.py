@@ -1,7 +1,7 @@
 """The one batch loop: runs jobs and their variants, and hands over what it read."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Literal
@@ -16,17 +16,18 @@ from ..models.network import Network
 from ..models.wiring.attention import packing_limit, rotary_limit
 from ..models.wiring.capabilities import Wiring
 from ..models.wiring.hooks import evaluating, frozen, replaced_forwards
+from .budget import Budget, stream_size
 from .jobs import Call, Job, Patch, Rewiring, Variant
-from .layouts.batches import MOST_READS, Batch, Branch, Layout, Trunk, Twig
+from .layouts.batches import Batch, Branch, Layout, Trunk
 from .layouts.rows import RowLayout
 from .layouts.tree import TreeLayout
+from .layouts.tree_paths import path_length
 from .passes import LAST, Pass
-from .reading import Captured, Read, Reading
+from .reading import Captured, Read, Reading, require_called
 from .rewiring import require_room_for_edges
 
 LayoutName = Literal["packed", "bucketed", "plain"]
 Trunks = dict[Hashable, Trunk]
-MEMORY_SHARE = 3  # a pass that keeps all for its backward pass takes this many times fewer tokens
 
 
 @dataclass
@@ -58,6 +59,11 @@ class Runner:
     to_the_end: bool = False
     reason: str = ""
 
+    @property
+    def budget(self) -> Budget:
+        """All sizes that follow from `tokens`."""
+        return Budget(self.tokens, stream_size(self.net))
+
     def run(
         self,
         jobs: Sequence[Job],
@@ -73,27 +79,31 @@ class Runner:
         variant_reading = variant_reading or reading
         last = max(site.layer for site in [*reading.sites, *variant_reading.sites])
         one_pass = Pass(self.net, self.wiring, last, self.layout != "plain", self.to_the_end)
-        for job in jobs:
+        for job in [*jobs, *(variant.job for variant in variants)]:
             require_room_for_edges(job.effects)
-        twigs = self._twigs(jobs, variants, variant_reading)
-        starts = {twig.start for of_job in twigs.values() for twig in of_job}
-        keep = [start - 1 for start in starts if start > 0]
+        starts = self._starts(jobs, variants, variant_reading)
+        keep = frozenset(start - 1 for start in starts if start > 0)
+        variants_by_job: dict[int, list[int]] = defaultdict(list)
+        for index, variant in enumerate(variants):
+            variants_by_job[variant.base].append(index)
         first_branch_block = min(starts, default=last + 1)
         with self.ready(), frozen(self.net.model) if variant_reading.watched is not None else nullcontext():
             for layout in self._layouts(jobs, variants, [reading, variant_reading], last, first_branch_block):
                 start = 0
                 while start < len(layout.order):
-                    trunk = layout.trunk(start, self.tokens, self.most)
-                    key = (*map(id, trunk.jobs), *trunk.members, start, last, frozenset(starts))
+                    trunk = layout.trunk(start, self.budget, self.most)
+                    key = (*map(id, trunk.jobs), *trunk.members, start, last, keep, first_branch_block)
                     try:
                         if trunks and key in trunks:
                             trunk = trunks[key]
                         else:
-                            self._hand_over(one_pass.run(trunk, reading.reads, keep=keep), trunk, reading)
+                            captured = one_pass.run(trunk, reading.reads, keep=keep)
+                            require_called(captured, [job.effects for job in trunk.jobs])
+                            self._hand_over(captured, trunk, reading)
                         if trunks is not None:
                             trunks[key] = trunk
-                        own_twigs = [twig for member in trunk.members for twig in twigs.get(member, ())]
-                        self._run_branches(one_pass, trunk, own_twigs, variant_reading)
+                        own = {index: variants[index] for job in trunk.members for index in variants_by_job[job]}
+                        self._run_branches(one_pass, trunk, _branches(trunk, own, starts, last), variant_reading)
                     except (RuntimeError, MemoryError) as error:
                         self.halve(trunk, error)
                         continue
@@ -108,23 +118,15 @@ class Runner:
             with replaced_forwards(forwards):
                 yield
 
-    def _twigs(self, jobs: Sequence[Job], variants: Sequence[Variant], reading: Reading) -> dict[int, list[Twig]]:
-        """The variants of each job."""
+    def _starts(self, jobs: Sequence[Job], variants: Sequence[Variant], reading: Reading) -> list[int]:
+        """The first block that each variant must run."""
         # A read before the edits at a block's output needs that block, like any read inside it.
         reads_of_sites = [(read, site) for read in reading.reads.values() for site in read.sites]
         needed = [site.first_block - 1 if read.before_edits else site.first_block for read, site in reads_of_sites]
         needed += [site.first_block for site in reading.watched or ()]
         latest = 0 if self.layout == "plain" else max(0, min([*needed, *self.net.providers]))
-        twigs: dict[int, list[Twig]] = defaultdict(list)
-        for index, variant in enumerate(variants):
-            job = jobs[variant.job]
-            reads = job.reads if variant.reads is None else variant.reads
-            varied = Job(job.ids, reads, job.effects + variant.effects, job.name, job.steps)
-            has_edges = any(isinstance(patch.action, Rewiring) for patch in job.effects.patches)
-            start = 0 if has_edges else variant.effects.first_block(latest)
-            require_room_for_edges(varied.effects)
-            twigs[variant.job].append(Twig(index, variant.job, varied, variant.effects, start))
-        return twigs
+        has_edges = [any(isinstance(patch.action, Rewiring) for patch in job.effects.patches) for job in jobs]
+        return [0 if has_edges[variant.base] else variant.added.first_block(latest) for variant in variants]
 
     def _layouts(
         self,
@@ -136,14 +138,15 @@ class Runner:
     ) -> Iterator[Layout]:
         """A layout for each group of jobs that skip the same blocks."""
         net = self.net
-        changes: list[Job | Variant] = [*jobs, *variants]
-        patches = [patch for change in changes for patch in change.effects.patches]
+        all_effects = [*(job.effects for job in jobs), *(variant.added for variant in variants)]
+        patches = [patch for effects in all_effects for patch in effects.patches]
         reads = [read for reading in readings for read in (*reading.reads.values(), Read(reading.watched or ()))]
         # Sources and rewritten prompts can be longer than those for which the layout was chosen.
         longest = max(len(job.ids) for job in jobs)
         is_packed = self.layout == "packed" and longest <= packing_limit(net) and not _need_rows(patches, reads)
-        # A function may carry a later token to an earlier one, which other jobs' branches would share.
-        is_packed &= not any(variant.effects.called_spans() for variant in variants)
+        # A function may see tokens after the last read, which the tree of the jobs lacks.
+        called = (variant for variant in variants if variant.added.called_spans())
+        is_packed &= all(path_length(variant.job) <= path_length(jobs[variant.base]) for variant in called)
         groups: dict[frozenset[int], dict[int, Job]] = defaultdict(dict)
         for index, job in enumerate(jobs):
             groups[job.effects.skipped][index] = job
@@ -163,19 +166,18 @@ class Runner:
                 shares_encoder = self.layout != "plain" and net.single_step
                 yield RowLayout(net, self.wiring, group, may_pad=may_pad, shares_encoder=shares_encoder)
 
-    def _run_branches(self, one_pass: Pass, trunk: Trunk, twigs: Sequence[Twig], reading: Reading) -> None:
+    def _run_branches(self, one_pass: Pass, trunk: Trunk, all_branches: Sequence[Branch], reading: Reading) -> None:
         groups: dict[Hashable, list[Branch]] = defaultdict(list)
-        for branch in sorted(trunk.branches(twigs, one_pass.last), key=lambda branch: branch.start):
+        for branch in sorted(all_branches, key=lambda branch: branch.start):
             groups[branch.skipped, self.mixes_depths or branch.start].append(branch)
         for branches in groups.values():
             while branches:
-                n_taken = self._fitting(
-                    branches, self.tokens if reading.watched is None else self.tokens // MEMORY_SHARE
-                )
+                n_taken = self._fitting(branches, has_gradients=reading.watched is not None)
                 batch = trunk.branch_batch(branches[:n_taken])
                 try:
                     with torch.set_grad_enabled(reading.watched is not None):
                         captured = one_pass.run(batch, reading.reads, trunk=trunk.kept, watched=reading.watched or ())
+                        require_called(captured, [own.added for own in _variants_in(branches[:n_taken])])
                         self._hand_over(captured, batch, reading)
                 except (RuntimeError, MemoryError) as error:
                     if n_taken == 1:
@@ -184,12 +186,18 @@ class Runner:
                     continue
                 del branches[:n_taken]
 
-    def _fitting(self, branches: Sequence[Branch], tokens: int) -> int:
+    def _fitting(self, branches: Sequence[Branch], has_gradients: bool) -> int:
         """How many of these branches make a batch."""
-        candidates = branches[: self.most]
-        sizes = np.cumsum([branch.size for branch in candidates])
-        n_reads = np.cumsum([sum(len(twig.job.reads) for twig in branch.twigs) for branch in candidates])
-        return max(1, int(((sizes <= tokens) & (n_reads <= MOST_READS)).sum()))
+        budget = self.budget
+        tokens: float = budget.backward_tokens if has_gradients else budget.tokens
+        # Those that are read only for their gradients hold nothing that the backward pass does not.
+        reads = np.inf if has_gradients else budget.reads
+        for count, branch in enumerate(branches):
+            tokens -= branch.size
+            reads -= sum(len(variant.job.reads) for variant in branch.variants.values())
+            if tokens < 0 or reads < 0 or count == self.most:
+                return max(1, count)
+        return len(branches)
 
     def halve(self, batch: Batch, error: BaseException) -> None:
         """After memory has run out, make batches smaller. Any other error is raised again."""
@@ -211,7 +219,9 @@ class Runner:
         one_pass = Pass(self.net, self.wiring, self.net.n_layers - 1, bypasses=False, to_the_end=False)
         remedy = "Check any hooks and edits; if the model is in float16, use bfloat16 or float32."
         for job in jobs:
-            alone = RowLayout(self.net, self.wiring, {0: job}, may_pad=False, shares_encoder=False).trunk(0, 1, 1)
+            alone = RowLayout(self.net, self.wiring, {0: job}, may_pad=False, shares_encoder=False).trunk(
+                0, self.budget, 1
+            )
             outputs = one_pass.run(alone, {"output": Read(self.wiring.sites.of("output"))}).stack("output")
             is_finite = outputs.isfinite().all(-1).all(0).tolist()
             if not all(is_finite):
@@ -224,6 +234,19 @@ class Runner:
         return replace(self, layout="plain", most=1, fast_kernel=False)
 
 
+def _branches(trunk: Trunk, variants: Mapping[int, Variant], starts: Sequence[int], last: int) -> list[Branch]:
+    alike: dict[tuple[int, Hashable], dict[int, Variant]] = defaultdict(dict)
+    for index, variant in variants.items():
+        # A function may carry a later token to an earlier one, which other jobs must not share.
+        is_alone = variant.key is None or variant.added.called_spans()
+        alike[starts[index], index if is_alone else (variant.key,)][index] = variant
+    return [branch for (start, _), own in alike.items() for branch in trunk.branches(own, start, last)]
+
+
+def _variants_in(branches: Iterable[Branch]) -> list[Variant]:
+    return [variant for branch in branches for variant in branch.variants.values()]
+
+
 def _need_rows(patches: Iterable[Patch], reads: Iterable[Read]) -> bool:
     is_patched_by_row = any(patch.positions is None or patch.sites[0].needs_rows for patch in patches)
     return is_patched_by_row or any(read.whole_row or site.needs_rows for read in reads for site in read.sites)
@@ -231,13 +254,12 @@ def _need_rows(patches: Iterable[Patch], reads: Iterable[Read]) -> bool:
 
 def _allow_thinning(jobs: Sequence[Job], variants: Sequence[Variant], reads: Iterable[Read], last: int) -> bool:
     """Whether nothing looks at the last block's unread tokens, or into its narrowed MLP."""
-    if any(variant.reads is not None for variant in variants):
+    if any(variant.job.reads is not jobs[variant.base].reads for variant in variants):
         return False
     if any(site.layer == last and site.component == "neurons" for read in reads for site in read.sites):
         return False
-    with_jobs = [*((job.effects, job) for job in jobs), *((variant.effects, jobs[variant.job]) for variant in variants)]
-    for effects, job in with_jobs:
-        for patch in effects.patches:
+    for job in [*jobs, *(variant.job for variant in variants)]:
+        for patch in job.effects.patches:
             if patch.sites[-1].layer < last:
                 continue
             sees_unread = isinstance(patch.action, Call) and not set(patch.positions or ()) <= set(job.reads)

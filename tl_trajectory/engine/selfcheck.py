@@ -69,7 +69,7 @@ class _LayoutCheck:
             self.wiring.noise = max(self.wiring.noise, _margin_noise(Unembedding.of(self.net), together, self.alone))
 
     def same_variants(self, runners: list[Runner], all_effects: list[Effects], otherwise: str) -> None:
-        variants = [Variant(0, effects) for effects in all_effects]
+        variants = [Variant.of(self.jobs, 0, effects) for effects in all_effects]
         last_output = self.wiring.sites.last_output
 
         def final(runner: Runner) -> Tensor:

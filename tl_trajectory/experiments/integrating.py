@@ -62,7 +62,7 @@ class Route:
         objective = Objective(session.runner, gauge, parts, changes, targets)
         by_part: list[list[dict[Site, Slope]]] = [[] for _ in parts]
         for variant, slopes in zip(objective.variants, objective.slopes(sites, positions), strict=True):
-            by_part[variant.job].append(slopes)
+            by_part[variant.base].append(slopes)
         return by_part
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..engine.gradients import Slope, slopes
-from ..engine.jobs import Effects
+from ..engine.jobs import Variant
 from ..engine.reading import Captured
 from ..engine.runner import Runner
 from ..models.wiring.sites import Site
@@ -37,7 +37,7 @@ class Objective:
         self.loss = loss
         self.jobs = [part.job for part in parts]
         variants, self.parts = variants_of(parts, changes)
-        self.variants = [replace(variant, effects=Effects(variant.effects.patches)) for variant in variants]
+        self.variants = [replace(variant, key=None) for variant in variants]
         self.targets = targets[[row for row, _ in changes]]
         # A prompt's passes may run in different batches, so each is differentiated with the others' values held.
         self.held = final_scores(runner, gauge, parts, changes)[1] if len(variants) > len(changes) else None
@@ -54,9 +54,11 @@ class Objective:
 
     def slopes(self, sites: Sequence[Site], positions: Sequence[Sequence[int]]) -> list[dict[Site, Slope]]:
         """For each variant, those at the positions that are given for its job."""
-        variants = [replace(own, reads=(*self.jobs[own.job].reads, *positions[own.job])) for own in self.variants]
+        variants = [
+            Variant.of(self.jobs, own.base, own.added, (*own.job.reads, *positions[own.base])) for own in self.variants
+        ]
         trimmed = []
         for variant, found in zip(variants, slopes(self.runner, self.jobs, variants, sites, self), strict=True):
-            first = len(self.jobs[variant.job].reads)
+            first = len(self.jobs[variant.base].reads)
             trimmed.append({site: Slope(own.activation[first:], own.gradient[first:]) for site, own in found.items()})
         return trimmed

@@ -69,11 +69,12 @@ def variants_of(parts: Sequence[Part], changes: Sequence[Change]) -> tuple[list[
     passes: dict[int, list[int]] = defaultdict(list)
     for index, part in enumerate(parts):
         passes[part.row].append(index)
+    jobs = [part.job for part in parts]
     variants = []
     varied_parts = []
     for number, (row, effects) in enumerate(changes):
         for index, own in zip(passes[row], cycle(effects)):
-            variants.append(Variant(index, own))
+            variants.append(Variant.of(jobs, index, own, key=own))
             varied_parts.append(Part(number, *parts[index][1:]))
     return variants, varied_parts
 

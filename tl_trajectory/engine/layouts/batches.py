@@ -3,7 +3,7 @@
 A batch of jobs is a trunk. Its variants are branches, which run in further batches on what the trunk has kept.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -11,7 +11,8 @@ from torch import Tensor
 
 from ...models.wiring.hooks import Tap
 from ...results.schema import Array
-from ..jobs import Effects, Job
+from ..budget import Budget
+from ..jobs import Job, Variant
 from ..reading import Cells
 from ..writing import Placement
 
@@ -31,46 +32,25 @@ class Kept:
 
 
 @dataclass(frozen=True)
-class Twig:
-    """A variant, with all that is known of it.
-
-    Attributes:
-        index: Among the variants.
-        trunk_job: The index of the job that it varies.
-        job: That job with the variant's effects added, and with its reads.
-        added: The variant's own effects.
-        start: The first block that must run.
-    """
-
-    index: int
-    trunk_job: int
-    job: Job
-    added: Effects
-    start: int
-
-
-@dataclass(frozen=True)
 class Branch:
     """Variants that run as one.
 
     Attributes:
+        variants: By their indices.
+        start: The first block that must run.
         origins: The trunk's rows that are computed again, ascending.
         size: Its share of a batch, in tokens.
     """
 
-    twigs: Sequence[Twig]
+    variants: Mapping[int, Variant]
+    start: int
     origins: Array
     size: float
 
     @property
-    def start(self) -> int:
-        """The first block that must run."""
-        return self.twigs[0].start
-
-    @property
     def skipped(self) -> frozenset[int]:
         """The blocks that pass their input on."""
-        return self.twigs[0].job.effects.skipped
+        return next(iter(self.variants.values())).job.effects.skipped
 
 
 class Batch(Protocol):
@@ -105,8 +85,8 @@ class Trunk(Batch, Protocol):
 
     kept: Kept
 
-    def branches(self, twigs: Sequence[Twig], last: int) -> list[Branch]:
-        """The branches of these variants of its jobs, in a pass that ends with block `last`."""
+    def branches(self, variants: Mapping[int, Variant], start: int, last: int) -> list[Branch]:
+        """The branches of variants that add the same effects to its jobs, in a pass from block `start` to `last`."""
 
     def branch_batch(self, branches: Sequence[Branch]) -> Batch:
         """A batch of branches, which come in the order of their starts."""
@@ -117,12 +97,8 @@ class Layout(Protocol):
 
     order: list[int]
 
-    def trunk(self, start: int, tokens: int, most: int) -> Trunk:
-        """The trunk that begins at `start` in `order`, with at most so many tokens and passes, but at least one job."""
+    def trunk(self, start: int, budget: Budget, most: int) -> Trunk:
+        """The trunk that begins at `start` in `order`, within the budget and `most` passes, but at least one job."""
 
     def finish(self, trunk: Any) -> None:
         """Take over what the next trunk needs, once this one has succeeded."""
-
-
-# Each read holds every layer's activations, so a batch of several jobs has no more than these.
-MOST_READS = 1024

@@ -1,7 +1,7 @@
 """The layout with one row for each pass. It serves every model, and is the reference for the prefix tree."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,10 +15,11 @@ from ...models.wiring.capabilities import Wiring
 from ...models.wiring.hooks import Tap
 from ...models.wiring.masking import masking_inputs, masking_taps
 from ...results.schema import Array
-from ..jobs import Job
+from ..budget import Budget
+from ..jobs import Job, Variant
 from ..reading import Cells
 from ..writing import place_in_row
-from .batches import MOST_READS, Branch, Kept, Twig
+from .batches import Branch, Kept
 
 SHARED_ENCODER = 1 / 6  # a row whose encoder pass is shared costs only the cross-attention's keys and values
 PATTERN_COPIES = 3  # the scores, those under the mask, and the pattern
@@ -126,21 +127,21 @@ class RowBatch:
     def keep_output(self, layer: int, stream: Tensor) -> None:
         self.kept.outputs[layer] = stream.clone()
 
-    def branches(self, twigs: Sequence[Twig], last: int) -> list[Branch]:
-        alike: dict[tuple[int, int], list[Twig]] = defaultdict(list)
-        for twig in twigs:
-            alike[self.row_of[twig.trunk_job], id(twig.added)].append(twig)
+    def branches(self, variants: Mapping[int, Variant], start: int, last: int) -> list[Branch]:
+        by_row: dict[int, dict[int, Variant]] = defaultdict(dict)
+        for index, variant in variants.items():
+            by_row[self.row_of[variant.base]][index] = variant
         size = self.tokens.shape[1] * (SHARED_ENCODER if self.layout.shares_encoder else 1)
-        return [Branch(together, np.array([row]), size) for (row, _), together in alike.items()]
+        return [Branch(together, start, np.array([row]), size) for row, together in by_row.items()]
 
     def branch_batch(self, branches: Sequence[Branch]) -> "RowBatch":
-        twigs = [twig for branch in branches for twig in branch.twigs]
-        row_of = [row for row, branch in enumerate(branches) for _ in branch.twigs]
-        batch = RowBatch(self.layout, [twig.index for twig in twigs], [twig.job for twig in twigs], row_of)
+        variants = {index: own for branch in branches for index, own in branch.variants.items()}
+        row_of = [row for row, branch in enumerate(branches) for _ in branch.variants]
+        batch = RowBatch(self.layout, list(variants), [own.job for own in variants.values()], row_of)
         batch.starts = np.array([branch.start for branch in branches])
         batch.origins = np.concatenate([branch.origins for branch in branches])
         batch.size = sum(branch.size for branch in branches)
-        if self.kept.encoder_output is not None and not any(twig.added.masks for twig in twigs):
+        if self.kept.encoder_output is not None and not any(own.added.masks for own in variants.values()):
             batch.kept.encoder_output = self.kept.encoder_output[self._on_device(batch.origins), : batch.ids.shape[1]]
         return batch
 
@@ -159,7 +160,7 @@ class RowLayout:
         self.order = sorted(jobs, key=lambda index: (len(jobs[index].ids), jobs[index].ids.tobytes()))
         require_room_for_rows(net, wiring, jobs[self.order[-1]], "an edit or a read takes whole rows")
 
-    def trunk(self, start: int, tokens: int, most: int) -> RowBatch:
+    def trunk(self, start: int, budget: Budget, most: int) -> RowBatch:
         first = previous = self.jobs[self.order[start]]
         widest = len(first.ids) * 1.2 + 2 if self.may_pad else len(first.ids)
         rows = {_identity(first): 0}
@@ -169,13 +170,14 @@ class RowLayout:
         while end < len(self.order):
             job = self.jobs[self.order[end]]
             n_reads += len(job.reads)
-            if n_reads > MOST_READS:
+            if n_reads > budget.reads:
                 break
             if _identity(job) not in rows:
                 is_shared = self.shares_encoder and np.array_equal(job.ids, previous.ids)
                 more = SHARED_ENCODER if is_shared else 1
                 needs_padding = len(job.steps) != len(first.steps) and not self.may_pad
-                if len(rows) == most or len(job.ids) * (cost + more) > tokens or len(job.ids) > widest or needs_padding:
+                is_full = len(rows) == most or len(job.ids) * (cost + more) > budget.tokens
+                if is_full or len(job.ids) > widest or needs_padding:
                     break
                 rows[_identity(job)] = len(rows)
                 cost += more

@@ -5,7 +5,7 @@ earlier ones lies along one path, which is carried over. A branch copies the tru
 """
 
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -19,10 +19,11 @@ from ...models.wiring.capabilities import Wiring
 from ...models.wiring.hooks import Tap
 from ...models.wiring.sites import THINNED
 from ...results.schema import Array
-from ..jobs import Job
+from ..budget import Budget
+from ..jobs import Job, Variant
 from ..reading import Cells, OnDevice
 from ..writing import Placement
-from .batches import MOST_READS, Branch, Kept, Twig
+from .batches import Branch, Kept
 from .tiles import TRUNK, MaskLayers, Nodes, Tiling
 from .tree_paths import first_own, path_length, path_of, shared_length, sort_key
 
@@ -187,23 +188,19 @@ class TreeTrunk(TreeBatch):
         self.kept.outputs[layer] = whole
         self.carry.outputs[layer] = self._passed_on(whole)
 
-    def branches(self, twigs: Sequence[Twig], last: int) -> list[Branch]:
-        alike: dict[int, list[Twig]] = defaultdict(list)
-        for twig in twigs:
-            alike[id(twig.added)].append(twig)
-        branches = []
-        for together in alike.values():
-            fork = _fork(together)
-            routes = [self.routes[twig.trunk_job][: path_length(twig.job)] for twig in together]
-            calls_spans = any(twig.job.effects.called_spans() for twig in together)
-            attention_follows = together[0].start <= last or calls_spans
-            if not attention_follows:
-                copied = [route[np.asarray(twig.job.reads)] for twig, route in zip(together, routes, strict=True)]
-            else:
-                copied = [route[fork:] for route in routes]
-            origins = np.unique(np.concatenate(copied))
-            branches.append(Branch(together, origins, len(origins)))
-        return branches
+    def _route(self, variant: Variant) -> Array:
+        return self.routes[variant.base][: path_length(variant.job)]
+
+    def branches(self, variants: Mapping[int, Variant], start: int, last: int) -> list[Branch]:
+        together = variants.values()
+        attention_follows = start <= last or any(own.job.effects.called_spans() for own in together)
+        if attention_follows:
+            fork = _fork(variants)
+            copied = [self._route(own)[fork:] for own in together]
+        else:
+            copied = [self._route(own)[np.asarray(own.job.reads)] for own in together]
+        origins = np.unique(np.concatenate(copied))
+        return [Branch(variants, start, origins, len(origins))]
 
     def branch_batch(self, branches: Sequence[Branch]) -> TreeBatch:
         sizes = [len(branch.origins) for branch in branches]
@@ -213,27 +210,29 @@ class TreeTrunk(TreeBatch):
             origins,
             self.nodes.subtree_end[origins],
             np.repeat(np.arange(len(branches)), sizes),
-            np.repeat([_fork(branch.twigs) for branch in branches], sizes),
+            np.repeat([_fork(branch.variants) for branch in branches], sizes),
         )
         routes = []
         count = len(self.nodes)
+        copy_of = np.arange(len(self.nodes))
         for branch in branches:
-            copy_of = np.arange(len(self.nodes))
             copy_of[branch.origins] = np.arange(count, count + len(branch.origins))
-            routes += [copy_of[self.routes[twig.trunk_job][: path_length(twig.job)]] for twig in branch.twigs]
+            routes += [copy_of[self._route(own)] for own in branch.variants.values()]
+            copy_of[branch.origins] = branch.origins
             count += len(branch.origins)
-        twigs = [twig for branch in branches for twig in branch.twigs]
-        members = [twig.index for twig in twigs]
-        jobs = [twig.job for twig in twigs]
+        jobs = {index: own.job for branch in branches for index, own in branch.variants.items()}
         starts = np.repeat([branch.start for branch in branches], sizes)
         nodes = self.nodes + copies
-        return TreeBatch(self.layout, members, jobs, routes, nodes, self.tokens[origins], starts, self.kept)
+        return TreeBatch(
+            self.layout, list(jobs), [*jobs.values()], routes, nodes, self.tokens[origins], starts, self.kept
+        )
 
 
-def _fork(twigs: Sequence[Twig]) -> int:
+def _fork(variants: Mapping[int, Variant]) -> int:
     """The position from which a branch has its own copies."""
-    fork = twigs[0].added.first_position(len(twigs[0].job.ids))
-    while (earlier := min(first_own(twig.job, fork) for twig in twigs)) < fork:
+    first = next(iter(variants.values()))
+    fork = first.added.first_position(len(first.job.ids))
+    while (earlier := min(first_own(own.job, fork) for own in variants.values())) < fork:
         fork = earlier
     return fork
 
@@ -278,7 +277,7 @@ class TreeLayout:
         self.attention = [Attention.of(net, query) for query in wiring.sites.of("query")]
         self.carry = Kept()
 
-    def trunk(self, start: int, tokens: int, most: int) -> TreeTrunk:
+    def trunk(self, start: int, budget: Budget, most: int) -> TreeTrunk:
         first = self.jobs[self.order[start]]
         n_carried = first_own(first, self.shared[start])
         size = len(self.paths[start]) - n_carried
@@ -292,7 +291,7 @@ class TreeLayout:
             n_reads += len(job.reads)
             # A job that must itself run a part of the carried path begins the next trunk.
             needs_carried = first_own(job, min(common, n_carried)) < min(common, n_carried)
-            if size > tokens or n_reads > MOST_READS or needs_carried:
+            if size > budget.tokens or n_reads > budget.reads or needs_carried:
                 break
             end += 1
         return TreeTrunk(self, start, end, n_carried)

@@ -2,11 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Literal
 
 from torch import Tensor
 
-from ...edits.units import ByLayer, Members, Unit, units_of
+from ...edits.units import ByLayer, Members, units_of
 from ...engine.jobs import NO_EFFECTS, Effects, Job, Patch, Variant
 from ...engine.recording import record, record_variants
 from ...errors import TrajectoryError, check_choice
@@ -50,28 +51,29 @@ class Paths:
         """Each patch of a sender, as the change that lets only its paths through."""
         senders, sender_parts = variants_of(parts, patches)
         changes: list[tuple[int, list[Effects]]] = [(row, []) for row, _ in patches]
-        for variant, part in zip(self._variants(parts, senders), sender_parts, strict=True):
-            changes[part.row][1].append(variant.effects if variant else NO_EFFECTS)
+        for effects, part in zip(self._along_paths([part.job for part in parts], senders), sender_parts, strict=True):
+            changes[part.row][1].append(effects)
         return list(changes)
 
-    def _variants(self, parts: Sequence[Part], senders: Sequence[Variant]) -> list[Variant | None]:
-        """For each sender, the variant to score; None where no receiver comes after it."""
-        jobs = [part.job for part in parts]
-        whole_rows = [Job(job.ids, self._positions(job, 0), job.effects, job.name, job.steps) for job in jobs]
+    def _along_paths(self, jobs: Sequence[Job], senders: Sequence[Variant]) -> list[Effects]:
+        """For each sender, the effects to score; none where no receiver comes after it."""
+        whole_rows = [replace(job, reads=self._positions(job, 0)) for job in jobs]
         own_outputs = record(self.session.runner, whole_rows, self.mixers)
-        direct = [self._frozen(sender, jobs[sender.job], own_outputs[sender.job]) for sender in senders]
+        direct = [self._frozen(jobs, sender, own_outputs[sender.base]) for sender in senders]
         if not self.receivers:
-            return list(direct)
+            return [path.added for path in direct]
         by_layer: dict[int, list[int]] = defaultdict(list)
         for index, sender in enumerate(senders):
-            by_layer[sender.effects.patches[0].sites[0].layer].append(index)
-        received: list[Variant | None] = [None] * len(senders)
+            by_layer[sender.added.patches[0].sites[0].layer].append(index)
+        received = [NO_EFFECTS] * len(senders)
         for layer, indices in by_layer.items():
-            later = [unit for unit in self.receivers if unit.sites[0].layer > layer]
-            if later:
-                variants = self._received(jobs, [direct[index] for index in indices], later)
-                for index, variant in zip(indices, variants, strict=True):
-                    received[index] = variant
+            if later := [unit for unit in self.receivers if unit.sites[0].layer > layer]:
+                paths = [direct[index] for index in indices]
+                recorded = record_variants(self.session.runner, jobs, paths, [unit.sites for unit in later])
+                # The receivers get what comes along those paths, in an otherwise ordinary pass.
+                for index, path, stacks in zip(indices, paths, recorded, strict=True):
+                    patches = [unit.patch(path.job.reads, values) for unit, values in zip(later, stacks, strict=True)]
+                    received[index] = Effects(tuple(patches))
         return received
 
     def _positions(self, job: Job, first: int) -> range:
@@ -80,28 +82,13 @@ class Paths:
             return range(first, max(job.reads) + 1)
         return range(len(job.ids))
 
-    def _frozen(self, sender: Variant, job: Job, own_outputs: Sequence[Tensor]) -> Variant:
+    def _frozen(self, jobs: Sequence[Job], sender: Variant, own_outputs: Sequence[Tensor]) -> Variant:
         """The sender's patch, with every later mixer held at what it writes in the prompt's own pass."""
-        positions = self._positions(job, sender.effects.first_position(len(job.ids)))
-        sent_at = _step(sender.effects.patches[0].sites[0])
+        positions = self._positions(sender.job, sender.added.first_position(len(sender.job.ids)))
+        sent_at = _step(sender.added.patches[0].sites[0])
         frozen = []
         for group, outputs in zip(self.mixers, own_outputs, strict=True):
             n_earlier = sum(_step(site) <= sent_at for site in group)
             if n_earlier < len(group):
                 frozen.append(Patch(group[n_earlier:], positions, outputs[n_earlier:, positions.start :]))
-        return Variant(sender.job, sender.effects + Effects(tuple(frozen)))
-
-    def _received(self, jobs: Sequence[Job], direct: Sequence[Variant], receivers: Sequence[Unit]) -> list[Variant]:
-        """Record what the receivers get along those paths, and give it to them in an otherwise ordinary pass."""
-        watched = []
-        for path in direct:
-            job = jobs[path.job]
-            reads = self._positions(job, path.effects.first_position(len(job.ids)))
-            watched.append(Variant(path.job, path.effects, reads))
-        recorded = record_variants(self.session.runner, jobs, watched, [unit.sites for unit in receivers])
-        variants = []
-        for path, stacks in zip(watched, recorded, strict=True):
-            pairs = zip(receivers, stacks, strict=True)
-            patches = tuple(unit.patch(path.reads or (), values) for unit, values in pairs)
-            variants.append(Variant(path.job, Effects(patches)))
-        return variants
+        return Variant.of(jobs, sender.base, sender.added + Effects(tuple(frozen)), positions)

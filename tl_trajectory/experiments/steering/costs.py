@@ -54,7 +54,7 @@ def costs(session: Session, rows: Sequence[Encoded], steers: Sequence[tuple[int,
                 Unit((sites.at("output", layer),)).patch(job.reads, vector[None, None], "add")
                 for layer, vector in steers
             ]
-            variants = [Variant(0, Effects((patch,))) for patch in patches]
+            variants = [Variant.of([job], 0, Effects((patch,))) for patch in patches]
             plain = log_probabilities(record(runner, [job], [sites.last_output])[0][0])
             following = torch.as_tensor(row.ids[2:, None], dtype=torch.long, device=plain.device)
             values[0, number] = float(-plain.gather(1, following).mean())
