@@ -6,6 +6,9 @@ import numpy as np
 import torch
 import transformers as tf
 
+# Uncertainties need more prompts than most tests run, and the others need a source prompt.
+OFTEN_UNDEFINED = ("_low", "_high", "_std", "_certainty", "recovery", "source_margin", "source_gap")
+
 
 def first(output):
     return output[0] if isinstance(output, tuple) else output
@@ -152,15 +155,20 @@ def scores_of(run, prompt):
 
 
 def close(found, wanted, tolerance=1e-4):
-    """Equal to within a share of the scale, with NaN in the same places."""
+    """Equal to within a share of the scale, with NaN in the same places, and not in all."""
     found, wanted = np.asarray(found, float), np.asarray(wanted, float)
     assert found.shape == wanted.shape
+    assert not np.isnan(wanted).all(), "there is no number to compare"
     np.testing.assert_allclose(found, wanted, rtol=0, atol=tolerance * np.abs(np.nan_to_num(wanted)).max(initial=0))
 
 
-def same_numbers(found, wanted):
-    """Every variable of two results agrees."""
+def same_numbers(found, wanted, undefined=()):
+    """Every variable of two results agrees. Each must hold a number, but for those named as `undefined`."""
     assert set(found.variables) == set(wanted.variables)
+    empty = {name for name, values in wanted.data_vars.items() if values.size and values.isnull().all()}
+    assert empty < set(wanted.data_vars), "there is no number to compare"
+    unexpected = {name for name in empty - set(undefined) if not name.endswith(OFTEN_UNDEFINED)}
+    assert not unexpected, f"there is no number in {sorted(unexpected)}"
     for name, values in wanted.variables.items():
         if values.dtype.kind == "f":
             np.testing.assert_allclose(

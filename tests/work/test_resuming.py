@@ -84,8 +84,9 @@ def test_a_hook_of_any_shape_is_known_by_its_effect(model, questions, tmp_path, 
             work(model, questions, edits=hook(shape(3)), out=tmp_path, shard=part)
     assert files(tmp_path) == before
     wanted = work(model, questions, edits=hook(shape(2))).drop_vars("setup_hash")
+    undefined = ("boundary", "correct", "drift", "margin", "option_mass") if work is WORKS["texts alone"] else ()
     for same in (first, hook(shape(2))):
-        same_numbers(work(model, questions, edits=same, out=tmp_path).drop_vars("setup_hash"), wanted)
+        same_numbers(work(model, questions, edits=same, out=tmp_path).drop_vars("setup_hash"), wanted, undefined)
 
 
 def test_a_changed_number_that_few_prompts_feel_is_refused(model, prompts, tmp_path):
