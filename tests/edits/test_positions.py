@@ -224,7 +224,7 @@ SLIPS = {
     "source": lambda model, run: tlt.Substitute("mlp", [1], None),
     "keep": lambda model, run: tlt.trace(model, EXAMPLE, keep=None),
     "span": lambda model, run: tlt.trace_tokens(model, fact("1"), span=["subject"]),
-    "span of noise": lambda model, run: tlt.trace(model, fact("1"), edits=tlt.MaskSpan(["subject"])),
+    "span to mask": lambda model, run: tlt.trace(model, fact("1"), edits=tlt.MaskSpan(1.5)),
     "where": lambda model, run: tlt.sample_prompts(where="q=a"),
     "no layers": lambda model, run: tlt.summary(tlt.decompose(run).isel(layer=[])),
     "no layers of a run": lambda model, run: tlt.summary(run.isel(layer=[])),
