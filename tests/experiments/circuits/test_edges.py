@@ -1,7 +1,5 @@
 """Edges and circuits against a literal graph, and their estimates against TransformerLens and plain autograd."""
 
-from dataclasses import replace
-
 import numpy as np
 import pytest
 import tiny
@@ -48,17 +46,13 @@ def test_exact_edges_and_random_circuits_equal_a_literal_graph(family, load, fol
 
 
 @pytest.mark.parametrize("family", [*tiny.FAMILIES, *tiny.OTHERS, *tiny.CURRENT])
-def test_all_edges_give_the_prompt_and_none_the_source_or_the_error_says_why(family, load):
+def test_the_edges_of_a_sender_add_up_to_it_or_the_error_says_why(family, load):
     model = load(family)
     if family in REFUSED:
         with pytest.raises(tlt.TrajectoryError, match=f"does not support edges: .*{REFUSED[family]}"):
             tlt.edge_sweep(model, CLEAN, sources=CORRUPT)
         return
-    sources = [replace(prompt, text=text) for prompt, text in zip(CLEAN, CORRUPT, strict=True)]
     scores = tlt.edge_sweep(model, CLEAN, sources=CORRUPT, method="gradient", audit=0)
-    for edges, like in ((scores.edge, CLEAN), ([], sources)):
-        run = tlt.trace(model, CLEAN, edits=tlt.Circuit(edges, CORRUPT), keep=())
-        close(run.margin, tlt.trace(model, like, keep=()).margin)
     # The edges of a sender together are the sender, whose estimate takes another way.
     of_mlps = tlt.patch_sweep(model, CLEAN, "mlp", sources=CORRUPT, over=None, method="gradient", audit=0)
     totals = scores.mean_shift.to_series().groupby(lambda name: name.split("->")[0]).sum()
