@@ -15,6 +15,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 from torch.nn.functional import pad
 
+from ..analysis.causal.steering import direction_at
 from ..engine.jobs import Action, Patch
 from ..errors import TrajectoryError, check_choice, check_number, is_integer, listing
 from ..lenses.belonging import model_differences
@@ -128,6 +129,8 @@ class _Directed(Edit):
             if layers and "layer" in values.indexes:
                 object.__setattr__(self, "_labels", _labels_of(name, values, layers, n_layers))
                 values = values.sel(layer=self._labels)
+        if self._found is not None:
+            direction_at(self._found, self._labels)  # refuses one without length
         object.__setattr__(self, name, _as_vectors(name, values, layers))
 
     def _repr(self, vectors: Tensor, extra: str = "") -> str:

@@ -165,3 +165,6 @@ def test_a_direction_without_length_steers_nothing(model, found, left):
     empty = found.assign(direction=left * found.direction)
     with pytest.raises(tlt.TrajectoryError, match="no length at layer 1, 2"):
         tlt.steering_sweep(model, ASKED, empty, **QUICK)
+    for edit in (tlt.Steer, tlt.ProjectOut):
+        with pytest.raises(tlt.TrajectoryError, match="no length at layer 3"):
+            edit(empty.sel(layer=3), [-1])
