@@ -50,17 +50,18 @@ def steering(sweep: xr.Dataset, *, ax: Axes | None = None) -> Axes:
         estimate = style.bounds(own, "mean_shift")
         look: dict[str, Any] = style.line(None, index) | {"marker": "o", "markersize": 3, "elinewidth": 0.8}
         ax.errorbar(own["loss_rise"], estimate[0], style.whiskers(estimate), label=f"layer {layer}", **look)
+        font: dict[str, Any] = {"fontsize": "small", "color": look["color"], "ha": "center", "va": "center"}
+        font["bbox"] = {"color": "white", "alpha": 0.8, "pad": 0}
+        aside = (12, -9) if index % 2 else (-12, 9)  # the points of two layers often lie close together
         for dose, cost, shift in zip(own["dose"].values, own["loss_rise"].values, estimate[0], strict=True):
-            text = f"{dose:+g}" if dose else ""
-            ax.annotate(
-                text, (cost, shift), (3, 3), textcoords="offset points", fontsize="x-small", color=look["color"]
-            )
+            text = f"{dose:+g}".replace("-", "−") if dose else ""
+            ax.annotate(text, (cost, shift), aside, textcoords="offset points", **font)
     best = sweep.sel(layer=sweep["best_layer"], dose=sweep["best_dose"])
     if is_affordable(sweep):
         ax.scatter(
             best["loss_rise"], best["mean_shift"], 110, "none", edgecolors=style.BLACK, label="best within the limit"
         )
-    ax.axvline(sweep.attrs["max_cost"], color=style.GREY, linewidth=0.8, linestyle=":")
+    ax.axvline(sweep.attrs["max_cost"], color=style.GREY, linewidth=0.8, linestyle=":", label="limit of the cost")
     ax.set_xscale("symlog", linthresh=0.1)
     ticks = np.array([-0.1, 0, 0.1, 0.3, 1, 3, 10])
     low, high = ax.set_xlim(min(0, costs.min()) - 0.02, 1.4 * max(costs.max(), sweep.attrs["max_cost"]))
