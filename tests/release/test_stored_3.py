@@ -27,6 +27,12 @@ def test_a_result_opens_and_is_what_the_code_still_gives(llama, name, stored_dir
     released = tlt.load(RELEASE / "results" / f"{name}.nc")
     assert len(tlt.summary(released))
     options = {"out": shutil.copytree(RELEASE / "unfinished" / name, tmp_path / name)} if name in RESUMABLE else {}
+    if name == "completions":  # a seed now gives other samples, which must not be mixed with these
+        assert len(tlt.load(options["out"], partial=True).completion)
+        with pytest.raises(tlt.TrajectoryError, match="a release in which a seed gives other texts"):
+            kinds(llama)[name](**options)
+        options = {}
+        released = released.drop_vars("setup_hash completion n_new_tokens hit_limit log_probability new_id".split())
     result = kinds(llama)[name](**options)
     # Rounding alone orders the cells that are 0, and chooses some of those that are audited.
     rounded = [name for name in released if name.startswith(("rank", "exact", "mean_exact", "audit", "confirmed"))]

@@ -9,13 +9,12 @@ from ..models.wiring.capabilities import CheckFailed, Wiring, expect_equal
 from ..models.wiring.hooks import paused
 from ..models.wiring.sites import lies_in_a_block
 from ..work.settings import Settings
-from .generation import own_outputs
+from .budget import batch_tokens
 from .jobs import Job
 from .layouts.rows import require_room_for_rows
 from .recording import outputs
 from .runner import Runner
-
-MOST_PASSES = 512
+from .stepping import own_outputs
 
 
 @dataclass(frozen=True)
@@ -52,13 +51,14 @@ def _fastest(net: Network, wiring: Wiring, longest: Job, settings: Settings, nee
     alone = "the model has hooks of the user's" if needs.hooked else needs.alone
     in_rows = [name for name in needs.points if wiring.sites.named(name, net.points, net.prefix).needs_rows]
     to_the_end = not all(map(lies_in_a_block, [*needs.points, *needs.hooked]))
+    tokens = settings.batch_tokens or batch_tokens(net)
     rows = Runner(
         net,
         wiring,
         layout="bucketed",
-        most=settings.batch_size or (1 if alone else MOST_PASSES),
+        most=settings.batch_size or (1 if alone else tokens),
         to_the_end=to_the_end,
-        tokens=settings.batch_tokens or (1536 if net.device.type == "cpu" else 16384),
+        tokens=tokens,
         may_pad=wiring.supports("padding") and not alone,
         mixes_depths=wiring.problems.get("mixed depths") == "",
         fast_kernel=wiring.supports("fast kernel") and settings.layout != "plain",

@@ -12,10 +12,10 @@ from ..models.wiring.hooks import paused
 from ..results.schema import NOTICEABLE
 from ..work.settings import Settings
 from .choosing import NO_NEEDS, runner_for
-from .generation import own_outputs
 from .jobs import Job
 from .recording import outputs
 from .runner import Runner
+from .stepping import own_outputs
 
 N_PROMPTS = 8
 N_TOKENS = 256

@@ -6,14 +6,13 @@ import threading
 import weakref
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import cached_property, wraps
 from typing import Any, Literal, ParamSpec, TypeVar
 
 import torch
 from accelerate.utils import align_module_device, has_offloaded_params
 from torch import Tensor, nn
-from transformers import DynamicCache
 
 from ..errors import TrajectoryError, check_choice
 from .loading.adapters import has_adapters
@@ -182,14 +181,22 @@ class Network:
         return 1e-2 if error < 1e-3 else 5e-2
 
     @cached_property
-    def _arguments(self) -> set[str]:
+    def arguments(self) -> set[str]:
+        """Those that the Hugging Face model takes."""
         return set(inspect.signature(self.model.original_model.forward).parameters) if self.is_bridge else set()
+
+    @contextmanager
+    def hooked(self, taps: Sequence[Tap]) -> Iterator[None]:
+        """Within this, these hooks act."""
+        taps = [real for tap in taps for real in at_real_points(tap)]
+        with attached(self.points, taps), spliced(self.blocks, taps):
+            yield
 
     def forward(self, ids: Tensor, taps: Sequence[Tap] = (), last_only: bool = False, **inputs: Any) -> Tensor | None:
         """Run token ids under some hooks. Return the logits, or None if a hook stopped the pass."""
-        if "use_cache" in self._arguments:
+        if "use_cache" in self.arguments:
             inputs["use_cache"] = False
-        if last_only and "logits_to_keep" in self._arguments and not self.providers:  # Gemma 4 would cut its stream
+        if last_only and "logits_to_keep" in self.arguments and not self.providers:  # Gemma 4 would cut its stream
             inputs["logits_to_keep"] = 1
         if self.kind == "encoder_decoder" and "decoder_input_ids" not in inputs:
             inputs["decoder_input_ids"] = torch.full_like(ids[:, :1], self.config.decoder_start_token_id)
@@ -197,39 +204,10 @@ class Network:
         if not self.is_bridge and inputs["attention_mask"] is None:
             # Without a mask it would take the tokenizer's pad id, often also BOS or EOS, for padding.
             inputs["attention_mask"] = torch.ones_like(ids)
-        taps = [real for tap in taps for real in at_real_points(tap)]
-        with attached(self.points, taps), spliced(self.blocks, taps), suppress(StopPass):
+        with self.hooked(taps), suppress(StopPass):
             logits: Tensor = self.model(ids, **inputs)
             return logits
         return None
-
-    def step(
-        self, ids: Tensor, fed: Tensor, mask: Tensor, taps: Sequence[Tap], state: dict[str, Any], last_only: bool
-    ) -> Tensor:
-        """Feed the traced stack more tokens of the prompts `ids`, and give the last logits. `state` holds the cache."""
-        taps = [real for tap in taps for real in at_real_points(tap)]
-        with attached(self.points, taps), spliced(self.blocks, taps):
-            if not self.is_bridge:
-                from transformer_lens import TransformerLensKeyValueCache as Cache
-
-                state |= state or {"past_kv_cache": Cache.init_cache(self.model.cfg, self.device, len(fed))}
-                logits: Tensor = self.model(fed, attention_mask=mask[:, -fed.shape[1] :], **state)
-                return logits[:, -1]
-            inputs: dict[str, Any] = {
-                "input_ids": fed,
-                "position_ids": (mask.cumsum(1) - 1).clamp(min=0)[:, -fed.shape[1] :],
-            }
-            inputs |= {"logits_to_keep": 1} if last_only and not self.providers else {}
-            inputs = {name: value for name, value in inputs.items() if name in self._arguments}
-            if self.single_step:
-                state |= state or {"encoder_outputs": (self.encode(ids, mask),)}
-                inputs = {"decoder_input_ids": fed}
-            elif self.leftover_windows and not state:  # the usual cache would drop keys that the model attends to
-                state["past_key_values"] = DynamicCache()
-            output = self.model.original_model(**inputs, **state, attention_mask=mask, use_cache=True)
-        state["past_key_values"] = output.past_key_values
-        last: Tensor = output.logits[:, -1]
-        return last
 
     def encode(self, ids: Tensor, mask: Tensor | None) -> Tensor:
         """The output of an encoder-decoder's encoder."""

@@ -41,7 +41,8 @@ _NAMES = {
 ROLES = defaultdict(Role, {name: role for role, names in _NAMES.items() for name in names.split()})
 IN_WORDS = {
     "tokens": "the tokens that are fed (by other texts, another tokenizer or chat template, or another release's rule "
-    "for where the cue and the answers go)"
+    "for where the cue and the answers go)",
+    "sampler": "how tokens are drawn (at another temperature, or by a release in which a seed gives other texts)",
 }
 
 

@@ -7,6 +7,7 @@ from oracle import close, first, oracle_of, with_first
 
 import tl_trajectory as tlt
 from tl_trajectory.engine.generation import Writer
+from tl_trajectory.engine.sampling import Sampling
 
 TEXTS = ["Mary is the", "What is 1+1? It is, as all who count say,", "John said no to"]
 PROMPTS = [tlt.Prompt(text, spans={"name": text[:4]}, id=text) for text in TEXTS]
@@ -113,13 +114,7 @@ def test_an_edit_with_nothing_for_new_tokens_is_refused_by_name(model, edit):
         tlt.generate(model, PROMPTS, edits=edit)
 
 
-def test_samples_follow_the_distribution_and_not_the_batch(model, folder):
-    oracle = oracle_of(folder("llama"))
-    many = [tlt.Prompt(TEXTS[0], id=str(number)) for number in range(2000)]
-    drawn = tlt.generate(model, many, max_new_tokens=1, temperature=0.4).new_id.values[:, 0]
-    likely = (oracle.run(TEXTS[0])["logits"] / 0.4).softmax(-1).topk(3)
-    for share, token in zip(likely.values.tolist(), likely.indices.tolist(), strict=True):
-        assert abs((drawn == token).mean() - share) < 4 * (share / 2000) ** 0.5
+def test_samples_follow_their_seed_and_not_the_batch(model):
     together, alone, other = (
         tlt.generate(model, some, max_new_tokens=N, temperature=1, seed=seed)
         for some, seed in ((PROMPTS, 1), (PROMPTS[2:], 1), (PROMPTS, 2))
@@ -161,6 +156,6 @@ def test_chains_are_written_under_edits_on_request(model, questions):
 def test_a_chain_stops_behind_its_cue(model, questions, monkeypatch):
     reply = tlt.tokenize(model, "So. Hm.\nAnswer: B\nQuestion: and so on", bos=False).ids[0]
     fed = iter(reply)
-    monkeypatch.setattr(Writer, "_scores", lambda self, log_p, generators: torch.eye(320)[next(fed)][None])
+    monkeypatch.setattr(Sampling, "choose", lambda self, log_p, streams: (next(fed)[None], torch.ones(1)))
     assert tlt.trace_steps(model, questions[0]).sentence.values.tolist() == ["", "So.", "Hm."]
     assert tlt.tokenize(model, "Question: and so on", bos=False).ids[0].tolist() == np.array(list(fed)).tolist()

@@ -35,7 +35,7 @@ from ..frames import frame_of
 from ..running import run_task
 from ..session import Session, open_session
 from .costs import cost_rows, costs
-from .generate import completion_of, open_to_write, write
+from .generate import Decoder, open_to_write, write
 
 DEPTHS = (0.3, 0.5, 0.7)
 CHANGES_AT_ONCE = 8192
@@ -204,7 +204,5 @@ def _completions(session: Session, steers: Sequence[Steer], n_examples: int, mos
     examples = list(map(without_answer, session.prompts[:n_examples]))
     writing = open_to_write(session.net.model, examples, replace(session.settings, option_tokens=None), (), most)
     written = write(writing, writing.encoded, [plan_of([steer], writing.scene) for steer in steers], most)
-    texts = objects(
-        completion_of(writing, *pair) for pair in zip([*writing.encoded] * len(steers), written, strict=True)
-    )
-    return texts.reshape(len(steers), -1)
+    decoder = Decoder(writing)
+    return objects(decoder.completion(own.ids) for own in written).reshape(len(steers), -1)

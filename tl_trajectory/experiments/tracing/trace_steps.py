@@ -10,6 +10,7 @@ import xarray as xr
 from ...analysis.reporting.doubts import warn_of_readout
 from ...edits.base import Edits, as_edits
 from ...edits.structure import DeleteSpan
+from ...engine.sampling import GREEDY, Sampling
 from ...errors import TrajectoryError, check_count, check_flags, check_number, check_seed, listing, warn
 from ...models.loading.load_model import Model, ModelOrName
 from ...models.network import Network
@@ -108,12 +109,11 @@ def trace_steps(
         # Edits of the text always act, since the chain follows that text.
         own_edits = [edit for edit in edits if write_edited or isinstance(edit, DeleteSpan)]
         plain = replace(settings, lens="norm", option_tokens=None, layout="auto")
-        session = open_to_write(model, prompts, plain, own_edits, max_new_tokens, starts)
+        session = open_to_write(model, prompts, plain, own_edits, max_new_tokens, starts, [keeping.features, *edits])
         return writing_task(
             session,
-            0 if seed is None else temperature,
-            seed or 0,
-            lambda id, new: questions[id].is_answered(new),
+            GREEDY if seed is None else Sampling(float(temperature), seed=seed),
+            is_enough=lambda id, new: questions[id].is_answered(new),
             checks_whole=write_edited,  # chains are long, and only an edit can act on new tokens alone
             cue=str(cue),
         )
@@ -136,7 +136,9 @@ def trace_steps(
         return [row for question, chain in zip(questions, chains, strict=True) for row in question.rows(chain)]
 
     def build(model: Model) -> Task:
-        session = open_session(model, prompts, settings, edits, tokenise=tokenise, needs=keeping.needs)
+        session = open_session(
+            model, prompts, settings, edits, tokenise=tokenise, needs=keeping.needs, components=[keeping.features]
+        )
         decoding = "greedy" if seed is None else f"seed {seed}, temperature {temperature}"
         decoding += ", edited" * write_edited
         readout, frame = prepare_run(session, keeping, rows="steps", reasoning=decoding if texts is None else "given")

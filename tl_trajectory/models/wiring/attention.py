@@ -35,6 +35,12 @@ def packing_limit(net: Network) -> float:
     return min([rotary_limit(net), *(size for size in sizes if isinstance(size, int) and size > 0)])
 
 
+def shortest_reach(net: Network) -> float:
+    """The length up to which every block attends to all earlier tokens, however far padding has moved them apart."""
+    windows = (_window(net, layer) for layer in range(net.n_layers))
+    return min([packing_limit(net), *filter(None, windows)])
+
+
 def _window(net: Network, layer: int) -> int | None:
     config = net.config.get_text_config()
     followed = {name: getattr(config, name, None) for name in WINDOW_FIELDS - net.leftover_windows}
