@@ -67,7 +67,7 @@ def test_translations_stay_in_one_fold(population):
 def test_duplicates_stay_together_whatever_their_item_or_group(population):
     run = by_item_alone(population)
     is_german = run.language == "German"
-    twins = run.assign(prompt_hash=run["item"].astype(str), item=run["item"].astype(object).where(is_german, None))
+    twins = run.assign(input_hash=run["item"].astype(str), item=run["item"].astype(object).where(is_german, None))
     assert update_auc(twins) < 0.75 and update_auc(twins, groups="prompt") < 0.75
 
 

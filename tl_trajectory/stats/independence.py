@@ -5,7 +5,7 @@ a third prompt links them so. Intervals and tests count groups, and folds and he
 """
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -39,13 +39,25 @@ def groups_of(result: Result, groups: Field = None) -> Array | None:
 
 def group_numbers(result: Result, groups: Field = None) -> Array:
     """What `groups_of` gives, also where every row is alone."""
-    groups = result.attrs.get("groups", ITEM) if groups is None else groups
     held = _variables(result)
     if CARRIED in held and (isinstance(result, xr.DataArray) or "metadata" not in result.attrs):
         return linked(_column(result, CARRIED))
-    if "rows" in result.attrs and "parent" not in held:
+    return groups_across([result], groups)
+
+
+def groups_across(results: Sequence[Result], groups: Field = None) -> Array:
+    """The group of each row of several results, one after the other. A group may reach across them."""
+    if any("rows" in result.attrs and "parent" not in _variables(result) for result in results):
         raise TrajectoryError("These rows have lost their variable `parent`, which their intervals need. Keep it.")
-    return linked(_inputs(result), _column(result, "parent"), _items(result, groups))
+    links = [(_inputs(result), _column(result, "parent"), _items(result, groups)) for result in results]
+    return linked(*(np.concatenate(columns, dtype=object) for columns in zip(*links, strict=True)))
+
+
+def split_by(result: AnyResult, fields: Collection[str]) -> AnyResult:
+    """The result as it is analysed by these fields. The one that links its prompts is ignored if it is among them."""
+    is_label = result.attrs.get("groups", ITEM) in fields
+    regrouped: Any = result.assign_attrs(groups="prompt") if is_label else result
+    return with_group_count(regrouped)
 
 
 def groups_of_prompts(prompts: Sequence[Prompt], groups: str | None = None) -> Array:
@@ -108,14 +120,29 @@ def held_out(groups: Array, share: float, seed: int, texts: Sequence[str] | None
     return np.isin(groups, shuffled[: max(1, round(share * len(shuffled)))])
 
 
-def with_group_count(result: AnyResult) -> AnyResult:
-    """The result with ``attrs["n_groups"]`` if it has fewer groups than prompts, and else without."""
-    if "prompt" not in result.coords:
+def shuffled(labels: Array, groups: Array, rng: np.random.Generator) -> Array:
+    """Groups that have one label exchange them. Where a group has several, they are permuted within it."""
+    is_mixed = pd.Series(labels).groupby(groups).transform("nunique").to_numpy() > 1
+    _, first, group = np.unique(groups[~is_mixed], return_index=True, return_inverse=True)
+    drawn = labels.copy()
+    drawn[~is_mixed] = rng.permutation(labels[~is_mixed][first])[group]
+    mixed = np.flatnonzero(is_mixed)
+    in_order, at_random = (rows[np.argsort(groups[rows], kind="stable")] for rows in (mixed, rng.permutation(mixed)))
+    drawn[in_order] = labels[at_random]
+    return drawn
+
+
+def with_group_count(result: AnyResult, groups: Array | None = None) -> AnyResult:
+    """The result with ``attrs["n_groups"]`` if it has fewer groups than prompts, and else without.
+
+    A result that has pooled its prompts is given their `groups`.
+    """
+    if groups is None and "prompt" not in result.coords:
         return result
-    groups = groups_of(result)
+    groups = group_numbers(result) if groups is None else groups
     counted: Any = result.copy(deep=False)
     counted.attrs = {name: value for name, value in result.attrs.items() if name != "n_groups"}
-    return counted if groups is None else counted.assign_attrs(n_groups=count(groups))
+    return counted if count(groups) == len(groups) else counted.assign_attrs(n_groups=count(groups))
 
 
 def _variables(result: Result) -> Any:
@@ -141,16 +168,21 @@ def _inputs(result: Result) -> Array:
     return _column(result, "text" if text_is_all else "prompt_hash")
 
 
-def _items(result: Result, groups: str | xr.DataArray) -> Array:
+def _items(result: Result, groups: Field) -> Array:
+    groups = result.attrs.get("groups", ITEM) if groups is None else groups
+    if isinstance(groups, str) and groups == "prompt":
+        return np.full(result["prompt"].size, None)
     if isinstance(groups, str) and f"meta_{groups}" in result.attrs.get("metadata", ()):
         groups = f"meta_{groups}"
-    if isinstance(groups, str) and groups in (ITEM, "prompt"):
+    if isinstance(groups, str) and groups == ITEM:
         return _column(result, groups)
     return field_values(result if "prompt" in result.dims else result.expand_dims("prompt"), groups)
 
 
 def identity_field(*runs: xr.Dataset) -> str:
-    """The variable in which two rows of these runs agree if they are no independent evidence."""
+    """The variable in which rows of these runs agree if the model read the same."""
+    if all(INPUT in run for run in runs):
+        return INPUT
     return "parent" if all("rows" in run.attrs for run in runs) else "prompt_hash"
 
 
@@ -178,17 +210,3 @@ def derived_from(
     whole = with_metadata(with_setup(statistics(carried).drop_vars(CARRIED), run), run)
     inputs = _inputs(run)
     return with_group_count(whole if pd.isna(inputs).all() else whole.assign({INPUT: ("prompt", inputs)}))
-
-
-def parents_of(result: Result) -> Array | None:
-    """Each row's parent, where the rows are positions or cuts."""
-    return linked(_column(result, "parent")) if "rows" in result.attrs else None
-
-
-def require_independent(parents: Array | None, what: str) -> None:
-    """Refuse rows of which some share a parent."""
-    if parents is not None and count(parents) < len(parents):
-        raise TrajectoryError(
-            f"{what} needs independent prompts, but some of these rows share a parent. "
-            "Select one row of each, such as one position or one step."
-        )

@@ -118,6 +118,11 @@ def mean_spread(values: Array, groups: Array | None = None) -> tuple[Array, Spre
     return mean, Spread.of(parts)
 
 
+def design_effect(deviations: Array, groups: Array | None) -> float:
+    """By what factor groups raise the variance of a sum of deviations over (row, ...); at least 1 (Rao and Scott)."""
+    return float(np.fmax(1, ratio((by_group(deviations, groups) ** 2).sum(), np.square(deviations).sum())))
+
+
 def mean_interval(values: Array, groups: Array | None = None) -> Array:
     """(mean, low, high) over the other axes; see `mean_spread`."""
     mean, spread = mean_spread(values, groups)

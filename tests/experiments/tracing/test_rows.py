@@ -134,8 +134,8 @@ def test_copying_rows_does_not_narrow_intervals(model, prompts, kind):
     for once, tenfold in zip(tables(*runs), tables(*map(copied, runs)), strict=True):
         close(tenfold, once)
         assert once.notna().any().any()
-    with pytest.raises(tlt.TrajectoryError, match="share a parent"):
-        tlt.similarity(runs[0], by=runs[0].position % 2)
+    by_position = tlt.similarity(runs[0], by=runs[0].position % 2, permutations=9)
+    assert by_position.attrs["n_groups"] == runs[0].attrs["n_groups"] <= 12
 
 
 REFUSED = {

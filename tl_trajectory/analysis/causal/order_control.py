@@ -9,6 +9,7 @@ from ...results.provenance import provenance
 from ...results.schema import Variables, with_variables
 from ...results.selection import require, with_prompt_dimension
 from ...results.setups import require_one_setup, with_setup
+from ...stats.independence import groups_of
 from ...stats.intervals import with_bounds
 from ...stats.shares import share_interval
 from ..decisions.contest import choice_leads, decision_variables
@@ -22,15 +23,16 @@ def order_statistics(result: xr.Dataset) -> xr.Dataset:
     if result.sizes.get("rotation", 0) < 2 or result["rotation"].values[0] != 0:
         raise TrajectoryError("Each rotation is compared with rotation 0. Keep that one, and at least one more.")
     exists = result["choice"].fillna("").values != ""
+    groups = groups_of(result)
     variables: Variables = {}
     for name in ("choice", "regime"):
         same = np.where(exists, result[name].values == result[name].values[:, :1], np.nan)[:, 1:]
         always = np.nanmin(same, 1) == 1
         variables[f"{name}_survives"] = (("prompt",), always)
-        variables |= with_bounds(f"same_{name}_always", (), share_interval(always))
-        variables |= with_bounds(f"same_{name}_share", (), share_interval(np.nanmean(same, 1)))
+        variables |= with_bounds(f"same_{name}_always", (), share_interval(always, groups))
+        variables |= with_bounds(f"same_{name}_share", (), share_interval(np.nanmean(same, 1), groups))
     lead_share = result["lead_share"].transpose("prompt", "layer", "option").values
-    variables |= with_bounds("label_preference", ("layer", "option"), share_interval(lead_share))
+    variables |= with_bounds("label_preference", ("layer", "option"), share_interval(lead_share, groups))
     return with_variables(result, variables)
 
 

@@ -15,9 +15,9 @@ from ...results.provenance import provenance
 from ...results.schema import Array, Layers, resolve_layers
 from ...results.selection import require, require_distinct
 from ...results.setups import require_one_setup
-from ...stats.independence import parents_of, require_independent
-from ...stats.intervals import Spread, mean_interval, mean_parts, with_bounds
-from ...stats.shares import dependent_share, share_interval
+from ...stats.independence import count, group_numbers, with_group_count
+from ...stats.intervals import with_bounds
+from ...stats.pairs import Pairs, all_differences
 from ..catalog import warned
 from ..decisions.decompose import BIASED, decompose, default_method
 from ..decisions.regimes import FLOOR, as_of_an_answer, regimes
@@ -45,7 +45,7 @@ def wrong_and_settled(run: xr.Dataset, tail: int | None = None, floor: float = F
 
 
 def doubts_of_sources(n_sources: int) -> list[str]:
-    """What an interval means when there are few sources."""
+    """What an interval means when there are few sources. Those of one group count once."""
     if n_sources == 1:
         return ["There is one source, so the intervals are conditional on it. Another may give quite another result."]
     if n_sources < FEW_SOURCES:
@@ -89,7 +89,7 @@ def replay(
     """Replay margins with a component's recorded terms removed, or replaced by those of sources.
 
     Gives `n_pairs`, the `mean_shift` of the final margin and its `positive_share`, with intervals
-    over prompts; and over `layer` the mean `margin` and `replayed_margin`. Later layers
+    over groups of prompts; and over `layer` the mean `margin` and `replayed_margin`. Later layers
     do not react, as they do in `substitution_sweep`.
 
     Args:
@@ -122,31 +122,31 @@ def replay(
     if not chosen or np.isnan(term).any():
         raise TrajectoryError(f"There are no {component} terms on the layers {chosen}.")
     rows = _rows(run, targets, "target")
-    parents = parents_of(run)
+    groups = group_numbers(run)
     if sources is None:
+        source_rows = rows[:0]
         source_terms = np.zeros((1, term.shape[1]))
-        doubts = []
+        source_groups = np.zeros(len(rows), int)
     else:
         source_rows = _rows(run, sources, "source")
-        if parents is not None:
-            require_independent(parents[rows], "Each target of a replay")
-            require_independent(parents[source_rows], "Each source of a replay")
-        doubts = doubts_of_sources(1 if pairing == "first" else len(source_rows))
         if pairing != "all":
             kept, partners = pair_up(len(rows), len(source_rows), pairing, seed)
             rows = rows[kept]
             source_rows = source_rows[partners]
         source_terms = term[source_rows]
+        source_groups = groups[source_rows]
+    doubts = [] if sources is None else doubts_of_sources(count(source_groups))
     target_terms = term[rows]
     if pairing == "all" and len(source_terms) > 1:
         n_pairs = len(target_terms) * len(source_terms)
-        mean, positive = _all_pairs(target_terms[:, -1], source_terms[:, -1])
+        mean, positive = all_differences(target_terms[:, -1], source_terms[:, -1], groups[rows], source_groups)
     else:
-        target_parents = None if parents is None else parents[rows]
-        shift = source_terms[:, -1] - target_terms[:, -1]
         n_pairs = len(target_terms)
-        mean = mean_interval(shift, target_parents)
-        positive = share_interval(shift > 0, target_parents)
+        pairs = Pairs(groups[rows], np.broadcast_to(source_groups, n_pairs))
+        shift = source_terms[:, -1:] - target_terms[:, -1:]
+        estimate, spread = pairs.mean(shift)
+        mean = spread.around(estimate)[:, 0]
+        positive = pairs.shares(shift > 0)[:, 0]
     margin = run["margin"].values[rows].mean(0)
     variables = with_bounds("mean_shift", (), mean) | with_bounds("positive_share", (), positive)
     variables |= {
@@ -155,20 +155,8 @@ def replay(
     }
     settings = {"component": component, "layers": str(chosen), "pairing": "removal" if sources is None else pairing}
     attrs = provenance("replay", run, seed=seed, method=method, doubts=json.dumps(doubts), **settings)
-    return warned(xr.Dataset({"n_pairs": n_pairs, **variables}, {"layer": run["layer"].values}, attrs))
-
-
-def _all_pairs(targets: Array, sources: Array) -> tuple[Array, Array]:
-    """The mean and the positive share of source − target, each with its interval, without an n × m table."""
-
-    def parts(values: Array) -> Array:
-        return mean_parts(values, np.ones(len(values)))[1]
-
-    sources_above = 1 - np.searchsorted(np.sort(sources), targets, "right") / len(sources)
-    targets_below = np.searchsorted(np.sort(targets), sources, "left") / len(targets)
-    mean = Spread.of(parts(-targets), parts(sources)).around(sources.mean() - targets.mean())
-    spread = Spread.of(parts(sources_above), parts(targets_below))
-    return mean, dependent_share(sources_above.mean(), spread, most=3 * min(len(targets), len(sources)))
+    result = xr.Dataset({"n_pairs": n_pairs, **variables}, {"layer": run["layer"].values}, attrs)
+    return warned(with_group_count(result, groups[np.union1d(rows, source_rows)]))
 
 
 def bias_of_terms(result: xr.Dataset) -> str:

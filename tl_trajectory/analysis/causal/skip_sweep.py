@@ -7,6 +7,7 @@ import xarray as xr
 
 from ...results.kind import Kind, with_intervals
 from ...results.schema import Array, Variables, objects, with_variables
+from ...stats.independence import groups_of
 from ...stats.intervals import mean_interval, nanmean, ratio, with_bounds
 from ...stats.ranks import rank_interval
 from ...stats.shares import share_interval, shift_of_share
@@ -24,24 +25,25 @@ def skip_statistics(result: xr.Dataset) -> xr.Dataset:
     repeated = [name for name in (*MASKS, *OF_THE_RUN) if name in result and "prompt" in result[name].dims]
     result = result.assign({name: result[name].isel(prompt=0, drop=True) for name in repeated})
     is_borderline = borderline(result["choice_margin"].values)
+    groups = groups_of(result)
     flipped = result["flipped"].values
     shift = result["choice_shift"].values
-    variables = flip_statistics(flipped, shift, is_borderline, ("window",))
-    variables |= with_bounds("flip_rank", ("window",), rank_interval(flipped))
+    variables = flip_statistics(flipped, shift, is_borderline, ("window",), groups)
+    variables |= with_bounds("flip_rank", ("window",), rank_interval(flipped, groups))
     if "kl" in result:  # the first release measured neither
         unskipped = np.broadcast_to(result["correct"].values[:, None], flipped.shape)
-        variables |= with_bounds("accuracy", ("window",), share_interval(result["skipped_correct"].values))
+        variables |= with_bounds("accuracy", ("window",), share_interval(result["skipped_correct"].values, groups))
         variables["unskipped_accuracy"] = (("window",), nanmean(unskipped))
-        variables |= with_bounds("mean_kl", ("window",), mean_interval(result["kl"].values))
+        variables |= with_bounds("mean_kl", ("window",), mean_interval(result["kl"].values, groups))
     if "shift" in result:
-        variables |= with_bounds("mean_shift", ("window",), mean_interval(result["shift"].values))
+        variables |= with_bounds("mean_shift", ("window",), mean_interval(result["shift"].values, groups))
     result = with_variables(result, {"borderline": (("prompt",), is_borderline)} | variables)
-    result = _with_kinds(result, is_borderline)
-    result = _with_slopes(result)
+    result = _with_kinds(result, is_borderline, groups)
+    result = _with_slopes(result, groups)
     return result.assign_attrs(doubts=json.dumps(_overlap(result)))
 
 
-def _with_kinds(result: xr.Dataset, is_borderline: Array) -> xr.Dataset:
+def _with_kinds(result: xr.Dataset, is_borderline: Array, groups: Array | None) -> xr.Dataset:
     """The rows of Table 3. That of the random windows is their mean, with the paper's deviation between them."""
     masks = {name: result[name].values for name in MASKS if name in result and result[name].any()}
     if not masks:
@@ -53,19 +55,19 @@ def _with_kinds(result: xr.Dataset, is_borderline: Array) -> xr.Dataset:
     flipped = by_kind("flipped")
     shift = by_kind("choice_shift")
     dims = ("window_kind",)
-    variables = flip_statistics(flipped, shift, is_borderline, dims)
+    variables = flip_statistics(flipped, shift, is_borderline, dims, groups)
     for name in ("flip_share", "borderline_flip_share"):
         deviations = [result[name].values[mask].std(ddof=1) if mask.sum() > 1 else np.nan for mask in masks.values()]
         variables[f"{name}_std"] = (dims, np.array(deviations))
     if "fragile" in masks:
-        minus_fragile = shift_of_share(flipped - flipped[:, :1])
+        minus_fragile = shift_of_share(flipped - flipped[:, :1], groups)
         minus_fragile[:, 0] = 0  # the fragile window differs from itself by exactly nothing
         variables |= with_bounds("minus_fragile", dims, minus_fragile)
     named = {f"window_kind_{name}": item for name, item in variables.items()}
     return with_variables(result.assign_coords(window_kind=objects(masks)), named)
 
 
-def _with_slopes(result: xr.Dataset) -> xr.Dataset:
+def _with_slopes(result: xr.Dataset, groups: Array | None) -> xr.Dataset:
     """The change of the flip share with one deviation of the windows' rotation: alone, and with others held fixed."""
     if "window_rotation" not in result:
         return result
@@ -86,7 +88,7 @@ def _with_slopes(result: xr.Dataset) -> xr.Dataset:
         leftover = np.eye(len(held)) - held @ np.linalg.pinv(held)
         own_rotation = leftover @ rotation
         own_flips = leftover @ flipped.mean(0)
-        slopes.append(mean_interval(flipped @ ratio(own_rotation, own_rotation @ own_rotation)))
+        slopes.append(mean_interval(flipped @ ratio(own_rotation, own_rotation @ own_rotation), groups))
         correlations.append(ratio(own_rotation @ own_flips, np.linalg.norm(own_rotation) * np.linalg.norm(own_flips)))
     variables: Variables = with_bounds("rotation_slope", ("adjusted_for",), np.stack(slopes, 1))
     variables["rotation_correlation"] = (("adjusted_for",), np.array(correlations))

@@ -1,16 +1,17 @@
 """The statistics of `substitution_sweep`."""
 
 import json
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 import xarray as xr
 
 from ...results.kind import Kind, with_intervals
 from ...results.schema import Array, Variables, objects, with_variables
-from ...stats.intervals import Spread, jackknife_parts, ratio, root, with_bounds
-from ...stats.shares import dependent_share, wilson
+from ...stats.independence import count, group_numbers
+from ...stats.intervals import Spread, by_group, jackknife_parts, ratio, with_bounds
+from ...stats.pairs import Pairs
 from .replay import FEW_SOURCES, bias_of_terms, doubts_of_sources
 
 PAIR_GROUPS = ("same_answer", "other_answer", "all", "control")
@@ -22,81 +23,52 @@ CONTRASTS = ("wrong_source", "matched_wrong_source", "letter_free_mean", "frozen
 LARGEST_MISMATCH = 0.25  # of the matched leads' mean, as a share of the sources'
 
 
-class _Pairs(NamedTuple):
-    """Some cells of the table, as each one's target and source."""
+class _Cells(NamedTuple):
+    """Some cells of the table: each one's target and source, and the groups of all targets and of all sources."""
 
     target: Array
     source: Array
+    target_groups: Array
+    source_groups: Array
 
-    def units(self) -> list[Array]:
-        """The independent draws behind the pairs, as a number for each pair. One source alone is taken as given."""
-        _, target = np.unique(self.target, return_inverse=True)
-        _, source = np.unique(self.source, return_inverse=True)
-        is_one_to_one = len(target) == target.max() + 1 == source.max() + 1
-        return [target] if is_one_to_one or source.max() == 0 else [target, source]
+    def of(self, table: Array) -> Array:
+        """Their values in a table over (target, source)."""
+        return np.asarray(table[self.target, self.source])
 
-    def sums(self, values: Array) -> list[Array]:
-        """From values over (pair, column), the sums over (unit, column) for each kind of unit."""
-        return [np.stack([np.bincount(unit, column) for column in values.T], 1) for unit in self.units()]
-
-    def mean(self, values: Array) -> tuple[Array, Spread]:
-        """The mean of each column, with a jackknife over targets and over sources."""
-        counted = np.c_[values, np.ones(len(values))]
-        rests = [counted.sum(0) - sums for sums in self.sums(counted)]
-        return values.mean(0), Spread.of(*(jackknife_parts(ratio(rest[:, :-1], rest[:, -1:])) for rest in rests))
-
-    def shares(self, values: Array) -> Array:
-        """(share, low, high) over column."""
-        units = self.units()
-        if len(units) == 1:
-            return wilson(values.mean(0), np.array(len(values)))
-        return dependent_share(*self.mean(values), most=3 * min(unit.max() + 1 for unit in units))
-
-    def correlation(self, first: Array, second: Array) -> Array:
-        """(r, low, high), by a jackknife of Fisher's z.
-
-        The jackknife cannot see outlying sources that were not drawn. So the variance is at least twice Fisher's own
-        for as many pairs as there are sources, or targets if those are fewer.
-        """
-        moments = np.stack([np.ones_like(first), first, second, first**2, second**2, first * second], 1)
-        r = _correlation(moments.sum(0))
-        rests = [_correlation(moments.sum(0) - sums) for sums in self.sums(moments)]
-        shrink = 0.99  # near ±1, z itself would magnify the rounding of the shifts
-        spread = Spread.of(*(jackknife_parts(np.arctanh(shrink * rest)) for rest in rests))
-        fewest = min(unit.max() + 1 for unit in self.units())
-        spread = replace(spread, error=np.maximum(spread.error, (2 / max(1, fewest - 3)) ** 0.5))
-        ends = np.tanh(spread.around(np.arctanh(shrink * r))[1:]) / shrink
-        return np.r_[r, ends.clip(-1, 1)]
+    @property
+    def pairs(self) -> Pairs:
+        """The draws behind them."""
+        return Pairs(self.target_groups[self.target], self.source_groups[self.source])
 
 
-def _correlation(sums: Array) -> Array:
-    x, y, xx, yy, xy = np.moveaxis(ratio(sums[..., 1:], sums[..., :1]), -1, 0)
-    correlation = (xy - x * y) / (_deviation(x, xx) * _deviation(y, yy))
-    return np.asarray(correlation.clip(-1, 1))
-
-
-def _deviation(mean: Array, mean_square: Array) -> Array:
-    """NaN where only rounding is left."""
-    variance = mean_square - mean**2
-    return root(np.where(variance > 1e-12 * mean_square, variance, 0))
+def _source_groups(result: xr.Dataset) -> Array:
+    """Each source's group, in the numbering of the targets'. `source_group` names a member of it, a target if any."""
+    of_targets = group_numbers(result)
+    if "source_group" not in result.coords:
+        return len(of_targets) + np.arange(result.sizes["source"])
+    members = np.atleast_1d(result["source_group"].values)
+    target = result.indexes["prompt"].get_indexer(members)
+    return np.where(target >= 0, of_targets[target], len(of_targets) + pd.factorize(members)[0])
 
 
 def substitution_statistics(result: xr.Dataset) -> xr.Dataset:
     """Live against replayed and frozen shifts in each group of pairs, and the same-answer pairs against controls."""
     result = result.drop_dims(["pairs", "contrast"], errors="ignore")
     kind = result["pair"].values
-    groups = {name: _Pairs(*np.nonzero(kind == name)) for name in PAIR_GROUPS}
-    groups["all"] = _Pairs(*np.nonzero((kind == "same_answer") | (kind == "other_answer")))
-    estimates = [_agreement(result, pairs) for pairs in groups.values()]
-    variables: Variables = {"n_pairs": (("pairs",), np.array([len(pairs.target) for pairs in groups.values()]))}
+    masks = {name: kind == name for name in PAIR_GROUPS}
+    masks["all"] = masks["same_answer"] | masks["other_answer"]
+    of_all = {"target_groups": group_numbers(result), "source_groups": _source_groups(result)}
+    groups = {name: _Cells(*np.nonzero(mask), **of_all) for name, mask in masks.items()}
+    estimates = [_agreement(result, cells) for cells in groups.values()]
+    variables: Variables = {"n_pairs": (("pairs",), np.array([len(cells.target) for cells in groups.values()]))}
     names = AGREEMENT if "replay_shift" in result else (MEANS[0], SHARES[0])
     for name in (*names, *(FROZEN if "frozen_shift" in result else ())):
-        by_group = [of_group.get(name, np.full(3, np.nan)) for of_group in estimates]
-        variables |= with_bounds(name, ("pairs",), np.stack(by_group, 1))
+        by_kind = [of_group.get(name, np.full(3, np.nan)) for of_group in estimates]
+        variables |= with_bounds(name, ("pairs",), np.stack(by_kind, 1))
     result = with_variables(result.assign_coords(pairs=objects(PAIR_GROUPS)), variables)
-    n_sources = len(set(groups["all"].source))
+    n_sources = count(groups["all"].pairs.source)
     doubts = doubts_of_sources(n_sources)
-    if not doubts and 0 < (n_controls := len(set(groups["control"].source))) < FEW_SOURCES:
+    if not doubts and 0 < (n_controls := count(groups["control"].pairs.source)) < FEW_SOURCES:
         doubts.append(f"Only {n_controls} control(s) are used, so read their intervals as conditional on them.")
     if "source_lead" in result and len(groups["same_answer"].target):  # the first release had no such controls
         result, mismatch = _with_contrasts(result, groups["same_answer"])
@@ -104,40 +76,41 @@ def substitution_statistics(result: xr.Dataset) -> xr.Dataset:
     return result.assign_attrs(doubts=json.dumps(doubts))
 
 
-def _agreement(result: xr.Dataset, pairs: _Pairs) -> dict[str, Array]:
-    if not len(pairs.target):
+def _agreement(result: xr.Dataset, cells: _Cells) -> dict[str, Array]:
+    if not len(cells.target):
         return {}
-    live = result["live_shift"].values[pairs]
-    replayed = result.get("replay_shift", result["live_shift"]).values[pairs]  # only margins are replayed
+    pairs = cells.pairs
+    live = cells.of(result["live_shift"].values)
+    replayed = cells.of(result.get("replay_shift", result["live_shift"]).values)  # only margins are replayed
     mean, spread = pairs.mean(np.stack([live, replayed], 1))
     estimates = dict(zip(MEANS, spread.around(mean).T, strict=True))
     signs = np.stack([live > 0, replayed > 0, np.sign(live) == np.sign(replayed)], 1).astype(float)
     estimates |= dict(zip(SHARES, pairs.shares(signs).T, strict=True))
     estimates["correlation"] = pairs.correlation(live, replayed)
     if "frozen_shift" in result:
-        frozen = result["frozen_shift"].values[pairs]
+        frozen = cells.of(result["frozen_shift"].values)
         mean, spread = pairs.mean(frozen[:, None])
         estimates |= dict(zip(FROZEN, (spread.around(mean)[:, 0], pairs.correlation(live, frozen)), strict=True))
     return estimates
 
 
-def _with_contrasts(result: xr.Dataset, same: _Pairs) -> tuple[xr.Dataset, list[str]]:
+def _with_contrasts(result: xr.Dataset, same: _Cells) -> tuple[xr.Dataset, list[str]]:
     """Every same-answer pair is set against a control's shift on the same target."""
     live = result["live_shift"].values
     lead = result["source_lead"].values
     is_control = result["pair"].values == "control"
-    estimates = {"letter_free_mean": _contrast(same, live[same], result["letter_free_shift"].values[same.target])}
+    estimates = {"letter_free_mean": _contrast(same, same.of(live), result["letter_free_shift"].values[same.target])}
     if "frozen_shift" in result:
-        estimates["frozen_patch"] = _contrast(same, live[same], result["frozen_shift"].values[same])
+        estimates["frozen_patch"] = _contrast(same, same.of(live), same.of(result["frozen_shift"].values))
     doubts = []
     if (has_controls := is_control.any(1)[same.target]).any():
-        pairs = _Pairs(same.target[has_controls], same.source[has_controls])
-        n_pairs = np.bincount(pairs.target, minlength=len(live))
+        cells = same._replace(target=same.target[has_controls], source=same.source[has_controls])
+        n_pairs = np.bincount(cells.target, minlength=len(live))
         even = ratio(is_control, is_control.sum(1, keepdims=True)) * n_pairs[:, None]
-        matched = _nearest_controls(pairs, is_control, lead)
-        estimates["wrong_source"] = _against_sources(pairs, live, np.nan_to_num(even))
-        estimates["matched_wrong_source"] = _against_sources(pairs, live, matched)
-        wanted = lead[pairs].mean()
+        matched = _nearest_controls(cells, is_control, lead)
+        estimates["wrong_source"] = _against_sources(cells, live, np.nan_to_num(even))
+        estimates["matched_wrong_source"] = _against_sources(cells, live, matched)
+        wanted = cells.of(lead).mean()
         reached = np.nansum(matched * lead) / matched.sum()
         if abs(wanted - reached) > LARGEST_MISMATCH * abs(wanted):
             doubts.append(
@@ -151,32 +124,33 @@ def _with_contrasts(result: xr.Dataset, same: _Pairs) -> tuple[xr.Dataset, list[
     return with_variables(result.assign_coords(contrast=objects(names)), variables), doubts
 
 
-def _nearest_controls(pairs: _Pairs, is_control: Array, lead: Array) -> Array:
+def _nearest_controls(cells: _Cells, is_control: Array, lead: Array) -> Array:
     """For each cell of a control, how many of its target's sources it is the nearest to in its lead."""
     counts = np.zeros(lead.shape)
-    for target in np.unique(pairs.target):
+    for target in np.unique(cells.target):
         controls = np.flatnonzero(is_control[target])
-        sources = pairs.source[pairs.target == target]
+        sources = cells.source[cells.target == target]
         distance = np.abs(lead[target, sources, None] - lead[target, controls])
         np.add.at(counts[target], controls[distance.argmin(1)], 1)
     return counts
 
 
-def _contrast(pairs: _Pairs, live: Array, control: Array) -> Array:
+def _contrast(cells: _Cells, live: Array, control: Array) -> Array:
     """The control's mean shift, and (difference, low, high)."""
-    difference, spread = pairs.mean((live - control)[:, None])
+    difference, spread = cells.pairs.mean((live - control)[:, None])
     return np.r_[control.mean(), spread.around(difference)[:, 0]]
 
 
-def _against_sources(pairs: _Pairs, live: Array, weight: Array) -> Array:
+def _against_sources(cells: _Cells, live: Array, weight: Array) -> Array:
     """As `_contrast`, for controls that were drawn too. `weight` says for how many pairs each of their cells stands."""
     weighted = weight * np.nan_to_num(live)
-    control = ratio(weighted.sum(1), weight.sum(1))[pairs.target]
-    _, spread = pairs.mean((live[pairs] - control)[:, None])
-    is_used = weight.any(0)
-    rests = ratio(weighted.sum() - weighted.sum(0), weight.sum() - weight.sum(0))[is_used]
+    control = ratio(weighted.sum(1), weight.sum(1))[cells.target]
+    _, spread = cells.pairs.mean((cells.of(live) - control)[:, None])
+    totals, sizes = (by_group(table.sum(0), cells.source_groups) for table in (weighted, weight))
+    is_used = sizes > 0
+    rests = ratio(totals.sum() - totals, sizes.sum() - sizes)[is_used]
     of_controls = Spread.of(jackknife_parts(-rests[:, None]))
-    difference = np.array([live[pairs].mean() - control.mean()])
+    difference = np.array([cells.of(live).mean() - control.mean()])
     if is_used.sum() > 1:
         spread += of_controls
     return np.r_[control.mean(), spread.around(difference)[:, 0]]
@@ -188,7 +162,7 @@ SUBSTITUTION_SWEEP = Kind(
     details=(("prompt", "source"), ("contrast",)),
     figures=("substitution",),
     variables=(
-        *"source pairs pair live_shift replay_shift final_margin n_pairs".split(),
+        *"source source_group pairs pair live_shift replay_shift final_margin n_pairs".split(),
         *"frozen_shift source_lead letter_free_shift contrast contrast_control_shift".split(),
         *with_intervals([*AGREEMENT, *FROZEN, "contrast_difference"]),
     ),

@@ -12,10 +12,11 @@ import pandas as pd
 import xarray as xr
 
 from ...results.schema import Array, objects
+from ...stats.independence import count, group_numbers
 from ...stats.intervals import nanmean
 from .contest import answer_index
 
-COMMON = 8  # prompts with the same options, from which these count as a fixed set
+COMMON = 8  # independent prompts with the same options, from which these count as a fixed set
 OPEN = "an open answer has no options from which chance could pick"
 NO_ANSWER = "the margin follows the model's own choice, and no given answer"
 ALONE = "no other prompt has the same options, so a liking for one cannot be told from knowing the answer"
@@ -52,7 +53,8 @@ class Chance:
         rows = np.flatnonzero(reasons == "")
         by_option_set = pd.Series(rows).groupby(pd.factorize(option_sets[rows])[0])
         groups = [members.to_numpy() for _, members in by_option_set]
-        if not _are_shared(option_sets[rows], groups):
+        independent = group_numbers(run)
+        if not _are_shared(option_sets[rows], [count(independent[members]) for members in groups]):
             lengths = np.take_along_axis(run["choice_tokens"].values, columns, 1) if "choice_tokens" in run else None
             return cls(columns, is_answer, None, lengths, reasons)
         for members in groups:
@@ -101,8 +103,8 @@ class Chance:
         if len(counts) == 1 and counts.iloc[0] == len(self.reasons):
             return f"There is no excess over chance: {counts.index[0]}."
         return " ".join(
-            f"The excess over chance leaves out {count} of {len(self.reasons)} prompts, where {reason}."
-            for reason, count in counts.items()
+            f"The excess over chance leaves out {number} of {len(self.reasons)} prompts, where {reason}."
+            for reason, number in counts.items()
         )
 
 
@@ -142,10 +144,9 @@ def _options_by_text(run: xr.Dataset) -> tuple[Array, Array]:
     return columns, objects(option_sets)
 
 
-def _are_shared(option_sets: Array, groups: list[Array]) -> bool:
+def _are_shared(option_sets: Array, sizes: list[int]) -> bool:
     """Whether the prompts draw on one set of options, as with letters, or on a few that each have many prompts."""
-    if not groups or len(set().union(*option_sets)) <= max(map(len, option_sets)):
+    if not sizes or len(set().union(*option_sets)) <= max(map(len, option_sets)):
         return True
-    sizes = [len(members) for members in groups]
     typical_size = np.median(np.repeat(sizes, sizes))
-    return bool(typical_size >= np.clip(len(option_sets) / 2, 2, COMMON))
+    return bool(typical_size >= np.clip(sum(sizes) / 2, 2, COMMON))

@@ -9,7 +9,7 @@ from ...results.provenance import provenance
 from ...results.schema import Array, objects
 from ...results.selection import require, require_distinct
 from ...results.setups import require_one_setup
-from ...stats.independence import groups_of
+from ...stats.independence import group_numbers, with_group_count
 from ...stats.intervals import Spread, by_group, holding, jackknife_parts, ratio, with_bounds
 from .decompose import decompose
 
@@ -18,7 +18,7 @@ def drift_regression(run: xr.Dataset, *, test_share: float = 0.3, seed: int = 0)
     """The paper's check: drift regressed on the attention and MLP step terms, from layer 1.
 
     Gives the paper's `r2` on a share of held-out prompts, each `coefficient`, and the `intercept`. `cross_fitted_r2`
-    holds out every prompt in turn, and is the more precise; both have its interval. What the regression
+    holds out every group in turn, and is the more precise; both have its interval. What the regression
     misses is the `switch` term, which `decompose` gives exactly.
 
     Example:
@@ -31,7 +31,8 @@ def drift_regression(run: xr.Dataset, *, test_share: float = 0.3, seed: int = 0)
     names = [name for name in terms["component"].values if name.endswith(("attention", "mlp"))]
     drift = run["drift"].values[:, 1:, None]
     columns = np.concatenate([np.ones_like(drift), terms.sel(component=names).values[:, 1:], drift], -1)
-    products = by_group(columns.mT @ columns, groups_of(run))
+    groups = group_numbers(run)
+    products = by_group(columns.mT @ columns, groups)
     n_test = round(test_share * len(products))
     if not 0 < n_test < len(products) or drift.shape[1] == 0:
         raise TrajectoryError(
@@ -45,7 +46,7 @@ def drift_regression(run: xr.Dataset, *, test_share: float = 0.3, seed: int = 0)
     variables = with_bounds("r2", (), holding(r2, cross_fitted)) | with_bounds("cross_fitted_r2", (), cross_fitted)
     variables |= {"coefficient": (("component",), weights[1:]), "intercept": ((), weights[0])}
     attrs = provenance("drift_regression", run, test_share=test_share, seed=seed)
-    return xr.Dataset(variables, {"component": objects(names)}, attrs)
+    return with_group_count(xr.Dataset(variables, {"component": objects(names)}, attrs), groups)
 
 
 # Below, `products` are sums of products of the columns (1, terms, drift), over (..., column, column).
@@ -65,7 +66,7 @@ def _variation(products: Array) -> Array:
 
 
 def _cross_fitted(products: Array) -> Array:
-    """R² with each prompt predicted from all others. Its interval is a jackknife of the log of what is unexplained."""
+    """R² with each group predicted from all others. Its interval is a jackknife of the log of what is unexplained."""
     others = products.sum(0) - products
     errors = _squared_error(products, _fit(others))
     tiny = np.finfo(float).eps

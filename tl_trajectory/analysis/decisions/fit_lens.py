@@ -12,10 +12,10 @@ PROBE = (
 )
 
 
-def fit_statistics(kl: Array, plain_kl: Array, texts: Array) -> Variables:
-    """From values over (token, layer). The intervals are over the texts."""
-    variables = with_bounds("kl", ("layer",), np.maximum(mean_interval(kl, texts), 0))
-    return variables | with_bounds("plain_kl", ("layer",), np.maximum(mean_interval(plain_kl, texts), 0))
+def fit_statistics(kl: Array, plain_kl: Array, groups: Array) -> Variables:
+    """From values over (token, layer). The intervals are over the groups of their texts."""
+    variables = with_bounds("kl", ("layer",), np.maximum(mean_interval(kl, groups), 0))
+    return variables | with_bounds("plain_kl", ("layer",), np.maximum(mean_interval(plain_kl, groups), 0))
 
 
 LENS_FIT = Kind("lens_fit", rows=("layer",), figures=("lens_fit",), caveat=lambda result: PROBE)

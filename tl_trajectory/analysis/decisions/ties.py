@@ -6,6 +6,8 @@ import scipy
 import xarray as xr
 
 from ...results.schema import Array
+from ...stats.independence import among, groups_of
+from ...stats.intervals import design_effect
 from .contest import Contest, pick
 from .regimes import regime_names, settle_run
 
@@ -40,18 +42,33 @@ def regime_counts(run: xr.Dataset, tail: int | None, floor: float) -> dict[str, 
     if run.attrs.get("answers") == "open" or "rows" in run.attrs or np.isnan(run["margin"].values).any():
         return {}
     regime = settle_run(run, tail, floor)["regime"]
+    groups = groups_of(run)
     tables = {}
     for trait, values in (("label", _labels(run)), ("length", _lengths(run))):
         if values is not None and 1 < len(set(values) - {""}) <= MOST_LABELS:
             is_known = values != ""
             counts = pd.crosstab(regime[is_known], values[is_known], rownames=["regime"], colnames=[trait])
             tables[trait] = counts.reindex(regime_names(counts.index), fill_value=0)
+            deviations = _standardised(regime[is_known])[:, :, None] * _standardised(values[is_known])[:, None]
+            tables[trait].attrs["design_effect"] = design_effect(deviations, among(groups, is_known))
     return tables
+
+
+def _standardised(values: Array) -> Array:
+    """Over (prompt, value). The products of two such, summed over the prompts, are the residuals of a χ² test."""
+    is_value = values[:, None] == pd.unique(values)
+    shares = is_value.mean(0)
+    return np.asarray((is_value - shares) / np.sqrt(shares))
+
+
+def _independent_counts(counts: pd.DataFrame) -> Array:
+    """The rows that are not empty, scaled to as many independent prompts as would be the same evidence."""
+    return np.asarray(counts.to_numpy()[counts.any(axis=1)] / counts.attrs.get("design_effect", 1))
 
 
 def tie_strength(counts: pd.DataFrame) -> tuple[float, float]:
     """Cramér's V with Bergsma's correction of its bias, and the p-value of the χ² test."""
-    table = counts.to_numpy()[counts.any(axis=1)]
+    table = _independent_counts(counts)
     n = table.sum()
     if len(table) < 2 or n <= min(table.shape):
         return np.nan, np.nan
@@ -72,8 +89,9 @@ def tie_warning(counts: pd.DataFrame) -> list[str]:
     row, column = np.unravel_index(excess.argmax(), excess.shape)
     table = counts.to_numpy()
     # The χ² test is too eager where a regime has only a prompt or two, so that cell must also pass an exact one.
-    by_luck = scipy.stats.hypergeom.sf(table[row, column] - 1, table.sum(), table[row].sum(), table[:, column].sum())
-    if table[row].sum() < FEWEST and by_luck * table.size > CLEAR:
+    worth = _independent_counts(counts).round()
+    by_luck = scipy.stats.hypergeom.sf(worth[row, column] - 1, worth.sum(), worth[row].sum(), worth[:, column].sum())
+    if worth[row].sum() < FEWEST and by_luck * table.size > CLEAR:
         return []
     trait = str(counts.columns.name)
     return [

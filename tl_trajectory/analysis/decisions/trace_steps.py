@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from ...stats.independence import count, group_numbers
 from ...stats.intervals import mean_interval, with_bounds
 from ...stats.shares import share_interval
 from .predictions import predictions_of
@@ -52,14 +53,17 @@ def step_summary(run: xr.Dataset) -> dict[str, float]:
     prediction = predictions_of(run)
     by_chain = [settling(prediction[rows]) for rows in chains]
     steps, shares, agreements = np.array(by_chain).T
+    firsts = [rows[0] for rows in chains]
+    of_chains = group_numbers(run)[firsts]
+    groups = of_chains if count(of_chains) < len(chains) else None
     estimates = {
-        "settling_step": mean_interval(steps),
-        "settling_share": share_interval(shares),
-        "agreement": share_interval(agreements),
+        "settling_step": mean_interval(steps, groups),
+        "settling_share": share_interval(shares, groups),
+        "agreement": share_interval(agreements, groups),
     }
     correct = run["correct"].values.astype(float)
     if not np.isnan(correct).all():
-        estimates["first_accuracy"] = share_interval(correct[[rows[0] for rows in chains]])
-        estimates["last_accuracy"] = share_interval(correct[[rows[-1] for rows in chains]])
+        estimates["first_accuracy"] = share_interval(correct[firsts], groups)
+        estimates["last_accuracy"] = share_interval(correct[[rows[-1] for rows in chains]], groups)
     bounded = [with_bounds(name, (), estimate) for name, estimate in estimates.items()]
     return counts | {name: float(value) for variables in bounded for name, (_, value) in variables.items()}

@@ -12,9 +12,9 @@ from ...results.kind import Kind
 from ...results.provenance import provenance
 from ...results.schema import Array, Variables, with_variables
 from ...stats.groups import By, Groups
-from ...stats.independence import groups_of
-from ...stats.intervals import cosine, holding, jackknife_parts, mean_interval, nanmean, ratio, with_bounds
-from .corrected import corrected_geometry
+from ...stats.independence import count, group_numbers, split_by
+from ...stats.intervals import by_group, cosine, holding, jackknife_parts, mean_interval, nanmean, ratio, with_bounds
+from .corrected import corrected_geometry, units_of, with_own_unit
 from .states import Sums, from_layer_zero, squares, updates, with_states
 
 BY_GROUP = ("group", "layer")
@@ -73,6 +73,8 @@ def aggregate(
     check_flags(center=center, corrected=corrected)
     (run,) = with_states([run], center)
     groups = Groups.to_pool(run, by)
+    run = split_by(run, groups.fields)
+    independent = group_numbers(run)
     members = groups.members()
     sums, directions, size = _summed_updates(run, groups, center)
     unbiased = corrected_geometry(run, groups, center, sums.total, directions.total)
@@ -87,8 +89,8 @@ def aggregate(
     variables |= with_bounds("corrected_span_cosine", BY_SPAN, unbiased.span_cosine)
     for name, values in {"coherence": agreement, "held_out_coherence": held_out}.items():
         variables |= with_bounds(name, BY_GROUP, holding(group_means(values), unbiased.coherence))
-    variables |= with_bounds("update_size", BY_GROUP, _mean_sizes(run, from_layer_zero(size), members))
-    signs = np.random.default_rng(seed).choice([-1, 1], agreement.shape)
+    variables |= with_bounds("update_size", BY_GROUP, _mean_sizes(from_layer_zero(size), members, independent))
+    signs = np.random.default_rng(seed).choice([-1, 1], agreement.shape)[independent]
     variables["sign_flip_coherence"] = (BY_GROUP, group_means(agreement * signs))
     for name, stored in baseline_names(run, center).items():
         variables[name] = (BY_GROUP, group_means(run[stored].values))
@@ -126,25 +128,25 @@ def _summed_updates(run: xr.Dataset, groups: Groups, center: bool) -> tuple[Sums
 
 
 def _agreements(run: xr.Dataset, groups: Groups, center: bool, total: Array, size: Array) -> tuple[Array, Array]:
-    """Each update's cosine with its group's centroid, and with that of the others, over (prompt, layer)."""
+    """Each update's cosine with its group's centroid, and with that of the prompts independent of it, over (prompt, layer)."""
     dot = np.empty(size.shape)
     for rows, update in updates(run, center):
         dot[rows] = np.vecdot(update, total[groups.index[rows]])
     energy = squares(total)[groups.index]
-    energy_of_others = energy - 2 * dot + size**2
+    unit = units_of(run, groups)
+    own_dot = size**2 if count(unit) == len(unit) else with_own_unit(run, unit, center)
+    energy_of_others = energy + by_group(own_dot - 2 * dot, unit)[unit]
     energy_of_others[energy_of_others <= 1e-12 * energy] = 0
     agreement = ratio(dot, size * np.sqrt(energy))
-    held_out = ratio(dot - size**2, size * np.sqrt(energy_of_others))
+    held_out = ratio(dot - own_dot, size * np.sqrt(energy_of_others))
     if len(alone := groups.names[groups.sizes == 1]):
         warn(f"A group of one prompt has no coherence, so it is NaN for: {listing(alone)}.")
         agreement[groups.sizes[groups.index] == 1] = np.nan
     return from_layer_zero(agreement.clip(-1, 1)), from_layer_zero(held_out.clip(-1, 1))
 
 
-def _mean_sizes(run: xr.Dataset, size: Array, members: list[Array]) -> Array:
-    parents = groups_of(run)
-    by_group = [mean_interval(size[rows], None if parents is None else parents[rows]) for rows in members]
-    return np.stack(by_group, 1).clip(0)
+def _mean_sizes(size: Array, members: list[Array], independent: Array) -> Array:
+    return np.stack([mean_interval(size[rows], independent[rows]) for rows in members], 1).clip(0)
 
 
 def _of_centroids(centroid: Array) -> Variables:

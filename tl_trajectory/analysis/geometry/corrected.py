@@ -1,6 +1,6 @@
 """Coherence and angles between centroids without each prompt's product with itself, which biases the paper's values.
 
-Two passes over the states give the estimates and their jackknife. Rows that share a parent count as one prompt.
+Two passes over the states give the estimates and their jackknife. Prompts that are not independent count as one.
 """
 
 from collections.abc import Iterator
@@ -12,7 +12,7 @@ import xarray as xr
 
 from ...results.schema import Array, along_first_axis
 from ...stats.groups import Groups
-from ...stats.independence import groups_of
+from ...stats.independence import count, group_numbers
 from ...stats.intervals import ratio, root, t_quantile
 from .states import Sums, from_layer_zero, squares, updates
 
@@ -35,7 +35,7 @@ class Corrected(NamedTuple):
 
 
 class _Units(NamedTuple):
-    """Some prompts, or parents: the sums of their updates and of their unit updates, and how many are not zero."""
+    """Some independent units: the sums of their updates and of their unit updates, and how many are not zero."""
 
     group: Array
     total: Array
@@ -53,25 +53,49 @@ def _units_of_rows(run: xr.Dataset, group: Array, center: bool) -> Iterator[_Uni
         yield _Units(group[rows], update, update / np.where(size > 0, size, 1)[..., None], (size > 0).astype(float))
 
 
-def _units(run: xr.Dataset, groups: Groups, center: bool) -> Iterator[_Units]:
-    parents = groups_of(run)
-    if parents is None:
-        yield from _units_of_rows(run, groups.index, center)
-        return
+def units_of(run: xr.Dataset, groups: Groups) -> Array:
+    """A number for each prompt, which it shares with those of its group that it is not independent of."""
+    return np.asarray(pd.factorize(group_numbers(run) * len(groups.names) + groups.index)[0])
+
+
+def _whole_units(run: xr.Dataset, unit: Array) -> Iterator[tuple[Array, Array, xr.Dataset]]:
+    """A few units at a time: their rows, each row's place among these units, and those rows' states."""
     states = run[["state", "mean_logit"]]
-    unit = pd.factorize(parents * len(groups.names) + groups.index)[0]
     _, n_layers, n_axes = run["state"].shape
     batch = unit // max(1, NUMBERS_AT_ONCE // (n_layers * n_axes))
     for rows in pd.Series(batch).groupby(batch).indices.values():
-        _, first_rows, place = np.unique(unit[rows], return_index=True, return_inverse=True)
+        yield rows, unit[rows] - unit[rows].min(), states.isel(prompt=rows)
+
+
+def _units(run: xr.Dataset, groups: Groups, center: bool) -> Iterator[_Units]:
+    unit = units_of(run, groups)
+    if count(unit) == len(unit):
+        yield from _units_of_rows(run, groups.index, center)
+        return
+    _, n_layers, n_axes = run["state"].shape
+    for rows, place, states in _whole_units(run, unit):
+        _, first_rows = np.unique(place, return_index=True)
         totals = Sums.empty(len(first_rows), n_layers - 1, n_axes + 1)
         directions = Sums.empty(len(first_rows), n_layers - 1, n_axes + 1)
         counts = Sums.empty(len(first_rows), n_layers - 1)
-        for chunk in _units_of_rows(states.isel(prompt=rows), place, center):
+        for chunk in _units_of_rows(states, place, center):
             totals.add(chunk.group, chunk.total)
             directions.add(chunk.group, chunk.direction)
             counts.add(chunk.group, chunk.n_moving)
         yield _Units(groups.index[rows[first_rows]], totals.total, directions.total, counts.total)
+
+
+def with_own_unit(run: xr.Dataset, unit: Array, center: bool) -> Array:
+    """Each update's product with the sum of its unit's, over (prompt, layer)."""
+    n_prompts, n_layers, n_axes = run["state"].shape
+    products = np.empty((n_prompts, n_layers - 1))
+    for rows, place, states in _whole_units(run, unit):
+        totals = Sums.empty(count(place), n_layers - 1, n_axes + 1)
+        for chunk, update in updates(states, center):
+            totals.add(place[chunk], update)
+        for chunk, update in updates(states, center):
+            products[rows[chunk]] = np.vecdot(update, totals.total[place[chunk]])
+    return products
 
 
 def _coherence(across: Array, with_itself: Array) -> Array:

@@ -2,30 +2,39 @@
 
 from copy import deepcopy
 from dataclasses import dataclass, replace
+from math import lgamma
 
 import numpy as np
+import pandas as pd
 import scipy
 
+from ...errors import TrajectoryError, listing
 from ...results.schema import Array
 from ...stats.groups import Groups
+from ...stats.independence import count
 from ...stats.intervals import Spread, jackknife_parts, ratio
 from .states import squares
 
 BLOCKS = 8  # into which each half is cut for the jackknife
+FEWEST = 4  # independent prompts of a group, for two halves of two blocks
 
 
 @dataclass(frozen=True)
 class Splits:
-    """Two random splits of every group.
+    """Two random splits of every group, which keep together the prompts that are not independent.
 
     Attributes:
         block: Each prompt's cell, by group, half and block.
         sample: Each prompt's cell, by group and sample; −1 for one that is to spare.
+        unit: A number for each prompt, which it shares with those that it is not independent of.
+        is_crossed: Whether a unit reaches across groups. Its prompts are then in each group's sample of one number.
         rng: Copies of it give every test the same permutations.
     """
 
     block: Array
     sample: Array
+    unit: Array
+    is_crossed: bool
     n_groups: int
     n_blocks: int
     n_samples: int
@@ -33,19 +42,35 @@ class Splits:
     rng: np.random.Generator
 
     @classmethod
-    def of(cls, groups: Groups, n_samples: int, permutations: int, seed: int) -> "Splits":
+    def of(cls, groups: Groups, unit: Array, n_samples: int, permutations: int, seed: int) -> "Splits":
         """Labels are exchangeable only between samples of one size, so larger groups have prompts to spare."""
         # A stream of its own, or groups that the user drew with the same seed would not be independent of the splits.
         rng = np.random.default_rng(seed).spawn(1)[0]
-        smallest = int(groups.sizes.min())
-        n_blocks = min(BLOCKS, smallest // 2)
-        n_tested = smallest // n_samples * n_samples
-        block, sample = np.empty((2, len(groups.index)), int)
-        for group, members in enumerate(groups.members()):
-            turn = np.arange(len(members))
-            block[rng.permutation(members)] = (group * 2 + turn % 2) * n_blocks + turn // 2 % n_blocks
-            sample[rng.permutation(members)] = np.where(turn < n_tested, group * n_samples + turn % n_samples, -1)
-        return cls(block, sample, len(groups.names), n_blocks, n_samples, permutations, rng)
+        n_units = np.array([count(unit[members]) for members in groups.members()])
+        is_crossed = bool(n_units.sum() > count(unit))
+        n_blocks = min(BLOCKS, int(n_units.min()) // 2)
+        # Labels that move only within units have far fewer permutations, so the samples are twice as many.
+        n_samples = min((2 if is_crossed else 1) * n_samples, int(n_units.min()))
+        orders = [[rng.permutation(members) for _ in range(2)] for members in groups.members()]
+        for_blocks, for_samples = np.concatenate(orders, 1)
+        sample = _equal_samples(groups, unit, _dealt(groups, unit, for_samples, n_samples), for_samples)
+        n_samples = (int(sample.max()) + 1) // len(groups.names)
+        if min(n_units.min(), n_samples) < FEWEST:
+            raise TrajectoryError(
+                f"Each group needs at least {FEWEST} independent prompts, but {listing(groups.names[[n_units.argmin()]])} "
+                "has too few, since those of one text, parent or item count as one. groups='prompt' ignores the items."
+            )
+        hand = _dealt(groups, unit, for_blocks, 2 * n_blocks)
+        block = (groups.index * 2 + hand % 2) * n_blocks + hand // 2
+        return cls(block, sample, unit, is_crossed, len(groups.names), n_blocks, n_samples, permutations, rng)
+
+    @property
+    def smallest_p(self) -> float:
+        """The least that the test could give."""
+        log_orders = lgamma(self.n_groups + 1)
+        log_free = lgamma(self.n_groups * self.n_samples + 1) - self.n_groups * lgamma(self.n_samples + 1)
+        log_n_labellings = self.n_samples * log_orders if self.is_crossed else log_free
+        return max(1 / (self.permutations + 1), float(np.exp(log_orders - log_n_labellings)))
 
     def half_matrices(self, block_sums: Array) -> Array:
         """Each group's one half against each one's other: whole, and then without each block.
@@ -69,14 +94,15 @@ class Splits:
         is_defined = ~np.isnan(matrix).any((1, 2))
         cells = np.nan_to_num(matrix - matrix.mean((1, 2), keepdims=True), copy=False).transpose(1, 2, 0).copy()
 
-        def within(order: Array, axis: int) -> Array:
-            order = order[..., 0, :]  # every column gets the same permutation
+        def within(*orders: Array, axis: int) -> Array:
+            order = np.concatenate([own[..., 0, :] for own in orders], -1)  # every column gets the same permutation
             return np.asarray(cells[order[..., first], order[..., second]].mean(-2))
 
+        places = np.tile(np.arange(n), (len(matrix), 1))
         test = scipy.stats.permutation_test(
-            [np.tile(np.arange(n), (len(matrix), 1))],
+            np.split(places, self.n_groups, 1) if self.is_crossed else [places],
             within,
-            permutation_type="pairings",
+            permutation_type="samples" if self.is_crossed else "pairings",
             n_resamples=self.permutations,
             batch=max(1, (1 << 21) // (len(first) * len(matrix))),
             alternative="greater",
@@ -84,6 +110,31 @@ class Splits:
             rng=deepcopy(self.rng),
         )
         return np.where(is_defined, test.pvalue, np.nan)
+
+
+def _dealt(groups: Groups, unit: Array, order: Array, n_hands: int) -> Array:
+    """Each prompt's hand. In the order of these rows, each unit goes whole to the hand that has least of its groups."""
+    is_in = np.zeros((count(unit), len(groups.names)), bool)
+    is_in[unit, groups.index] = True
+    rarity = 1 / is_in.sum(0)
+    held = np.zeros((n_hands, len(groups.names)))
+    hands = np.empty(len(is_in), int)
+    for own in pd.unique(unit[order]):
+        hands[own] = (held @ (is_in[own] * rarity)).argmin()
+        held[hands[own]] += is_in[own]
+    return hands[unit]
+
+
+def _equal_samples(groups: Groups, unit: Array, hand: Array, order: Array) -> Array:
+    """Each prompt's cell by group and hand, or −1. All cells get as many units, with as many prompts of each."""
+    rows = pd.DataFrame({"group": groups.index, "unit": unit, "hand": hand}).iloc[order]
+    rows = rows[rows.groupby("hand")["group"].transform("nunique") == len(groups.names)]
+    by_unit = rows.groupby(["group", "unit"], sort=False)
+    by_cell = by_unit.ngroup().groupby([rows["group"], rows["hand"]])
+    rows = rows[(by_unit.cumcount() < by_unit.size().min()) & (by_cell.rank("dense") <= by_cell.nunique().min())]
+    cell = np.full(len(unit), -1)
+    cell[rows.index] = rows.groupby(["group", "hand"]).ngroup()
+    return cell
 
 
 def cosines(first: Array, second: Array) -> Array:

@@ -7,9 +7,11 @@ import numpy as np
 
 from ...results.schema import Array
 from ...stats.groups import Groups
-from ...stats.intervals import jackknife_parts, ratio, root, t_quantile
-from ...stats.shares import wilson
-from .states import squares
+from ...stats.independence import count
+from ...stats.intervals import Spread, by_group, jackknife_parts, mean_parts, ratio, root, t_quantile
+from ...stats.shares import dependent_share, wilson
+from .halves import Splits
+from .states import Sums, squares
 
 # Gives the rows of some prompts, and their vectors over (prompt, column, axis), until all have been given.
 Reader = Callable[[], Iterator[tuple[slice, Array]]]
@@ -20,7 +22,7 @@ class Separation(NamedTuple):
 
     Attributes:
         gaps: One minus the mean cosine between groups' true centroids: of all prompts, and then without each one.
-            Over (1 + prompt, column).
+            Over (1 + prompt, column). Where prompts are not independent, here and below, a whole block is left out.
         distances: From each prompt to each group's centroid, made without it: squared, in units of each column's
             variance, and summed over the columns.
     """
@@ -29,8 +31,44 @@ class Separation(NamedTuple):
     distances: Array
 
 
-def separation(read: Reader, groups: Groups, total: Array, energy: Array) -> Separation:
-    """`total` is each group's sum over (group, column, axis), and `energy` that of its squared lengths."""
+def separation(read: Reader, groups: Groups, splits: Splits, blocks: Sums, energy: Array) -> Separation:
+    """`blocks` has the sums of the splits' blocks, and `energy` each group's sum of squared lengths."""
+    by_block = blocks.total.reshape(splits.n_groups, -1, *blocks.total.shape[1:])
+    total = by_block.sum(1)
+    n_prompts = len(groups.index)
+    variance = energy.sum(0) / n_prompts - squares(total.sum(0)) / n_prompts**2
+    weight = np.nan_to_num(ratio(np.ones(1), np.where(variance > 1e-12 * energy.sum(0) / n_prompts, variance, 0)))
+    if count(splits.unit) == n_prompts:
+        return _without_prompts(read, groups, total, energy, weight)
+    sizes = blocks.count.reshape(splits.n_groups, -1, 1, 1)
+    return _without_blocks(read, splits.block % sizes.shape[1], by_block, sizes, weight)
+
+
+def _without_blocks(read: Reader, block: Array, sums: Array, sizes: Array, weight: Array) -> Separation:
+    """`sums` is over (group, block, column, axis). Only products between different blocks are free of bias."""
+    products = ratio(_across_blocks(sums), _across_blocks(sizes))
+    lengths = root(np.diagonal(products, 0, -2, -1))
+    cosines = products / (lengths[..., :, None] * lengths[..., None, :])
+    centroids = ratio(sums.sum(1, keepdims=True) - sums, sizes.sum(1, keepdims=True) - sizes)
+    distances = np.empty((len(block), len(sums)))
+    for rows, vectors in read():
+        for own in np.unique(block[rows]):
+            is_own = block[rows] == own
+            with_centroids = np.tensordot(vectors[is_own] * weight[:, None], centroids[:, own], ((1, 2), (1, 2)))
+            energies = (squares(vectors[is_own])[:, None] + squares(centroids[:, own])) @ weight
+            distances[rows][is_own] = energies - 2 * with_centroids
+    return Separation(1 - cosines[..., ~np.eye(len(sums), dtype=bool)].mean(-1), distances)
+
+
+def _across_blocks(sums: Array) -> Array:
+    """Products between groups: of all blocks, and then without each. Over (1 + block, column, group, group)."""
+    blocks = sums.transpose(1, 2, 0, 3)
+    with_others = blocks @ (blocks.sum(0) - blocks).mT
+    whole = with_others.sum(0, keepdims=True)
+    return np.concatenate([whole, whole - with_others - with_others.mT])
+
+
+def _without_prompts(read: Reader, groups: Groups, total: Array, energy: Array, weight: Array) -> Separation:
     sizes = groups.sizes[:, None].astype(float)
     n_prompts = len(groups.index)
     n_pairs = len(total) * (len(total) - 1)
@@ -40,8 +78,6 @@ def separation(read: Reader, groups: Groups, total: Array, energy: Array) -> Sep
     directions = total * scale[..., None]
     with_others = np.vecdot(total, directions.sum(0) - directions)
     between = (with_others * scale).sum(0) / n_pairs
-    variance = energy.sum(0) / n_prompts - squares(total.sum(0)) / n_prompts**2
-    weight = np.nan_to_num(ratio(np.ones(1), np.where(variance > 1e-12 * energy.sum(0) / n_prompts, variance, 0)))
     without = np.empty((n_prompts, total.shape[1]))
     distances = np.empty((n_prompts, len(total)))
     for rows, vectors in read():
@@ -61,16 +97,17 @@ def separation(read: Reader, groups: Groups, total: Array, energy: Array) -> Sep
     return Separation(1 - np.concatenate([between[None], without]), distances)
 
 
-def gap_interval(gaps: Array, groups: Groups) -> Array:
+def gap_interval(gaps: Array, groups: Groups, splits: Splits) -> Array:
     """(value, low, high) over column, by a jackknife within each group; unbounded where a centroid is mostly noise.
 
     Vectors that differ mainly in length make the gap too small, so the interval also reaches over the jackknife's bias.
     """
     estimate = gaps[0]
     without = gaps[1:]
-    bias = np.nan_to_num(sum((len(rows) - 1) * (without[rows].mean(0) - estimate) for rows in groups.members()))
-    degrees = groups.sizes[:, None] - 1
-    variances = np.stack([(jackknife_parts(without[rows]) ** 2).sum(0) for rows in groups.members()])
+    strata = groups.members() if count(splits.unit) == len(splits.unit) else [np.arange(len(without))]
+    bias = np.nan_to_num(sum((len(rows) - 1) * (without[rows].mean(0) - estimate) for rows in strata))
+    degrees = np.array([[len(rows) - 1] for rows in strata])
+    variances = np.stack([(jackknife_parts(without[rows]) ** 2).sum(0) for rows in strata])
     variances *= (degrees + 1) / degrees
     welch = np.nan_to_num(ratio(variances.sum(0) ** 2, (variances**2 / degrees).sum(0)), nan=1)
     half_width = np.nan_to_num(t_quantile(welch) * np.sqrt(variances.sum(0)), nan=2)
@@ -79,11 +116,15 @@ def gap_interval(gaps: Array, groups: Groups) -> Array:
     return np.stack([estimate, low, high]).clip(0, 2)
 
 
-def accuracy_interval(distances: Array, groups: Groups) -> Array:
+def accuracy_interval(distances: Array, groups: Groups, unit: Array) -> Array:
     """The share of prompts that are nearest their own group's centroid; a tie is shared out.
 
     Each prompt also shapes the others' centroids, which can double the variance. So the interval counts half of them.
     """
     is_nearest = distances == distances.min(1, keepdims=True)
     is_right = is_nearest[np.arange(len(distances)), groups.index] / is_nearest.sum(1)
-    return wilson(is_right.mean(), np.array(len(distances) / 2))
+    most = np.array(len(distances) / 2)
+    if count(unit) == len(unit):
+        return wilson(is_right.mean(), most)
+    share, parts = mean_parts(by_group(is_right, unit), np.bincount(unit))
+    return dependent_share(share, Spread.of(2**0.5 * parts), most)

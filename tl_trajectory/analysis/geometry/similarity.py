@@ -1,7 +1,6 @@
 """Whether groups of prompts have different trajectories, under updates and under each baseline."""
 
 from collections.abc import Iterator
-from math import lgamma
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +12,7 @@ from ...results.kind import Kind
 from ...results.provenance import provenance
 from ...results.schema import Array, Variables, objects, with_variables
 from ...stats.groups import By, Groups
-from ...stats.independence import identity_field, parents_of, require_independent
+from ...stats.independence import Field, groups_across, identity_field, split_by, with_group_count
 from ...stats.intervals import ratio, with_bounds
 from ..limits import memory_limit, require_memory
 from .aggregate import baseline_names
@@ -30,6 +29,7 @@ def similarity(
     other: xr.Dataset | None = None,
     *,
     by: By = None,
+    groups: Field = None,
     center: bool = True,
     samples: int = 8,
     permutations: int = PERMUTATIONS,
@@ -51,6 +51,8 @@ def similarity(
         run: A run with states. KL is included if ``"vocabulary"`` was kept.
         other: A run of other prompts on the same model. The two are then the groups, to detect a shift in the data.
         by: The groups within one run; see `aggregate`.
+        groups: The field whose prompts are not independent; see `probe`. They stay in one half and in one sample.
+            Where they have several labels, the test permutes those among them.
         center: See `aggregate`.
         samples: Into how many equal, disjoint samples the test splits each group; at least 8.
         permutations: Of the samples' labels.
@@ -63,42 +65,40 @@ def similarity(
     check_count("samples", samples, 8)
     check_count("permutations", permutations)
     runs = with_states([run] if other is None else [run, other], center)
-    groups = _groups(runs, by, samples)
-    for part in runs:
-        require_independent(parents_of(part), "similarity")
-    splits = Splits.of(groups, samples, permutations, seed)
+    classes = _groups(runs, by, samples)
+    unit = groups_across([split_by(part, classes.fields) for part in runs], groups)
+    splits = Splits.of(classes, unit, samples, permutations, seed)
     n_layers = runs[0].sizes["layer"]
-    of_updates, layers, centroid = _of_updates(runs, center, groups, splits)
-    end_to_end, _ = _measure(_reader(runs, center, whole_path=True), groups, splits)
+    of_updates, layers, centroid = _of_updates(runs, center, classes, splits)
+    end_to_end, _ = _measure(_reader(runs, center, whole_path=True), classes, splits)
     metrics = {"update": of_updates, "end_to_end": end_to_end}
     by_layer = [layers.contrasts, np.full(layers.contrasts.shape, np.nan)]
     for name, stored in baseline_names(runs[0], center).items():
         if stored in runs[-1]:  # layer 0 has no change, and adds nothing
             curves = np.nan_to_num(np.concatenate([part[stored].values for part in runs]))
-            metrics[name], of_beginnings = _of_curves(curves, groups, splits)
+            metrics[name], of_beginnings = _of_curves(curves, classes, splits)
             by_layer.append(of_beginnings)
-    variables = _by_metric(metrics, groups, splits)
+    variables = _by_metric(metrics, classes, splits)
     if undefined := [name for name, gap in zip(metrics, variables["gap"][1], strict=True) if np.isnan(gap)]:
         warn(f"The similarity of {listing(undefined)} is undefined (NaN), since a group's mean is zero.")
     variables |= with_bounds("layer_gap", ("layer",), from_layer_zero(layers.contrasts[2]))
-    variables |= with_bounds("layer_corrected_gap", ("layer",), from_layer_zero(gap_interval(layers.gaps, groups)))
+    corrected_gap = gap_interval(layers.gaps, classes, splits)
+    variables |= with_bounds("layer_corrected_gap", ("layer",), from_layer_zero(corrected_gap))
     for i, name in enumerate(("within_by_layer", "between_by_layer")):
         estimate = np.stack([from_layer_zero(of_metric[i]) for of_metric in by_layer], 1)
         variables |= with_bounds(name, ("metric", "layer"), estimate)
-    n_groups = len(groups.names)
-    log_n_splits = lgamma(n_groups * samples + 1) - n_groups * lgamma(samples + 1) - lgamma(n_groups + 1)
     variables |= {
         "layer_p_value": (("layer",), np.r_[np.nan, holm(layers.p_values)]),
-        "smallest_p": ((), np.array(max(1 / (permutations + 1), np.exp(-log_n_splits)))),
+        "smallest_p": ((), np.array(splits.smallest_p)),
         "centroid": (("group", "layer", "axis"), centroid),
-        "n_prompts": (("group",), groups.sizes),
-        "n_tested": ((), np.array((splits.sample >= 0).sum() // n_groups)),
+        "n_prompts": (("group",), classes.sizes),
+        "n_tested": ((), np.array((splits.sample >= 0).sum() // splits.n_groups)),
     }
-    coords = {"metric": objects(metrics), "other_group": groups.names, "layer": np.arange(n_layers)}
+    coords = {"metric": objects(metrics), "other_group": classes.names, "layer": np.arange(n_layers)}
     settings = {"center": int(center), "samples": samples, "permutations": permutations, "seed": seed}
     attrs = provenance("similarity", runs[0], basis=runs[0]["basis"].values[0], **settings)
-    coords = groups.coords({*variables, *coords, "axis"}) | coords
-    return with_variables(xr.Dataset(coords=coords, attrs=attrs), variables)
+    coords = classes.coords({*variables, *coords, "axis"}) | coords
+    return with_group_count(with_variables(xr.Dataset(coords=coords, attrs=attrs), variables), unit)
 
 
 def _groups(runs: list[xr.Dataset], by: By, samples: int) -> Groups:
@@ -157,7 +157,7 @@ def _reader(runs: list[xr.Dataset], center: bool, blocks: range | None = None, w
 def _measure(read: Reader, groups: Groups, splits: Splits) -> tuple[_Measured, Array]:
     """Two passes over the vectors. The second result is each group's centroid."""
     shape = next(read())[1].shape[1:]
-    blocks = Sums.empty(splits.block.max() + 1, *shape)
+    blocks = Sums.empty(2 * splits.n_groups * splits.n_blocks, *shape)
     samples = Sums.empty(splits.sample.max() + 1, *shape)
     energy = Sums.empty(splits.n_groups, shape[0])
     for rows, vectors in read():
@@ -166,7 +166,8 @@ def _measure(read: Reader, groups: Groups, splits: Splits) -> tuple[_Measured, A
         energy.add(groups.index[rows], squares(vectors))
     total = blocks.total.reshape(splits.n_groups, -1, *shape).sum(1)
     halves = splits.half_matrices(blocks.total)
-    measured = _Measured(halves, cosines(samples.total, samples.total), *separation(read, groups, total, energy.total))
+    separated = separation(read, groups, splits, blocks, energy.total)
+    measured = _Measured(halves, cosines(samples.total, samples.total), *separated)
     return measured, total / groups.sizes[:, None, None]
 
 
@@ -214,14 +215,12 @@ def _of_curves(curves: Array, groups: Groups, splits: Splits) -> tuple[_Measured
 
     measured, _ = _measure(reader(curves[:, None]), groups, splits)
     # For distances each layer is a column, and so has the same weight, as it has for the updates.
-    total = Sums.empty(splits.n_groups, curves.shape[1])
     energy = Sums.empty(splits.n_groups, curves.shape[1])
-    blocks = Sums.empty(splits.block.max() + 1, curves.shape[1])
-    total.add(groups.index, curves)
+    blocks = Sums.empty(2 * splits.n_groups * splits.n_blocks, curves.shape[1], 1)
     energy.add(groups.index, curves**2)
-    blocks.add(splits.block, curves)
-    distances = separation(reader(curves[..., None]), groups, total.total[..., None], energy.total).distances
-    beginnings = [blocks.total[:, None, : layer + 1] for layer in range(1, curves.shape[1])]
+    blocks.add(splits.block, curves[..., None])
+    distances = separation(reader(curves[..., None]), groups, splits, blocks, energy.total).distances
+    beginnings = [blocks.total[:, None, : layer + 1, 0] for layer in range(1, curves.shape[1])]
     by_layer = np.concatenate([contrasts(splits.half_matrices(sums)) for sums in beginnings], -1)
     return measured._replace(distances=distances), by_layer
 
@@ -229,9 +228,9 @@ def _of_curves(curves: Array, groups: Groups, splits: Splits) -> tuple[_Measured
 def _by_metric(metrics: dict[str, _Measured], groups: Groups, splits: Splits) -> Variables:
     halves = np.concatenate([metric.halves for metric in metrics.values()], 1)
     gaps = np.concatenate([metric.gaps for metric in metrics.values()], 1)
-    accuracy = np.stack([accuracy_interval(metric.distances, groups) for metric in metrics.values()], 1)
+    accuracy = np.stack([accuracy_interval(metric.distances, groups, splits.unit) for metric in metrics.values()], 1)
     estimates = dict(zip(("within", "between", "gap"), contrasts(halves), strict=True))
-    estimates |= {"corrected_gap": gap_interval(gaps, groups), "accuracy": accuracy}
+    estimates |= {"corrected_gap": gap_interval(gaps, groups, splits), "accuracy": accuracy}
     variables: Variables = {}
     for name, estimate in estimates.items():
         variables |= with_bounds(name, ("metric",), estimate)

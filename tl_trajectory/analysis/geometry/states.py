@@ -7,12 +7,16 @@ import numpy as np
 import xarray as xr
 from scipy import sparse
 
-from ...errors import TrajectoryError, check_flags, listing, warn
+from ...errors import TrajectoryError, check_flags, listing
 from ...results.schema import Array, along_first_axis, prompt_chunks
 from ...results.selection import require
 
 # States are stored in float32, so a smaller change than this, relative to the state, is no update.
 RESOLUTION = 2.0**-22
+MEAN_IS_LOST = (
+    "center=False asks for the raw logits, but this model's unembedding is centred, so their mean is lost. "
+    "Leave out center=, or use the published weights, as tlt.load_model gives them."
+)
 
 
 def with_states(runs: Sequence[xr.Dataset], center: bool) -> list[xr.Dataset]:
@@ -28,8 +32,8 @@ def with_states(runs: Sequence[xr.Dataset], center: bool) -> list[xr.Dataset]:
         )
     if checked[0].sizes["layer"] < 2:
         raise TrajectoryError("A model of one layer has no updates.")
-    if not center and checked[0].attrs["centered_weights"]:
-        warn("This model's unembedding is centred, so center=False cannot give the raw logits. Use tlt.load_model.")
+    if not center and any(run.attrs["centered_weights"] for run in checked):
+        raise TrajectoryError(MEAN_IS_LOST)
     return checked
 
 

@@ -2,45 +2,21 @@
 
 from collections.abc import Iterator
 
-import numpy as np
 import xarray as xr
-from scipy.sparse import coo_array
-from scipy.sparse.csgraph import connected_components
 
-from ...errors import TrajectoryError, check_count, listing
+from ...errors import TrajectoryError, check_count, listing, warn
 from ...results.schema import Array
 from ...stats.groups import Groups
-from ...stats.independence import identity_field
+from ...stats.independence import count, groups_across, identity_field
 
-ITEM = "item"
 Label = str | xr.DataArray
 # The rows that train, and those that are held out.
 Split = tuple[Array, ...]
 
 
-def field_of_folds(run: xr.Dataset, classes: Groups) -> xr.DataArray | None:
-    """The field ``item``, which marks the versions of one text, unless it is what the probe predicts."""
-    if ITEM not in run or ITEM in classes.fields:
-        return None
-    items = run[ITEM].astype(object)
-    return items.where(items.notnull(), run["prompt"])  # a prompt without one is an item of its own
-
-
-def independent_sets(run: xr.Dataset, groups: Label | None) -> Array:
-    """A number for each prompt, which it shares with its duplicates, the other rows of its parent, and its group."""
-    twins = Groups.of(run, identity_field(run)).index
-    if groups is None:
-        return twins
-    members = Groups.of(run, groups).index
-    n = len(members)
-    links = coo_array((np.ones(n), (members, n + twins)), (2 * n, 2 * n))
-    _, component = connected_components(links, directed=False)
-    return np.unique(component[members], return_inverse=True)[1]
-
-
 def held_out_labels(runs: list[xr.Dataset], label: Label, classes: Groups, groups: Label | None) -> Array:
     """The classes of the second run, once it is known to be a fair test of the first."""
-    if groups is not None:
+    if groups is not None and not (isinstance(groups, str) and groups == "prompt"):
         raise TrajectoryError("groups= shapes the folds of cross-validation. With test=, split the groups yourself.")
     tested = Groups.of(runs[1], label)
     if list(tested.names) != list(classes.names):
@@ -52,11 +28,17 @@ def held_out_labels(runs: list[xr.Dataset], label: Label, classes: Groups, group
         raise TrajectoryError(
             f"{len(shared)} test prompt(s) are also training prompts. Remove them from one of the runs."
         )
+    joint = groups_across(runs, groups)
+    if n_split := len(set(joint[: len(classes.index)]).intersection(joint[len(classes.index) :])):
+        warn(
+            f"{n_split} group(s) of the test prompts, such as the versions of one item, also train the probe. So its "
+            "scores may show only that it knows those. Keep each in one run, or pass groups='prompt'."
+        )
     return tested.index
 
 
-def folds_of(run: xr.Dataset, classes: Groups, groups: Label | None, folds: int, seed: int) -> Iterator[Split]:
-    """Stratified folds that keep each independent set together."""
+def folds_of(classes: Groups, groups: Array, field: str | None, folds: int, seed: int) -> Iterator[Split]:
+    """Stratified folds that keep each group whole. `field` names what links prompts, besides their texts."""
     from sklearn.model_selection import StratifiedGroupKFold, StratifiedKFold  # slow to import
 
     check_count("folds", folds, 2)
@@ -64,18 +46,16 @@ def folds_of(run: xr.Dataset, classes: Groups, groups: Label | None, folds: int,
         raise TrajectoryError(
             f"Each class needs at least {folds} prompts for {folds} folds: {listing(small)} has fewer."
         )
-    together = independent_sets(run, groups)
-    n_sets = together.max() + 1
-    name = groups.name if isinstance(groups, xr.DataArray) else groups
-    kept = "Duplicates" if groups is None else f"Duplicates, and prompts of one {name!r},"
+    n_groups = count(groups)
+    kept = "Duplicates" if field in (None, "prompt") else f"Duplicates, and prompts of one {field!r},"
     remedy = f"{kept} stay in one fold. Lower folds=, or give a finer field as groups=, such as 'prompt'."
-    if n_sets < folds:
-        raise TrajectoryError(f"There are {n_sets} groups, which is too few for {folds} folds. {remedy}")
-    if n_sets == len(classes.index):
+    if n_groups < folds:
+        raise TrajectoryError(f"There are {n_groups} groups, which is too few for {folds} folds. {remedy}")
+    if n_groups == len(classes.index):
         splits = StratifiedKFold(folds, shuffle=True, random_state=seed).split(classes.index, classes.index)
     else:
         splitter = StratifiedGroupKFold(folds, shuffle=True, random_state=seed)
-        splits = splitter.split(classes.index, classes.index, together)
+        splits = splitter.split(classes.index, classes.index, groups)
     for split in splits:
         if any(len(set(classes.index[part])) < len(classes.names) for part in split):
             raise TrajectoryError(f"A fold lacks one of the classes. {remedy}")

@@ -12,11 +12,12 @@ from ...results.provenance import provenance
 from ...results.schema import Array, Layers, as_integers, objects
 from ...results.setups import require_one_setup
 from ...stats.groups import Groups
+from ...stats.independence import ITEM, group_numbers, shuffled, split_by, with_group_count
 from ..geometry.aggregate import baseline_names
 from ..geometry.states import updates, with_states
 from ..limits import memory_limit
 from .design import Design, require_room
-from .folds import Label, Split, field_of_folds, folds_of, held_out_labels, independent_sets
+from .folds import Label, Split, folds_of, held_out_labels
 from .held_out import HeldOutScores
 
 STRENGTH = 10.0
@@ -88,7 +89,7 @@ def probe(
         test: Held-out prompts; without them, cross-validation. With them, seeds move only ``shuffled``.
         folds: For cross-validation.
         groups: A field whose prompts must stay in one fold, such as the translations of one text. By default it is
-            ``item``, if the run has that field. Duplicates, and rows of one parent, always stay together.
+            the run's own, or ``item``, unless that is the label. Duplicates, and rows of one parent, stay together too.
         seeds: Each gives other folds and another shuffle.
         center: See `aggregate`.
         strength: scikit-learn's `C`; larger is less regularised.
@@ -103,6 +104,7 @@ def probe(
     runs = with_states([run] if test is None else [run, test], center)
     seeds = list(seeds)
     classes = _classes(runs[0], label)
+    runs = [split_by(own, classes.fields) for own in runs]
     depths = _depths(k, runs[0].sizes["layer"] - 1)
     check_count("the number of seeds", len(seeds))
     labels = classes.index
@@ -113,30 +115,39 @@ def probe(
     require_room(n_trained, depths[-1], runs[0].sizes["axis"] + 1)
     features = _features(runs, center, depths[-1])
     names = [*features, "shuffled", "state"]
-    field = field_of_folds(runs[-1], classes) if groups is None else groups
-    units = independent_sets(runs[-1], field)
+    field = _field_name(runs[0], groups)
+    trained = group_numbers(runs[0], groups)
+    tested = group_numbers(runs[-1], groups)
     scores = HeldOutScores(labels, scored, len(seeds), len(names), len(depths))
     for number, seed in enumerate(seeds):
         if test is None:
-            splits = list(folds_of(runs[0], classes, field, folds, seed))
+            splits = list(folds_of(classes, trained, field, folds, seed))
         else:
             splits = [tuple(np.split(np.arange(len(labels)), [len(classes.index)]))]
         rng = np.random.default_rng(seed)
-        shuffles = [rng.permutation(labels[train]) for train, _ in splits]
+        shuffles = [shuffled(labels[train], trained[train], rng) for train, _ in splits]
         for column, depth in enumerate(depths):
             inputs = {name: (layers, depth) for name, layers in features.items()}
             inputs["state"] = ([_states(runs, center, depth)], 1)
-            for split, shuffled in zip(splits, shuffles, strict=True):
-                for name, predicted in _predictions(inputs, split, labels, shuffled, strength):
+            for split, shuffle in zip(splits, shuffles, strict=True):
+                for name, predicted in _predictions(inputs, split, labels, shuffle, strength):
                     scores.add((number, names.index(name), column), split[1], predicted, 1 / len(splits))
     settings = {"label": next(iter(classes.fields)), "classes": listing(classes.names, 100), "seeds": str(seeds)}
     if field is not None:
-        settings["groups"] = field if isinstance(field, str) else str(field.name or "label")
+        settings["groups"] = field
     if positive is not None:
         settings["positive"] = str(positive)
     attrs = provenance("probe_sweep", runs[0], center=int(center), strength=strength, folds=len(splits), **settings)
-    variables = scores.variables(units, is_cross_validated=test is None)
-    return xr.Dataset(variables, {"features": objects(names[:-1]), "k": depths}, attrs)
+    variables = scores.variables(tested, is_cross_validated=test is None)
+    return with_group_count(xr.Dataset(variables, {"features": objects(names[:-1]), "k": depths}, attrs), tested)
+
+
+def _field_name(run: xr.Dataset, groups: Label | None) -> str | None:
+    if isinstance(groups, xr.DataArray):
+        return str(groups.name or "label")
+    if groups == ITEM and ITEM not in run:
+        raise TrajectoryError("This run has no field 'item', which groups= names. Name another, or leave it out.")
+    return groups or run.attrs.get("groups", ITEM if ITEM in run else None)
 
 
 def _scored_classes(classes: Groups, positive: object) -> list[int]:
@@ -159,14 +170,14 @@ def _features(runs: list[xr.Dataset], center: bool, depth: int) -> dict[str, Seq
 
 
 def _predictions(
-    inputs: dict[str, tuple[Sequence[Array], int]], split: Split, labels: Array, shuffled: Array, strength: float
+    inputs: dict[str, tuple[Sequence[Array], int]], split: Split, labels: Array, shuffle: Array, strength: float
 ) -> Iterator[tuple[str, Array]]:
     """One fold's held-out probabilities from each input's first layers, and from the updates with shuffled labels."""
     train, held_out = split
     for features, (layers, depth) in inputs.items():
         taught = {features: labels[train]}
         if features == "update":
-            taught["shuffled"] = shuffled
+            taught["shuffled"] = shuffle
         probes = Design(layers, depth, train).fit(list(taught.values()), strength)
         for name, linear in zip(taught, probes, strict=True):
             yield name, linear.probabilities(layers[layer][held_out] for layer in range(depth))

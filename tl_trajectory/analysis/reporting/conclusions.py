@@ -13,7 +13,7 @@ from ...stats.intervals import mean_spread
 from ..catalog import restated
 from ..causal.steering import steering_finding
 from .cells import ENDS, cells_of
-from .findings import FEW, contrasts, findings
+from .findings import FEW, contrasts, findings, resting_on
 
 METRICS = {"kl": "the KL divergence", "log_probability": "the log-probability"}
 
@@ -33,7 +33,8 @@ def conclusions(results: Mapping[Any, Result], table: pd.DataFrame) -> list[tupl
         return [*(("", [sentence]) for sentence in contrasts(runs)), *told]
     if kind not in BY_KIND:
         return []
-    return [(str(name), BY_KIND[kind](restated(result))) for name, result in results.items()]
+    current = {str(name): restated(result) for name, result in results.items()}
+    return [(name, BY_KIND[kind](own) + resting_on(own.attrs.get("n_groups"))) for name, own in current.items()]
 
 
 def _number(estimate: Any, style: str = "") -> str:
@@ -59,7 +60,7 @@ def _of_a_map(result: xr.Dataset) -> list[str]:
     listed = [f"{name}, {_number(own)}" for name, own in zip(cells.names, cells.estimate.T, strict=True)]
     kind = "estimated " if result.attrs["method"] != "exact" else ""
     n_prompts = result.sizes["prompt"]
-    if n_prompts < FEW:
+    if result.attrs.get("n_groups", n_prompts) < FEW:
         return [
             f"The largest {kind}mean shifts of {_metric(result)} are at {'; '.join(listed)}.",
             f"They describe these {n_prompts} prompt(s), which are too few to tell them from the luck of the draw.",

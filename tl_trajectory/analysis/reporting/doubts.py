@@ -10,7 +10,8 @@ import xarray as xr
 
 from ...errors import warn
 from ...results.doubts import with_doubts
-from ...stats.intervals import mean_interval, nanmean
+from ...stats.independence import groups_of
+from ...stats.intervals import design_effect, mean_interval, nanmean
 from ..decisions.chance import Chance
 from ..decisions.contest import Contest
 
@@ -149,9 +150,10 @@ def is_at_chance(run: xr.Dataset) -> bool:
         return False
     tries = run.drop_dims(["axis", "hidden", "head"], errors="ignore").isel(prompt=is_try).assign_attrs(target="")
     guessing = (1 / (tries["option_rank"].values >= 0).sum(1)).mean()
-    n_right = int(tries["correct"].sum())
+    groups = groups_of(tries)
+    correct = tries["correct"].values.astype(float)
+    n_right, n_tries = np.round(np.array([correct.sum(), len(correct)]) / design_effect(correct - guessing, groups))
+    by_guessing = scipy.stats.binomtest(int(n_right), int(n_tries), guessing, "greater").pvalue
     choice = Contest.of(tries).choice
-    _, least_excess, _ = mean_interval(Chance.of(tries).excess(lambda answer: choice == answer))
-    return bool(
-        scipy.stats.binomtest(n_right, int(is_try.sum()), guessing, "greater").pvalue > 0.05 or least_excess <= 0
-    )
+    _, least_excess, _ = mean_interval(Chance.of(tries).excess(lambda answer: choice == answer), groups)
+    return bool(by_guessing > 0.05 or least_excess <= 0)

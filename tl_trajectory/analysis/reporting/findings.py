@@ -20,7 +20,7 @@ from ..decisions.regimes import default_tail, regime_names, skipped_in_tail, sta
 from .cells import ENDS
 from .doubts import is_at_chance
 
-FEW = 32  # prompts, below which intervals are not shown to cover
+FEW = 32  # groups of prompts, below which intervals are not shown to cover
 SMALLEST = 0.005  # a term that would print as 0.00 is no finding
 NAMES = {"mlp": "the MLP", "cross_attention": "cross-attention", "edit": "the edit", "lens": "the lens's translators"}
 
@@ -55,7 +55,14 @@ def findings(run: xr.Dataset, row: pd.Series) -> list[str]:
         sentences += _where_answers_form(run, unit)
     if has_terms(run) and run.sizes["layer"] > 1:
         sentences += _what_moves(run)
-    return sentences
+    return sentences + (resting_on(row.get("n_groups")) if sentences else [])
+
+
+def resting_on(n_groups: float | None) -> list[str]:
+    """How many groups the evidence is, where a result has fewer than prompts."""
+    if n_groups is None:
+        return []
+    return [f"The intervals rest on {n_groups:,.0f} group(s), since prompts of one text, parent or item count as one."]
 
 
 def _where_answers_form(run: xr.Dataset, unit: str) -> list[str]:
@@ -86,8 +93,8 @@ def _what_moves(run: xr.Dataset) -> list[str]:
     if terms is None or np.isnan(terms.values).all():
         return _without_a_baseline(decompose(run).isel(layer=slice(1, None)))
     terms = terms.isel(layer=slice(1, None))
-    parents = groups_of(run)
-    totals, spread = mean_spread(terms.values.sum(1), parents)
+    groups = groups_of(run)
+    totals, spread = mean_spread(terms.values.sum(1), groups)
     # Each component is one more chance of a false finding, hence Bonferroni's correction.
     is_clear = (spread.p_value(totals) < 0.05 / len(totals)) & (np.abs(totals) > max(run.attrs["noise"], SMALLEST))
     estimates = spread.around(totals).T
@@ -95,7 +102,7 @@ def _what_moves(run: xr.Dataset) -> list[str]:
     clear = []
     for index in np.argsort(-np.abs(totals)):
         if is_clear[index]:
-            _, _, worst_rank = rank_interval(terms.values[..., index], parents)
+            _, _, worst_rank = rank_interval(terms.values[..., index], groups)
             layer_means = nanmean(terms.values[..., index])
             is_peak = (worst_rank == 1) & (layer_means * totals[index] > 0)
             peak = "".join(f", most at layer {layer}" for layer in terms["layer"].values[is_peak])
@@ -131,7 +138,7 @@ def cautions(run: xr.Dataset, row: pd.Series) -> list[str]:
                 f"Block {listing(skipped)} of the tail is skipped. The margin cannot move there, which makes "
                 "prompts look stable."
             )
-    if (n := row.get("n_parents", row["n"])) < FEW:
+    if (n := row.get("n_groups", row["n"])) < FEW:
         sentences.append(f"With {n:.0f} independent prompt(s), the intervals may be too narrow.")
     lens = run.attrs.get("lens", "")
     if lens and lens not in UNFITTED:

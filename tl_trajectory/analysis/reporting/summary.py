@@ -13,7 +13,7 @@ from ...results.schema import NOTICEABLE, Result
 from ...results.selection import conditions_of, require, with_prompt_dimension
 from ...results.setups import is_described
 from ...stats.groups import By, Groups
-from ...stats.independence import groups_of
+from ...stats.independence import count, groups_of, split_by
 from ...stats.intervals import mean_interval, nanmean
 from ...stats.shares import share_interval
 from ..catalog import kind_of, restated
@@ -41,7 +41,8 @@ def summary(
 ) -> Table:
     """The headline table of any result, of several of one kind, or of named ones: ``{"plain": a, "hint": b}``.
 
-    It is a DataFrame that prints each estimate with its 95% interval, and has `.latex()` and `.markdown()`.
+    It is a DataFrame that prints each estimate with its 95% interval, and has `.latex()` and `.markdown()`. Where
+    some prompts are not independent, `n_groups` says how many groups the intervals rest on.
 
     For runs it is like the second paper's Table 1, with a row for each model, and group if `by` is
     given: accuracy, the count and share of each regime, the median commitment layer, the held-out
@@ -82,8 +83,8 @@ def summary(
         parts = [_table(item, by) for item in results]
         table = parts[0] if is_one else _stacked(parts, names, level)
     for name, item in zip(names, results, strict=True):
-        if count := item.attrs.get("unfinished"):
-            table.attrs["caveats"].insert(0, f"{name} is unfinished. Its {count} prompts are no random sample.")
+        if n_done := item.attrs.get("unfinished"):
+            table.attrs["caveats"].insert(0, f"{name} is unfinished. Its {n_done} prompts are no random sample.")
     printable = Table(table)
     printable.attrs = table.attrs
     return printable
@@ -105,7 +106,8 @@ def _side_by_side(conditions: Mapping[Any, xr.Dataset]) -> pd.DataFrame:
 
 def _stacked(parts: list[pd.DataFrame], names: Collection[Any], level: str) -> pd.DataFrame:
     """Tables under their names, with all of their notes. A model's name is no longer needed beside those."""
-    table = pd.concat(parts, keys=names, names=[level])
+    table = pd.concat(parts, keys=range(len(parts)), names=[level])
+    table.index = table.index.set_levels(pd.Index(list(names), tupleize_cols=False), level=0)  # a tuple is one name
     if "model" in table.index.names[1:] and level != "group":
         table = table.droplevel(table.index.names.index("model", 1))
     table.attrs = {}
@@ -126,8 +128,8 @@ def _run_table(runs: dict[Any, xr.Dataset], level: str, by: By, tail: int | None
     caveats = {}
     ties: dict[str, dict[Any, Any]] = {"regime_by_label": {}, "regime_by_length": {}}
     for model, run in runs.items():
-        small = run.drop_dims(["axis", "hidden", "head", "feature"], errors="ignore")
         groups = Groups.to_pool(run, by)
+        small = split_by(run.drop_dims(["axis", "hidden", "head", "feature"], errors="ignore"), groups.fields)
         is_by_outcome = not OUTCOME_FIELDS.isdisjoint(groups.fields)
         for group, members in zip(groups.names, groups.members(), strict=True):
             rows[model, group], caveat = _row(small.isel(prompt=members), tail, floor, is_by_outcome)
@@ -152,6 +154,8 @@ def _table(result: Result, by: By) -> pd.DataFrame:
     if by is None:
         current = restated(result)
         table = table_over(current, *(dim for dim in kind.rows if dim in current.coords or dim in current.dims))
+        if "n_groups" in current.attrs and any(name.endswith("_low") for name in table):
+            table["n_groups"] = current.attrs["n_groups"]
         doubts = doubts_in(current.attrs)
         table.attrs |= {"warnings": doubts, "caveats": [note for note in (*doubts, kind.caveat(result)) if note]}
         return table.sort_values(kind.ranked_by, kind="stable") if kind.ranked_by else table
@@ -162,6 +166,7 @@ def _table(result: Result, by: By) -> pd.DataFrame:
         )
     result = with_prompt_dimension(result)
     groups = Groups.to_pool(result, by)
+    result = split_by(result, groups.fields)
     parts = [_table(result.isel(prompt=members), None) for members in groups.members()]
     table = _stacked(parts, groups.names, "group")
     return table if kind.rows else table.swaplevel()
@@ -225,14 +230,13 @@ def _row(run: xr.Dataset, tail: int | None, floor: float, is_by_outcome: bool) -
     """A run's cells, and why any excess is missing."""
     caveat = ""
     row: dict[str, Any] = {"n": run.sizes["prompt"], "layers": run.sizes["layer"]}
-    parents = groups_of(run)
-    n_independent = run.sizes["prompt"] if parents is None else len(set(parents))
-    if parents is not None:
-        row["n_parents"] = n_independent
+    groups = groups_of(run)
+    if groups is not None:
+        row["n_groups"] = count(groups)
     if run.attrs.get("rows") == "steps":
         row |= step_summary(run)
     if not np.isnan(run["correct"].values.astype(float)).all():
-        row |= _bounded("accuracy", share_interval(run["correct"].values, parents))
+        row |= _bounded("accuracy", share_interval(run["correct"].values, groups))
     if not np.isnan(run["margin"].values).any():
         shares = regime_shares(stability(run, tail=tail, floor=floor))
         row |= {str(name): values.item() for name, values in shares.items()}
@@ -244,7 +248,7 @@ def _row(run: xr.Dataset, tail: int | None, floor: float, is_by_outcome: bool) -
         excess = decompose(run, "excess")
         row |= _totals(excess.where(not is_by_outcome)) | _totals(decompose(run, "net"))
         caveat = BY_OUTCOME if is_by_outcome else excess.attrs["caveat"]
-    if has_terms(run) and n_independent >= ENOUGH and run.sizes["layer"] > 1:
+    if has_terms(run) and row.get("n_groups", row["n"]) >= ENOUGH and run.sizes["layer"] > 1:
         fit = drift_regression(run)
         row |= _bounded("drift_r2", (float(fit[name]) for name in ("r2", "r2_low", "r2_high")))
     if "score" in run:

@@ -21,6 +21,7 @@ from ...prompts.prompt import Prompt, prompt_hash
 from ...readout.metrics import Metric, MetricFunction, MetricName
 from ...readout.scorers import answers_of
 from ...results.schema import Array, Layers, as_integers, objects
+from ...stats.independence import groups_of_prompts
 from ...work.settings import Settings, takes_options
 from ...work.tasks import Outline, Task
 from ..baselines import traced_first
@@ -149,11 +150,19 @@ def substitution_sweep(
             seed=seed,
             rounding_floor=rounding_floor(session, measure),
         ).assign_coords(source=objects(prompt.id for prompt in source_session.prompts))
+        members = _first_of_group([*session.prompts, *source_session.prompts], settings.groups)
+        frame = frame.assign_coords(source_group=("source", members[len(session.prompts) :]))
         substituter = Substituter(session, source_session, unit, measure, frame, is_paired, is_control)
         cost = session.lengths() + is_paired.sum(1)
         return Task(Outline(frame, session.order(), cost, BYTES_PER_CELL * len(all_sources) + 20), substituter.compute)
 
     return run_task(model, settings, build)
+
+
+def _first_of_group(prompts: Sequence[Prompt], field: str | None) -> Array:
+    """For each prompt, the id of the first one of its group."""
+    _, first, group = np.unique(groups_of_prompts(prompts, field), return_index=True, return_inverse=True)
+    return objects(prompts[row].id for row in first[group])
 
 
 def _papers_choice(

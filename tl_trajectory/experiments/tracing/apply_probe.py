@@ -9,6 +9,7 @@ import numpy as np
 import torch
 import xarray as xr
 
+from ...analysis.geometry.states import MEAN_IS_LOST
 from ...analysis.probes.design import Linear
 from ...analysis.probes.probe import PROBE_SCORES
 from ...edits.base import Edits, as_edits
@@ -67,6 +68,8 @@ def apply_probe(
             frame.attrs["transfer"] = f"{origin} {session.scorer.lens.transfer}".strip()
         _require_shape(probe, session)
         basis = basis_of(session.scorer.lens.unembedding, json.loads(fitted["vocabulary"]))
+        if basis.is_centered and not fitted["center"]:
+            raise TrajectoryError(MEAN_IS_LOST)
         mean_weight = 0.0 if fitted["center"] else basis.size**0.5
         reads = {"output": Read(session.scene.wiring.sites.over("output", range(fitted["k"] + 1)))}
 

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Literal
 
 import numpy as np
+import pandas as pd
 import torch
 import xarray as xr
 from torch import Tensor
@@ -24,8 +25,10 @@ from ...models.loading.load_model import ModelOrName
 from ...models.network import Network, turn_on
 from ...models.text.tokens import Encoded, Encoder
 from ...prompts.collection import Prompts, as_prompts
+from ...prompts.prompt import Prompt
 from ...results.provenance import provenance
-from ...results.schema import Array
+from ...results.schema import Array, objects
+from ...stats.independence import count, groups_of_prompts, linked, with_group_count
 from ...work.settings import FOR_PASSES, Settings, takes_options
 from ...work.tasks import progress_bar
 from ..running import loaded
@@ -61,7 +64,8 @@ def fit_lens(
     Args:
         model: See `trace`.
         texts: Texts or prompts, of the kind on which the lens will be used. Answers are ignored.
-        test: Held-out texts; by default a tenth of `texts`. At most 1,024 of their tokens are scored.
+        test: Held-out texts; by default a tenth of the groups of `texts`. With fewer than ten, a long text is
+            divided by its rows. At most 1,024 held-out tokens are scored.
         positions: ``"all"`` tokens, or only each prompt's ``"decision"``, which is all that T5's decoder has.
             A decoder's first token is left out, and an opening that texts share counts once.
         steps: Of further descent on the KL divergence itself, each on 256 tokens.
@@ -93,13 +97,15 @@ def fit_lens(
         net = Network(model, settings.stack)
         require_published_weights(net, "fit_lens")
         session = open_session(net, prompts_by_use[0], settings, tokenise=tokenise)
-        trained, tested = _jobs(net, _split(rows[0], rng) if test is None else rows, positions)
+        last = 0 if test is None else 1
+        groups = _groups_of_rows(rows[last], prompts_by_use[last], settings.groups)
+        trained, tested = _jobs(net, _split(rows[0], groups, rng) if test is None else rows, positions)
         drawn = [_drawn(trained, rng) for _ in range(steps)]
         weights, biases = _translators(session, list(_chunks(trained, TOKENS_AT_ONCE)), drawn)
         lens = TunedLens(net.name, weights, biases)
-        fit = _fit(
-            session, Lens.of(net, lens), _thinned(tested, MOST_TESTED, rng), sum(len(job.reads) for job in trained)
-        )
+        tested = _thinned(tested, MOST_TESTED, rng)
+        of_jobs = np.array([groups[job.ids.tobytes()] for job in tested])
+        fit = _fit(session, Lens.of(net, lens), tested, of_jobs, sum(len(job.reads) for job in trained))
     return replace(lens, fit=warned(fit.assign_attrs(steps=steps, positions=positions, seed=seed)))
 
 
@@ -132,12 +138,23 @@ def _translators(
     return torch.stack(weights), torch.stack(biases)
 
 
-def _split(rows: list[Encoded], rng: np.random.Generator) -> list[list[Encoded]]:
+def _groups_of_rows(rows: list[Encoded], prompts: list[Prompt], field: str | None) -> dict[bytes, int]:
+    """The group of each distinct row, by its tokens."""
+    of_prompts = pd.Series(groups_of_prompts(prompts, field), [prompt.id for prompt in prompts])
+    of_rows = of_prompts[[row.prompt.id for row in rows]]
+    has_few = count(of_prompts.to_numpy()) < 1 / HELD_OUT_SHARE
+    part = of_rows.groupby(level=0).cumcount() if has_few else 0
+    tokens = [row.ids.tobytes() for row in rows]
+    groups = linked((of_rows + part * len(prompts)).to_numpy(), pd.factorize(objects(tokens))[0])
+    return dict(zip(tokens, groups, strict=True))
+
+
+def _split(rows: list[Encoded], groups: dict[bytes, int], rng: np.random.Generator) -> list[list[Encoded]]:
     """The rows to fit on, and those that are held out."""
-    rows = list({row.ids.tobytes(): row for row in rows}.values())
-    shuffled = [rows[row] for row in rng.permutation(len(rows))]
-    n_held_out = min(max(1, round(HELD_OUT_SHARE * len(rows))), MOST_TESTED)
-    return [shuffled[n_held_out:], shuffled[:n_held_out]]
+    n_groups = max(groups.values()) + 1
+    n_held_out = min(max(1, round(HELD_OUT_SHARE * n_groups)), MOST_TESTED)
+    held_out = set(rng.permutation(n_groups)[:n_held_out])
+    return [[row for row in rows if (groups[row.ids.tobytes()] in held_out) == is_held] for is_held in (False, True)]
 
 
 def _n_shared(first: Array, second: Array) -> int:
@@ -209,11 +226,11 @@ def _streams(session: Session, jobs: Sequence[Job]) -> Tensor:
     return torch.cat([by_job[member] for member in range(len(jobs))])
 
 
-def _fit(session: Session, lens: Lens, tested: list[Job], n_trained: int) -> xr.Dataset:
+def _fit(session: Session, lens: Lens, tested: list[Job], groups: Array, n_trained: int) -> xr.Dataset:
     outputs = _streams(session, tested)[:, 1:]
     kl = divergences(lens, outputs).cpu().numpy()
     plain_kl = divergences(session.scorer.lens, outputs).cpu().numpy()
-    texts = np.repeat(np.arange(len(tested)), [len(job.reads) for job in tested])
+    of_tokens = np.repeat(groups, [len(job.reads) for job in tested])
     width = outputs.shape[-1]
     doubts = []
     if n_trained < ENOUGH * width:
@@ -226,4 +243,5 @@ def _fit(session: Session, lens: Lens, tested: list[Job], n_trained: int) -> xr.
     net = session.net
     settings = {**identity_of(net), "lens": lens.name}
     attrs = provenance("lens_fit", None, n_tokens=n_trained, n_tested=len(kl), doubts=json.dumps(doubts), **settings)
-    return xr.Dataset(fit_statistics(kl, plain_kl, texts), {"layer": np.arange(net.n_layers)}, attrs)
+    fit = xr.Dataset(fit_statistics(kl, plain_kl, of_tokens), {"layer": np.arange(net.n_layers)}, attrs)
+    return with_group_count(fit, groups)
