@@ -13,6 +13,8 @@ from matplotlib.path import Path
 from matplotlib.ticker import NullLocator, ScalarFormatter
 
 from ..analysis.catalog import current, kind_of
+from ..analysis.causal.find_circuit import tested_on
+from ..analysis.causal.shifts import floor_of, is_doubtful
 from ..errors import TrajectoryError, check_count
 from . import style
 from .labels import in_margin_units
@@ -72,8 +74,8 @@ def circuit(result: xr.Dataset, most: int | None = None, *, ax: Axes | None = No
     """The graph, from the input on the left to the logits on the right.
 
     A blue edge raises the metric, so that patching it lowers that, and a red one lowers it. Widths follow the square
-    root of the mean shift, and dashes tell which input of a head an edge feeds. `most` draws only the largest edges: by
-    default 200 of a circuit, and 50 of an `edge_sweep`.
+    root of the mean shift, and dashes tell which input of a head an edge feeds. An edge that is not clear is pale.
+    `most` draws only the largest edges: by default 200 of a circuit, and 50 of an `edge_sweep`.
 
     Example:
         >>> ax = tlt.plot.circuit(tlt.edge_sweep(model, prompts[:2], sources=prompts[2], align="end", audit=0), 20)
@@ -85,10 +87,13 @@ def circuit(result: xr.Dataset, most: int | None = None, *, ax: Axes | None = No
     n_columns = int(max(column for column, _ in places.values())) + 1
     ax = style.axes(ax, (float(np.clip(0.56 * n_columns + 1, 6, 16)), 5.6))
     largest = float(np.abs(edges["mean_shift"]).max()) or 1.0
-    for name, (sender, receiver), shift in zip(edges["edge"].values, pairs, edges["mean_shift"].values, strict=True):
+    is_pale = is_doubtful(style.bounds(edges, "mean_shift"), floor_of(result))
+    for name, shift, pale in zip(edges["edge"].values, edges["mean_shift"].values, is_pale, strict=True):
+        sender, receiver = ends_of(name)
         strength = (abs(shift) / largest) ** 0.5
         _, dashes = INPUTS.get(name[-3:], INPUTS[""])
-        look = {"linestyle": dashes, "linewidth": 0.5 + WIDEST * strength, "alpha": 0.45 + 0.45 * strength}
+        opacity = style.PALE if pale else 0.65 + 0.3 * strength
+        look = {"linestyle": dashes, "linewidth": 0.5 + WIDEST * strength, "alpha": opacity}
         curve = _curve(places[sender], places[receiver], {"<q>": 0.018, "<k>": -0.018}.get(name[-3:], 0))
         ax.add_patch(PathPatch(curve, fill=False, edgecolor=style.BLUE if shift <= 0 else style.RED, **look))
     for node, place in places.items():
@@ -101,7 +106,7 @@ def circuit(result: xr.Dataset, most: int | None = None, *, ax: Axes | None = No
     ]
     keys += [Line2D([], [], color=style.BLACK, linestyle=dashes, label=text) for text, dashes in INPUTS.values()]
     keys.append(Line2D([], [], color=style.GREY, linewidth=0.5 + WIDEST, label=f"a shift of {largest:.2g}"))
-    title = in_margin_units("The metric", result)
+    title = in_margin_units("The metric", result) + style.pale_note(is_pale)
     ax.legend(handles=keys, loc="upper center", bbox_to_anchor=(0.5, 0), ncols=3, title=title, handlelength=3)
     n_all = int(result["kept"].sum()) if "kept" in result else result.sizes["edge"]
     ax.set_title(f"{n_all:,} edges" if len(pairs) == n_all else f"The largest {len(pairs)} of {n_all:,} edges")
@@ -125,7 +130,7 @@ def _curve(start: Place, end: Place, offset: float) -> Path:
 
 @overlaid
 def faithfulness(found: xr.Dataset, *, ax: Axes | None = None, **look: Unpack[Look]) -> Axes:
-    """Held-out faithfulness and error by size, beside random circuits and the circuit's complement.
+    """Faithfulness and error in the test, by size, beside random circuits and the circuit's complement.
 
     Example:
         >>> found = tlt.find_circuit(model, prompts, sources="zeros", metric="kl", size=40, method="ranked", steps=1)
@@ -148,4 +153,4 @@ def faithfulness(found: xr.Dataset, *, ax: Axes | None = None, **look: Unpack[Lo
     ax.set_xscale("log")
     ax.set_xticks(sizes[np.r_[True, sizes[1:] > 1.3 * sizes[:-1]]])
     ax.xaxis.set(major_formatter=ScalarFormatter(), minor_locator=NullLocator())
-    return style.finish(ax, "Share of the gap to the source", "Edges", zero=True)
+    return style.finish(ax, f"Share of the gap, on {tested_on(found)} prompts", "Edges", zero=True)

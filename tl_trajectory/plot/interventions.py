@@ -186,7 +186,7 @@ def heads(run: xr.Dataset, *, span: str | None = None, ax: Axes | None = None) -
     values, low, high = mean_interval(terms.values, groups_of(run))
     ax = style.axes(ax, (5.0, 3.9))
     image = ax.imshow(values, aspect="auto", origin="lower", interpolation="nearest", **style.about_zero(values))
-    has_dots = style.dot_unsure(ax, image, values, low, high)
+    has_dots = style.dot_unsure(ax, image, values, (low <= 0) & (high >= 0))
     ax.set(
         xlabel="Head  (· interval holds 0)" if has_dots else "Head",
         ylabel="Layer",

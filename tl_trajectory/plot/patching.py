@@ -6,11 +6,14 @@ from typing import Any, Literal, get_args
 import numpy as np
 import xarray as xr
 from matplotlib.axes import Axes
+from matplotlib.colors import to_rgba_array
 from matplotlib.ticker import MaxNLocator
 
 from ..analysis.catalog import current
 from ..analysis.causal.patch_sweep import map_dims
+from ..analysis.causal.shifts import floor_of, is_doubtful
 from ..errors import TrajectoryError, check_choice, check_count
+from ..results.schema import Array
 from . import style
 from .labels import in_margin_units, literal, map_title
 from .series import side_by_side
@@ -31,6 +34,11 @@ def _value(sweep: xr.Dataset, value: Value | None) -> str:
 
 def _scale_label(sweep: xr.Dataset, name: str) -> str:
     return "Recovery (1 = the source)" if name == "recovery" else in_margin_units("Mean shift", sweep)
+
+
+def _doubtful(sweep: xr.Dataset) -> Array:
+    """Over (layer, column): whether chance or rounding could explain a cell."""
+    return is_doubtful(bounds(sweep, "mean_shift"), floor_of(sweep)).reshape(sweep.sizes["layer"], -1)
 
 
 def _thin_columns(sweep: xr.Dataset) -> dict[int, int]:
@@ -66,7 +74,7 @@ def _layer_labels(sweep: xr.Dataset) -> list[str]:
 
 @side_by_side
 def patch_map(sweep: xr.Dataset, value: Value | None = None, *, ax: Axes | None = None) -> Axes:
-    """The map, blue where a patch raises the value. A dot marks a visible cell whose interval holds 0.
+    """The map, blue where a patch raises the value. A dot marks a visible cell that chance or rounding explains.
 
     `value` is by default the recovery, where there is one. A column that at most half of the prompts have is hatched,
     and does not set the colour scale.
@@ -77,7 +85,7 @@ def patch_map(sweep: xr.Dataset, value: Value | None = None, *, ax: Axes | None 
     sweep = current(sweep, kind="patch_sweep")
     name = _value(sweep, value)
     dims = map_dims(sweep)
-    estimate, low, high = bounds(sweep, name).reshape(3, sweep.sizes["layer"], -1)
+    estimate = sweep[name].values.reshape(sweep.sizes["layer"], -1)
     if estimate.shape[1] > MOST_COLUMNS:
         return _scattered(sweep, name, style.axes(ax))
     n_rows, n_columns = estimate.shape
@@ -88,13 +96,13 @@ def patch_map(sweep: xr.Dataset, value: Value | None = None, *, ax: Axes | None 
     image = ax.imshow(estimate, aspect="auto", origin="lower", interpolation="nearest", **scale)
     for column in thin:
         ax.axvspan(column - 0.5, column + 0.5, fill=False, hatch="////", edgecolor=style.GREY, linewidth=0)
-    has_dots = style.dot_unsure(ax, image, estimate, low, high)
+    has_dots = style.dot_unsure(ax, image, estimate, _doubtful(sweep))
     width, height = style.inches(ax)
     most_rows = min(16, max(2, int(4 * height)))
     step = math.ceil(n_rows / most_rows)
     ax.set_yticks(range(0, n_rows, step), _layer_labels(sweep)[::step])
     ax.set(ylabel="Layer", title=map_title(sweep), xticks=[])
-    notes = ["· interval holds 0"] if has_dots else []
+    notes = ["· interval holds 0, to rounding"] if has_dots else []
     if thin:
         notes.append("hatched: few prompts")
     x_label = ""
@@ -117,17 +125,20 @@ def _scattered(sweep: xr.Dataset, name: str, ax: Axes) -> Axes:
     values = sweep[name].values
     n_columns = values.shape[1]
     x = sweep["layer"].values[:, None] + 0.7 * (np.arange(n_columns) / n_columns - 0.5)
-    ax.scatter(x, values, 6, np.where(values.ravel() >= 0, style.BLUE, style.RED), linewidths=0, rasterized=True)
+    colors = np.where(values.ravel() >= 0, style.BLUE, style.RED)
+    ax.scatter(
+        x, values, 6, colors, alpha=np.where(_doubtful(sweep).ravel(), style.PALE, 1), linewidths=0, rasterized=True
+    )
     for cell in np.argsort(-np.abs(np.nan_to_num(values)), None)[:6]:
         text = f" {sweep['layer'].values[cell // n_columns]}.{sweep[map_dims(sweep)[1]].values[cell % n_columns]}"
         ax.text(x.flat[cell], values.flat[cell], text, fontsize="x-small", va="center")
     ax.set_title(f"{map_title(sweep)}: each {map_dims(sweep)[1]}")
-    return finish(ax, _scale_label(sweep, name), zero=True)
+    return finish(ax, _scale_label(sweep, name), f"Layer{style.pale_note(_doubtful(sweep))}", zero=True)
 
 
 @side_by_side
 def top_cells(sweep: xr.Dataset, n: int = 10, value: Value | None = None, *, ax: Axes | None = None) -> Axes:
-    """The cells with the largest effects, with intervals, and the ranks that they may have.
+    """The cells with the largest effects, with intervals, and the ranks that they may have. Unclear ones are pale.
 
     Example:
         >>> ax = tlt.plot.top_cells(tlt.patch_sweep(model, prompts[:4], "attention", sources="zeros", over="head"))
@@ -144,7 +155,9 @@ def top_cells(sweep: xr.Dataset, n: int = 10, value: Value | None = None, *, ax:
     names = [f"{layer}{joint}{column}" for layer in _layer_labels(sweep) for column in columns]
     ax = style.axes(ax, (5.6, 1.2 + 0.24 * len(cells)))
     colors = np.where(estimate[0] >= 0, style.BLUE, style.RED)
-    ax.barh(range(len(cells)), estimate[0], 0.7, color=colors, xerr=style.whiskers(estimate), error_kw={"linewidth": 1})
+    is_pale = _doubtful(sweep).ravel()[cells]
+    faces = to_rgba_array(colors, np.where(is_pale, style.PALE, 1))
+    ax.barh(range(len(cells)), estimate[0], 0.7, color=faces, xerr=style.whiskers(estimate), error_kw={"linewidth": 1})
     is_confirmed = "confirmed_shift" in sweep and name == "mean_shift"
     if is_confirmed:
         confirmed = bounds(sweep, "confirmed_shift").reshape(3, -1)[:, cells]
@@ -165,7 +178,7 @@ def top_cells(sweep: xr.Dataset, n: int = 10, value: Value | None = None, *, ax:
         beside = ax.secondary_yaxis("right", ylabel="Rank (95%)")
         beside.set_yticks(range(len(cells)), ranges)
     ax.set_title(map_title(sweep))
-    return finish(ax, joint.join(dims).capitalize(), _scale_label(sweep, name), legend=False)
+    return finish(ax, joint.join(dims).capitalize(), _scale_label(sweep, name) + style.pale_note(is_pale), legend=False)
 
 
 @side_by_side

@@ -29,6 +29,7 @@ ORANGE = "#E69F00"
 GREEN = "#009E73"
 PINK = "#CC79A7"
 BLACK = "#222222"
+PALE = 0.3  # the opacity of what chance or rounding could explain
 GREY = "#888888"
 CYCLE = (BLUE, ORANGE, GREEN, RED, SKY, PINK, BLACK)
 NAMED = {
@@ -207,10 +208,15 @@ def about_zero(values: ArrayLike) -> dict[str, Any]:
     return {"cmap": "RdBu", "vmin": -extent, "vmax": extent}
 
 
-def dot_unsure(ax: Axes, image: ScalarMappable, estimate: Array, low: Array, high: Array) -> bool:
-    """Put a dot on each visibly coloured cell whose interval holds 0, and tell whether there is any."""
+def pale_note(is_pale: Array) -> str:
+    """The second line of a label, where some marks are pale."""
+    return "\npale: within chance or rounding" if is_pale.any() else ""
+
+
+def dot_unsure(ax: Axes, image: ScalarMappable, estimate: Array, is_unsure: Array) -> bool:
+    """Put a dot on each visibly coloured cell that is unsure, and tell whether there is any."""
     is_visible = np.abs(estimate) > 0.02 * image.get_clim()[1]
-    rows, columns = np.nonzero((low <= 0) & (high >= 0) & is_visible)
+    rows, columns = np.nonzero(is_unsure & is_visible)
     ax.scatter(columns, rows, 14, BLACK, edgecolors="white", linewidths=0.8)  # the rim shows on a dark cell
     return len(rows) > 0
 

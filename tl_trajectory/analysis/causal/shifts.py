@@ -19,6 +19,16 @@ def is_clear(estimate: Array, floor: float) -> Array:
     return np.asarray((estimate[1] > floor) | (estimate[2] < -floor))
 
 
+def is_doubtful(estimate: Array, floor: float) -> Array:
+    """What a figure marks: all that is not clear, but without an interval only what lies within the floor."""
+    return np.where(np.isnan(estimate[1]), np.abs(estimate[0]) <= floor, ~is_clear(estimate, floor))
+
+
+def beyond(mean: Array, floor: float) -> Array:
+    """What rounding leaves of a mean. A test of that against 0 agrees with `is_clear`."""
+    return np.asarray(mean - np.clip(mean, -floor, floor))
+
+
 def marked(result: xr.Dataset) -> xr.Dataset:
     """A result with `is_clear` beside its `mean_shift`."""
     estimate = np.stack([result[name].values for name in with_intervals(["mean_shift"])])

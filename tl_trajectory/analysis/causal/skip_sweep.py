@@ -12,6 +12,7 @@ from ...stats.intervals import mean_interval, nanmean, ratio, with_bounds
 from ...stats.ranks import rank_interval
 from ...stats.shares import share_interval, shift_of_share
 from ..decisions.compare import borderline, flip_statistics
+from .shifts import floor_of, is_clear
 
 MASKS = ("fragile", "critical", "random")
 OF_THE_RUN = ("window_rotation", "window_update_size")
@@ -35,8 +36,10 @@ def skip_statistics(result: xr.Dataset) -> xr.Dataset:
         variables |= with_bounds("accuracy", ("window",), share_interval(result["skipped_correct"].values, groups))
         variables["unskipped_accuracy"] = (("window",), nanmean(unskipped))
         variables |= with_bounds("mean_kl", ("window",), mean_interval(result["kl"].values, groups))
+    mean_shift = mean_interval(result.get("shift", result["choice_shift"]).values, groups)
     if "shift" in result:
-        variables |= with_bounds("mean_shift", ("window",), mean_interval(result["shift"].values, groups))
+        variables |= with_bounds("mean_shift", ("window",), mean_shift)
+    variables["is_clear"] = (("window",), is_clear(mean_shift, floor_of(result)))
     result = with_variables(result, {"borderline": (("prompt",), is_borderline)} | variables)
     result = _with_kinds(result, is_borderline, groups)
     result = _with_slopes(result, groups)
@@ -127,7 +130,7 @@ SKIP_SWEEP = Kind(
                 "mean_shift",
             ]
         ),
-        *"shift skipped_correct unskipped_accuracy window_kind adjusted_for".split(),
+        *"shift is_clear skipped_correct unskipped_accuracy window_kind adjusted_for".split(),
     ),
     statistics=skip_statistics,
     effects=("shift", "choice_shift"),

@@ -8,6 +8,7 @@ from ...results.kind import Kind
 from ...results.schema import Array, objects, with_variables
 from ...stats.independence import group_numbers
 from ...stats.intervals import mean_spread, nanmean
+from .shifts import beyond, floor_of
 
 LABELS = ("evidence", "distractor", "neutral")
 CONTROL_DRAWS = 200
@@ -37,18 +38,18 @@ def effect_labels(effect: Array, threshold: float) -> Array:
     return objects(LABELS)[index]
 
 
-def effect_table(effect: Array, label: Array, groups: Array) -> pd.DataFrame:
+def effect_table(effect: Array, label: Array, groups: Array, floor: float = 0) -> pd.DataFrame:
     """For each label the count, mean and median of effects, with an interval and a test over their groups."""
     rows = {}
     for name in dict.fromkeys(label):
         values = effect[label == name]
         mean, spread = mean_spread(values, groups[label == name])
-        rows[name] = (len(values), *spread.around(mean), np.median(values), float(spread.p_value(mean)))
+        rows[name] = (len(values), *spread.around(mean), np.median(values), float(spread.p_value(beyond(mean, floor))))
     columns = ["n", "mean", "mean_low", "mean_high", "median", "p_value"]
     return pd.DataFrame.from_dict(rows, orient="index", columns=columns)
 
 
-def _deleted_options(drop: Array, role: Array, groups: Array) -> pd.DataFrame:
+def _deleted_options(drop: Array, role: Array, groups: Array, floor: float) -> pd.DataFrame:
     """How far a deleted option's own score falls: if it is correct, if it is wrong, and their paired difference."""
     correct = nanmean(np.where(role == "correct_option", drop, np.nan), 1)
     wrong = nanmean(np.where(np.isin(role, ["competitor", "other_option"]), drop, np.nan), 1)
@@ -56,7 +57,7 @@ def _deleted_options(drop: Array, role: Array, groups: Array) -> pd.DataFrame:
     drops = np.stack([correct, wrong, correct - wrong], 1)
     mean, spread = mean_spread(drops, groups)
     table = pd.DataFrame(spread.around(mean).T, ["correct", "wrong", "difference"], ["drop", "drop_low", "drop_high"])
-    return table.assign(p_value=spread.p_value(mean))
+    return table.assign(p_value=spread.p_value(beyond(mean, floor)))
 
 
 def label_controls(effect: Array, label: Array, seed: int = 0) -> pd.DataFrame:
@@ -82,14 +83,16 @@ def span_statistics(result: xr.Dataset) -> xr.Dataset:
     defined = ~np.isnan(result["effect"].values)
     effect = result["effect"].values[defined]
     role = result["span_role"].values[defined]
+    floor = floor_of(result)
     groups = group_numbers(result)
     of_spans = groups[np.nonzero(defined)[0]]
-    tables = {"role": effect_table(effect, role, of_spans)}
+    tables = {"role": effect_table(effect, role, of_spans, floor)}
     if "centered_effect" in result:
-        centered = effect_table(result["centered_effect"].values[defined], role, of_spans).drop(columns="median")
+        centered = effect_table(result["centered_effect"].values[defined], role, of_spans, floor)
+        centered = centered.drop(columns="median")
         centered = centered.rename(columns=lambda name: name.replace("mean", "centered_mean"))
         tables["role"] = centered.join(tables["role"].drop(columns=["n", "p_value"]))
-        deleted = _deleted_options(result["option_drop"].values, result["span_role"].values, groups)
+        deleted = _deleted_options(result["option_drop"].values, result["span_role"].values, groups, floor)
         if deleted["drop"].notna().any():
             tables["deleted_option"] = deleted
     if "threshold" in result.attrs:

@@ -13,6 +13,7 @@ from ...stats.independence import count, group_numbers
 from ...stats.intervals import Spread, by_group, jackknife_parts, ratio, with_bounds
 from ...stats.pairs import Pairs
 from .replay import FEW_SOURCES, bias_of_terms, doubts_of_sources
+from .shifts import floor_of, is_clear
 
 PAIR_GROUPS = ("same_answer", "other_answer", "all", "control")
 MEANS = ("mean_live_shift", "mean_replay_shift")
@@ -65,6 +66,8 @@ def substitution_statistics(result: xr.Dataset) -> xr.Dataset:
     for name in (*names, *(FROZEN if "frozen_shift" in result else ())):
         by_kind = [of_group.get(name, np.full(3, np.nan)) for of_group in estimates]
         variables |= with_bounds(name, ("pairs",), np.stack(by_kind, 1))
+    live = np.stack([variables[name][1] for name in with_intervals(["mean_live_shift"])])
+    variables["is_clear"] = (("pairs",), is_clear(live, floor_of(result)))
     result = with_variables(result.assign_coords(pairs=objects(PAIR_GROUPS)), variables)
     n_sources = count(groups["all"].pairs.source)
     doubts = doubts_of_sources(n_sources)
@@ -84,7 +87,8 @@ def _agreement(result: xr.Dataset, cells: _Cells) -> dict[str, Array]:
     replayed = cells.of(result.get("replay_shift", result["live_shift"]).values)  # only margins are replayed
     mean, spread = pairs.mean(np.stack([live, replayed], 1))
     estimates = dict(zip(MEANS, spread.around(mean).T, strict=True))
-    signs = np.stack([live > 0, replayed > 0, np.sign(live) == np.sign(replayed)], 1).astype(float)
+    floor = floor_of(result)
+    signs = np.stack([live > floor, replayed > floor, np.sign(live) == np.sign(replayed)], 1).astype(float)
     estimates |= dict(zip(SHARES, pairs.shares(signs).T, strict=True))
     estimates["correlation"] = pairs.correlation(live, replayed)
     if "frozen_shift" in result:
@@ -121,6 +125,7 @@ def _with_contrasts(result: xr.Dataset, same: _Cells) -> tuple[xr.Dataset, list[
     stacked = np.stack([estimates[name] for name in names], 1)
     variables: Variables = {"contrast_control_shift": (("contrast",), stacked[0])}
     variables |= with_bounds("contrast_difference", ("contrast",), stacked[1:])
+    variables["contrast_is_clear"] = (("contrast",), is_clear(stacked[1:], floor_of(result)))
     return with_variables(result.assign_coords(contrast=objects(names)), variables), doubts
 
 
@@ -164,6 +169,7 @@ SUBSTITUTION_SWEEP = Kind(
     variables=(
         *"source source_group pairs pair live_shift replay_shift final_margin n_pairs".split(),
         *"frozen_shift source_lead letter_free_shift contrast contrast_control_shift".split(),
+        *("is_clear", "contrast_is_clear"),
         *with_intervals([*AGREEMENT, *FROZEN, "contrast_difference"]),
     ),
     statistics=substitution_statistics,

@@ -128,7 +128,7 @@ def _summed_updates(run: xr.Dataset, groups: Groups, center: bool) -> tuple[Sums
 
 
 def _agreements(run: xr.Dataset, groups: Groups, center: bool, total: Array, size: Array) -> tuple[Array, Array]:
-    """Each update's cosine with its group's centroid, and with that of the prompts independent of it, over (prompt, layer)."""
+    """Each update's cosine with its group's centroid, and with that of the other units, over (prompt, layer)."""
     dot = np.empty(size.shape)
     for rows, update in updates(run, center):
         dot[rows] = np.vecdot(update, total[groups.index[rows]])

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import scipy
 
-from ...errors import TrajectoryError, listing
+from ...errors import TrajectoryError
 from ...results.schema import Array
 from ...stats.groups import Groups
 from ...stats.independence import count
@@ -57,8 +57,8 @@ class Splits:
         n_samples = (int(sample.max()) + 1) // len(groups.names)
         if min(n_units.min(), n_samples) < FEWEST:
             raise TrajectoryError(
-                f"Each group needs at least {FEWEST} independent prompts, but {listing(groups.names[[n_units.argmin()]])} "
-                "has too few, since those of one text, parent or item count as one. groups='prompt' ignores the items."
+                f"Each group needs at least {FEWEST} independent prompts, but {groups.names[n_units.argmin()]!r} has "
+                "too few, since those of one text, parent or item count as one. groups='prompt' ignores the items."
             )
         hand = _dealt(groups, unit, for_blocks, 2 * n_blocks)
         block = (groups.index * 2 + hand % 2) * n_blocks + hand // 2

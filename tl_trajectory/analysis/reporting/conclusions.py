@@ -1,18 +1,21 @@
 """What any result says, in the few plain sentences that the report and the command line open with."""
 
 from collections.abc import Callable, Mapping
+from itertools import compress
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import xarray as xr
 
-from ...results.schema import Result
+from ...results.schema import Array, Result
 from ...stats.independence import groups_of
 from ...stats.intervals import mean_spread
 from ..catalog import restated
+from ..causal.find_circuit import tested_on
+from ..causal.shifts import beyond, floor_of, is_doubtful
 from ..causal.steering import steering_finding
-from .cells import ENDS, cells_of
+from .cells import ENDS, Cells, cells_of
 from .findings import FEW, contrasts, findings, resting_on
 
 METRICS = {"kl": "the KL divergence", "log_probability": "the log-probability"}
@@ -53,37 +56,52 @@ def _metric(result: xr.Dataset) -> str:
     return f"the {metric.replace('_', ' ')}" if is_known else METRICS.get(metric, "the metric")
 
 
+def _listed(cells: Cells, is_told: Array) -> str:
+    texts = [f"{name}, {_number(own)}" for name, own in zip(cells.names, cells.estimate.T, strict=True)]
+    return "; ".join(compress(texts, is_told))
+
+
+def _only_rounding(result: xr.Dataset, what: str) -> list[str]:
+    return [f"No {what} moves {_metric(result)} by more than rounding can, which is {floor_of(result):.2g}."]
+
+
 def _of_a_map(result: xr.Dataset) -> list[str]:
     cells = cells_of(result, 3)
     if cells is None or not cells.names:
         return []
-    listed = [f"{name}, {_number(own)}" for name, own in zip(cells.names, cells.estimate.T, strict=True)]
+    left = beyond(cells.estimate[0], floor_of(result))
+    if not left.any():
+        return _only_rounding(result, "cell")
     kind = "estimated " if result.attrs["method"] != "exact" else ""
     n_prompts = result.sizes["prompt"]
     if result.attrs.get("n_groups", n_prompts) < FEW:
         return [
-            f"The largest {kind}mean shifts of {_metric(result)} are at {'; '.join(listed)}.",
+            f"The largest {kind}mean shifts of {_metric(result)} are at {_listed(cells, left != 0)}.",
             f"They describe these {n_prompts} prompt(s), which are too few to tell them from the luck of the draw.",
         ]
-    means, spread = mean_spread(cells.values, groups_of(result))
+    _, spread = mean_spread(cells.values, groups_of(result))
     # The largest of many cells is favoured by luck, hence Bonferroni's correction. Skewed shifts need it at 1%.
-    is_clear = (spread.p_value(means) < 0.01 / cells.n_all) & (cells.estimate[0] != 0)
+    is_clear = spread.p_value(left) < 0.01 / cells.n_all
     if not is_clear.any():
         return [f"None of the largest of the {cells.n_all:,} cells moves {_metric(result)} clearly beyond chance."]
-    clear = [text for text, stands_out in zip(listed, is_clear, strict=True) if stands_out]
-    return [f"The largest clear {kind}shifts of {_metric(result)} are at {'; '.join(clear)}."]
+    return [f"The largest clear {kind}shifts of {_metric(result)} are at {_listed(cells, is_clear)}."]
 
 
 def _of_edges(result: xr.Dataset) -> list[str]:
     cells = cells_of(result, 3)
     if cells is None:
         return []
-    listed = "; ".join(f"{name}, {_number(own)}" for name, own in zip(cells.names, cells.estimate.T, strict=True))
+    is_told = beyond(cells.estimate[0], floor_of(result)) != 0
+    if not is_told.any():
+        return _only_rounding(result, "edge")
     kind = "estimated " if result.attrs["method"] != "exact" else ""
-    return [
-        f"The largest {kind}shifts of {_metric(result)} are those of {listed}.",
+    sentences = [
+        f"The largest {kind}shifts of {_metric(result)} are those of {_listed(cells, is_told)}.",
         f"They are picked from {cells.n_all:,} edges, which their intervals do not allow for.",
     ]
+    if unclear := list(compress(cells.names, is_told & is_doubtful(cells.estimate, floor_of(result)))):
+        sentences.append(f"Chance or rounding could explain {' and '.join(unclear)}.")
+    return sentences
 
 
 def _of_a_circuit(result: xr.Dataset) -> list[str]:
@@ -91,7 +109,7 @@ def _of_a_circuit(result: xr.Dataset) -> list[str]:
     if size not in result.indexes["size"] or np.isnan((own := result.sel(size=size))["faithfulness"]):
         return []
     return [
-        f"On held-out prompts, {size:,} of the {result.sizes['edge']:,} edges keep "
+        f"On {tested_on(result)} prompts, {size:,} of the {result.sizes['edge']:,} edges keep "
         f"{_stored(own, 'faithfulness', 'z.0%')} of the gap between the prompts and their sources.",
         f"A single prompt is off by {_stored(own, 'error', 'z.0%')} of that gap on average.",
         f"As many random edges keep {_stored(own, 'random_faithfulness', 'z.0%')}, and the model without the circuit "

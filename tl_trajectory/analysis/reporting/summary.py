@@ -107,7 +107,8 @@ def _side_by_side(conditions: Mapping[Any, xr.Dataset]) -> pd.DataFrame:
 def _stacked(parts: list[pd.DataFrame], names: Collection[Any], level: str) -> pd.DataFrame:
     """Tables under their names, with all of their notes. A model's name is no longer needed beside those."""
     table = pd.concat(parts, keys=range(len(parts)), names=[level])
-    table.index = table.index.set_levels(pd.Index(list(names), tupleize_cols=False), level=0)  # a tuple is one name
+    labels = pd.Index(list(names), tupleize_cols=False)  # a tuple is one name
+    table.index = table.index.set_levels([labels], level=[0])
     if "model" in table.index.names[1:] and level != "group":
         table = table.droplevel(table.index.names.index("model", 1))
     table.attrs = {}

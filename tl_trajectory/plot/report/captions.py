@@ -1,5 +1,6 @@
 """The title of each figure in the report, and the definition of its terms."""
 
+from ...analysis.causal.find_circuit import tested_on
 from ...analysis.causal.patch_sweep import COLUMNS
 from ...results.schema import Result
 from ..labels import map_title
@@ -72,7 +73,7 @@ CAPTIONS = {
     ),
     "faithfulness": (
         "Faithfulness",
-        "On held-out prompts, how much of the model's behaviour a circuit keeps: 0 is none, and 1 all. The error is "
+        "How much of the model's behaviour a circuit keeps: 0 is none, and 1 all. The error is "
         f"the mean distance of a prompt from the whole model. {INTERVALS}",
     ),
     "skip_sweep": (
@@ -127,4 +128,6 @@ def title_of(result: Result) -> str:
 def caption_of(name: str, result: Result) -> tuple[str, str]:
     """The title and the caption of one of a result's figures."""
     title, caption = CAPTIONS[name]
+    if name == "faithfulness":
+        caption += f" All is measured on {tested_on(result)} prompts."
     return title, f"{_source(result)[1]} {caption}" if name == "patch_map" else caption

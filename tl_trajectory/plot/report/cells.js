@@ -15,10 +15,11 @@ function drawGrid(cells, parent, largest) {
   }
   const foot = element("tr", "", table);
   for (const label of ["", ...columns]) element("th", label, foot);
-  element("caption", `Rows: ${rowDim}. Columns: ${columnDim}. A blue cell's edit raises the metric, and a red one's lowers it.`, table);
+  element("caption", `Rows: ${rowDim}. Columns: ${columnDim}. A blue cell's edit raises the metric, and a red one's lowers it. A dot marks what chance or rounding could explain.`, table);
   return cells.names.map((_, i) => {
     const box = boxes[rowOf[i]][columnOf[i]];
     box.style.background = tint(cells.estimates[i][0], largest);
+    if (cells.doubtful[i]) box.textContent = "·";
     return box;
   });
 }
@@ -108,6 +109,7 @@ function makeChooser(cells, box, key) {
     const [mean, low, high] = cells.estimates[i];
     const interval = low == null ? "" : ` [${precise(low)}, ${precise(high)}]`;
     element("p", `${cells.names[i]}: mean shift ${precise(mean)}${interval}`, detail).className = "value";
+    if (cells.doubtful[i]) element("p", "Chance or rounding could explain this shift.", detail).className = "note";
     if (cells.steering) showCompletions(cells.steering, i, detail);
     showDrivers(cells, i, detail);
   }

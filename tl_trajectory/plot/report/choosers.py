@@ -6,7 +6,9 @@ import numpy as np
 import xarray as xr
 
 from ...analysis.catalog import restated
+from ...analysis.causal.find_circuit import tested_on
 from ...analysis.causal.patch_sweep import COLUMNS
+from ...analysis.causal.shifts import floor_of, is_doubtful
 from ...analysis.reporting.cells import Cells, cells_of
 from ...results.schema import Array, Result
 from ..circuits import ends_of, places_of
@@ -18,7 +20,7 @@ MOST_LISTED = 100
 N_DRIVERS = 10
 N_OPPOSED = 3
 NOTES = {
-    "circuit": "The mean is an estimate on the searched prompts. Those below are held out.",
+    "circuit": "The mean is an estimate on the searched prompts. Those below are the {} prompts of its test.",
     "edge_sweep": "A sweep of edges keeps single prompts only for the audited ones, whose shifts are exact.",
 }
 
@@ -39,13 +41,14 @@ def chooser_data(result: Result) -> dict[str, Any] | None:
     data = {
         "names": cells.names,
         "estimates": _significant(cells.estimate.T),
+        "doubtful": is_doubtful(cells.estimate, floor_of(result)).astype(int).tolist(),
         "counts": np.c_[is_same_sign.sum(0), (~np.isnan(cells.values)).sum(0)].tolist(),
         "drivers": [np.searchsorted(used, rows).tolist() for rows in drivers],
         "values": [_significant(values[rows]) for rows, values in zip(drivers, cells.values.T, strict=True)],
         "ids": list(map(str, result["prompt"].values[used])),
         "texts": np.array(shown_texts(result), object)[used].tolist(),
         "n_all": cells.n_all,
-        "note": NOTES.get(result.attrs["kind"], ""),
+        "note": NOTES.get(result.attrs["kind"], "").format(tested_on(result)),
     }
     if "edge" in cells.places:
         ends = list(map(ends_of, cells.names))
