@@ -7,7 +7,7 @@ import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -18,6 +18,7 @@ import numpy as np
 import pandas as pd
 import populations
 import xarray as xr
+from groupings import GROUPINGS, taken
 
 import tl_trajectory as tlt
 from tl_trajectory.analysis.catalog import restated
@@ -25,17 +26,13 @@ from tl_trajectory.analysis.causal.edge_sweep import edge_means
 from tl_trajectory.analysis.decisions.fit_lens import fit_statistics
 from tl_trajectory.analysis.reporting.conclusions import conclusions
 from tl_trajectory.cli import flags
-from tl_trajectory.results.schema import objects
+from tl_trajectory.stats.independence import groups_of
 from tl_trajectory.stats.intervals import cosine, nanmean, power_sums
 
 Rng = np.random.Generator
 Values = dict[str, np.ndarray]
 # These describe samples of one size, so their truth is their mean over the samples.
 OF_THE_SIZE = "within between gap layer_gap within_by_layer between_by_layer accuracy auc state_auc gain_over_state"
-
-
-def taken(population: xr.Dataset, rows: np.ndarray) -> xr.Dataset:
-    return population.isel(prompt=rows).assign_coords(prompt=objects(map(str, range(len(rows)))))
 
 
 def prompts(population: xr.Dataset, n: int, rng: Rng) -> xr.Dataset:
@@ -199,7 +196,21 @@ def drift_truth(run: xr.Dataset) -> Values:
 def edge_scores(grid: xr.Dataset) -> Values:
     """Each cell of a map stands for an edge, of which only power sums are kept."""
     shifts = grid["shift"].values.reshape(grid.sizes["prompt"], -1)
-    return {name: values for name, (_, values) in edge_means(power_sums(shifts)).items()}
+    return {name: values for name, (_, values) in edge_means(power_sums(shifts, groups_of(grid))).items()}
+
+
+def edge_claims(grid: xr.Dataset) -> Values:
+    scores = edge_scores(grid)
+    return {"a clear edge": ((scores["mean_shift_low"] <= 0) & (scores["mean_shift_high"] >= 0)).astype(float)}
+
+
+def circuit_claim(circuit: xr.Dataset) -> Values:
+    """The smaller of the random circuits keeps nothing of the gap."""
+    return {"faithfulness above 0": np.array(float(not restated(circuit)["random_faithfulness_low"][0] > 0))}
+
+
+def with_random_answers(run: xr.Dataset) -> xr.Dataset:
+    return nulls.by_letter(run, nulls.SKEWED, np.random.default_rng(0))
 
 
 def map_claim(grid: xr.Dataset) -> Values:
@@ -259,6 +270,9 @@ STUDIES = {
     "tests of spans": Study("span_effects", p_values, prepare=without_effects, of_tests=True),
     "test of lengths": Study("whole", no_length_tie, of_tests=True),
     "findings, map of noise": Study("null map", map_claim, of_tests=True),
+    "findings, edges of noise": Study("null map", edge_claims, of_tests=True),
+    "findings, random circuit": Study("circuit", circuit_claim, of_tests=True),
+    "findings, random answers": Study("letters", claims, prepare=with_random_answers, of_tests=True),
     "findings, even letters": findings_under("letters", partial(nulls.by_letter, shares=nulls.EVEN)),
     "findings, skewed letters": findings_under("letters", partial(nulls.by_letter, shares=nulls.SKEWED)),
     "findings, even whole answers": findings_under("whole", partial(nulls.by_letter, shares=nulls.EVEN)),
@@ -270,6 +284,14 @@ STUDIES = {
 }
 for design in directions.DESIGNS:
     STUDIES |= of_directions(design)
+# These are also run on groups of prompts, and their size is then the number of groups.
+IN_GROUPS = (
+    *"summary compare skip_sweep patch_sweep edge_sweep find_circuit".split(),
+    *(f"findings, {null}" for null in ("random answers", "map of noise", "edges of noise", "random circuit")),
+)
+STUDIES |= {
+    f"{name}, {how}": replace(STUDIES[name], draw=draw) for name in IN_GROUPS for how, draw in GROUPINGS.items()
+}
 
 
 def rates(name: str, population: xr.Dataset, n: int, draws: int) -> dict[str, float]:

@@ -169,6 +169,9 @@ def circuit(noise: Noise, n: int) -> xr.Dataset:
     }
     for name, share in shares.items():
         variables[name] = (("prompt", "size"), empty + gap * share + 0.5 * noise(n, 2))
+    variables |= {
+        f"mean_shift{end}": ("edge", [np.nan]) for end in ("", "_low", "_high")
+    }  # the search is not simulated
     return result("circuit", n, variables, {"size": [50, 100]}, chosen_size=100)
 
 

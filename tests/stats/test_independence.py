@@ -75,3 +75,10 @@ def test_a_held_out_share_is_of_whole_groups(texts):
     assert len(set(groups[is_held])) == 5
     assert not set(groups[is_held]) & set(groups[~is_held])
     assert (is_held != held_out(groups, 0.25, 1, texts)).any()
+
+
+@pytest.mark.parametrize("largest", [10, 100])
+def test_one_large_group_does_not_hide_its_own_error(largest):
+    groups = np.r_[np.zeros(largest, int), 1:32]
+    _, low, high = mean_interval(np.random.default_rng(0).normal(size=(32, 2000))[groups], groups)
+    assert np.mean((low < 0) & (high > 0)) > 0.93

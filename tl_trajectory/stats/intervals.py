@@ -105,6 +105,26 @@ def mean_parts(totals: Array, sizes: Array) -> tuple[Array, Array]:
     return mean, np.where(sizes > 0, parts, np.nan)
 
 
+def allow_for_sizes(spread: Spread, rows: Array, squares: Array, cubes: Array) -> Spread:
+    """The spread of a mean over groups, given the sums of their sizes and of those sizes' squares and cubes.
+
+    Large groups draw the mean toward themselves, which hides their error, and they leave fewer degrees of freedom. Both
+    are reckoned for groups whose rows are all alike. Equal sizes change nothing.
+    """
+    second = ratio(squares, rows**2)
+    third = ratio(cubes, rows**3)
+    seen_share = ratio(second - 2 * third + second**2, second)
+    error = spread.error * np.sqrt(ratio(ratio(spread.degrees, spread.degrees + 1), seen_share.clip(0)))
+    degrees = np.minimum(spread.degrees, np.fmax(1, ratio(second**3, third**2) - 1))
+    return Spread(error, degrees, spread.skew)
+
+
+def spread_of_mean(parts: Array, sizes: Array) -> Spread:
+    """From `mean_parts`, and the sizes that it was given."""
+    spread = Spread.of(parts)
+    return allow_for_sizes(spread, *((sizes**power).sum(0) for power in (1, 2, 3))) if (sizes > 1).any() else spread
+
+
 def jackknife_parts(left_out: Array) -> Array:
     """Each unit's part of the error, from the estimate without it, over (unit, ...)."""
     n = (~np.isnan(left_out)).sum(0)
@@ -114,8 +134,9 @@ def jackknife_parts(left_out: Array) -> Array:
 def mean_spread(values: Array, groups: Array | None = None) -> tuple[Array, Spread]:
     """The mean over the first axis, NaN left out. With `groups`, those are the units, each with all of its rows."""
     values = np.asarray(values, float)
-    mean, parts = mean_parts(by_group(np.nan_to_num(values), groups), by_group(~np.isnan(values), groups))
-    return mean, Spread.of(parts)
+    sizes = by_group(~np.isnan(values), groups)
+    mean, parts = mean_parts(by_group(np.nan_to_num(values), groups), sizes)
+    return mean, spread_of_mean(parts, sizes)
 
 
 def design_effect(deviations: Array, groups: Array | None) -> float:
@@ -161,7 +182,7 @@ def interval_from_sums(sums: Array) -> Array:
     cubes = of[3, 0] - 3 * mean * of[2, 1] + 3 * mean**2 * of[1, 2] - mean**3 * of[0, 3]
     variance = ratio(squares.clip(0) * n_groups, n_rows**2 * (n_groups - 1))
     skew = np.nan_to_num(ratio(cubes / n_rows**3, variance**1.5)).clip(-1, 1)  # beyond that it is rounding
-    return Spread(np.sqrt(variance), n_groups - 1, skew).around(mean)
+    return allow_for_sizes(Spread(np.sqrt(variance), n_groups - 1, skew), n_rows, of[0, 2], of[0, 3]).around(mean)
 
 
 def holding(estimate: Array, interval: Array) -> Array:

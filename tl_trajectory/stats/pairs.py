@@ -7,7 +7,7 @@ import numpy as np
 
 from ..results.schema import Array
 from .independence import count
-from .intervals import Spread, by_group, jackknife_parts, mean_parts, ratio, root
+from .intervals import Spread, by_group, jackknife_parts, ratio, root
 from .shares import dependent_share, share_interval
 
 TRIALS = 3  # pairs that a group of the rarer role is worth at most
@@ -86,7 +86,8 @@ def all_differences(targets: Array, sources: Array, target_groups: Array, source
     units = [target_groups] if count(source_groups) == 1 else [target_groups, source_groups]
 
     def parts(values: Array, groups: Array) -> Array:
-        return mean_parts(by_group(values, groups), by_group(np.ones(len(values)), groups))[1]
+        rests = values.sum() - by_group(values, groups)
+        return jackknife_parts(ratio(rests, len(values) - by_group(np.ones(len(values)), groups)))
 
     def spread(*by_role: Array) -> Spread:
         return _joint_spread(list(map(parts, by_role, units)), units)

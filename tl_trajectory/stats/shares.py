@@ -6,7 +6,7 @@ import numpy as np
 import scipy
 
 from ..results.schema import Array
-from .intervals import Spread, by_group, mean_parts, nanmean, ratio, t_quantile
+from .intervals import Spread, by_group, mean_parts, mean_spread, nanmean, ratio, t_quantile
 
 Z = NormalDist().inv_cdf(0.975)
 
@@ -32,8 +32,7 @@ def share_interval(values: Array, groups: Array | None = None) -> Array:
     values = np.asarray(values, float)
     if groups is None:
         return wilson(nanmean(values), (~np.isnan(values)).sum(0))
-    share, parts = mean_parts(by_group(np.nan_to_num(values), groups), by_group(~np.isnan(values), groups))
-    return dependent_share(share, Spread.of(parts))
+    return dependent_share(*mean_spread(values, groups))
 
 
 def shift_of_share(changes: Array, groups: Array | None = None) -> Array:

@@ -1,6 +1,7 @@
 """How far apart groups are, in ways that do not depend on their sizes or on a metric's scale."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -8,7 +9,7 @@ import numpy as np
 from ...results.schema import Array
 from ...stats.groups import Groups
 from ...stats.independence import count
-from ...stats.intervals import Spread, by_group, jackknife_parts, mean_parts, ratio, root, t_quantile
+from ...stats.intervals import jackknife_parts, mean_spread, ratio, root, t_quantile
 from ...stats.shares import dependent_share, wilson
 from .halves import Splits
 from .states import Sums, squares
@@ -126,5 +127,5 @@ def accuracy_interval(distances: Array, groups: Groups, unit: Array) -> Array:
     most = np.array(len(distances) / 2)
     if count(unit) == len(unit):
         return wilson(is_right.mean(), most)
-    share, parts = mean_parts(by_group(is_right, unit), np.bincount(unit))
-    return dependent_share(share, Spread.of(2**0.5 * parts), most)
+    share, spread = mean_spread(is_right, unit)
+    return dependent_share(share, replace(spread, error=2**0.5 * spread.error), most)

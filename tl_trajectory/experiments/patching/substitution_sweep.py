@@ -12,6 +12,7 @@ from ...analysis.causal.substitution_sweep import SUBSTITUTION_SWEEP
 from ...analysis.decisions.regimes import FLOOR
 from ...analysis.limits import require_memory
 from ...edits.base import Edits, as_edits
+from ...edits.sources import require_prompts
 from ...edits.units import footprint, units_of
 from ...errors import TrajectoryError, check_choice, check_count
 from ...models.loading.load_model import Model, ModelOrName
@@ -99,7 +100,11 @@ def substitution_sweep(
     if not as_integers("layers", layers):
         raise TrajectoryError("substitution_sweep has no layers, so it would never fire.")
     edits = as_edits(edits)
-    chosen = [_listed(targets), _listed(sources), _listed(controls)]
+    chosen = [
+        _listed(targets),
+        _listed(require_prompts("sources", sources)),
+        _listed(require_prompts("controls", controls)),
+    ]
     if prompts is None:
         if run is not None or n_targets is not None:
             raise TrajectoryError("run= and n_targets= are for choosing among prompts=. Pass that too.")
