@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from ...errors import TrajectoryError, check_choice, listing, refuse_mapping
+from ...errors import TrajectoryError, check_choice, check_seed, listing, refuse_mapping
 from ...prompts.prompt import Prompt
 from ...results.kind import Kind
 from ...results.provenance import provenance
@@ -108,6 +108,7 @@ def replay(
         >>> int(tlt.replay(run, "mlp", [2, 3], targets=ids[:5], sources=ids[5:8]).n_pairs)
         15
     """
+    check_seed(seed)
     check_choice("pairing", pairing, PAIRINGS)
     run = require(run)
     method = default_method(run) if method is None else method

@@ -6,7 +6,7 @@ import numpy as np
 import xarray as xr
 from numpy.lib.stride_tricks import sliding_window_view
 
-from ...errors import TrajectoryError, check_count, check_flags, listing, warn
+from ...errors import TrajectoryError, check_count, check_flags, check_seed, listing, warn
 from ...results.doubts import keeps_doubts
 from ...results.kind import Kind
 from ...results.provenance import provenance
@@ -68,6 +68,7 @@ def aggregate(
         >>> geometry.span_cosine.dims
         ('group', 'start', 'end')
     """
+    check_seed(seed)
     check_count("width", width)
     check_count("resamples", resamples, 2)
     check_flags(center=center, corrected=corrected)

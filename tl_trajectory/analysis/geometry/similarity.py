@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import xarray as xr
 
-from ...errors import TrajectoryError, check_count, listing, warn
+from ...errors import TrajectoryError, check_count, check_seed, listing, warn
 from ...results.doubts import keeps_doubts
 from ...results.kind import Kind
 from ...results.provenance import provenance
@@ -62,6 +62,7 @@ def similarity(
         >>> similar = tlt.similarity(run, by="subject")
         >>> gap = float(similar.gap.sel(metric="update"))
     """
+    check_seed(seed)
     check_count("samples", samples, 8)
     check_count("permutations", permutations)
     runs = with_states([run] if other is None else [run, other], center)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
-from ...errors import TrajectoryError, check_count, listing
+from ...errors import TrajectoryError, check_count, check_seed, listing
 from ...results.kind import Kind
 from ...results.provenance import provenance
 from ...results.schema import Array, Layers, as_integers, objects
@@ -103,6 +103,8 @@ def probe(
     """
     runs = with_states([run] if test is None else [run, test], center)
     seeds = list(seeds)
+    for seed in seeds:
+        check_seed(seed)
     classes = _classes(runs[0], label)
     runs = [split_by(own, classes.fields) for own in runs]
     depths = _depths(k, runs[0].sizes["layer"] - 1)

@@ -14,7 +14,7 @@ from ...analysis.limits import require_memory
 from ...edits.base import Edits, as_edits
 from ...edits.sources import require_prompts
 from ...edits.units import footprint, units_of
-from ...errors import TrajectoryError, check_choice, check_count
+from ...errors import TrajectoryError, check_choice, check_count, check_seed
 from ...models.loading.load_model import Model, ModelOrName
 from ...prompts.collection import Prompts, as_prompts
 from ...prompts.hashing import digest
@@ -94,6 +94,7 @@ def substitution_sweep(
         >>> live.live_shift.shape
         (4, 4)
     """
+    check_seed(seed)
     check_choice("component", component, ("attention", "cross_attention", "mlp"))
     check_choice("pairing", pairing, PAIRINGS)
     check_choice("method", method, get_args(Terms))

@@ -16,7 +16,7 @@ from ...analysis.catalog import warned
 from ...analysis.decisions.fit_lens import fit_statistics
 from ...engine.jobs import Job
 from ...engine.reading import Captured, Read, Reading
-from ...errors import TrajectoryError, check_choice, check_count
+from ...errors import TrajectoryError, check_choice, check_count, check_seed
 from ...lenses.belonging import identity_of
 from ...lenses.lens import Lens, require_published_weights
 from ...lenses.translators import Moments, block_groups, divergences, refined
@@ -78,6 +78,7 @@ def fit_lens(
         >>> table = tlt.summary(lens.fit)
         >>> tuned = tlt.trace(model, prompts, lens=lens)
     """
+    check_seed(seed)
     check_choice("positions", positions, ("all", "decision"))
     check_count("steps", steps, 0)
     check_count("row_tokens", row_tokens, 2)

@@ -17,7 +17,7 @@ from .texts import OF_A_TEXT, other_text
 
 MEASURED = ("window_rotation", "window_update_size")  # from a run, so that another processor rounds them otherwise
 # A folder may lack these: the first release recorded no setup, and split the blocks of fewer families.
-LATER = (SETUP, INPUT, "stage", "component", "question_start", FED_TEXT, *MEASURED)
+LATER = (SETUP, INPUT, "stage", "component", "question_start", "source_group", FED_TEXT, *MEASURED)
 # The noise bounds single values. The root mean square of many of them stays well below it.
 LARGEST = 1.5
 TYPICAL = 0.5
