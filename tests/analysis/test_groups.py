@@ -143,7 +143,7 @@ def test_similarity_finds_nothing_in_items_and_still_finds_a_difference(labellin
     assert sum(result.corrected_gap_low > 0 for result in nothing) <= 4
     assert sum(result.accuracy_low > 1 / result.sizes["group"] for result in nothing) <= 4
     found = measured(0, apart=1.0)
-    assert found.p_value == 0.01 and found.attrs["n_groups"] == 32
+    assert found.p_value == found.smallest_p == 0.01 and found.attrs["n_groups"] == 32
     true_gap = (1 - 0.5**0.5) * (2 / 3 if labelling == "of versions" else 1)
     assert 0 < found.corrected_gap_low < true_gap < found.corrected_gap_high
 

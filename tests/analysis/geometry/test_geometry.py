@@ -127,7 +127,7 @@ def test_similarity(traced, family, stack, center):
     close(found.between.sel(metric=["update", "end_to_end", "kl"]), wanted)
     close(found.within, np.ones(6))
     np.testing.assert_allclose(found.layer_gap[1:], 1 - by_layer, atol=1e-4)
-    assert found.p_value[0] <= 2 * found.smallest_p == 2 / 201
+    assert found.p_value.isnull().all() and found.gap_low.isnull().all()  # two texts are no evidence of more
 
 
 @pytest.mark.parametrize("vocabulary", [[9, 40, 41, 200, " A"], 12])

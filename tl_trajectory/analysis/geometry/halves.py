@@ -16,7 +16,6 @@ from ...stats.intervals import Spread, jackknife_parts, ratio
 from .states import squares
 
 BLOCKS = 8  # into which each half is cut for the jackknife
-FEWEST = 4  # independent prompts of a group, for two halves of two blocks
 
 
 @dataclass(frozen=True)
@@ -55,11 +54,8 @@ class Splits:
         for_blocks, for_samples = np.concatenate(orders, 1)
         sample = _equal_samples(groups, unit, _dealt(groups, unit, for_samples, n_samples), for_samples)
         n_samples = (int(sample.max()) + 1) // len(groups.names)
-        if min(n_units.min(), n_samples) < FEWEST:
-            raise TrajectoryError(
-                f"Each group needs at least {FEWEST} independent prompts, but {groups.names[n_units.argmin()]!r} has "
-                "too few, since those of one text, parent or item count as one. groups='prompt' ignores the items."
-            )
+        if n_samples < 2:
+            raise TrajectoryError("The items mix these groups too unevenly for equal samples. Use coarser groups.")
         hand = _dealt(groups, unit, for_blocks, 2 * n_blocks)
         block = (groups.index * 2 + hand % 2) * n_blocks + hand // 2
         return cls(block, sample, unit, is_crossed, len(groups.names), n_blocks, n_samples, permutations, rng)

@@ -12,7 +12,7 @@ from ...results.kind import Kind
 from ...results.provenance import provenance
 from ...results.schema import Array, Variables, objects, with_variables
 from ...stats.groups import By, Groups
-from ...stats.independence import Field, groups_across, identity_field, split_by, with_group_count
+from ...stats.independence import Field, count, groups_across, identity_field, split_by, with_group_count
 from ...stats.intervals import ratio, with_bounds
 from ..limits import memory_limit, require_memory
 from .aggregate import baseline_names
@@ -21,6 +21,9 @@ from .separation import Reader, accuracy_interval, gap_interval, separation
 from .states import Sums, from_layer_zero, squares, updates, with_states
 
 PERMUTATIONS = 5000
+FEWEST = 4  # independent prompts of a group, for two halves of two blocks
+# The ends of the names of all that says something of other prompts than these.
+INFERRED = ("_low", "_high", "p_value", "smallest_p", "corrected_gap", "accuracy")
 
 
 @keeps_doubts
@@ -68,7 +71,8 @@ def similarity(
     runs = with_states([run] if other is None else [run, other], center)
     classes = _groups(runs, by, samples)
     unit = groups_across([split_by(part, classes.fields) for part in runs], groups)
-    splits = Splits.of(classes, unit, samples, permutations, seed)
+    thin = classes.names[[count(unit[members]) < FEWEST for members in classes.members()]]
+    splits = Splits.of(classes, np.arange(len(unit)) if len(thin) else unit, samples, permutations, seed)
     n_layers = runs[0].sizes["layer"]
     of_updates, layers, centroid = _of_updates(runs, center, classes, splits)
     end_to_end, _ = _measure(_reader(runs, center, whole_path=True), classes, splits)
@@ -95,6 +99,12 @@ def similarity(
         "n_prompts": (("group",), classes.sizes),
         "n_tested": ((), np.array((splits.sample >= 0).sum() // splits.n_groups)),
     }
+    if len(thin):
+        warn(
+            f"There are no intervals or tests, since fewer than {FEWEST} prompts are independent in: {listing(thin)}. "
+            "Those of one text, parent or item count as one. groups='prompt' ignores the items."
+        )
+        variables |= {name: (dims, np.nan * own) for name, (dims, own) in variables.items() if name.endswith(INFERRED)}
     coords = {"metric": objects(metrics), "other_group": classes.names, "layer": np.arange(n_layers)}
     settings = {"center": int(center), "samples": samples, "permutations": permutations, "seed": seed}
     attrs = provenance("similarity", runs[0], basis=runs[0]["basis"].values[0], **settings)
