@@ -48,8 +48,8 @@ def try_point(net: Network, name: str) -> PointTrial:
 
     with paused(net.modules), evaluating(net.modules), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # the bridge warns of some edits that it discards
-        plain = net.forward(ids, [Tap(name, lambda activation, hook: None)], **inputs)
-        changed = net.forward(ids, [Tap(name, spoil)], **inputs)
+        plain = net.forward(ids, [Tap(name, lambda activation, hook: None)], last_only=False, **inputs)
+        changed = net.forward(ids, [Tap(name, spoil)], last_only=False, **inputs)
     assert plain is not None and changed is not None
     others = [_in_words(shape, length) for shape in shapes if shape[:2] != (N_ROWS, length)]
     return PointTrial(others[0] if others else "", any(were_spoilt) and changed.equal(plain))
