@@ -138,9 +138,27 @@ class Costs:
         require_agreement("Hugging Face", n_others * (self.bare.dtype.itemsize >= 4), 0, 1, self.bare.dtype)
         print_race(f"Generation: {len(texts)} prompts, {n_new} new tokens", found, len(texts) * n_new, "Hugging Face")
 
+    def samples(self) -> None:
+        questions = tlt.sample_prompts(examples=tlt.sample_prompts(), shots=5, limit=self.n(8), stratify="subject")
+        texts = [prompt.text for prompt in questions]
+        rows = [tlt.tokenize(self.model, text).ids for text in texts]
+        n = n_new = self.n(16)
+        same = {"max_new_tokens": n_new, "temperature": 1.0}
+        ours = partial(tlt.generate, self.model, texts, n=n, **same, **QUIET)
+        theirs = partial(self.bare.generate, num_return_sequences=n, do_sample=True, top_k=0, top_p=1.0, **same)
+
+        def each_alone() -> None:  # so that it spends nothing on padding
+            for ids in rows:
+                theirs(ids, attention_mask=torch.ones_like(ids))
+
+        found = race({OURS: ours, "Hugging Face": each_alone}, self.repeats)
+        length = sum(ids.numel() for ids in rows) // len(rows)
+        title = f"Samples: {n} of {n_new} tokens after each of {len(texts)} prompts of about {length} tokens"
+        print_race(title, found, len(texts) * n * n_new, "Hugging Face")
+
 
 WORKS = {"single": GPT2, "long": SMOL, "maps": GPT2, "neuron_growth": GPT2}
-WORKS |= {"attribution": GPT2, "edges": SMOL, "generation": SMOL}
+WORKS |= {"attribution": GPT2, "edges": SMOL, "generation": SMOL, "samples": SMOL}
 
 
 @click.command()

@@ -93,7 +93,7 @@ def test_a_shape_needs_no_download(call, monkeypatch):
 @pytest.mark.filterwarnings("ignore")
 def test_costs(call, folder):
     small = "--scale 0.02 --repeats 1"
-    output = call("costs.py", f"--shape tiny {small} single long maps neuron_growth edges generation")
-    assert output.count("Peak MB") == 7
+    output = call("costs.py", f"--shape tiny {small} single long maps neuron_growth edges generation samples")
+    assert output.count("Peak MB") == 8
     assert "attribution_patch" in call("costs.py", f"--model {folder('gpt2')} {small} attribution")
     assert "| float32 | 50 |" in call("fresh.py", "memory --lengths 50 --dtype float32")
