@@ -53,7 +53,7 @@ def balanced_shuffle(is_first: Array, groups: Array, rng: Rng) -> Array:
     groups' sizes are. Of an odd number of groups, a random one is left out, unless it is the only one of its kind.
     """
     strata = _strata(is_first, groups)
-    dealt = []
+    dealt: list[int] = []
     for stratum in (-1, 0, 1):
         members = rng.permutation(np.flatnonzero(strata == stratum))
         is_odd = len(members) > 1 and len(members) % 2 == 1

@@ -122,7 +122,7 @@ def test_a_large_effect_is_a_finding_only_if_every_condition_holds(sweep):
 def test_a_direction_from_few_pairs_must_beat_its_controls_by_more(model, sweep):
     few = tlt.steering_sweep(model, ASKED, tlt.find_direction(model, FIRST[:8], SECOND[:8]), max_cost=100, **QUICK)
     close(few.control_factor, [2.365 / 1.960] * 2, 1e-3)  # Student's quantile for 7 degrees, over the normal one
-    close(sweep.control_factor, [1, 1])
+    close(sweep.control_factor, [2.093 / 1.960] * 2, 1e-3)
     for size, words in ((1.15, "by the factor 1.21"), (1.25, "That exceeds")):
         assert words in verdict(few.assign(shift=0 * few["shift"] + size, control_shift=0 * few.control_shift + 1))
 

@@ -21,6 +21,7 @@ BY_LAYER = ("direction", "control_direction", "shuffled_length")
 FOR_THE_VERDICT = ("direction_length", "shuffled_length", "control_factor")
 N_FOLDS = 5
 N_SHUFFLES = 19  # to exceed so many is a test at 5%
+NEGLIGIBLE = 1e-5  # a direction of this share of its controls' length is what rounding left of none
 SAME_LENGTH = 1e-3  # lengths within this share of each other count as equal
 
 
@@ -102,7 +103,7 @@ def direction_at(found: xr.Dataset, layers: Sequence[int]) -> xr.Dataset:
             f"{listing(present, 20)}."
         )
     found = found.sel(layer=list(layers))
-    negligible = SAME_LENGTH * _control_lengths(found).max(0) if "control" in found.dims else 0
+    negligible = NEGLIGIBLE * _control_lengths(found).max(0) if "control" in found.dims else 0
     is_zero = _length(found["direction"].values) <= negligible
     if is_zero.any():
         raise TrajectoryError(
@@ -122,9 +123,9 @@ def verdict_variables(found: xr.Dataset) -> Variables:
     are_as_long = np.allclose(_control_lengths(found), length, rtol=SAME_LENGTH, atol=0)
     if "shuffled_length" not in found or not are_as_long:
         return {}
-    # The controls of a few groups span few dimensions, and so judge chance as a t test with so many degrees would.
+    # The controls share the dimensions that they span, and so judge chance as a t test with so many degrees would.
     n_spanned = np.linalg.matrix_rank(found["control_direction"].transpose("layer", ...).values, rtol=SAME_LENGTH)
-    factor = np.where(n_spanned < N_SHUFFLES, t_quantile(n_spanned) / Z, 1)
+    factor = t_quantile(n_spanned) / Z
     by_layer = (length, found["shuffled_length"].values, factor)
     return {name: (("layer",), values) for name, values in zip(FOR_THE_VERDICT, by_layer, strict=True)}
 
@@ -226,12 +227,8 @@ def steering_finding(sweep: xr.Dataset) -> str:
             f"{float(best['direction_length']):.3g}, and unscaled directions from shuffled labels reach "
             f"{float(best['shuffled_length']):.3g}"
         )
-    elif best["control_factor"] > 1:
-        reason = (
-            f"it does not exceed {controls}, by the factor {float(best['control_factor']):.2f} that so few groups need"
-        )
     else:
-        reason = f"it does not exceed {controls}"
+        reason = f"it does not exceed {controls}, by the factor {float(best['control_factor']):.2f} that chance allows"
     return f"{effect} That is no finding, since {reason}."
 
 
