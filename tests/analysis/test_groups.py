@@ -181,3 +181,9 @@ def test_conditions_may_be_named_by_tuples():
     assert list(table.index) == list(changes)
     close(table["mean_final_shift"], [change.final_shift.mean() for change in changes.values()])
     assert "('mlp', 3)" in table.markdown()
+
+
+def test_an_item_that_is_assigned_to_a_run_reaches_what_is_derived_from_it():
+    run = taken(populations.run(noise(), N), COPIES).assign(item=("prompt", COPIES))
+    for result in (tlt.stability(run), tlt.regimes(run), tlt.compare(run, run)):
+        assert tlt.summary(result)["n_groups"].item() == N

@@ -206,6 +206,9 @@ def derived_from(
     """Values for each of a run's prompts, with their statistics, and the run's metadata and groups."""
     carried = result.assign({CARRIED: prompt_coords(run)[CARRIED]})
     carried.attrs = {name: value for name, value in result.attrs.items() if name != "metadata"}
+    fields = list(run.attrs.get("metadata", ()))
+    links = {"parent", run.attrs.get("groups", ITEM)} - {"prompt", *(name.removeprefix("meta_") for name in fields)}
+    run = run.assign_attrs(metadata=[*fields, *sorted(links)])  # the user may have assigned those to the run
     # The metadata come last, since a field that has the name of a statistic gives way to it.
     whole = with_metadata(with_setup(statistics(carried).drop_vars(CARRIED), run), run)
     inputs = _inputs(run)
