@@ -102,7 +102,7 @@ def patch_map(sweep: xr.Dataset, value: Value | None = None, *, ax: Axes | None 
     step = math.ceil(n_rows / most_rows)
     ax.set_yticks(range(0, n_rows, step), _layer_labels(sweep)[::step])
     ax.set(ylabel="Layer", title=map_title(sweep), xticks=[])
-    notes = ["· interval holds 0, to rounding"] if has_dots else []
+    notes = ["· within chance or rounding"] if has_dots else []
     if thin:
         notes.append("hatched: few prompts")
     x_label = ""
@@ -125,15 +125,15 @@ def _scattered(sweep: xr.Dataset, name: str, ax: Axes) -> Axes:
     values = sweep[name].values
     n_columns = values.shape[1]
     x = sweep["layer"].values[:, None] + 0.7 * (np.arange(n_columns) / n_columns - 0.5)
-    colors = np.where(values.ravel() >= 0, style.BLUE, style.RED)
-    ax.scatter(
-        x, values, 6, colors, alpha=np.where(_doubtful(sweep).ravel(), style.PALE, 1), linewidths=0, rasterized=True
-    )
+    # Pale points would add up to a full colour where they overlap.
+    colors = np.select([_doubtful(sweep).ravel(), values.ravel() >= 0], [style.GREY, style.BLUE], style.RED)
+    ax.scatter(x, values, 6, colors, linewidths=0, rasterized=True)
     for cell in np.argsort(-np.abs(np.nan_to_num(values)), None)[:6]:
         text = f" {sweep['layer'].values[cell // n_columns]}.{sweep[map_dims(sweep)[1]].values[cell % n_columns]}"
         ax.text(x.flat[cell], values.flat[cell], text, fontsize="x-small", va="center")
     ax.set_title(f"{map_title(sweep)}: each {map_dims(sweep)[1]}")
-    return finish(ax, _scale_label(sweep, name), f"Layer{style.pale_note(_doubtful(sweep))}", zero=True)
+    x_label = "Layer\ngrey: within chance or rounding" if _doubtful(sweep).any() else "Layer"
+    return finish(ax, _scale_label(sweep, name), x_label, zero=True)
 
 
 @side_by_side
