@@ -41,6 +41,7 @@ from .experiments.patching.substitution_sweep import substitution_sweep as subst
 from .experiments.steering.find_direction import find_direction as find_direction
 from .experiments.steering.generate import generate as generate
 from .experiments.steering.steering_sweep import steering_sweep as steering_sweep
+from .experiments.sweep import sweep as sweep
 from .experiments.tracing.apply_probe import apply_probe as apply_probe
 from .experiments.tracing.describe_units import describe_units as describe_units
 from .experiments.tracing.fit_lens import fit_lens as fit_lens

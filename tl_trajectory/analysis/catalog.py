@@ -16,6 +16,9 @@ from ..results.setups import require_one_setup
 from ..stats.independence import with_group_count
 from .reporting.doubts import with_readout_doubts
 
+# What an experiment stores on the way to its result.
+PHASE = Kind("phase", evidence=("loss", "loss_rise", "top_log_probability"), decided=("shift",))
+
 
 @cache
 def kinds() -> dict[str, Kind]:

@@ -80,7 +80,7 @@ class _Overwrite(Edit):
     def _resolve(self, scene: Scene) -> Plan:
         units = self._units(scene)
         supply = Supply(scene, self._source, Positions(self.position, self.align), units, edit=self)
-        return footprint(self, units) + Plan(validators=(supply.check,), makers=(supply.effects,))
+        return footprint(self, units) + supply.plan(lambda filling: filling.effects(units))
 
 
 def _layers_and_members(

@@ -13,10 +13,9 @@ import xarray as xr
 from ..analysis.load import load
 from ..engine.edgecheck import checked_graph
 from ..engine.jobs import NO_EFFECTS, Effects, Patch, Rewiring
-from ..engine.runner import Runner
 from ..errors import TrajectoryError, check_flags, listing
-from ..models.text.tokens import Encoded
 from ..models.wiring.graph import Graph
+from ..models.wiring.sites import Site
 from ..prompts.collection import Prompts
 from ..prompts.hashing import digest
 from ..results.schema import Array
@@ -45,7 +44,10 @@ class Senders:
         """The source's senders side by side, over (1, position, ...). The filling's offer must be recorded."""
         if filling.offer is None:
             return self.graph.zero_record.expand(1, len(filling.positions), -1)
-        return torch.cat([filling.offer.values((site,), filling.rows).flatten(2) for site in self.graph.sites], -1)
+        by_site: dict[Site, torch.Tensor] = {}
+        for group in self.supply.groups:
+            by_site |= dict(zip(group, filling.offer.values(group, filling.rows).flatten(2), strict=True))
+        return torch.cat([by_site[site] for site in self.graph.sites], -1)[None]
 
 
 def rewired(rewiring: Rewiring, filling: Filling, record: torch.Tensor) -> Effects:
@@ -122,14 +124,8 @@ class Circuit(Edit):
         senders = Senders(scene, self._source, self.align)
         senders.supply.edit = self
         rewiring = self._rewiring(senders.graph)
-
-        def effects(targets: Sequence[Encoded], runner: Runner) -> list[list[Effects]]:
-            senders.supply.record_for(targets, runner)
-            by_prompt = [senders.supply.whole_fillings(target) for target in targets]
-            return [[rewired(rewiring, own, senders.record_of(own)) for own in passes] for passes in by_prompt]
-
-        inside = ((self, range(scene.net.n_layers)),)
-        return Plan(validators=(senders.supply.check,), makers=(effects,), inside=inside, edits_stream=True)
+        plan = senders.supply.plan(lambda filling: rewired(rewiring, filling, senders.record_of(filling)))
+        return plan + Plan(inside=((self, range(scene.net.n_layers)),), edits_stream=True)
 
 
 def shape_of(graph: Graph) -> dict[str, int]:

@@ -1,10 +1,12 @@
 """Edits, resolved against one model."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from itertools import cycle
+from dataclasses import dataclass, field
+from itertools import cycle, product
+from typing import Protocol
 
 from ..engine.jobs import NO_EFFECTS, Effects, Patch
+from ..engine.recording import Recording, run_recordings
 from ..engine.runner import Runner
 from ..errors import TrajectoryError, listing
 from ..models.network import Network
@@ -13,8 +15,21 @@ from ..models.wiring.capabilities import Wiring
 from ..prompts.prompt import Prompt
 from .positions import Positions, Slots
 
-# Gives each prompt's effects: one for each of its passes, or one for all. It may run the model on sources.
-Maker = Callable[[Sequence[Encoded], Runner], list[list[Effects]]]
+# Gives a prompt's effects, once its sources are recorded: one for each of its passes, or one for all.
+Maker = Callable[[Encoded], list[Effects]]
+
+
+class SourceNeeds(Protocol):
+    """What an edit needs of other passes."""
+
+    def check(self, targets: Sequence[Encoded]) -> None:
+        """Refuse prompts that their sources do not fit."""
+
+    def held(self, target: Encoded) -> int:
+        """How many numbers are held for this prompt's sake."""
+
+    def needs(self, targets: Sequence[Encoded]) -> list[Recording]:
+        """What must be recorded for these prompts."""
 
 
 @dataclass(frozen=True)
@@ -23,12 +38,14 @@ class Scene:
 
     Attributes:
         prompts: Those that will be edited, in order, as the user gave them.
+        encoded_sources: Edits share these tokens, and so the passes over them.
     """
 
     net: Network
     wiring: Wiring
     encoder: Encoder
     prompts: Sequence[Prompt]
+    encoded_sources: dict[Prompt, Encoded] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -37,7 +54,7 @@ class Plan:
 
     Attributes:
         rewriters: Changes of the text.
-        validators: Each raises for some prompts now what its maker would raise later.
+        validators: Each raises for a prompt now what its maker would raise later.
         skipped: The blocks that pass their input on.
         inside: For each edit that acts inside blocks, how it prints and those blocks.
         edits_stream: Whether anything but the branches may write to the stream.
@@ -46,7 +63,8 @@ class Plan:
     """
 
     rewriters: tuple[Callable[[Prompt], Prompt], ...] = ()
-    validators: tuple[Callable[[Sequence[Encoded]], object], ...] = ()
+    validators: tuple[Callable[[Encoded], object], ...] = ()
+    sources: tuple[SourceNeeds, ...] = ()
     makers: tuple[Maker, ...] = ()
     skipped: frozenset[int] = frozenset()
     inside: tuple[tuple[object, Sequence[int]], ...] = ()
@@ -58,6 +76,7 @@ class Plan:
         both = Plan(
             self.rewriters + other.rewriters,
             self.validators + other.validators,
+            self.sources + other.sources,
             self.makers + other.makers,
             self.skipped | other.skipped,
             self.inside + other.inside,
@@ -82,15 +101,33 @@ class Plan:
 
     def validate(self, encoded: Sequence[Encoded]) -> None:
         """Refuse prompts that an edit does not fit."""
-        for validator in self.validators:
-            validator(encoded)
+        for validator, own in product(self.validators, encoded):
+            validator(own)
+        for source in self.sources:
+            source.check(encoded)
+
+    def held(self, encoded: Encoded) -> int:
+        """How many numbers of sources are held for this prompt's sake."""
+        return sum(source.held(encoded) for source in self.sources)
 
     def effects(self, encoded: Sequence[Encoded], runner: Runner) -> list[list[Effects]]:
         """All that is done to each of these prompts: to each of its passes, or to all alike."""
-        totals = [[Effects(skipped=self.skipped) if self.skipped else NO_EFFECTS]] * len(encoded)
-        for maker in self.makers:
-            totals = list(map(_added, totals, maker(encoded, runner)))
-        return totals
+        return effects_of([self], encoded, runner)[0]
+
+
+def effects_of(plans: Sequence[Plan], encoded: Sequence[Encoded], runner: Runner) -> list[list[list[Effects]]]:
+    """The effects of each plan on each prompt. All their sources are recorded in the same passes."""
+    sources = [source for plan in plans for source in plan.sources]
+    for source in sources:
+        source.check(encoded)
+    run_recordings(runner, [recording for source in sources for recording in source.needs(encoded)])
+    by_plan = []
+    for plan in plans:
+        totals = [[Effects(skipped=plan.skipped) if plan.skipped else NO_EFFECTS]] * len(encoded)
+        for maker in plan.makers:
+            totals = list(map(_added, totals, map(maker, encoded)))
+        by_plan.append(totals)
+    return by_plan
 
 
 def _added(earlier: list[Effects], later: list[Effects]) -> list[Effects]:
@@ -98,12 +135,8 @@ def _added(earlier: list[Effects], later: list[Effects]) -> list[Effects]:
     return [first + second for _, first, second in zip(passes, cycle(earlier), cycle(later))]
 
 
-def for_each(effects_on: Callable[[Encoded], list[Effects]]) -> Plan:
+def for_each(maker: Maker) -> Plan:
     """The plan of an edit that needs no source."""
-
-    def maker(batch: Sequence[Encoded], runner: Runner | None = None) -> list[list[Effects]]:
-        return list(map(effects_on, batch))
-
     return Plan(validators=(maker,), makers=(maker,))
 
 

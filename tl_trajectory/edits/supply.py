@@ -1,57 +1,21 @@
-"""Recording what sources offer, and writing it into prompts. Every edit and sweep that overwrites goes through here."""
+"""Pairing prompts with their sources, token by token. Every edit and sweep that overwrites goes through here."""
 
 from bisect import bisect_left
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
-from itertools import islice, takewhile
+from itertools import takewhile
 from typing import NamedTuple
-
-import torch
-from torch import Tensor
 
 from ..engine.jobs import Effects, Job
 from ..engine.layouts.tree_paths import shared_length
-from ..engine.reading import Reading
-from ..engine.recording import SiteGroup, by_shape, record
-from ..engine.runner import Runner
+from ..engine.recording import Recording, by_shape, width_of
 from ..errors import TrajectoryError, listing, warn
 from ..models.text.tokens import Encoded
-from ..models.wiring.sites import Site
 from ..prompts.prompt import Prompt
-from .plan import Scene
+from .plan import Plan, Scene
 from .positions import Positions, Slots
 from .sources import Mean, SourceRule, Zeros
 from .units import Unit
-
-REFERENCES_AT_ONCE = 64
-
-
-class Offer:
-    """What some source prompts can give to one pass: for each slot, the mean over those that have it.
-
-    Attributes:
-        row_of: Each slot's row among the recorded values.
-        stacks: For each site, its group's values over (site, row, ...) and its place in that group, once recorded.
-    """
-
-    def __init__(self, sources: Sequence[Encoded], jobs: Sequence[Job], slots: Sequence[Slots]) -> None:
-        self.jobs = jobs
-        self.shapes = list({(len(source.ids), *source.spans): source for source in sources}.values())
-        distinct = dict.fromkeys(slot for own in slots for _, slot in own)
-        self.row_of = {slot: row for row, slot in enumerate(distinct)}
-        self.rows = [[self.row_of[slot] for _, slot in own] for own in slots]
-        self.is_lone = len(jobs) == 1 and len(distinct) == len(slots[0])
-        self.stacks: dict[Site, tuple[Tensor, int]] = {}
-
-    def hold(self, groups: Sequence[SiteGroup], stacks: Sequence[Tensor]) -> None:
-        """Keep recorded values."""
-        by_group = zip(groups, stacks, strict=True)
-        self.stacks = {site: (stack, place) for group, stack in by_group for place, site in enumerate(group)}
-
-    def values(self, sites: SiteGroup, rows: slice | list[int]) -> Tensor:
-        """Those of consecutive sites of one group, over (site, row, ...)."""
-        stack, first = self.stacks[sites[0]]
-        return stack[first : first + len(sites), rows]
 
 
 class Filling(NamedTuple):
@@ -59,10 +23,10 @@ class Filling(NamedTuple):
 
     positions: list[int]
     rows: list[int]
-    offer: Offer | None
+    offer: Recording | None
 
     @classmethod
-    def of(cls, slots: Slots, offer: Offer | None) -> "Filling":
+    def of(cls, slots: Slots, offer: Recording | None) -> "Filling":
         """Those of the slots that the offer has."""
         if offer is None:
             return cls([at for at, _ in slots], [], None)
@@ -98,7 +62,7 @@ class Filling(NamedTuple):
 
 @dataclass
 class Supply:
-    """Pairs prompts with their sources at some positions, and records those at some units.
+    """Pairs prompts with their sources at some positions, and says what must be recorded of those at some units.
 
     Attributes:
         edit: What asks for this, for messages.
@@ -117,13 +81,14 @@ class Supply:
         if self.positions.align == "pooled" and not self.is_mean:
             raise TrajectoryError('align="pooled" averages over tokens, so it is for a mean. Give reference prompts.')
         self.by_id = self.source.of(self.scene.prompts)
-        self.groups = by_shape({site for unit in self.units for site in unit.sites})
-        self.encoded: dict[Prompt, Encoded] = {}
-        self._offers: dict[Hashable, Offer] = {}
-        self._held: set[Offer] = set()
+        self.sites = {site for unit in self.units for site in unit.sites}
+        self.groups = by_shape(self.sites)
+        self._shapes: dict[Recording | None, list[Encoded]] = {None: []}  # a source for each length and set of spans
+        self._offers: dict[Hashable, Recording] = {}
+        self._held: set[Recording] = set()
         self._has_warned = False
 
-    def offers(self, target: Encoded, sources: Sequence[Prompt] | None = None) -> Sequence[Offer | None]:
+    def offers(self, target: Encoded, sources: Sequence[Prompt] | None = None) -> Sequence[Recording | None]:
         """One for all of a prompt's passes, or one for each where they need different values. None stands for zeros."""
         sources = self.by_id[target.prompt.origin] if sources is None else sources
         if not sources:
@@ -154,16 +119,17 @@ class Supply:
 
     def encode(self, source: Prompt) -> Encoded:
         """A source's tokens."""
-        if source not in self.encoded:
-            self.encoded[source] = self.scene.encoder.encode(source)
-        return self.encoded[source]
+        known = self.scene.encoded_sources
+        if source not in known:
+            known[source] = self.scene.encoder.encode(source)
+        return known[source]
 
     def scored(self, target: Encoded) -> Encoded:
         """A prompt's lone source, with its id, options and answer."""
         source = self.encode(_asking(self.by_id[target.prompt.origin][0], target.prompt))
         return replace(source, prompt=replace(source.prompt, id=target.prompt.id))
 
-    def _offer(self, sources: Sequence[Encoded], number: int | None) -> Offer:
+    def _offer(self, sources: Sequence[Encoded], number: int | None) -> Recording:
         """`number` is the answer whose pass is recorded; None for the text alone."""
         net = self.scene.net
         jobs = []
@@ -176,10 +142,12 @@ class Supply:
                 job = replace(job, ids=source.continuations[number].ids, steps=source.continuations[number].steps)
             jobs.append(replace(job, reads=[at for at, _ in slots] or [0]))
             all_slots.append(slots or [(0, None)])  # it lacks every name, and so offers what nothing asks for
-        return Offer(sources, jobs, all_slots)
+        recording = Recording(jobs, self.groups, [[slot for _, slot in slots] for slots in all_slots])
+        self._shapes[recording] = list({(len(source.ids), *source.spans): source for source in sources}.values())
+        return recording
 
     def fillings(
-        self, target: Encoded, slots: Slots, offers: Sequence[Offer | None], positions: Positions | None = None
+        self, target: Encoded, slots: Slots, offers: Sequence[Recording | None], positions: Positions | None = None
     ) -> list[Filling]:
         """For each pass, or for all at once, what some slots of a prompt's text get. `positions` chose those."""
         passes = (positions or self.positions).in_passes(self.scene.net, target, slots, apart=len(offers) > 1)
@@ -190,11 +158,24 @@ class Supply:
         slots = self.positions.slots(self.scene.net, target)
         return self.fillings(target, slots, self.offers(target))
 
-    def record_for(
-        self, targets: Sequence[Encoded], runner: Runner, also: tuple[Sequence[Job], Reading] | None = None
-    ) -> None:
-        """`record` the sources of these prompts."""
-        self.record([offer for target in targets for offer in self.offers(target)], runner, also)
+    def held(self, target: Encoded) -> int:
+        """How many numbers are held for this prompt's sake. A mean serves all prompts alike."""
+        if self.is_mean or self.source == Zeros():
+            return 0
+        n_positions = sum(len(own.row_of) for own in self.offers(target) if own)
+        return n_positions * width_of(self.sites, len(target.ids))
+
+    def needs(self, targets: Sequence[Encoded]) -> list[Recording]:
+        """What must be recorded for these prompts. The values of all other sources are let go."""
+        return self.only([offer for target in targets for offer in self.offers(target)])
+
+    def only(self, offers: Sequence[Recording | None]) -> list[Recording]:
+        """These recordings, once the values of all others are let go."""
+        wanted = dict.fromkeys(offer for offer in offers if offer)
+        for stale in self._held - wanted.keys():
+            stale.stacks = ()
+        self._held = set(wanted)
+        return list(wanted)
 
     def check(self, targets: Sequence[Encoded]) -> None:
         """Refuse prompts that their sources do not fit, and tell once of tokens that stay as they are."""
@@ -212,7 +193,7 @@ class Supply:
         for target in targets:
             slots = self.positions.slots(net, target)
             offers = self.offers(target)
-            for source in offers[0].shapes if offers[0] else ():
+            for source in self._shapes[offers[0]]:
                 self.positions.require_fit(net, target, source, self.is_mean)
                 if has_pattern and len(source.ids) != len(target.ids):
                     raise TrajectoryError(
@@ -232,43 +213,13 @@ class Supply:
             which = "tokens, such as those of the answers, with" if has_answers else "tokens with"
             warn(f"In {len(partly)} prompt(s), {which} no counterpart in the source stay unpatched: {listing(partly)}.")
 
-    def record(
-        self, offers: Sequence[Offer | None], runner: Runner, also: tuple[Sequence[Job], Reading] | None = None
-    ) -> None:
-        """Give these offers their values, and let the others' go. `also` shares the pass of the lone sources."""
-        wanted = dict.fromkeys(offer for offer in offers if offer)
-        for stale in self._held - wanted.keys():
-            stale.stacks = {}
-        self._held = set(wanted)
-        lone = [offer for offer in wanted if offer.is_lone and not offer.stacks]
-        recorded = record(runner, [offer.jobs[0] for offer in lone], self.groups, also)
-        for offer, stacks in zip(lone, recorded, strict=True):
-            offer.hold(self.groups, stacks)
-        for offer in wanted:
-            if not offer.stacks:
-                offer.hold(self.groups, self._means(offer, runner))
+    def plan(self, effects_of: Callable[[Filling], Effects]) -> Plan:
+        """That of an edit which writes the sources in some way."""
 
-    def _means(self, offer: Offer, runner: Runner) -> list[Tensor]:
-        def recorded() -> Iterator[list[Tensor]]:
-            jobs = iter(offer.jobs)
-            while some := list(islice(jobs, REFERENCES_AT_ONCE)):
-                yield from record(runner, some, self.groups)
+        def maker(target: Encoded) -> list[Effects]:
+            return list(map(effects_of, self.whole_fillings(target)))
 
-        totals: list[Tensor] = []
-        counts = torch.zeros(len(offer.row_of), device="cpu")
-        for own_rows, stacks in zip(offer.rows, recorded(), strict=True):
-            rows = torch.tensor(own_rows, device="cpu")
-            counts += rows.bincount(minlength=len(counts))
-            totals = totals or [stack.new_zeros(len(stack), len(counts), *stack.shape[2:]).double() for stack in stacks]
-            for total, stack in zip(totals, stacks, strict=True):
-                total.index_add_(1, rows, stack.double())
-        return [(total / counts.view(-1, *[1] * (total.ndim - 2))).to(runner.net.dtype) for total in totals]
-
-    def effects(self, targets: Sequence[Encoded], runner: Runner) -> list[list[Effects]]:
-        """What overwrites all the units at all the positions, in each prompt's passes."""
-        self.check(targets)
-        self.record_for(targets, runner)
-        return [[filling.effects(self.units) for filling in self.whole_fillings(target)] for target in targets]
+        return Plan(sources=(self,), makers=(maker,))
 
 
 def _asking(source: Prompt, prompt: Prompt) -> Prompt:

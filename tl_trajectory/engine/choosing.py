@@ -36,7 +36,7 @@ class Needs:
     variants: bool = True
 
 
-NO_NEEDS = Needs()
+NO_NEEDS: Needs = Needs()
 
 
 def runner_for(net: Network, wiring: Wiring, longest: Job, settings: Settings, needs: Needs) -> Runner:

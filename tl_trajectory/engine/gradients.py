@@ -14,48 +14,67 @@ from torch import Tensor
 from ..errors import TrajectoryError
 from ..models.unembedding import wide_dtype
 from ..models.wiring.graph import working_dtype
-from ..models.wiring.sites import Site
+from ..models.wiring.sites import OVER_KEYS, Site
+from ..results.schema import Array
 from .jobs import Job, Variant
-from .reading import Captured, Read, Reading, by_position
-from .recording import NOTHING
+from .reading import LAST, NOTHING, Captured, OnDevice, Read, Reading, by_position, with_keys
+from .recording import width_of
 from .runner import Runner, Trunks
 
 # Float16 has a narrow range, so a backward pass starts from gradients of the first size that does not overflow.
 STARTING_SIZES = (16, 2**-2, 2**-8)
 
-# Makes a number from the last block's ``"output"`` in a batch of variants.
+# Makes a number from the last block's output in a batch of variants.
 Objective = Callable[[Captured], Tensor]
 
 
 class Slope(NamedTuple):
-    """An activation over (read, ...), and the objective's gradient there."""
+    """An activation, and the objective's gradient there."""
 
     activation: Tensor
     gradient: Tensor
 
 
 def slopes(
-    runner: Runner, jobs: Sequence[Job], variants: Sequence[Variant], sites: Sequence[Site], objective: Objective
-) -> list[dict[Site, Slope]]:
-    """For each variant, those at its reads. No two variants may hold the very same effects."""
-    by_variant: dict[int, dict[Site, Slope]] = {}
+    runner: Runner,
+    jobs: Sequence[Job],
+    variants: Sequence[Variant],
+    rows: Sequence[Array],
+    sites: Sequence[Site],
+    objective: Objective,
+) -> dict[Site, Slope]:
+    """Over (row, ...), beside each site's block while the budget allows.
+
+    `rows` says for each variant where its last reads go. No variant may have a key.
+    """
+    n_rows = sum(map(len, rows))
+    n_keys = max(len(job.ids) for job in jobs)
+    place = runner.budget.place(2 * n_rows * width_of(sites, n_keys))
+    found: dict[Site, Slope] = {}
 
     def consume(captured: Captured) -> None:
         watched = captured.watched
         gradients, scales = _scaled_gradients(objective, captured, list(watched.values()), by_member=True)
-        found: dict[int, dict[Site, Slope]] = {member: {} for member in captured.members}
-        places = torch.cat([torch.as_tensor(own, device="cpu") for own in captured.places])
-        sizes = list(map(len, captured.places))
-        for (site, activation), gradient in zip(watched.items(), gradients, strict=True):
-            values = captured.pick(by_position(activation.detach(), site)).cpu()[places].mul_(site.scale)
-            rates = captured.pick(by_position(gradient, site)).to(working_dtype(runner.net))
-            rates = (rates / scales.to(rates).view(-1, *[1] * (rates.ndim - 1))).cpu()[places].div_(site.scale)
-            for member, *slope in zip(captured.members, values.split(sizes), rates.split(sizes), strict=True):
-                found[member][site] = Slope(*slope)
-        by_variant.update(found)
+        own_rows = [rows[member] for member in captured.members]
+        reads = [places[len(places) - len(own) :] for places, own in zip(captured.places, own_rows, strict=True)]
+        index = OnDevice(np.concatenate(reads), np.concatenate(own_rows))
 
-    runner.run(jobs, NOTHING, variants, Reading({"output": Read(runner.wiring.sites.last_output)}, consume, sites))
-    return [by_variant[number] for number in range(len(variants))]
+        def at_reads(whole: Tensor, site: Site) -> Tensor:
+            picked = captured.pick(by_position(whole, site))[index.like(whole)[0]]
+            return with_keys(picked, n_keys) if site.component in OVER_KEYS else picked
+
+        read_scales = scales[index.like(scales)[0]]
+        for (site, activation), gradient in zip(watched.items(), gradients, strict=True):
+            values = at_reads(activation.detach(), site) * site.scale
+            rates = at_reads(gradient, site).to(working_dtype(runner.net))
+            rates = rates / (site.scale * read_scales.to(rates)).view(-1, *[1] * (rates.ndim - 1))
+            if site not in found:
+                found[site] = Slope(*(own.new_zeros(n_rows, *own.shape[1:], device=place) for own in (values, rates)))
+            for whole, own in zip(found[site], (values, rates), strict=True):
+                whole[index.like(whole)[1]] = own.to(whole.device)
+
+    runner.run(jobs, NOTHING, variants, Reading({LAST: Read(runner.wiring.sites.last_output)}, consume, sites))
+    return found
 
 
 def backward(
@@ -64,12 +83,12 @@ def backward(
     """Add the objective's gradient to ``by.grad``, where the variants' effects depend on that tensor."""
 
     def consume(captured: Captured) -> None:
-        if captured.stack("output").requires_grad:
+        if captured.stack(LAST).requires_grad:
             (gradient,), scales = _scaled_gradients(objective, captured, [by], by_member=False)
             gradient = gradient / scales[0].to(gradient)
             by.grad = gradient if by.grad is None else by.grad + gradient
 
-    runner.run(jobs, NOTHING, variants, Reading({"output": Read(runner.wiring.sites.last_output)}, consume, ()), trunks)
+    runner.run(jobs, NOTHING, variants, Reading({LAST: Read(runner.wiring.sites.last_output)}, consume, ()), trunks)
 
 
 def _scaled_gradients(
@@ -79,9 +98,9 @@ def _scaled_gradients(
 
     Members can differ by many orders of magnitude, so where no input is shared each has a scale of its own.
     """
-    ((layer, output),) = captured.values["output"].items()
+    ((layer, output),) = captured.values[LAST].items()
     wide = output.detach().to(wide_dtype(output.device)).requires_grad_()
-    value = objective(replace(captured, values={"output": {layer: wide}}))
+    value = objective(replace(captured, values={LAST: {layer: wide}}))
     (start,) = torch.autograd.grad(value, [wide], materialize_grads=True)
     owners = np.zeros(len(start), int)
     for number, places in enumerate(captured.places if by_member else ()):

@@ -14,11 +14,9 @@ from ..models.wiring.hooks import Tap, replaced_forwards, stop
 from ..models.wiring.sites import OTHER, Site
 from .layouts.batches import Batch, Kept
 from .layouts.depth import birth_taps, block_forwards, must_run
-from .reading import Captured, Read, reading_taps, require_fired, watching_taps
+from .reading import LAST, Captured, Read, reading_taps, require_fired, watching_taps
 from .rewiring import rewiring_taps
 from .writing import patch_taps, skip_taps
-
-LAST = "last output"
 
 
 @dataclass(frozen=True)

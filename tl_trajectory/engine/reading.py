@@ -7,12 +7,15 @@ from functools import partial
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from ..errors import TrajectoryError
 from ..models.wiring.hooks import Tap
 from ..models.wiring.sites import OTHER, OVER_KEYS, Site
 from ..results.schema import Array
 from .jobs import Call, Effects
+
+LAST = "last output"  # every pass reads its last block's output under this name
 
 
 class OnDevice:
@@ -32,6 +35,17 @@ class OnDevice:
 def by_position(activation: Tensor, site: Site) -> Tensor:
     """A view of an activation that begins with (row, position)."""
     return activation.transpose(1, 2) if site.component in OVER_KEYS else activation
+
+
+def with_keys(values: Tensor, n_keys: int) -> Tensor:
+    """Values whose last axis is cut or padded to so many keys. A pattern has as many as its pass has tokens."""
+    return values if values.shape[-1] == n_keys else pad(values, (0, n_keys - values.shape[-1]))
+
+
+def side_by_side(parts: Sequence[Tensor]) -> Tensor:
+    """Values over (site, position, ...), joined along their positions."""
+    n_keys = max(part.shape[-1] for part in parts)
+    return torch.cat([with_keys(part, n_keys).to(parts[0].device) for part in parts], 1)
 
 
 @dataclass(frozen=True)
@@ -95,6 +109,16 @@ class Reading:
     def sites(self) -> list[Site]:
         """Every site that is read."""
         return [site for read in self.reads.values() for site in read.sites]
+
+    def __add__(self, other: "Reading") -> "Reading":
+        def consume(captured: Captured) -> None:
+            self.consume(captured)
+            other.consume(captured)
+
+        return Reading({**self.reads, **other.reads}, consume)
+
+
+NOTHING = Reading({}, lambda captured: None)
 
 
 class Cells:

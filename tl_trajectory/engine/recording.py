@@ -1,20 +1,25 @@
-"""Recording activations, for sources and for checks."""
+"""Recording activations, for sources and for checks. They stay on the model's device while the budget allows."""
 
-from collections.abc import Iterable, Sequence
+import math
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 from itertools import groupby
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from ..models.unembedding import wide_dtype
 from ..models.wiring.sites import OVER_KEYS, Site
+from ..results.schema import Array
 from .jobs import Job, Variant
-from .reading import Captured, Read, Reading
+from .reading import NOTHING, Captured, Read, Reading
 from .runner import Runner
 
 # Sites whose activations have one shape, so that they can be stacked and make one patch.
 SiteGroup = tuple[Site, ...]
-NOTHING = Reading({}, lambda captured: None)
 
 
 def by_shape(sites: Iterable[Site]) -> list[SiteGroup]:
@@ -23,57 +28,135 @@ def by_shape(sites: Iterable[Site]) -> list[SiteGroup]:
     return [tuple(group) for _, group in groupby(ordered, key=lambda site: (site.component, site.shape))]
 
 
-def recording(groups: Sequence[SiteGroup], lengths: Sequence[int], into: dict[int, list[Tensor]]) -> Reading:
-    """A reading that stores each member's activations on the CPU, for each group over (site, read, ...)."""
+def width_of(sites: Iterable[Site], length: int) -> int:
+    """How many numbers these sites hold at one position of a pass of this length."""
+    return sum(math.prod(site.shape) * (length if site.component in OVER_KEYS else 1) for site in sites)
+
+
+class Recording:
+    """What some jobs have at some sites. Each read has a name, and the reads of one name are averaged.
+
+    Attributes:
+        row_of: Each name's row among the values.
+        is_lone: Whether nothing is averaged.
+        stacks: For each group, its values over (site, row, ...), once they are recorded.
+    """
+
+    def __init__(
+        self, jobs: Sequence[Job], groups: Sequence[SiteGroup], names: Sequence[Sequence[Hashable]] | None = None
+    ) -> None:
+        """By default a job's reads are named by their order."""
+        names = names or [range(len(job.reads)) for job in jobs]
+        self.jobs = jobs
+        self.groups = groups
+        self.row_of = {name: row for row, name in enumerate(dict.fromkeys(name for own in names for name in own))}
+        self.is_lone = len(jobs) == 1 and len(self.row_of) == len(names[0])
+        self.stacks: Sequence[Tensor] = ()
+        self._rows = [[self.row_of[name] for name in own] for own in names]
+        self._totals: list[Tensor] = []
+        self._entered: set[int] = set()
+
+    def values(self, sites: SiteGroup, rows: slice | list[int] = slice(None)) -> Tensor:
+        """Those of consecutive sites of one group, over (site, row, ...)."""
+        number, first = self._places[sites[0]]
+        return self.stacks[number][first : first + len(sites), rows]
+
+    @cached_property
+    def _places(self) -> dict[Site, tuple[int, int]]:
+        return {site: (number, place) for number, group in enumerate(self.groups) for place, site in enumerate(group)}
+
+    def enter(self, batch: Mapping[SiteGroup, Tensor], places: Mapping[int, Array]) -> None:
+        """Take in some of its jobs, whose reads have these places in a batch. A job may come twice."""
+        fresh = [number for number in places if number not in self._entered]
+        if self.stacks or not fresh:
+            return
+        reads = np.concatenate([places[number] for number in fresh])
+        keys = slice(len(self.jobs[0].ids))
+        picked = [batch[group][:, reads] for group in self.groups]
+        picked = [
+            own[..., keys] if _is_over_keys(group) else own for group, own in zip(self.groups, picked, strict=True)
+        ]
+        if self.is_lone:
+            self.stacks = picked
+            return
+        rows = np.concatenate([self._rows[number] for number in fresh])
+        totals = self._totals or [_zeros(own, len(self.row_of)) for own in picked]
+        pairs = zip(totals, picked, strict=True)
+        totals = [total.index_add(1, torch.as_tensor(rows, device=own.device), own.to(total)) for total, own in pairs]
+        if len(self._entered) + len(fresh) < len(self.jobs):
+            self._totals = totals
+            self._entered.update(fresh)
+            return
+        counts = torch.from_numpy(np.bincount(np.concatenate(self._rows)))
+        means = [total / counts.to(total).view(-1, *[1] * (total.ndim - 2)) for total in totals]
+        self.stacks = [mean.to(picked[0].dtype) for mean in means]
+        self._totals = []
+        self._entered = set()
+
+
+def _is_over_keys(group: SiteGroup) -> bool:
+    return group[0].component in OVER_KEYS
+
+
+def _zeros(like: Tensor, n_rows: int) -> Tensor:
+    return like.new_zeros(len(like), n_rows, *like.shape[2:], dtype=wide_dtype(like.device))
+
+
+def _reading_into(runner: Runner, recordings: Sequence[Recording]) -> Reading:
+    """One whose members are the jobs of these recordings, in order."""
+    owners = [(recording, number) for recording in recordings for number in range(len(recording.jobs))]
+    groups = dict.fromkeys(group for recording in recordings for group in recording.groups)
+    names = {f"recorded {number}": group for number, group in enumerate(groups)}
+    sizes = (len(own.row_of) * width_of(group, len(own.jobs[0].ids)) for own in recordings for group in own.groups)
+    place = runner.budget.place(sum(sizes))
 
     def consume(captured: Captured) -> None:
-        stacks = [captured.stack(str(number)).cpu().transpose(0, 1) for number in range(len(groups))]
+        batch = {group: captured.stack(name).transpose(0, 1).to(place) for name, group in names.items()}
+        by_recording: dict[Recording, dict[int, Array]] = defaultdict(dict)
         for member, places in zip(captured.members, captured.places, strict=True):
-            into[member] = [
-                stack[:, places, :, : lengths[member]] if group[0].component in OVER_KEYS else stack[:, places]
-                for group, stack in zip(groups, stacks, strict=True)
-            ]
+            recording, number = owners[member]
+            by_recording[recording][number] = places
+        for recording, own_places in by_recording.items():
+            recording.enter(batch, own_places)
 
-    return Reading({str(number): Read(group) for number, group in enumerate(groups)}, consume)
+    return Reading({name: Read(group) for name, group in names.items()}, consume)
 
 
-def record(
-    runner: Runner, jobs: Sequence[Job], groups: Sequence[SiteGroup], also: tuple[Sequence[Job], Reading] | None = None
-) -> list[list[Tensor]]:
-    """For each job and group, the activations over (site, read, ...). `also` are further jobs that share the passes."""
-    recorded: dict[int, list[Tensor]] = {}
-    recorder = recording(groups, [len(job.ids) for job in jobs], recorded)
-    other_jobs, other = also or ((), NOTHING)
+def run_recordings(
+    runner: Runner, recordings: Iterable[Recording], jobs: Sequence[Job] = (), reading: Reading = NOTHING
+) -> None:
+    """Record those that have no values yet. Further jobs, with a reading of their own, share the passes."""
+    wanted = [recording for recording in dict.fromkeys(recordings) if not recording.stacks]
+    recorded_jobs = [job for recording in wanted for job in recording.jobs]
+    recorder = _reading_into(runner, wanted)
 
     def consume(captured: Captured) -> None:
-        for reading, first, count in ((recorder, 0, len(jobs)), (other, len(jobs), len(other_jobs))):
+        for reader, first, count in ((reading, 0, len(jobs)), (recorder, len(jobs), len(recorded_jobs))):
             members = zip(captured.members, captured.places, strict=True)
             if own := {member - first: places for member, places in members if 0 <= member - first < count}:
-                reading.consume(replace(captured, members=list(own), places=list(own.values())))
+                reader.consume(replace(captured, members=list(own), places=list(own.values())))
 
-    if jobs or other_jobs:
-        runner.run([*jobs, *other_jobs], Reading({**recorder.reads, **other.reads}, consume))
-    return [recorded[index] for index in range(len(jobs))]
+    if jobs or wanted:
+        runner.run([*jobs, *recorded_jobs], Reading({**recorder.reads, **reading.reads}, consume))
+
+
+def record(runner: Runner, jobs: Sequence[Job], groups: Sequence[SiteGroup]) -> list[Sequence[Tensor]]:
+    """For each job and group, the activations over (site, read, ...)."""
+    recordings = [Recording([job], groups) for job in jobs]
+    run_recordings(runner, recordings)
+    return [recording.stacks for recording in recordings]
 
 
 def record_variants(
     runner: Runner, jobs: Sequence[Job], variants: Sequence[Variant], groups: Sequence[SiteGroup]
-) -> list[list[Tensor]]:
+) -> list[Sequence[Tensor]]:
     """For each variant and group, the activations over (site, read, ...)."""
-    recorded: dict[int, list[Tensor]] = {}
-    lengths = [len(variant.job.ids) for variant in variants]
-    runner.run(jobs, NOTHING, variants, recording(groups, lengths, recorded))
-    return [recorded[index] for index in range(len(variants))]
+    recordings = [Recording([variant.job], groups) for variant in variants]
+    runner.run(jobs, NOTHING, variants, _reading_into(runner, recordings))
+    return [recording.stacks for recording in recordings]
 
 
 def outputs(runner: Runner, jobs: Sequence[Job]) -> Tensor:
     """Every block's output at each job's first read, over (job, layer, d)."""
     recorded = record(runner, jobs, [runner.wiring.sites.of("output")])
     return torch.stack([values[:, 0] for (values,) in recorded])
-
-
-def by_site(groups: Sequence[SiteGroup], stacks: Sequence[Tensor]) -> dict[Site, Tensor]:
-    """One job's record, over (read, ...) for each site."""
-    return {
-        site: own for group, stack in zip(groups, stacks, strict=True) for site, own in zip(group, stack, strict=True)
-    }

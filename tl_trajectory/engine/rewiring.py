@@ -39,7 +39,7 @@ class _Rewired:
     def __init__(self, rewiring: Rewiring, placements: Sequence[Placement]) -> None:
         self.graph = graph = rewiring.graph
         self.keeps = rewiring.keeps
-        self.placements = placements
+        self.records = [_record_of(placement) for placement in placements]
         self.layers = rewiring.layers
         rows = np.concatenate([placement.rows for placement in placements])
         self.cells = OnDevice(rows, np.concatenate([placement.columns for placement in placements]))
@@ -57,8 +57,7 @@ class _Rewired:
 
     def _source(self, site: Site) -> Tensor:
         columns = self.graph.columns[site]
-        parts = [own.patch.values[0, own.offsets, columns] for own in self.placements]  # type: ignore[index]
-        return torch.cat(parts).to(self.matrix).unflatten(1, site.shape)
+        return torch.cat([record[:, columns] for record in self.records]).to(self.matrix).unflatten(1, site.shape)
 
     def _inputs(self, rows: slice, base: Tensor) -> Tensor:
         """Those of some of `receivers`, over (receiver, token, d)."""
@@ -145,6 +144,15 @@ class _Rewired:
             self.received = self.received * block.scale
             self.changes = self.changes * block.scale
         return self.received
+
+
+def _record_of(placement: Placement) -> Tensor:
+    """The source's senders at the placed tokens. A run of tokens needs no copy."""
+    values = placement.patch.values
+    offsets = placement.offsets
+    assert values is not None
+    is_run = offsets[-1] - offsets[0] + 1 == len(offsets)
+    return values[0, offsets[0] : offsets[-1] + 1] if is_run else values[0, offsets]
 
 
 def _among(numbers: Array, wanted: range) -> tuple[slice, Array]:

@@ -22,8 +22,8 @@ from .layouts.batches import Batch, Branch, Layout, Trunk
 from .layouts.rows import RowLayout
 from .layouts.tree import TreeLayout
 from .layouts.tree_paths import path_length
-from .passes import LAST, Pass
-from .reading import Captured, Read, Reading, require_called
+from .passes import Pass
+from .reading import LAST, Captured, Read, Reading, require_called
 from .rewiring import require_room_for_edges
 
 LayoutName = Literal["packed", "bucketed", "plain"]

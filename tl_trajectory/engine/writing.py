@@ -7,14 +7,13 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from ..models.wiring.capabilities import Wiring
 from ..models.wiring.hooks import Tap
 from ..models.wiring.sites import OVER_KEYS, Site
 from ..results.schema import Array
 from .jobs import Action, Call, Effects, Patch
-from .reading import OnDevice, by_position
+from .reading import OnDevice, by_position, side_by_side, with_keys
 
 
 class Placement(NamedTuple):
@@ -88,7 +87,7 @@ def _writing_taps(sites: Sequence[Site], action: Action, placements: Sequence[Pl
             cells = tuple(part[:n_present] for part in all_cells)
             new = all_values[number, 0] if values is None else all_values[number, :n_present]
             if site.component in OVER_KEYS and values is not None:
-                new = pad(new, (0, activation.shape[-1] - new.shape[-1]))
+                new = with_keys(new, activation.shape[-1])
             edited = activation.clone()
             view = by_position(edited, site)
             wanted = _combined(action, view, cells, new, site.scale).to(edited.dtype)
@@ -112,9 +111,7 @@ def _joined_values(placements: Sequence[Placement]) -> Tensor | None:
         elif values.shape[1] != len(placement.offsets):
             values = values[:, placement.offsets]
         parts.append(values)
-    widest = max(part.shape[-1] for part in parts)  # patterns have as many keys as their prompts have tokens
-    padded = [part if part.shape[-1] == widest else pad(part, (0, widest - part.shape[-1])) for part in parts]
-    return torch.cat(padded, 1)
+    return side_by_side(parts)
 
 
 def _combined(action: Action, view: Tensor, cells: tuple[Tensor, ...], new: Tensor, scale: float) -> Tensor:

@@ -41,7 +41,7 @@ def frame_of(session: Session, kind: str, reserved: Iterable[str] = (), **settin
     fed = [] if settings.get("rows") == "tokens" else _fed_texts(session)
     optional = ["option_words"] * (sets is not None) + [FED_TEXT] * any(fed)
     taken = RESERVED.union(reserved, RESERVED_FOR_TEXTS if has_texts else (), optional)
-    attrs = provenance(kind, None, **_model_attrs(session), **_work_attrs(session), **settings)
+    attrs = provenance(kind, None, **_model_attrs(session) | _work_attrs(session) | settings)
     if session.settings.groups is not None:
         attrs["groups"] = session.settings.groups
     frame = with_group_count(with_setup(prompt_frame(session.prompts, attrs, taken)))

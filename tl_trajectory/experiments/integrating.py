@@ -3,17 +3,18 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
+from torch import Tensor
+
 from ..edits.supply import Filling
 from ..edits.units import Unit
-from ..engine.gradients import Slope
+from ..engine.gradients import Slope, slopes
 from ..engine.jobs import NO_EFFECTS, Effects
+from ..engine.reading import side_by_side
+from ..engine.recording import Recording, SiteGroup
 from ..errors import TrajectoryError, check_choice, check_count
 from ..models.wiring.sites import Site
-from ..readout.metrics import Gauge
-from ..readout.objectives import Objective
-from ..readout.scorers import Part
-from ..results.schema import Array
-from .session import Session
+from .measuring import Change, Round
 
 
 def n_steps(method: str, steps: int, metric: object) -> int:
@@ -40,31 +41,44 @@ class Route:
     moved: Sequence[Unit] = ()
     fillings: Sequence[Filling] = ()
 
-    def slopes(
-        self,
-        session: Session,
-        gauge: Gauge,
-        parts: Sequence[Part],
-        targets: Array,
-        sites: Sequence[Site],
-        positions: Sequence[Sequence[int]],
-    ) -> list[list[dict[Site, Slope]]]:
-        """For each part and step, the metric's slopes at the part's positions.
+    def slopes(self, prompts: Round, sites: Sequence[Site], positions: Sequence[Sequence[int]]) -> dict[Site, Slope]:
+        """The metric's slopes over (step, position, ...), with the given positions of all parts side by side.
 
         Step k lies k / steps from the source.
         """
-        at_source = [filling.effects(self.moved) for filling in self.fillings] or [NO_EFFECTS] * len(parts)
-        by_row: dict[int, list[Effects]] = {}
-        for part, effects in zip(parts, at_source, strict=True):
-            by_row.setdefault(part.row, []).append(effects)
+        at_source = [filling.effects(self.moved) for filling in self.fillings] or [NO_EFFECTS] * len(positions)
         shares = [1 - step / self.steps for step in range(self.steps)] or [0]
-        changes = [(row, [_partly(own, share) for own in passes]) for row, passes in by_row.items() for share in shares]
-        objective = Objective(session.runner, gauge, parts, changes, targets)
-        by_part: list[list[dict[Site, Slope]]] = [[] for _ in parts]
-        for variant, slopes in zip(objective.variants, objective.slopes(sites, positions), strict=True):
-            by_part[variant.base].append(slopes)
-        return by_part
+        changes = []
+        for row, passes in prompts.passes.items():
+            changes += [Change(row, [_partly(at_source[index], share) for index in passes]) for share in shares]
+        variants, objective = prompts.objective(changes)
+        starts = np.cumsum([0, *map(len, positions)])
+        rows = []
+        for number, (variant, part) in enumerate(zip(variants, objective.parts, strict=True)):
+            step = part.row % len(shares)
+            rows.append(step * starts[-1] + np.arange(starts[variant.base], starts[variant.base + 1]))
+            reads = (*variant.job.reads, *positions[variant.base])
+            variants[number] = replace(variant, job=replace(variant.job, reads=reads))
+        found = slopes(prompts.session.runner, prompts.jobs, variants, rows, sites, objective)
+        shape = (len(shares), int(starts[-1]))
+        return {site: Slope(*(own.unflatten(0, shape) for own in slope)) for site, slope in found.items()}
 
 
 def _partly(effects: Effects, share: float) -> Effects:
     return Effects(tuple(replace(patch, share=share, key=None) for patch in effects.patches))
+
+
+def own_recordings(prompts: Round, groups: Sequence[SiteGroup], positions: Sequence[Sequence[int]]) -> list[Recording]:
+    """Those of the prompts' own passes, for each part that has positions."""
+    return [
+        Recording([replace(job, reads=own)], groups) for job, own in zip(prompts.jobs, positions, strict=True) if own
+    ]
+
+
+def by_site(groups: Sequence[SiteGroup], picks: Sequence[tuple[Recording, slice | list[int]]]) -> dict[Site, Tensor]:
+    """Some rows of each of some recordings side by side, over (position, ...)."""
+    values: dict[Site, Tensor] = {}
+    for group in groups if picks else ():
+        joined = side_by_side([recording.values(group, rows) for recording, rows in picks])
+        values |= dict(zip(group, joined, strict=True))
+    return values

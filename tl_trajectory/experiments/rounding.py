@@ -5,9 +5,9 @@ import torch
 
 from ..engine.jobs import Effects, Patch
 from ..readout.metrics import Metric
-from ..readout.sheets import final_scores
 from ..results.schema import NOTICEABLE
 from ..stats.intervals import mean_spread
+from .measuring import Change, Round
 from .session import Session
 
 FEWEST_PROMPTS = 4  # where rounding is far below any effect
@@ -29,11 +29,8 @@ def rounding_floor(session: Session, metric: Metric) -> float:
     inputs = sites.of("embedding") or (sites.at("input", 0),)
     share = STEP * torch.finfo(net.dtype).eps
     patches = [Patch(inputs, range(net.n_positions(len(own.ids))), share=share, key="a step") for own in encoded]
-    changes = [(row, [Effects((patch,))]) for row, patch in enumerate(patches)]
-    gauge = session.gauge(metric, rows)
-    before, after = final_scores(session.runner, gauge, session.parts(encoded), changes)
-    targets = gauge.targets(before, [own.prompt for own in encoded])
-    moves = gauge.values(after, targets) - gauge.values(before, targets)
+    changes = [Change(row, [Effects((patch,))]) for row, patch in enumerate(patches)]
+    moves = Round.of(session, metric, rows).measure(changes).shift
     mean, spread = mean_spread(moves)
     error = abs(mean) if np.isnan(spread.error) else spread.error
     return float(np.nan_to_num(abs(mean) + 2 * error))

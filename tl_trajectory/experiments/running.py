@@ -1,8 +1,10 @@
 """Running a task on a model: here, where threads take turns, or on workers that each load it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import torch
 import xarray as xr
@@ -13,10 +15,13 @@ from ..models.loading.load_model import Model, ModelOrName, load_model
 from ..models.loading.origins import is_tekken, origin_of, plain_tokenizer
 from ..models.network import Network, turn_on
 from ..work.execute import execute
+from ..work.phases import execute_phase, refuse_other_work
 from ..work.placement import Needs
 from ..work.settings import Settings
-from ..work.tasks import Local, Task
-from ..work.workers import ray_pool
+from ..work.tasks import Local, Pool, Task
+from ..work.workers import ray_workers
+
+Prepared = TypeVar("Prepared")
 
 
 def loaded(model: ModelOrName, settings: Settings) -> Model:
@@ -28,30 +33,64 @@ def loaded(model: ModelOrName, settings: Settings) -> Model:
     return model
 
 
-def run_task(model: ModelOrName, settings: Settings, build: Callable[[Model], Task]) -> xr.Dataset:
-    """The result of the task that `build` makes for the loaded model."""
+@dataclass(frozen=True)
+class Work(Generic[Prepared]):
+    """A model that is ready for one experiment, here or on each worker. It runs the tasks that are built from that."""
+
+    settings: Settings
+    pool_for: Callable[[Callable[[Prepared], Task]], Pool]
+
+    def phase(self, name: str, build: Callable[[Prepared], Task], survives: bool = False) -> xr.Dataset:
+        """What a task gives that the result's own depends on. See `execute_phase`."""
+        return execute_phase(self.pool_for(build), name, self.settings, survives)
+
+    def result(self, build: Callable[[Prepared], Task]) -> xr.Dataset:
+        """The experiment's result."""
+        return execute(self.pool_for(build), self.settings)
+
+
+@contextmanager
+def working(
+    model: ModelOrName, settings: Settings, prepare: Callable[[Model], Prepared], kind: str = ""
+) -> Iterator[Work[Prepared]]:
+    """Load the model once, and `prepare` what all tasks share. Work with phases names the `kind` of its result."""
     check_lens(settings.lens)
-    if settings.workers:
-        return _on_workers(model, settings, build)
-    model = loaded(model, settings)
-    with turn_on(model):
-        return execute(Local(build(model)), settings)
-
-
-def _on_workers(model: ModelOrName, settings: Settings, build: Callable[[Model], Task]) -> xr.Dataset:
+    if kind:
+        refuse_other_work(settings, kind)
+    if not settings.workers:
+        model = loaded(model, settings)
+        with turn_on(model):
+            prepared = prepare(model)
+            yield Work(settings, lambda build: Local(build(prepared)))
+        return
     name, load, weights = worker_recipe(model, settings)
 
-    def setup(threads: int) -> Task:
+    def setup(threads: int) -> Prepared:
         torch.set_num_threads(threads)
-        return build(load_model(name, **load))
+        return prepare(load_model(name, **load))
 
-    device = torch.device(load["device"]).type if load.get("device") else None
-    with ray_pool(setup, Needs(settings.workers or 1, device, "device_map" in load)) as pool:
+    def checked_pool(build: Callable[[Prepared], Task]) -> Pool:
+        pool = pool_for(build)
         if any(pool.outline.frame.attrs.get(key, value) != value for key, value in weights.items()):
             raise TrajectoryError(
                 f"Workers load {name!r} anew, but this model's weights differ. Save it, and pass that folder."
             )
-        return execute(pool, settings)
+        return pool
+
+    device = torch.device(load["device"]).type if load.get("device") else None
+    with ray_workers(setup, Needs(settings.workers, device, "device_map" in load)) as pool_for:
+        yield Work(settings, checked_pool)
+
+
+def as_it_is(model: Model) -> Model:
+    """Prepares nothing."""
+    return model
+
+
+def run_task(model: ModelOrName, settings: Settings, build: Callable[[Model], Task]) -> xr.Dataset:
+    """The result of work without phases."""
+    with working(model, settings, as_it_is) as work:
+        return work.result(build)
 
 
 def worker_recipe(model: ModelOrName, settings: Settings) -> tuple[str, dict[str, Any], dict[str, str]]:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -10,11 +11,11 @@ import numpy as np
 from ..edits.base import Edit, plan_of
 from ..edits.dictionaries import dictionaries_in, encoder_for, examined
 from ..edits.plan import Plan, Scene
+from ..engine.budget import Budget
 from ..engine.choosing import NO_NEEDS, Needs, runner_for
 from ..engine.jobs import Job
 from ..engine.layouts.tree_paths import sort_key
 from ..engine.noise import noise_on
-from ..engine.recording import record
 from ..engine.runner import Runner
 from ..engine.selfcheck import checked
 from ..errors import TrajectoryError, listing, warn
@@ -26,13 +27,14 @@ from ..models.text.option_tokens import Group, option_words
 from ..models.text.tokens import Encoded, Encoder
 from ..prompts.prompt import Prompt
 from ..readout.continuations import OpenScorer, WholeScorer
-from ..readout.metrics import Gauge, Metric
 from ..readout.scorers import Part, Scorer, TokenScorer, answers_of
-from ..results.schema import Array
+from ..results.schema import Array, Variables, fill
 from ..work.settings import Settings
+from ..work.tasks import Compute, Tick
 
 SORT_WINDOW = 8192  # prompts are reordered only within windows, so that a folder reads back in order quickly
 MANY_LABELS = 100
+Held = Callable[[Encoded], int]
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,7 @@ class Session:
         prompts: Those that are kept, as they were given or in their compact form.
         encoded: Their tokens, after any edit of the text.
         left_out: The ids of those that are too long.
+        alternatives: The plans of edits that are tried one at a time.
         user_hooks: Where the user has hooks of their own on the model.
         dictionary_attrs: What a result records of the dictionaries that are used.
     """
@@ -51,6 +54,7 @@ class Session:
     settings: Settings
     edits: Sequence[Edit]
     plan: Plan
+    alternatives: Sequence[Plan]
     prompts: Sequence[Prompt]
     encoded: Sequence[Encoded]
     left_out: Sequence[str]
@@ -90,27 +94,41 @@ class Session:
         """The passes of these prompts under the edits, or another plan. This runs the model on any sources."""
         return self.scorer.parts(encoded, (plan or self.plan).effects(encoded, self.runner))
 
-    def gauge(self, metric: Metric, rows: Iterable[int]) -> Gauge:
-        """A metric, ready for some of the prompts. For the KL, this runs their unedited passes."""
-        given = [self.scene.encoder.encode(self.prompts[row]) for row in rows if metric.name == "kl"]
-        parts = self.parts(given, Plan())
-        jobs = [replace(part.job, reads=part.job.reads[:1]) for part in parts]
-        recorded = zip(parts, record(self.runner, jobs, [self.scene.wiring.sites.last_output]), strict=True)
-        unedited = {(part.encoded.prompt.id, part.number): stream[0] for part, (stream,) in recorded}
-        return Gauge(metric, self.scorer, self.net.n_layers - 1, self._given, unedited)
-
     @cached_property
-    def _given(self) -> dict[str | None, Prompt]:
+    def given(self) -> dict[str | None, Prompt]:
+        """The prompts as the user gave them, by id."""
         return {prompt.id: prompt for prompt in self.scene.prompts}
 
     def rows(self, rows: Iterable[int]) -> list[Encoded]:
         """The tokens of some of the prompts."""
         return [self.encoded[row] for row in rows]
 
-    def rounds(self, rows: Array, tokens: int) -> list[Array]:
-        """The places among these rows in runs of about so many tokens, which keeps memory flat."""
-        numbers = (np.cumsum([len(self.encoded[row].ids) for row in rows]) - 1) // max(1, tokens)
-        return [np.flatnonzero(numbers == number) for number in np.unique(numbers)]
+    def rounds(self, rows: Array, held: Held | None = None, n_changes: int = 0) -> list[Array]:
+        """The places among these rows, in runs that each fit the budget, which keeps memory flat.
+
+        `held` gives the numbers that are held for a prompt besides its edits' sources, and it has so many changes.
+        """
+        budget = self.runner.budget
+        shares = []
+        for encoded in self.rows(rows):
+            n_numbers = sum(plan.held(encoded) for plan in (self.plan, *self.alternatives)) + (
+                held(encoded) if held else 0
+            )
+            n_variants = n_changes * max(1, len(encoded.continuations))
+            shares.append(max(n_numbers / budget.numbers, n_variants / budget.variants))
+        numbers = np.ceil(np.cumsum(shares)).clip(1)
+        return np.split(np.arange(len(rows)), np.flatnonzero(np.diff(numbers)) + 1)
+
+    def in_rounds(self, compute: Compute, held: Held | None = None, n_changes: int = 0) -> Compute:
+        """The same work, done a round at a time."""
+
+        def by_round(rows: Array, tick: Tick) -> Variables:
+            variables: Variables = {}
+            for places in self.rounds(rows, held, n_changes):
+                fill(variables, len(rows), places, compute(rows[places], tick))
+            return variables
+
+        return by_round
 
     def order(self) -> Array:
         """The prompts in an order that keeps those together which batch well."""
@@ -130,6 +148,7 @@ def open_session(
     edits: Sequence[Edit] = (),
     *,
     tokenise: Callable[[Encoder, list[Prompt]], list[Encoded]] | None = None,
+    alternatives: Sequence[Sequence[Edit]] = (),
     needs: Needs = NO_NEEDS,
     may_compact: bool = True,
     components: Sequence[object] = (),
@@ -138,6 +157,7 @@ def open_session(
 
     Args:
         tokenise: Gives the prompts' tokens, or those of their rows, where they do not simply come from their texts.
+        alternatives: Lists of further edits, each of which will be tried on its own.
         needs: What the work asks of the layout, besides what edits and hooks do.
         may_compact: Whether prompts with very many labels among them take their compact form.
         components: What the work reads or changes besides `edits`. Any dictionary in these is run as it was trained.
@@ -146,7 +166,7 @@ def open_session(
     wiring = checked(net, needs.variants)
     wiring.require("readout", net)
     lens = Lens.of(net, settings.lens, settings.transfer)
-    dictionaries = dictionaries_in([*components, *edits])
+    dictionaries = dictionaries_in([*components, *edits, *chain(*alternatives)])
     encoder = encoder_for(net, settings, dictionaries)
     scene = Scene(net, wiring, encoder, prompts)
     encoder.expect_sources(prompts)
@@ -170,15 +190,22 @@ def open_session(
         kept = [_compact(prompt) for prompt in kept]
         encoded = [replace(tokens, prompt=_compact(tokens.prompt)) for tokens in encoded]
     plan.validate(encoded)
-    scorer = _scorer(lens, encoder, [tokens.prompt for tokens in encoded])
     user_hooks = net.user_hooks()
-    needs = replace(needs, rows=needs.rows or plan.needs_rows, alone=plan.needs_plain, hooked=user_hooks)
+    plans = [plan_of(own, scene) for own in alternatives]
+    for own in plans:
+        own.validate([encoder.encode(own.rewrite(tokens.prompt)) for tokens in encoded] if own.rewriters else encoded)
+    why_rows = next(filter(None, (own.needs_rows for own in (plan, *plans))), "")
+    why_alone = next(filter(None, (own.needs_plain for own in (plan, *plans))), "")
+    needs = replace(needs, rows=needs.rows or why_rows, alone=why_alone, hooked=user_hooks)
     longest = max(encoded, key=lambda tokens: len(tokens.longest))
     runner = runner_for(
         net, wiring, Job(longest.longest, [longest.position], name=longest.prompt.name), settings, needs
     )
+    scorer = _scorer(lens, encoder, [tokens.prompt for tokens in encoded], runner.budget)
     attrs = examined(scene, runner, encoded, dictionaries)
-    return Session(scene, encoder.settings, edits, plan, kept, encoded, left_out, user_hooks, scorer, runner, attrs)
+    return Session(
+        scene, encoder.settings, edits, plan, plans, kept, encoded, left_out, user_hooks, scorer, runner, attrs
+    )
 
 
 def _has_many_labels(prompts: Sequence[Prompt]) -> bool:
@@ -191,18 +218,18 @@ def _compact(prompt: Prompt) -> Prompt:
     return prompt.compact() if prompt.options else prompt
 
 
-def _scorer(lens: Lens, encoder: Encoder, prompts: Sequence[Prompt]) -> Scorer:
+def _scorer(lens: Lens, encoder: Encoder, prompts: Sequence[Prompt], budget: Budget) -> Scorer:
     answers = "whole" if encoder.scores_whole else answers_of(prompts)
     if answers == "token":
         _check_given_tokens(encoder, prompts)
         for prompt in prompts:
             encoder.groups(prompt)
-        return TokenScorer(lens, prompts, encoder.groups)
+        return TokenScorer(lens, prompts, budget, encoder.groups)
     if encoder.options.one_each:
         raise TrajectoryError(
             f"These prompts have {answers} answers, which are scored by their texts. Leave out option_tokens=."
         )
-    return (WholeScorer if answers == "whole" else OpenScorer)(lens, prompts)
+    return (WholeScorer if answers == "whole" else OpenScorer)(lens, prompts, budget)
 
 
 def _check_given_tokens(encoder: Encoder, prompts: Sequence[Prompt]) -> None:

@@ -8,12 +8,10 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from ..lenses.lens import Lens, Streams
+from ..lenses.lens import Streams
 from ..models.unembedding import Unembedding
 from ..results.schema import Array
 from .scorers import Part, Scorer, Scores
-
-ROWS = 1024  # streams that meet a slice of the vocabulary at once
 
 
 def _slices(unembedding: Unembedding, features: Float[Tensor, "row features"]) -> Iterator[tuple[int, Tensor]]:
@@ -27,12 +25,12 @@ def _log_sum_exp(logits: Tensor) -> Tensor:
     return logits.sub_(largest).exp_().sum(-1).log() + largest[:, 0]
 
 
-def _feature_chunks(lens: Lens, streams: Streams, reads: Tensor, first: int) -> Iterator[tuple[slice, Tensor]]:
+def _feature_chunks(scorer: Scorer, streams: Streams, reads: Tensor, first: int) -> Iterator[tuple[slice, Tensor]]:
     """Features of some of `reads` at a time, over (read, layer, features)."""
-    step = max(1, ROWS // streams.shape[1])
+    step = max(1, scorer.budget.reads // streams.shape[1])
     for start in range(0, len(reads), step):
         chunk = slice(start, start + step)
-        yield chunk, lens.features(streams[reads[chunk].to(streams.device)], first)
+        yield chunk, scorer.lens.features(streams[reads[chunk].to(streams.device)], first)
 
 
 def _own_logits(
@@ -65,15 +63,15 @@ class _Targets:
 
 
 def _log_probabilities(
-    lens: Lens, parts: Sequence[Part], places: Sequence[Array], streams: Streams, first: int
+    scorer: Scorer, parts: Sequence[Part], places: Sequence[Array], streams: Streams, first: int
 ) -> Float[Tensor, "part layer"]:
     """The sum over each answer's tokens, with the true earlier ones fed."""
-    unembedding = lens.unembedding
+    unembedding = scorer.lens.unembedding
     device = unembedding.weight.device
     targets = _Targets.of(parts, places)
     distinct, which = np.unique(targets.reads, return_inverse=True)
     log_probability = torch.zeros(len(which), streams.shape[1], dtype=unembedding.bias.dtype, device=device)
-    for chunk, features in _feature_chunks(lens, streams, torch.as_tensor(distinct), first):
+    for chunk, features in _feature_chunks(scorer, streams, torch.as_tensor(distinct), first):
         partial_sums = [_log_sum_exp(logits) for _, logits in _slices(unembedding, features.flatten(0, 1))]
         normaliser = unembedding.widen(torch.stack(partial_sums)).logsumexp(0).view(features.shape[:2])
         within = np.flatnonzero((chunk.start <= which) & (which < chunk.stop))
@@ -91,7 +89,7 @@ class WholeScorer(Scorer):
     def score(
         self, parts: Sequence[Part], places: Sequence[Array], streams: Streams, first: int = 0, details: bool = False
     ) -> Scores:
-        total = _log_probabilities(self.lens, parts, places, streams, first).float()
+        total = _log_probabilities(self, parts, places, streams, first).float()
         is_own = np.arange(self.width) == np.array([[part.number] for part in parts])
         is_scored = torch.as_tensor(is_own, device=total.device)[:, None]
         return {"score": torch.where(is_scored, total[..., None], torch.nan)}
@@ -111,7 +109,7 @@ class OpenScorer(Scorer):
         unembedding = self.lens.unembedding
         targets = _Targets.of(parts, places)
         tokens = torch.as_tensor(targets.tokens, device=unembedding.weight.device)
-        chunks = _feature_chunks(self.lens, streams, torch.as_tensor(targets.reads), first)
+        chunks = _feature_chunks(self, streams, torch.as_tensor(targets.reads), first)
         results = [_against_all(unembedding, features, tokens[chunk], details) for chunk, features in chunks]
         by_token = {name: torch.cat([result[name] for result in results]) for name in results[0]}
         weakest = targets.by_part(by_token["own"] - by_token["other"], torch.inf).argmin(1, keepdim=True)
@@ -127,7 +125,7 @@ class OpenScorer(Scorer):
         return scores
 
     def log_probabilities(self, parts: Sequence[Part], places: Sequence[Array], streams: Streams, layer: int) -> Tensor:
-        return _log_probabilities(self.lens, parts, places, streams, layer).expand(-1, self.width)
+        return _log_probabilities(self, parts, places, streams, layer).expand(-1, self.width)
 
 
 def _against_all(unembedding: Unembedding, features: Tensor, tokens: Tensor, details: bool) -> Scores:

@@ -1,10 +1,10 @@
 """How the effect of a change is measured: one number for each pass, at the last layer.
 
-A prompt's passes may run in different batches. So a metric first gives each pass's `columns`, which are merged by
+A prompt's passes may run in different batches. So a metric first gives each pass's `terms`, which are merged by
 prompt, and then the `value` of those. Both steps are differentiable.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -13,18 +13,16 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from ..analysis.decisions.contest import Contest, answer_places
 from ..edits.fingerprints import fingerprint
 from ..errors import TrajectoryError, check_arguments, check_choice
 from ..lenses.lens import Streams
 from ..prompts.prompt import Prompt
 from ..results.schema import Array
-from .scorers import Part, Scorer, Scores
+from .scorers import Part, Scorer
 
 MetricName = Literal["margin", "probability", "log_probability", "probability_difference", "kl"]
 MetricFunction = Callable[[Tensor, list[Prompt]], Tensor]
-Columns = Float[Tensor, "row option"]
-ROWS_AT_ONCE = 128  # whose logits over the whole vocabulary are held
+Terms = Float[Tensor, "row option"]
 
 
 class Metric:
@@ -51,39 +49,39 @@ class Metric:
                 )
         return Metric() if choice == "margin" else _Probability(choice)
 
-    def columns(
-        self, gauge: "Gauge", parts: Sequence[Part], places: Sequence[Array], streams: Streams
-    ) -> Columns | None:
+    def terms(
+        self, bound: "BoundMetric", parts: Sequence[Part], places: Sequence[Array], streams: Streams
+    ) -> Terms | None:
         """What these passes add to their prompts' rows, with NaN elsewhere; None where the scores serve."""
         return None
 
-    def value(self, columns: Columns, target: Int[Tensor, " row"]) -> Float[Tensor, " row"]:
+    def value(self, terms: Terms, target: Int[Tensor, " row"]) -> Float[Tensor, " row"]:
         """The metric of each row, for the option that it follows."""
-        own, others = _split(columns, target)
+        own, others = _split(terms, target)
         return own - others.max(-1).values
 
 
-def _split(columns: Columns, target: Tensor) -> tuple[Tensor, Tensor]:
-    """The target's column, and the others with −∞ in its place and in that of absent options."""
-    others = columns.nan_to_num(-torch.inf).scatter(1, target[:, None], -torch.inf)
-    return columns.gather(1, target[:, None])[:, 0], others
+def _split(terms: Terms, target: Tensor) -> tuple[Tensor, Tensor]:
+    """The target's term, and the others with −∞ in its place and in that of absent options."""
+    others = terms.nan_to_num(-torch.inf).scatter(1, target[:, None], -torch.inf)
+    return terms.gather(1, target[:, None])[:, 0], others
 
 
 class _Probability(Metric):
-    """Its columns are the options' log-probabilities."""
+    """Its terms are the options' log-probabilities."""
 
     NAMES = ("probability", "log_probability", "probability_difference")
 
     def __init__(self, name: str) -> None:
         self.name = name
 
-    def columns(
-        self, gauge: "Gauge", parts: Sequence[Part], places: Sequence[Array], streams: Streams
-    ) -> Columns | None:
-        return gauge.scorer.log_probabilities(parts, places, streams, gauge.last)
+    def terms(
+        self, bound: "BoundMetric", parts: Sequence[Part], places: Sequence[Array], streams: Streams
+    ) -> Terms | None:
+        return bound.scorer.log_probabilities(parts, places, streams, bound.last)
 
-    def value(self, columns: Columns, target: Tensor) -> Tensor:
-        own, others = _split(columns, target)
+    def value(self, terms: Terms, target: Tensor) -> Tensor:
+        own, others = _split(terms, target)
         if self.name == "log_probability":
             return own
         return own.exp() - (others.exp().sum(-1) if self.name == "probability_difference" else 0)
@@ -92,28 +90,27 @@ class _Probability(Metric):
 class _OfLogits(Metric):
     """A function of the logits at the decision. Where those depend on the answer that is fed, it is their mean."""
 
-    def of_logits(self, gauge: "Gauge", parts: Sequence[Part], logits: Float[Tensor, "part vocabulary"]) -> Tensor:
+    def of_logits(
+        self, bound: "BoundMetric", parts: Sequence[Part], logits: Float[Tensor, "part vocabulary"]
+    ) -> Tensor:
         raise NotImplementedError
 
-    def columns(self, gauge: "Gauge", parts: Sequence[Part], places: Sequence[Array], streams: Streams) -> Columns:
-        values = []
-        for start in range(0, len(parts), ROWS_AT_ONCE):
-            some = slice(start, start + ROWS_AT_ONCE)
-            decisions = torch.as_tensor([own[0] for own in places[some]], device=streams.device)
-            values.append(self.of_logits(gauge, parts[some], gauge.logits(streams[decisions])))
+    def terms(self, bound: "BoundMetric", parts: Sequence[Part], places: Sequence[Array], streams: Streams) -> Terms:
+        decisions = bound.decisions(places, streams)
+        values = [self.of_logits(bound, parts[some], bound.logits(own)) for some, own in decisions]
         value = torch.cat(values)[:, None]
-        is_own = np.arange(gauge.scorer.width) == np.array([[part.number] for part in parts])
+        is_own = np.arange(bound.scorer.width) == np.array([[part.number] for part in parts])
         return torch.where(torch.as_tensor(is_own, device=value.device), value, torch.nan)
 
-    def value(self, columns: Columns, target: Tensor) -> Tensor:
-        return columns.nanmean(-1)
+    def value(self, terms: Terms, target: Tensor) -> Tensor:
+        return terms.nanmean(-1)
 
 
 class _Divergence(_OfLogits):
     name = "kl"
 
-    def of_logits(self, gauge: "Gauge", parts: Sequence[Part], logits: Tensor) -> Tensor:
-        log_p = gauge.log_probabilities([gauge.unedited[part.encoded.prompt.id, part.number] for part in parts])
+    def of_logits(self, bound: "BoundMetric", parts: Sequence[Part], logits: Tensor) -> Tensor:
+        log_p = bound.log_probabilities([bound.unedited[part.encoded.prompt.id, part.number] for part in parts])
         return (log_p.exp() * (log_p - logits.to(log_p).log_softmax(-1))).sum(-1)
 
 
@@ -123,8 +120,8 @@ class _Function(_OfLogits):
         self.function = function
         self.name = f"{getattr(function, '__name__', type(function).__name__)} <{fingerprint(function)}>"
 
-    def of_logits(self, gauge: "Gauge", parts: Sequence[Part], logits: Tensor) -> Tensor:
-        values = self.function(logits, [gauge.prompts[part.encoded.prompt.id] for part in parts])
+    def of_logits(self, bound: "BoundMetric", parts: Sequence[Part], logits: Tensor) -> Tensor:
+        values = self.function(logits, [bound.prompts[part.encoded.prompt.id] for part in parts])
         if not isinstance(values, Tensor) or values.shape != (len(parts),) or not values.isfinite().all():
             found = f"shape {tuple(values.shape)}" if isinstance(values, Tensor) else f"a {type(values).__name__}"
             raise TrajectoryError(
@@ -133,12 +130,12 @@ class _Function(_OfLogits):
             )
         if logits.requires_grad and not values.requires_grad:
             raise TrajectoryError('The metric has no gradient. Compute it with torch, or pass method="exact".')
-        return gauge.scorer.lens.unembedding.widen(values)
+        return bound.scorer.lens.unembedding.widen(values)
 
 
 @dataclass(frozen=True)
-class Gauge:
-    """A metric, ready for some prompts. It stands where a scorer does, and puts its columns behind the scores.
+class BoundMetric:
+    """A metric, with all that it needs to know of one model and some prompts.
 
     Attributes:
         last: The last block.
@@ -152,11 +149,6 @@ class Gauge:
     prompts: Mapping[str | None, Prompt]
     unedited: Mapping[tuple[str | None, int], Tensor]
 
-    @property
-    def width(self) -> int:
-        """That of its rows."""
-        return 2 * self.scorer.width
-
     def logits(self, streams: Streams) -> Float[Tensor, "row vocabulary"]:
         """From the last block's outputs."""
         return self.scorer.lens.unembedding.logits(self.scorer.lens.features(streams, self.last)[:, 0])
@@ -165,22 +157,30 @@ class Gauge:
         """Of the next token. A stream that is listed several times is unembedded once."""
         distinct = {id(stream): stream for stream in streams}
         logits = self.scorer.lens.unembedding.widen(self.logits(torch.stack(list(distinct.values()))))
-        return logits.log_softmax(-1)[[list(distinct).index(id(stream)) for stream in streams]]
+        row_of = {key: row for row, key in enumerate(distinct)}
+        return logits.log_softmax(-1)[[row_of[id(stream)] for stream in streams]]
 
-    def score(self, parts: Sequence[Part], places: Sequence[Array], streams: Streams, first: int) -> Scores:
-        """See `Scorer.score`."""
-        scores = self.scorer.score(parts, places, streams, first)["score"]
-        columns = self.metric.columns(self, parts, places, streams)
-        return {"score": torch.cat([scores, scores if columns is None else columns[:, None]], -1)}
+    def decisions(self, places: Sequence[Array], streams: Streams) -> Iterator[tuple[slice, Streams]]:
+        """The streams at some passes' decisions, as many at a time as can be unembedded."""
+        step = self.scorer.budget.at_once(len(self.scorer.lens.unembedding.weight))
+        for start in range(0, len(places), step):
+            some = slice(start, start + step)
+            yield some, streams[torch.as_tensor([own[0] for own in places[some]], device=streams.device)]
 
-    def scores(self, rows: Array) -> Array:
-        """The options' scores among merged rows."""
-        return rows[..., : self.scorer.width]
+    def read(self, parts: Sequence[Part], places: Sequence[Array], streams: Streams) -> dict[str, Tensor]:
+        """A `Reader` of each option's `score`, and of the `terms` from which the metric follows."""
+        scores = self.scorer.score(parts, places, streams, self.last)["score"][:, 0]
+        terms = self.metric.terms(self, parts, places, streams)
+        return {"score": scores, "terms": scores if terms is None else terms}
 
-    def targets(self, rows: Array, prompts: Sequence[Prompt]) -> Array:
-        """The option that each prompt follows: its answer, or else its choice in these rows."""
-        return Contest.in_own_order(self.scores(rows)[:, None], answer_places(prompts)).target
+    def read_token(self, parts: Sequence[Part], places: Sequence[Array], streams: Streams) -> dict[str, Tensor]:
+        """A `Reader` of the `token` that is chosen where no option is: an open answer's competitor, or the top one."""
+        if self.scorer.answers == "open":
+            return {"token": self.scorer.score(parts, places, streams, self.last, True)["competitor_id"][:, 0]}
+        if all(part.encoded.prompt.options for part in parts):
+            return {}
+        return {"token": torch.cat([self.logits(own).argmax(-1) for _, own in self.decisions(places, streams)])}
 
-    def values(self, rows: Array, targets: Array) -> Array:
-        """The metric of merged rows."""
-        return self.metric.value(torch.from_numpy(rows[:, self.scorer.width :]), torch.from_numpy(targets)).numpy()
+    def values(self, terms: Array, targets: Array) -> Array:
+        """The metric of some rows, for the option that each follows."""
+        return self.metric.value(torch.from_numpy(terms), torch.from_numpy(targets)).numpy()

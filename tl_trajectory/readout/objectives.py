@@ -1,64 +1,43 @@
-"""Differentiating a metric under changes of some prompts' passes."""
+"""A metric under changes of some prompts' passes, as a number that can be differentiated."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from ..engine.gradients import Slope, slopes
-from ..engine.jobs import Variant
-from ..engine.reading import Captured
-from ..engine.runner import Runner
-from ..models.wiring.sites import Site
+from ..engine.reading import LAST, Captured
 from ..results.schema import Array
-from .metrics import Gauge
+from .metrics import BoundMetric
 from .scorers import Part
-from .sheets import Change, final_scores, own_places, variants_of
+from .sheets import own_places
 
 # Takes the metric of some changes, and the numbers of those, and gives what is summed.
 Loss = Callable[[Tensor, list[int]], Tensor]
 
 
+@dataclass(frozen=True)
 class Objective:
-    """The sum over some changes of the metric, or of a loss. `targets` are the options that the prompts follow."""
+    """The sum over some changes of the metric, or of a loss.
 
-    def __init__(
-        self,
-        runner: Runner,
-        gauge: Gauge,
-        parts: Sequence[Part],
-        changes: Sequence[Change],
-        targets: Array,
-        loss: Loss = lambda values, numbers: values,
-    ) -> None:
-        self.runner = runner
-        self.gauge = gauge
-        self.loss = loss
-        self.jobs = [part.job for part in parts]
-        variants, self.parts = variants_of(parts, changes)
-        self.variants = [replace(variant, key=None) for variant in variants]
-        self.targets = targets[[row for row, _ in changes]]
-        # A prompt's passes may run in different batches, so each is differentiated with the others' values held.
-        self.held = final_scores(runner, gauge, parts, changes)[1] if len(variants) > len(changes) else None
+    Attributes:
+        parts: One for each variant. Their rows count the changes.
+        targets: For each change, the option that its prompt follows.
+        held: Each change's terms, where its passes may run in different batches. Each pass is then differentiated
+            with those of the others held.
+    """
+
+    metric: BoundMetric
+    parts: Sequence[Part]
+    targets: Array
+    held: Array | None
+    loss: Loss | None = None
 
     def __call__(self, captured: Captured) -> Tensor:
         parts = [self.parts[member] for member in captured.members]
         numbers = [part.row for part in parts]
-        places = own_places(parts, captured)
-        rows = self.gauge.score(parts, places, captured.stack("output"), self.gauge.last)["score"][:, 0]
+        terms = self.metric.read(parts, own_places(parts, captured), captured.stack(LAST))["terms"]
         if self.held is not None:
-            rows = torch.where(rows.isnan(), torch.as_tensor(self.held[numbers]).to(rows), rows)
-        targets = torch.as_tensor(self.targets[numbers], device=rows.device)
-        return self.loss(self.gauge.metric.value(rows[:, self.gauge.scorer.width :], targets), numbers).sum()
-
-    def slopes(self, sites: Sequence[Site], positions: Sequence[Sequence[int]]) -> list[dict[Site, Slope]]:
-        """For each variant, those at the positions that are given for its job."""
-        variants = [
-            Variant.of(self.jobs, own.base, own.added, (*own.job.reads, *positions[own.base])) for own in self.variants
-        ]
-        trimmed = []
-        for variant, found in zip(variants, slopes(self.runner, self.jobs, variants, sites, self), strict=True):
-            first = len(self.jobs[variant.base].reads)
-            trimmed.append({site: Slope(own.activation[first:], own.gradient[first:]) for site, own in found.items()})
-        return trimmed
+            terms = torch.where(terms.isnan(), torch.as_tensor(self.held[numbers]).to(terms), terms)
+        values = self.metric.metric.value(terms, torch.as_tensor(self.targets[numbers], device=terms.device))
+        return (self.loss(values, numbers) if self.loss else values).sum()

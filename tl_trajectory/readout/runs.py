@@ -13,11 +13,11 @@ from transformers import PreTrainedTokenizerBase
 from ..engine.reading import Captured, Read, Reading
 from ..models.wiring.sites import Sites
 from ..results.schema import Array, Variables, fill, objects
-from ..work.tasks import Tick
+from ..work.tasks import Tick, ignore
 from .measures import LAYERS, Decisions, Measure, States
 from .outcomes import with_outcomes
 from .scorers import Part, Scorer
-from .sheets import ignore, merge_scores
+from .sheets import merge_scores
 from .stages import Stages
 
 

@@ -3,13 +3,14 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from itertools import cycle
-from typing import Literal, NamedTuple, Protocol
+from typing import Literal, NamedTuple
 
 import numpy as np
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from ..engine.budget import Budget
 from ..engine.jobs import Effects, Job
 from ..errors import TrajectoryError
 from ..lenses.lens import Lens, Streams
@@ -51,15 +52,6 @@ def answers_of(prompts: Sequence[Prompt]) -> Answers:
     return next(iter(examples))
 
 
-class Scoring(Protocol):
-    """Whatever gives each pass a row of numbers."""
-
-    @property
-    def width(self) -> int: ...
-
-    def score(self, parts: Sequence[Part], places: Sequence[Array], streams: Streams, first: int) -> Scores: ...
-
-
 class Scorer(ABC):
     """One way to score answers.
 
@@ -69,8 +61,9 @@ class Scorer(ABC):
 
     answers: Answers
 
-    def __init__(self, lens: Lens, prompts: Sequence[Prompt]) -> None:
+    def __init__(self, lens: Lens, prompts: Sequence[Prompt], budget: Budget) -> None:
         self.lens = lens
+        self.budget = budget
         self.has_options = any(labels_of(prompt) for prompt in prompts)
         self.width = max(2, *(len(prompt.options) for prompt in prompts))
 
@@ -109,8 +102,10 @@ class TokenScorer(Scorer):
 
     answers = "token"
 
-    def __init__(self, lens: Lens, prompts: Sequence[Prompt], groups: Callable[[Prompt], tuple[Group, ...]]) -> None:
-        super().__init__(lens, prompts)
+    def __init__(
+        self, lens: Lens, prompts: Sequence[Prompt], budget: Budget, groups: Callable[[Prompt], tuple[Group, ...]]
+    ) -> None:
+        super().__init__(lens, prompts, budget)
         self.groups = groups
 
     def score(

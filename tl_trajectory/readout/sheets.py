@@ -1,25 +1,22 @@
-"""Collecting the scores of prompts and of their variants, batch by batch."""
+"""Collecting named values of prompts and of their variants at the last layer, batch by batch."""
 
-from collections import defaultdict
-from collections.abc import Sequence
-from itertools import cycle
+from collections.abc import Callable, Sequence
 
 import numpy as np
+from torch import Tensor
 
-from ..engine.jobs import Effects, Variant
-from ..engine.reading import Captured, Read, Reading
-from ..engine.runner import Runner
-from ..models.wiring.sites import Site
+from ..engine.reading import LAST, Captured, Read, Reading
+from ..lenses.lens import Streams
+from ..models.wiring.sites import Sites
 from ..results.schema import Array
-from ..work.tasks import Tick
-from .scorers import Part, Scoring
+from ..work.tasks import Tick, ignore
+from .scorers import Part
 
-# A row among some prompts, and further effects on each of its passes, or on all alike.
-Change = tuple[int, Sequence[Effects]]
-
-
-def ignore(done: float) -> None:
-    """A `Tick` that reports nothing."""
+# Takes some passes, the places of their reads, and the last block's outputs there. It gives named values over
+# (pass, ...), with NaN for what another pass of the same prompt gives.
+Reader = Callable[[Sequence[Part], Sequence[Array], Streams], dict[str, Tensor]]
+# By name, values over (row, ...).
+Columns = dict[str, Array]
 
 
 def merge_scores(whole: Array, rows: Sequence[int], part_scores: Array) -> None:
@@ -34,64 +31,27 @@ def own_places(parts: Sequence[Part], captured: Captured) -> list[Array]:
     return [places[: len(part.job.reads)] for part, places in zip(parts, captured.places, strict=True)]
 
 
-class ScoreSheet:
-    """Scores at the outputs of consecutive blocks.
+class Sheet:
+    """Collects what some readers give for each row of some parts. `tick` is told how many parts are done."""
 
-    Attributes:
-        scores: Over (row, layer, option), in each prompt's own order.
-    """
-
-    def __init__(self, scorer: Scoring, parts: Sequence[Part], outputs: Sequence[Site], tick: Tick = ignore) -> None:
-        """`tick` is told how many parts are done."""
-        self.scorer = scorer
+    def __init__(self, readers: Sequence[Reader], parts: Sequence[Part], tick: Tick = ignore) -> None:
+        self.readers = readers
         self.parts = parts
-        self.outputs = outputs
         self.tick = tick
-        n_rows = max((part.row for part in parts), default=-1) + 1
-        self.scores = np.full((n_rows, len(outputs), scorer.width), np.nan)
+        self.n_rows = max((part.row for part in parts), default=-1) + 1
+        self.columns: Columns = {}
 
-    @property
-    def reading(self) -> Reading:
+    def reading(self, sites: Sites) -> Reading:
         """What fills the sheet."""
-        return Reading({"output": Read(self.outputs)}, self.consume)
+        return Reading({LAST: Read(sites.last_output)}, self._consume)
 
-    def consume(self, captured: Captured) -> None:
-        """Enter one batch."""
+    def _consume(self, captured: Captured) -> None:
         parts = [self.parts[member] for member in captured.members]
         places = own_places(parts, captured)
-        scores = self.scorer.score(parts, places, captured.stack("output"), self.outputs[0].layer)["score"]
-        merge_scores(self.scores, [part.row for part in parts], scores.cpu().numpy())
+        streams = captured.stack(LAST)
+        for reader in self.readers:
+            for name, values in reader(parts, places, streams).items():
+                if name not in self.columns:
+                    self.columns[name] = np.full((self.n_rows, *values.shape[1:]), np.nan)
+                merge_scores(self.columns[name], [part.row for part in parts], values.cpu().numpy())
         self.tick(len(parts))
-
-
-def variants_of(parts: Sequence[Part], changes: Sequence[Change]) -> tuple[list[Variant], list[Part]]:
-    """The variants of every pass of each changed prompt, and their parts, whose rows count the changes."""
-    passes: dict[int, list[int]] = defaultdict(list)
-    for index, part in enumerate(parts):
-        passes[part.row].append(index)
-    jobs = [part.job for part in parts]
-    variants = []
-    varied_parts = []
-    for number, (row, effects) in enumerate(changes):
-        for index, own in zip(passes[row], cycle(effects)):
-            variants.append(Variant.of(jobs, index, own, key=own))
-            varied_parts.append(Part(number, *parts[index][1:]))
-    return variants, varied_parts
-
-
-def share_of(tick: Tick, n_prompts: float, n_parts: int) -> Tick:
-    """A `Tick` that takes parts, of which all together stand for so many prompts."""
-    return lambda done: tick(done * n_prompts / max(1, n_parts))
-
-
-def final_scores(
-    runner: Runner, scorer: Scoring, parts: Sequence[Part], changes: Sequence[Change] = (), tick: Tick = ignore
-) -> tuple[Array, Array]:
-    """The last layer's scores of each prompt and of each change, over (…, option). `tick` takes shares of the work."""
-    last_output = runner.wiring.sites.last_output
-    variants, varied_parts = variants_of(parts, changes)
-    tick = share_of(tick, 1, len(parts) + len(variants))
-    before = ScoreSheet(scorer, parts, last_output, tick)
-    after = ScoreSheet(scorer, varied_parts, last_output, tick)
-    runner.run([part.job for part in parts], before.reading, variants, after.reading)
-    return before.scores[:, 0], after.scores[:, 0]

@@ -7,7 +7,7 @@ was made is lasting: it stays with a selection, and passes to the results that a
 import json
 from collections.abc import Callable, Iterable, Mapping
 from functools import wraps
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar, cast
 
 import xarray as xr
 
@@ -48,6 +48,6 @@ def keeps_doubts(function: Callable[Arguments, Made]) -> Callable[Arguments, Mad
     def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Made:
         with collecting() as said:
             made: Any = function(*args, **kwargs)
-        return with_doubts(made, said) if isinstance(made, xr.Dataset | xr.DataArray) else made
+        return cast(Made, with_doubts(made, said) if isinstance(made, xr.Dataset | xr.DataArray) else made)
 
     return call

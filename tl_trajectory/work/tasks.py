@@ -16,6 +16,17 @@ CHUNK_BYTES = 1 << 26
 CHUNK_PROMPTS = 2048
 
 Tick = Callable[[float], object]
+# Gives the variables of some rows, and reports how many are done.
+Compute = Callable[[Array, Tick], Variables]
+
+
+def ignore(done: float) -> None:
+    """A `Tick` that reports nothing."""
+
+
+def share_of(tick: Tick, n_prompts: float, n_parts: int) -> Tick:
+    """A `Tick` that takes parts, of which all together stand for so many prompts."""
+    return lambda done: tick(done * n_prompts / max(1, n_parts))
 
 
 @dataclass(frozen=True)
@@ -40,15 +51,15 @@ class Outline:
 
 @dataclass(frozen=True)
 class Task:
-    """Work for each prompt. `compute(rows, tick)` gives those rows' variables, and reports prompts done.
+    """Work for each row of an outline.
 
     Attributes:
         evidence: Gives just what a resumed folder is checked by, where that is far less work.
     """
 
     outline: Outline
-    compute: Callable[[Array, Tick], Variables]
-    evidence: Callable[[Array, Tick], Variables] | None = None
+    compute: Compute
+    evidence: Compute | None = None
 
     def run(self, rows: Array, tick: Tick, is_check: bool) -> Variables:
         """The variables of these rows, or their evidence."""

@@ -6,59 +6,62 @@ Workers send their results back and only the driver writes, so a cluster needs n
 import logging
 import os
 import time
+import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache, partial
 from typing import Any
 
 from ..errors import TrajectoryError, collecting, warn
 from ..results.schema import Array, Variables
 from ..results.storage.sameness import mismatches
 from .placement import Needs, place
-from .tasks import Chunks, Outline, Task, Tick
+from .tasks import Chunks, Outline, Task, Tick, ignore
 
 RETRIES = 3
 
-# Makes a worker's task, given its number of threads.
-Setup = Callable[[int], Task]
+# Loads a worker's model and makes it ready, given its number of threads.
+Setup = Callable[[int], Any]
+# Makes a task from what that gives.
+Build = Callable[[Any], Task]
 
 
 class Worker:
-    """One model and its task. Ray makes it anew if its process dies."""
+    """One model, and the task of the present phase. Ray makes it anew if its process dies."""
 
     def __init__(self, setup: Setup, threads: int) -> None:
-        self.setup = setup
-        self.threads = threads
-        self.task: Task | None = None
-        self.notes: list[str] = []
+        self.prepared = cache(partial(setup, threads))
+        self.tasks: dict[str, Task] = {}
 
-    def _task(self) -> Task:
-        if self.task is None:
-            with collecting() as self.notes:
-                self.task = self.setup(self.threads)
-        return self.task
+    def _task(self, key: str, build: Build) -> Task:
+        if key not in self.tasks:
+            self.tasks = {key: build(self.prepared())}
+        return self.tasks[key]
 
-    def outline(self) -> tuple[Outline, list[str]]:
-        """The task's outline, and the warnings that making it gave."""
-        return self._task().outline, self.notes
+    def outline(self, key: str, build: Build) -> tuple[Outline, list[str]]:
+        """A task's outline, and the warnings that making it gave."""
+        with collecting() as notes:
+            return self._task(key, build).outline, notes
 
-    def compute(self, rows: Array, is_check: bool) -> tuple[Variables, float, list[str]]:
+    def compute(self, key: str, build: Build, rows: Array, is_check: bool) -> tuple[Variables, float, list[str]]:
         """A chunk's variables, the seconds that they took, and their warnings."""
-        task = self._task()
+        task = self._task(key, build)
         began = time.perf_counter()
         with collecting() as notes:
-            variables = task.run(rows, lambda n: None, is_check)
+            variables = task.run(rows, ignore, is_check)
         return variables, time.perf_counter() - began, notes
 
 
 class RayPool:
-    """Keeps every worker busy with one chunk."""
+    """Keeps every worker busy with one chunk of a task."""
 
-    def __init__(self, ray: Any, actors: list[Any]) -> None:
+    def __init__(self, ray: Any, actors: list[Any], build: Build) -> None:
         self.ray = ray
         self.actors = actors
-        self.outline, notes = self._get(actors[0].outline.remote())
-        for actor in actors[1:]:
-            if differences := mismatches(self.outline.frame, self._get(actor.outline.remote())[0].frame):
+        self.task = (uuid.uuid4().hex, ray.put(build))
+        (self.outline, notes), *others = self._get([actor.outline.remote(*self.task) for actor in actors])
+        for outline, _ in others:
+            if differences := mismatches(self.outline.frame, outline.frame):
                 raise TrajectoryError(f"The workers did not load the same model and prompts: {'; '.join(differences)}.")
         for note in notes:
             warn(note)
@@ -79,7 +82,7 @@ class RayPool:
 
         def start(actor: Any) -> None:
             if (rows := chunks.take()) is not None:
-                running[actor.compute.remote(rows, chunks.is_check)] = (actor, rows)
+                running[actor.compute.remote(*self.task, rows, chunks.is_check)] = (actor, rows)
 
         for actor in self.actors:
             start(actor)
@@ -96,8 +99,11 @@ class RayPool:
 
 
 @contextmanager
-def ray_pool(setup: Setup, needs: Needs) -> Iterator[RayPool]:
-    """Workers on the cluster that Ray is connected to or that ``RAY_ADDRESS`` names; else on a new local one."""
+def ray_workers(setup: Setup, needs: Needs) -> Iterator[Callable[[Build], RayPool]]:
+    """Pools for any tasks, on the same workers.
+
+    Those are on the cluster that Ray is connected to or that ``RAY_ADDRESS`` names; else on a new local one.
+    """
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     try:
         import ray
@@ -117,9 +123,7 @@ def ray_pool(setup: Setup, needs: Needs) -> Iterator[RayPool]:
         # Ray drops a large argument once the actor is made, and then cannot restart it, unless it is held here.
         held = ray.put(setup)
         actors += [remote.remote(held, share.threads) for _ in range(needs.workers)]
-        for actor in actors:  # so that all load their models at once
-            actor.outline.remote()
-        yield RayPool(ray, actors)
+        yield partial(RayPool, ray, actors)
     finally:
         for actor in actors:
             ray.kill(actor)

@@ -73,7 +73,6 @@ def test_learning_beats_ranking_and_resumes(model, found, tmp_path, monkeypatch)
     learned = tlt.find_circuit(model, PROMPTS, **arguments)
     assert learned.kept.sum() == 24 and learned.error.sel(size=24) < found.error.sel(size=24)
     monkeypatch.setattr(Search, "learned", None)
-    monkeypatch.setattr(Search, "sums", None)
     assert tlt.find_circuit(model, PROMPTS, **arguments).kept.equals(tlt.load(tmp_path).kept)
     with pytest.raises(tlt.TrajectoryError, match="holds other work.*metric"):
         tlt.find_circuit(model, PROMPTS, metric="probability", **arguments)

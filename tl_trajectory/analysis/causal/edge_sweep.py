@@ -39,7 +39,6 @@ def _require_all_prompts(result: xr.Dataset) -> None:
         raise TrajectoryError("An edge_sweep has already pooled its prompts. Run it again on those that you want.")
 
 
-EDGE_SUMS = Kind("edge_sums", variables=("sums", "power", "edge"), evidence=("sums",))
 EDGE_SWEEP = Kind(
     "edge_sweep",
     rows=("edge",),

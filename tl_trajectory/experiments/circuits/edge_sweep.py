@@ -1,37 +1,26 @@
 """`edge_sweep`: what each edge does to the metric, over a dataset."""
 
-import shutil
-from collections.abc import Callable, Iterable
-from dataclasses import replace
-from pathlib import Path
+from collections.abc import Iterable
 from typing import Literal
 
 import numpy as np
 import xarray as xr
 
-from ...analysis.causal.edge_sweep import EDGE_SUMS, EDGE_SWEEP, edge_means
+from ...analysis.causal.edge_sweep import EDGE_SWEEP, edge_means
 from ...edits.positions import Align
-from ...edits.sources import Sources, described, source_of
+from ...edits.sources import Sources, source_of
 from ...errors import TrajectoryError, check_count, check_seed
 from ...models.loading.load_model import Model, ModelOrName
 from ...prompts.collection import Prompts, as_prompts
 from ...prompts.hashing import digest
 from ...readout.metrics import Metric, MetricFunction, MetricName
-from ...readout.sheets import share_of
-from ...results.schema import Array, Variables, fill, objects, with_variables
-from ...results.storage.folder import RunFolder
-from ...stats.independence import count
+from ...results.schema import Array, Variables, objects, with_variables
 from ...work.settings import FOR_POOLING, Settings, takes_options
 from ...work.tasks import Outline, Task, Tick
-from ..baselines import refuse_other_work
 from ..integrating import n_steps
-from ..running import loaded, run_task
-from .scoring import TOKENS_AT_ONCE, summed_shifts
+from ..running import working
 from .study import Study
-
-# Shifts are summed in a few bundles of prompts, which are what is resumed and what workers share.
-MOST_BUNDLES = 32
-MOST_SUMS = 1 << 23
+from .summing import summing_task
 
 
 @takes_options(FOR_POOLING)
@@ -86,73 +75,17 @@ def edge_sweep(
     if names == []:
         raise TrajectoryError("edges= is empty, so there is nothing to score.")
     recorded = {"method": method, "steps": integrated, "edges": digest(names and sorted(set(names)))}
-    if not settings.workers:
-        model = loaded(model, settings)
-        settings = replace(settings, load=None)
+    n_audited = 0 if method == "exact" else audit
 
-    studies: dict[Model, Study] = {}  # the audit goes on with what the scoring has learned
-
-    def opened(model: Model) -> tuple[Study, Array]:
-        if model not in studies:
-            studies[model] = Study(model, prompts, source, align, measure, settings)
-        study = studies[model]
-        return study, np.arange(len(study.graph.names)) if names is None else study.graph.numbers(names)
-
-    def build_sums(model: Model) -> Task:
-        study, numbers = opened(model)
-        frame = study.frame(EDGE_SUMS, prompts=described(prompts), **recorded)
-        return _summing(study, frame, numbers, None if method == "exact" else integrated)
-
-    means = _means(model, settings, build_sums)
-
-    def build(model: Model) -> Task:
-        study, numbers = opened(model)
-        n_audited = 0 if method == "exact" else audit
+    def prepare(model: Model) -> tuple[Study, xr.Dataset, Array]:
+        study = Study(model, prompts, source, align, measure, settings)
         frame = study.frame(EDGE_SWEEP, n_prompts=len(study.session.prompts), audit=n_audited, seed=seed, **recorded)
-        if len(numbers) == len(means["mean_shift"][1]):  # else the folder holds other work, and is about to be refused
-            frame = with_variables(frame.assign_coords(edge=study.graph.names[numbers]), means)
-            numbers = numbers[_audited(means["mean_shift"][1], n_audited, seed)]
-        return _auditing(study, frame, numbers)
+        return study, frame, np.arange(study.graph.n_edges) if names is None else study.graph.numbers(names)
 
-    result = run_task(model, settings, build)
-    if settings.out is not None:
-        shutil.rmtree(_sums_folder(settings.out), ignore_errors=True)
-    return result
-
-
-def _sums_folder(out: str | Path) -> Path:
-    return RunFolder(out).path / ".edge-sums"
-
-
-def _means(model: ModelOrName, settings: Settings, build_sums: Callable[[Model], Task]) -> Variables:
-    """Each edge's mean shift. Once a folder has gone on to the audit, it holds those."""
-    if settings.out is None:
-        return edge_means(run_task(model, settings, build_sums)["sums"].values.sum(0))
-    folder = RunFolder(settings.out)
-    refuse_other_work(folder, EDGE_SWEEP.name, settings.overwrite)
-    if folder.is_started() and not settings.overwrite:
-        return {str(name): (("edge",), own.values) for name, own in folder.frame().items() if own.dims == ("edge",)}
-    summed = run_task(model, replace(settings, out=_sums_folder(settings.out)), build_sums)
-    return edge_means(summed["sums"].values.sum(0))
-
-
-def _summing(study: Study, frame: xr.Dataset, edges: Array, steps: int | None) -> Task:
-    """A task whose rows are bundles of whole groups of prompts, each under the name of its first."""
-    lengths = study.session.lengths()
-    n_groups = count(study.groups)
-    n_bundles = min(n_groups, int(np.clip(MOST_SUMS // (4 * len(edges)), 4, MOST_BUNDLES)))
-    bundles = [np.flatnonzero(np.isin(study.groups, own)) for own in np.array_split(np.arange(n_groups), n_bundles)]
-
-    def compute(numbers: Array, tick: Tick) -> Variables:
-        chosen = [bundles[number] for number in numbers]
-        sums = summed_shifts(study, chosen, edges, steps, share_of(tick, len(chosen), sum(map(len, chosen))))
-        return {"sums": (("prompt", "power", "edge"), sums)}
-
-    n_passes = len(lengths) * (2 + (len(edges) if steps is None else 2 * max(1, steps) * study.n_routes(steps)))
-    note = f"{len(edges):,} edges of {len(lengths):,} prompt(s): at most the work of {n_passes:,} forward passes"
-    cost = np.array([lengths[rows].sum() for rows in bundles])
-    firsts = frame.isel(prompt=[rows[0] for rows in bundles])
-    return Task(Outline(firsts, np.arange(n_bundles), cost, 80 * len(edges), note, "bundles of prompts"), compute)
+    with working(model, settings, prepare, EDGE_SWEEP.name) as work:
+        scores = work.phase("scores", lambda own: summing_task(*own, None if method == "exact" else integrated))
+        means = edge_means(scores["sums"].values.sum(0))
+        return work.result(lambda own: _auditing(*own, means))
 
 
 def _audited(means: Array, n: int, seed: int) -> Array:
@@ -161,22 +94,18 @@ def _audited(means: Array, n: int, seed: int) -> Array:
     return np.r_[by_size[:n_largest], np.random.default_rng(seed).permutation(by_size[n_largest:])[: n // 3]]
 
 
-def _auditing(study: Study, frame: xr.Dataset, edges: Array) -> Task:
+def _auditing(study: Study, frame: xr.Dataset, scored: Array, means: Variables) -> Task:
     session = study.session
+    edges = scored[_audited(means["mean_shift"][1], frame.attrs["audit"], frame.attrs["seed"])]
 
     def compute(rows: Array, tick: Tick) -> Variables:
         variables: Variables = {}
-        for places in session.rounds(rows, TOKENS_AT_ONCE):
-            if len(edges):
-                pairs = study.pairs(rows[places])
-                full = pairs.full
-                exact = pairs.exact_shifts(edges)
-                fill(variables, len(rows), places, {"exact_shift": (("prompt", "audited"), exact)})
-            else:
-                full = study.full(rows[places])
-            fill(variables, len(rows), places, {"final_metric": (("prompt",), full)})
-            tick(len(places))
-        return variables
+        if len(edges):
+            variables["exact_shift"] = (("prompt", "audited"), study.pairs(rows).exact_shifts(edges))
+        tick(len(rows))
+        return variables | {"final_metric": (("prompt",), study.full(rows))}
 
+    frame = with_variables(frame.assign_coords(edge=study.graph.names[scored]), means)
     frame = frame.assign_coords(audited=objects(study.graph.names[edges])) if len(edges) else frame
-    return Task(Outline(frame, session.order(), session.lengths() * (1 + len(edges)), 8 * len(edges) + 20), compute)
+    outline = Outline(frame, session.order(), session.lengths() * (1 + len(edges)), 8 * len(edges) + 20)
+    return Task(outline, session.in_rounds(compute, study.held, len(edges)))

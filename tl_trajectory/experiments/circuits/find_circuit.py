@@ -1,9 +1,8 @@
 """`find_circuit`: a few edges that do what the whole model does, and how well they do on other prompts."""
 
-import sys
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
-from typing import Literal
+from functools import partial
+from typing import Literal, NamedTuple
 
 import numpy as np
 import xarray as xr
@@ -17,18 +16,16 @@ from ...models.loading.load_model import Model, ModelOrName
 from ...prompts.collection import Prompts, as_prompts
 from ...prompts.prompt import Prompt
 from ...readout.metrics import Metric, MetricFunction, MetricName
-from ...results.schema import Array, Variables, as_integers, fill, objects, with_variables
-from ...results.storage.folder import RunFolder
-from ...stats.independence import count, groups_of_prompts, held_out
-from ...work.settings import FOR_SEARCHES, Settings, takes_options
-from ...work.stages import Stages
+from ...results.schema import Array, Variables, as_integers, objects, with_variables
+from ...stats.independence import groups_of_prompts, held_out
+from ...work.settings import FOR_POOLING, Settings, takes_options
 from ...work.tasks import Outline, Task, Tick
-from ..baselines import refuse_other_work
-from ..running import run_task
-from .scoring import TOKENS_AT_ONCE, estimates
+from ..running import working
+from .scoring import estimates
 from .searching import BATCH, Search
-from .sizing import LARGEST_LEARNED, Circuits, Finder, doubling
+from .sizing import LARGEST_LEARNED, Circuits, Finder, Goal, doubling, of_sizes, smallest
 from .study import Study
+from .summing import summing_task
 
 HELD_OUT = 0.2
 MOST_FAITHFUL = 2  # a circuit can overshoot, but a larger target is a percentage
@@ -36,7 +33,7 @@ N_RANDOM = 3
 MOST_SHOWN = 200  # kept edges whose estimate is stored for each held-out prompt
 
 
-@takes_options(FOR_SEARCHES)
+@takes_options(FOR_POOLING)
 def find_circuit(
     model: ModelOrName,
     prompts: Prompts,
@@ -98,13 +95,10 @@ def find_circuit(
         check_count(name, number, 0)
     sizes = _sizes(size, faithfulness, max_size)
     prompts = as_prompts(prompts)
-    settings = Settings.of(options, prompts, FOR_SEARCHES)
+    settings = Settings.of(options, prompts, FOR_POOLING)
     searched, tested = _split(prompts, sources, reference, test, seed, settings.groups)
     overlap = _overlap(searched[0], tested[0], settings.groups)
     measure = Metric.of(metric, [*searched[0], *tested[0]])
-    folder = None if settings.out is None else RunFolder(settings.out)
-    if folder:
-        refuse_other_work(folder, CIRCUIT.name, settings.overwrite)
     n_batches = n_batches if method == "learned" else 0
     recorded = {
         "method": method,
@@ -114,36 +108,58 @@ def find_circuit(
         "seed": seed,
     }
 
-    def build(model: Model) -> Task:
+    def prepare(model: Model) -> _Studies:
         study = Study(model, *searched, align, measure, settings)
         held = Study(model, *tested, align, measure, settings)
-        n_edges = len(study.graph.names)
-        if max([0, *sizes]) > n_edges:
-            raise TrajectoryError(f"size={sizes[-1]} is more than the {n_edges:,} edges of {study.session.net.name}.")
-        largest = min(max_size or n_edges, n_edges)
-        if settings.progress:
-            n_searches = (len(sizes) or len(doubling(min(largest, LARGEST_LEARNED)))) + repeats + control
-            print(_work(study, steps, n_batches, n_searches, repeats), file=sys.stderr)
-        rows = np.arange(len(study.session.prompts))
-        searches = folder.path / "search" if folder else None
-        stages = Stages(searches, study.frame(CIRCUIT, **recorded).attrs, settings.overwrite)
-        finder = Finder(Search(study, rows, seed), stages, steps, n_batches)
-        if sizes:
-            circuits = finder.of_sizes(sizes)
-            chosen = sizes[-1]
-            target = {}
-        else:
-            circuits, chosen, is_reached = finder.smallest(faithfulness, largest)
-            target = {"target_faithfulness": faithfulness, "reached": int(is_reached)}
-        frame = held.frame(CIRCUIT, chosen_size=chosen, rounding_floor=study.floor, **recorded, **target, **overlap)
-        by_edge = edge_means(finder.sums) | {"kept": (("edge",), np.isin(np.arange(n_edges), circuits[chosen]))}
-        if repeats:
-            by_edge["kept_share"] = (("edge",), _kept_share(finder, chosen, repeats))
-        frame = with_variables(frame.assign_coords(edge=study.graph.names, size=sorted(circuits)), by_edge)
-        among_random = finder.order(chosen, among_random=True)[:chosen] if control else None
-        return _testing(held, frame, circuits, among_random, seed)
+        if max([0, *sizes]) > study.graph.n_edges:
+            raise TrajectoryError(
+                f"size={sizes[-1]} is more than the {study.graph.n_edges:,} edges of {study.session.net.name}."
+            )
+        search = Search(study, np.arange(len(study.session.prompts)), seed)
+        return _Studies(search, study.frame(CIRCUIT, **recorded), held)
 
-    return run_task(model, settings, build)
+    def scoring(own: _Studies) -> Task:
+        n_edges = own.search.study.graph.n_edges
+        n_searches = (
+            (len(sizes) or len(doubling(min(max_size or n_edges, n_edges, LARGEST_LEARNED)))) + repeats + control
+        )
+        note = f". Up to {n_searches} search(es) follow, each of about {3 * BATCH * n_batches:,}." * bool(n_batches)
+        return summing_task(own.search.study, own.frame, np.arange(n_edges), steps, note)
+
+    with working(model, settings, prepare, CIRCUIT.name) as work:
+        sums = work.phase("scores", scoring)["sums"].values.sum(0)
+        scores = sums[1]
+
+        def searching(name: str, goals: Sequence[Goal]) -> xr.Dataset:
+            return work.phase(name, lambda own: Finder(own.search, scores, steps, n_batches).task(own.frame, goals))
+
+        outcome: dict[str, object] = {**recorded, **overlap}
+        if sizes:
+            circuits = of_sizes(searching, sizes)
+            chosen = sizes[-1]
+        else:
+            circuits, chosen, is_reached = smallest(searching, faithfulness, min(max_size or len(scores), len(scores)))
+            outcome |= {"target_faithfulness": faithfulness, "reached": int(is_reached)}
+        by_edge = edge_means(sums) | {"kept": (("edge",), np.isin(np.arange(len(scores)), circuits[chosen]))}
+        if repeats:
+            kept = searching("repeats", [Goal(chosen, repeat) for repeat in range(1, 1 + repeats)])["edges"].values
+            by_edge["kept_share"] = (("edge",), np.bincount(kept.ravel(), minlength=len(scores)) / repeats)
+        among_random = searching("control", [Goal(chosen, among_random=True)])["edges"].values[0] if control else None
+
+        def testing(own: _Studies) -> Task:
+            frame = own.held.frame(CIRCUIT, chosen_size=chosen, rounding_floor=own.search.study.floor, **outcome)
+            frame = with_variables(frame.assign_coords(edge=own.held.graph.names, size=sorted(circuits)), by_edge)
+            return _testing(own.held, frame, circuits, among_random, seed)
+
+        return work.result(testing)
+
+
+class _Studies(NamedTuple):
+    """The searched prompts with their frame, and the held-out ones."""
+
+    search: Search
+    frame: xr.Dataset
+    held: Study
 
 
 def _sizes(size: int | Iterable[int] | None, faithfulness: float, max_size: int | None) -> list[int]:
@@ -202,55 +218,35 @@ def _split(
     return [(prompts, source_of(sources, reference, prompts)), (tested, source_of(test[1], held_reference, tested))]
 
 
-def _work(study: Study, steps: int, n_batches: int, n_searches: int, repeats: int) -> str:
-    n_scoring = (1 + repeats) * len(study.session.prompts) * (2 + 2 * steps * study.n_routes(steps))
-    note = f"Scoring {len(study.graph.names):,} edges takes at most the work of {n_scoring:,} forward passes."
-    searching = f" Up to {n_searches} search(es) follow, each of about {3 * BATCH * n_batches:,}."
-    return note + searching * bool(n_batches)
-
-
-def _kept_share(finder: Finder, size: int, repeats: int) -> Array:
-    search = finder.search
-    groups = search.study.groups
-    counts = np.zeros(len(search.study.graph.names))
-    for seed in range(search.seed + 1, search.seed + 1 + repeats):
-        drawn = np.random.default_rng(seed).choice(count(groups), count(groups))
-        resampled = np.concatenate([np.flatnonzero(groups == group) for group in drawn])
-        counts[replace(finder, search=Search(search.study, resampled, seed, search.gap)).order(size)[:size]] += 1
-    return counts / repeats
-
-
 def _testing(study: Study, frame: xr.Dataset, circuits: Circuits, among_random: Array | None, seed: int) -> Task:
     """Each held-out prompt's metric under every circuit, its complement and random ones."""
     session = study.session
     rng = np.random.default_rng(seed)
     rewirings = [study.only([]), study.only([] if among_random is None else among_random)]
     for size in sorted(circuits):
-        randoms: Sequence[Array] = [rng.permutation(len(study.graph.names))[:size] for _ in range(N_RANDOM)]
+        randoms: Sequence[Array] = [rng.permutation(study.graph.n_edges)[:size] for _ in range(N_RANDOM)]
         rewirings += [study.only(circuits[size]), study.only(circuits[size], keeps=False), *map(study.only, randoms)]
     shown = circuits[frame.attrs["chosen_size"]][:MOST_SHOWN]
+    steps = frame.attrs["steps"]
 
     def compute(rows: Array, tick: Tick) -> Variables:
-        variables: Variables = {}
-        for places in session.rounds(rows, TOKENS_AT_ONCE):
-            pairs = study.pairs(rows[places], with_own=True)
-            values = pairs.values(rewirings)
-            by_size = values[:, 2:].reshape(len(places), len(circuits), -1)
-            own: Variables = {
-                "final_metric": (("prompt",), pairs.full),
-                "empty_metric": (("prompt",), values[:, 0]),
-                "circuit_metric": (("prompt", "size"), by_size[..., 0]),
-                "complement_metric": (("prompt", "size"), by_size[..., 1]),
-                "random_metric": (("prompt", "size"), by_size[..., 2:].mean(-1)),
-                "shift": (("prompt", "kept_edge"), estimates(pairs, shown, frame.attrs["steps"])),
-            }
-            if among_random is not None:
-                own["random_search_metric"] = (("prompt",), values[:, 1])
-            fill(variables, len(rows), places, own)
-            tick(len(places))
+        pairs = study.pairs(rows, with_own=True)
+        full = pairs.prompts.before
+        values = full[:, None] + pairs.shifts(rewirings)
+        by_size = values[:, 2:].reshape(len(rows), len(circuits), -1)
+        variables: Variables = {
+            "final_metric": (("prompt",), full),
+            "empty_metric": (("prompt",), values[:, 0]),
+            "circuit_metric": (("prompt", "size"), by_size[..., 0]),
+            "complement_metric": (("prompt", "size"), by_size[..., 1]),
+            "random_metric": (("prompt", "size"), by_size[..., 2:].mean(-1)),
+            "shift": (("prompt", "kept_edge"), estimates(pairs, shown, steps).cpu().double().numpy()),
+        }
+        if among_random is not None:
+            variables["random_search_metric"] = (("prompt",), values[:, 1])
+        tick(len(rows))
         return variables
 
     frame = frame.assign_coords(kept_edge=objects(study.graph.names[shown]))
-    return Task(
-        Outline(frame, session.order(), session.lengths() * len(rewirings), 8 * (len(rewirings) + len(shown))), compute
-    )
+    outline = Outline(frame, session.order(), session.lengths() * len(rewirings), 8 * (len(rewirings) + len(shown)))
+    return Task(outline, session.in_rounds(compute, partial(study.held, steps=steps), len(rewirings)))

@@ -14,14 +14,14 @@ from ...engine.gradients import backward
 from ...engine.jobs import Rewiring
 from ...engine.runner import Trunks
 from ...errors import TrajectoryError, warn
-from ...readout.objectives import Objective
 from ...results.schema import Array
 from ...stats.intervals import mean_interval
 from ...work.tasks import progress_bar
-from .scoring import summed_shifts
 from .study import Pairs, Study
+from .summing import summed_shifts
 
-POOL_TOKENS = 2560  # of the prompts whose sources are held at once
+# A search stays with one pool of prompts for some batches. Its size is a part of the method, so no budget changes it.
+POOL_TOKENS = 2560
 ROUNDS_A_POOL = 2
 N_SIZING = 128  # prompts on which a size is chosen
 BATCH = 8
@@ -50,13 +50,12 @@ class Search:
 
     @cached_property
     def empty(self) -> Array:
-        """The metric under the empty circuit."""
-        return self._values([])
+        """How far the metric moves under the empty circuit."""
+        return self._shifts([])
 
     def _clear_gap(self) -> float:
-        full = np.concatenate([self.pairs(number).full for number in self.sizing])
         rows = np.concatenate([self.pools[number] for number in self.sizing])
-        gap, low, high = mean_interval(full - self.empty, self.study.groups[rows])
+        gap, low, high = mean_interval(-self.empty, self.study.groups[rows])
         told = f"The sources change the metric by {-gap:.2g} [{-high:.2g}, {-low:.2g}] on average"
         remedy = "Use more prompts, or sources that change the answer."
         if abs(gap) <= self.study.floor:
@@ -65,18 +64,19 @@ class Search:
             warn(f"{told}, which may be chance, so the circuit may explain nothing. {remedy}")
         return float(gap)
 
-    def _values(self, edges: Array | list[int]) -> Array:
-        return np.concatenate([self.pairs(number).values([self.study.only(edges)])[:, 0] for number in self.sizing])
+    def _shifts(self, edges: Array | list[int]) -> Array:
+        return np.concatenate([self.pairs(number).shifts([self.study.only(edges)])[:, 0] for number in self.sizing])
 
-    def faithfulness(self, edges: Array) -> Array:
+    def faithfulness(self, edges: Array) -> float:
         """That of a circuit on the searched prompts."""
-        return np.asarray((self._values(edges) - self.empty).mean() / self.gap)
+        return float((self._shifts(edges) - self.empty).mean() / self.gap)
 
-    def sums(self, steps: int) -> Array:
-        """The power sums of every edge's integrated estimate."""
-        edges = np.arange(len(self.study.graph.names))
+    def scores(self, steps: int) -> Array:
+        """The total of every edge's integrated estimate."""
+        edges = np.arange(self.study.graph.n_edges)
         with progress_bar(len(self.rows), "prompts scored", self.study.session.settings.progress) as bar:
-            return np.asarray(summed_shifts(self.study, [self.rows], edges, steps, bar.update)[0])
+            sums, _ = summed_shifts(self.study, [self.rows], edges, steps, bar.update)
+        return np.asarray(sums[0, 1])
 
     def learned(self, candidates: Array, scores: Array, size: int, n_batches: int) -> Array:
         """The candidates, in the order of weights under which a mask of this size keeps each prompt's metric."""
@@ -107,7 +107,7 @@ class Search:
         """Batches without end. Those of a pool keep their prompts, so that their unedited passes run only once."""
         for number in cycle(range(len(self.pools))):
             pairs = self.pairs(number)
-            n_prompts = len(pairs.full)
+            n_prompts = len(pairs.prompts.encoded)
             batches = np.array_split(rng.permutation(n_prompts), -(-n_prompts // BATCH))
             trunks: Trunks = {}
             for _ in range(n_batches if len(self.pools) == 1 else ROUNDS_A_POOL):
@@ -115,14 +115,15 @@ class Search:
                     yield pairs, batches[index], trunks
 
     def _differentiate(self, pairs: Pairs, rows: Array, trunks: Trunks, candidates: Array, mask: Tensor) -> None:
-        parts, changes = pairs.under([Rewiring(self.study.graph, candidates, True, mask)], rows)
+        prompts = pairs.prompts.only(rows)
+        full = prompts.before
 
         def loss(values: Tensor, numbers: list[int]) -> Tensor:
-            errors = (values - torch.as_tensor(pairs.full[rows[numbers]]).to(values)) / abs(self.gap)
+            errors = (values - torch.as_tensor(full[numbers]).to(values)) / abs(self.gap)
             return smooth_l1_loss(errors, torch.zeros_like(errors), reduction="none", beta=LINEAR_FROM)
 
-        objective = Objective(self.study.session.runner, pairs.gauge, parts, changes, pairs.targets[rows], loss)
-        backward(objective.runner, objective.jobs, objective.variants, objective, mask, trunks)
+        changes = list(pairs.changes([Rewiring(self.study.graph, candidates, True, mask)], rows))
+        backward(self.study.session.runner, prompts.jobs, *prompts.objective(changes, loss), mask, trunks)
 
 
 def _soft_mask(weights: Tensor, total: float) -> Tensor:

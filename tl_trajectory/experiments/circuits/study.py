@@ -1,8 +1,8 @@
 """Prompts and their sources, ready to run under any edges."""
 
 import json
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
@@ -14,73 +14,55 @@ from ...edits.positions import Align
 from ...edits.sources import Prompted, SourceRule
 from ...edits.supply import Filling
 from ...engine.jobs import Rewiring
-from ...engine.reading import Captured, Reading
-from ...engine.recording import by_site, recording
+from ...engine.recording import width_of
 from ...errors import TrajectoryError
 from ...models.loading.load_model import Model
 from ...models.text.tokens import Encoded
 from ...models.wiring.sites import Site
 from ...prompts.prompt import Prompt
-from ...readout.metrics import Gauge, Metric
-from ...readout.scorers import Part
-from ...readout.sheets import Change, ScoreSheet, final_scores
+from ...readout.metrics import Metric
 from ...results.kind import Kind
 from ...results.schema import Array
 from ...stats.independence import groups_of_prompts
 from ...work.settings import Settings
 from ..frames import frame_of
+from ..integrating import by_site, own_recordings
+from ..measuring import Change, Round
 from ..rounding import rounding_floor
 from ..session import open_session
-
-CHANGES_AT_ONCE = 4096
 
 
 @dataclass(frozen=True)
 class Pairs:
-    """Some prompts whose sources are recorded. Lists run over `parts`.
+    """A round of prompts whose sources are recorded. Lists run over its parts.
 
     Attributes:
         fillings: The tokens at which a pass can differ from its source's.
         records: The source's senders there.
-        own: The pass's own senders there, by site.
-        full: Each prompt's metric, for the option in `targets`.
+        own: The passes' own senders there, side by side.
     """
 
     study: "Study"
-    gauge: Gauge
-    parts: list[Part]
+    prompts: Round
     fillings: list[Filling]
     records: list[Tensor]
-    own: list[dict[Site, Tensor]]
-    targets: Array
-    full: Array
+    own: dict[Site, Tensor]
 
-    def under(self, rewirings: Sequence[Rewiring], rows: Iterable[int]) -> tuple[list[Part], list[Change]]:
-        """The parts of some prompts, counted anew, and for each prompt in turn its change under each rewiring."""
-        parts = []
-        changes: list[Change] = []
+    def changes(self, rewirings: Sequence[Rewiring], rows: Iterable[int]) -> Iterator[Change]:
+        """For each of some prompts in turn, counted anew, its change under each rewiring."""
         for number, row in enumerate(rows):
-            passes = [index for index, part in enumerate(self.parts) if part.row == row]
-            parts += [self.parts[index]._replace(row=number) for index in passes]
+            passes = self.prompts.passes[row]
             for rewiring in rewirings:
-                changes.append((number, [rewired(rewiring, self.fillings[at], self.records[at]) for at in passes]))
-        return parts, changes
+                yield Change(number, [rewired(rewiring, self.fillings[at], self.records[at]) for at in passes])
 
-    def values(self, rewirings: Sequence[Rewiring]) -> Array:
-        """The metric over (prompt, rewiring)."""
-        n = len(self.full)
-        step = max(1, CHANGES_AT_ONCE // n)
-        columns = [np.empty((n, 0))]
-        for start in range(0, len(rewirings), step):
-            parts, changes = self.under(rewirings[start : start + step], range(n))
-            _, after = final_scores(self.study.session.runner, self.gauge, parts, changes)
-            columns.append(self.gauge.values(after, self.targets.repeat(len(after) // n)).reshape(n, -1))
-        return np.concatenate(columns, 1)
+    def shifts(self, rewirings: Sequence[Rewiring]) -> Array:
+        """How far the metric moves, over (prompt, rewiring)."""
+        n_prompts = len(self.prompts.encoded)
+        return self.prompts.measure(self.changes(rewirings, range(n_prompts))).shift.reshape(n_prompts, -1)
 
     def exact_shifts(self, edges: Array) -> Array:
-        """How far the metric moves if one edge alone is patched, over (prompt, edge)."""
-        patched = self.values([self.study.only([edge], keeps=False) for edge in edges])
-        return np.asarray(patched - self.full[:, None])
+        """The same, if one edge alone is patched."""
+        return self.shifts([self.study.only([edge], keeps=False) for edge in edges])
 
 
 class Study:
@@ -122,12 +104,25 @@ class Study:
 
     def full(self, rows: Array) -> Array:
         """The metric of these prompts."""
-        if not np.isnan(self._full[rows]).any():
-            return self._full[rows]
-        session = self.session
-        gauge = session.gauge(self.metric, rows)
-        before, _ = final_scores(session.runner, gauge, session.parts(session.rows(rows)))
-        return gauge.values(before, gauge.targets(before, [encoded.prompt for encoded in session.rows(rows)]))
+        if np.isnan(self._full[rows]).any():
+            self._full[rows] = Round.of(self.session, self.metric, rows).before
+        return self._full[rows]
+
+    def held(self, encoded: Encoded, steps: int | None = None) -> int:
+        """How many numbers are held for a prompt: copies of its senders, and for estimates its slopes and scores."""
+        n_positions = sum(len(own.positions) for own in self._fillings(encoded)) * max(1, len(encoded.continuations))
+        senders = n_positions * width_of(self.graph.sites, 0)
+        if steps is None:
+            return 2 * senders
+        return 4 * senders + 2 * max(1, steps) * n_positions * width_of(self.watched(), 0) + 4 * self.graph.n_edges
+
+    def watched(self, first: int = 0) -> list[Site]:
+        """The sites whose slopes give those of all receivers from a block on."""
+        sites = []
+        for block in self.graph.blocks[first:]:
+            sites += [block.input, *(own.site for own in block.projections), block.branches[0].site]
+            sites.append(block.branches[-1].site)
+        return [*sites, self.graph.blocks[-1].output]
 
     def frame(self, kind: Kind, **settings: object) -> xr.Dataset:
         """That of a result over these prompts."""
@@ -143,34 +138,15 @@ class Study:
 
     def pairs(self, rows: Array, with_own: bool = False) -> Pairs:
         """Run these prompts and their sources, in one pass where they open alike."""
-        session = self.session
         supply = self.senders.supply
-        encoded = session.rows(rows)
-        parts = session.parts(encoded)
-        by_prompt = list(map(self._fillings, encoded))
-        fillings = [by_prompt[part.row][part.number % len(by_prompt[part.row])] for part in parts]
-        gauge = session.gauge(self.metric, rows)
-        sheet = ScoreSheet(gauge, parts, session.scene.wiring.sites.last_output)
-        recorded: dict[int, list[Tensor]] = {}
-        recorder = recording(supply.groups, [len(part.job.ids) for part in parts], recorded)
-
-        def consume(captured: Captured) -> None:
-            sheet.consume(captured)
-            if with_own:
-                recorder.consume(captured)
-
-        fillings = [filling.within(len(part.job.ids)) for part, filling in zip(parts, fillings, strict=True)]
-        jobs = [
-            replace(part.job, reads=(*part.job.reads, *(filling.positions if with_own else ())))
-            for part, filling in zip(parts, fillings, strict=True)
-        ]
-        reading = Reading({**recorder.reads, **sheet.reading.reads}, consume)
-        supply.record_for(encoded, session.runner, (jobs, reading))
-        own = []
-        for index, stacks in sorted(recorded.items()):
-            own.append(by_site(supply.groups, [stack[:, len(parts[index].job.reads) :] for stack in stacks]))
-        before = sheet.scores[:, 0]
-        targets = gauge.targets(before, [own.prompt for own in encoded])
-        records = list(map(self.senders.record_of, fillings))
-        self._full[rows] = gauge.values(before, targets)
-        return Pairs(self, gauge, parts, fillings, records, own, targets, self._full[rows])
+        prompts = Round.of(self.session, self.metric, rows)
+        by_prompt = list(map(self._fillings, prompts.encoded))
+        fillings = []
+        for part in prompts.parts:
+            passes = by_prompt[part.row]
+            fillings.append(passes[part.number % len(passes)].within(len(part.job.ids)))
+        own = own_recordings(prompts, supply.groups, [filling.positions for filling in fillings]) if with_own else []
+        prompts.run([*supply.needs(prompts.encoded), *own])
+        self._full[rows] = prompts.before
+        activations = by_site(supply.groups, [(recording, slice(None)) for recording in own])
+        return Pairs(self, prompts, fillings, list(map(self.senders.record_of, fillings)), activations)

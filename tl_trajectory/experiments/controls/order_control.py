@@ -12,11 +12,10 @@ from ...prompts.collection import Prompts, as_prompts
 from ...prompts.prompt import Prompt
 from ...prompts.spans import rotate_options
 from ...readout.runs import Readout, RunSheet
-from ...readout.sheets import share_of
 from ...readout.stages import Stages
 from ...results.schema import Array, Variables, by_label, objects
 from ...work.settings import Settings, takes_options
-from ...work.tasks import Outline, Task, Tick
+from ...work.tasks import Outline, Task, Tick, share_of
 from ..frames import frame_of
 from ..running import run_task
 from ..session import open_session, require_options

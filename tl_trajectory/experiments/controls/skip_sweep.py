@@ -1,7 +1,7 @@
 """The first paper's block skipping."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from functools import partial
 from typing import Literal
 
 import numpy as np
@@ -10,7 +10,7 @@ import xarray as xr
 from torch import Tensor
 
 from ...analysis.causal.skip_sweep import SKIP_SWEEP
-from ...analysis.decisions.contest import Contest, answer_places, final_margin
+from ...analysis.decisions.contest import answer_places, final_margin
 from ...analysis.geometry.aggregate import aggregate
 from ...edits.base import Edits, as_edits
 from ...engine.jobs import Effects
@@ -18,17 +18,18 @@ from ...errors import TrajectoryError, check_choice, check_count, check_seed
 from ...lenses.lens import Streams
 from ...models.loading.load_model import Model, ModelOrName
 from ...prompts.collection import Prompts, as_prompts
-from ...readout.metrics import ROWS_AT_ONCE, Gauge, Metric, MetricFunction, MetricName
-from ...readout.scorers import Part, Scores
-from ...readout.sheets import final_scores, share_of
+from ...readout.metrics import BoundMetric, Metric, MetricFunction, MetricName
+from ...readout.scorers import Part
+from ...readout.sheets import Columns, Reader
 from ...readout.vocabulary import token_lead
 from ...results.schema import Array, Variables, as_integers, with_variables
 from ...work.settings import Settings, takes_options
-from ...work.tasks import Outline, Task, Tick
-from ..baselines import traced_first
+from ...work.tasks import Outline, Task, Tick, share_of
+from ..baselines import require_own_run, traced_first
 from ..frames import frame_of
+from ..measuring import Change, Round, choices_in
 from ..rounding import rounding_floor
-from ..running import run_task
+from ..running import as_it_is, working
 from ..session import Session, open_session
 
 
@@ -90,23 +91,16 @@ def skip_sweep(
     if isinstance(windows, str):
         check_choice("windows", windows, ("all", "paper"))
     asked = windows if isinstance(windows, str) else sorted(set(as_integers("windows", windows)))
-    if asked == "paper" and run is None:
-        model, settings, run = traced_first(model, prompts, edits, options, "skip_sweep", "windows", keep="states")
-    geometry = None
-    if run is not None:
-        geometry = aggregate(run, center=center, width=width, corrected=corrected, resamples=2).isel(group=0)
-    marked = {} if geometry is None else _marked_windows(geometry)
-    traced_with = None if run is None else (run.attrs["weights"], run.attrs["stack"])
 
-    def build(model: Model) -> Task:
+    def build(model: Model, geometry: xr.Dataset | None) -> Task:
         session = open_session(model, prompts, settings, edits)
         net = session.net
         session.scene.wiring.require("stream edits", net)
-        if traced_with not in (None, (net.fingerprint, net.stack)):
-            raise TrajectoryError("run= was traced with another model or stack, so its windows are not this one's.")
+        if geometry is not None:
+            require_own_run(geometry.attrs, net, "windows")
         possible = range(net.n_layers - width + 1)
         starts = list(possible) if isinstance(asked, str) else asked
-        kinds = dict(marked)
+        kinds = {} if geometry is None else _marked_windows(geometry)
         if asked == "paper":
             kinds["random"] = np.random.default_rng(seed).permutation(possible)[:n_random].tolist()
             starts = sorted({start for of_kind in kinds.values() for start in of_kind})
@@ -123,9 +117,15 @@ def skip_sweep(
             frame = _with_windows_described(frame, geometry, width)
         skips = [Effects(skipped=frozenset(range(start, start + width))) for start in starts]
         outline = Outline(frame, session.order(), session.lengths() * len(starts), 33 * len(starts) + 20)
-        return Task(outline, lambda rows, tick: _skipping(session, measure, skips, rows, tick))
+        return Task(outline, session.in_rounds(partial(_skipping, session, measure, skips), n_changes=len(skips)))
 
-    return run_task(model, settings, build)
+    with working(model, settings, as_it_is, SKIP_SWEEP.name) as work:
+        if asked == "paper" and run is None:
+            run = traced_first(work, prompts, edits, "windows", keep="states")
+        geometry = None
+        if run is not None:
+            geometry = aggregate(run, center=center, width=width, corrected=corrected, resamples=2).isel(group=0)
+        return work.result(partial(build, geometry=geometry))
 
 
 def _with_windows_described(frame: xr.Dataset, geometry: xr.Dataset, width: int) -> xr.Dataset:
@@ -150,66 +150,46 @@ def _marked_windows(geometry: xr.Dataset) -> dict[str, list[int]]:
     return {name: [int(geometry[name].values.argmax())] for name in ("fragile", "critical")}
 
 
-@dataclass(frozen=True)
-class _WithNextToken:
-    """A gauge's rows, and behind them three columns that set the next token against the unskipped pass's.
+def _next_token_reader(metric: BoundMetric) -> Reader:
+    """One of the `kl` from the unskipped pass's next token, and of the `lead` of that pass's top token."""
+    unskipped: dict[str | None, Tensor] = {}  # a prompt's own pass always comes first
 
-    Those are the KL divergence, the lead of the unskipped top token, and whether another is now on top.
-    """
-
-    gauge: Gauge
-    unskipped: dict[str | None, Tensor] = field(default_factory=dict)  # a prompt's own pass always comes first
-
-    @property
-    def width(self) -> int:
-        return self.gauge.width + 3
-
-    def score(self, parts: Sequence[Part], places: Sequence[Array], streams: Streams, first: int) -> Scores:
-        rows = self.gauge.score(parts, places, streams, first)["score"]
-        columns = rows.new_full((len(parts), 1, 3), torch.nan)
+    def read(parts: Sequence[Part], places: Sequence[Array], streams: Streams) -> dict[str, Tensor]:
         firsts = [index for index, part in enumerate(parts) if part.number == 0]
-        for start in range(0, len(firsts), ROWS_AT_ONCE):
-            some = firsts[start : start + ROWS_AT_ONCE]
-            own = [streams[places[index][0]].clone() for index in some]
-            ids = [parts[index].encoded.prompt.id for index in some]
-            before, after = self.gauge.log_probabilities([*map(self.unskipped.setdefault, ids, own), *own]).chunk(2)
-            kl = (before.exp() * (before - after)).sum(-1)
+        values = metric.scorer.lens.unembedding.bias.new_full((2, len(parts)), torch.nan)
+        for some, own in metric.decisions([places[index] for index in firsts], streams):
+            keys = [parts[index].encoded.prompt.id for index in firsts[some]]
+            changed = own.unbind()
+            before, after = metric.log_probabilities([*map(unskipped.setdefault, keys, changed), *changed]).chunk(2)
             lead, _ = token_lead(after[:, None], before.argmax(-1))
-            columns[some, 0] = torch.stack([kl, lead[:, 0], after.argmax(-1) != before.argmax(-1)], 1).to(columns)
-        return {"score": torch.cat([rows, columns], -1)}
+            values[:, firsts[some]] = torch.stack([(before.exp() * (before - after)).sum(-1), lead[:, 0]])
+        return {"kl": values[0], "lead": values[1]}
+
+    return read
 
 
 def _skipping(session: Session, metric: Metric, skips: Sequence[Effects], rows: Array, tick: Tick) -> Variables:
-    parts = session.parts(session.rows(rows))
-    gauge = session.gauge(metric, rows)
-    scoring = _WithNextToken(gauge)
-    changes = [(row, [skip]) for row in range(len(rows)) for skip in skips]
-    before, after = final_scores(session.runner, scoring, parts, changes, share_of(tick, len(rows), 1))
-    table = np.concatenate([before[:, None], after.reshape(len(rows), len(skips), -1)], 1)
-    prompts = [session.prompts[row] for row in rows]
-    targets = gauge.targets(before, prompts)
-    values = gauge.values(np.concatenate(table)[:, :-3], targets.repeat(table.shape[1])).reshape(table.shape[:2])
-    shift: Variables = {"shift": (("prompt", "window"), values[:, 1:] - values[:, :1])}
-    return _choice_changes(gauge.scores(table), answer_places(prompts), table[..., -3:]) | shift
+    prompts = Round.of(session, metric, rows)
+    changes = [Change(row, [skip]) for row in range(len(rows)) for skip in skips]
+    readers = [prompts.metric.read_token, _next_token_reader(prompts.metric)]
+    measured = prompts.measure(changes, share_of(tick, 1, len(skips)), readers)
+    choices = choices_in(measured.own["score"])
+    answers = answer_places([own.prompt for own in prompts.encoded])
 
+    def lead_and_correct(read: Columns, owners: Array) -> tuple[Array, Array]:
+        """The lead of the unskipped choice, and whether the answer leads."""
+        scores = read["score"]
+        lead = np.where(np.isnan(scores[:, 0]), read["lead"], final_margin(scores, choices[owners]))
+        return lead, np.where(answers[owners] >= 0, final_margin(scores, answers[owners]) > 0, np.nan)
 
-def _choice_changes(scores: Array, answers: Array, next_token: Array) -> Variables:
-    """From scores over (prompt, pass, option), where pass 0 is the unskipped one."""
-    kl, top_lead, has_other_top = np.moveaxis(next_token, -1, 0)
-    shape = scores.shape[:2]
-    flat = scores.reshape(-1, scores.shape[-1])
-    choice = Contest.in_own_order(flat[:, None], np.full(len(flat), -1)).choice.reshape(shape)
-    has_options = ~np.isnan(scores[:, :1, 0])
-    lead = np.where(has_options, final_margin(flat, choice[:, 0].repeat(shape[1])).reshape(shape), top_lead)
-    flipped = np.where(has_options, choice != choice[:, :1], has_other_top > 0)
-    is_correct = final_margin(flat, answers.repeat(shape[1])).reshape(shape) > 0
-    correct = np.where(answers[:, None] >= 0, is_correct, np.nan)
-    by_window = ("prompt", "window")
-    return {
-        "choice_margin": (("prompt",), lead[:, 0]),
-        "correct": (("prompt",), correct[:, 0]),
-        "flipped": (by_window, flipped[:, 1:]),
-        "choice_shift": (by_window, lead[:, 1:] - lead[:, :1]),
-        "skipped_correct": (by_window, correct[:, 1:]),
-        "kl": (by_window, kl[:, 1:]),
+    lead, correct = lead_and_correct(measured.own, np.arange(len(rows)))
+    skipped_lead, skipped_correct = lead_and_correct(measured.changed, measured.rows)
+    by_change = {
+        "flipped": measured.flipped,
+        "choice_shift": skipped_lead - lead[measured.rows],
+        "skipped_correct": skipped_correct,
+        "kl": measured.changed["kl"],
+        "shift": measured.shift,
     }
+    variables: Variables = {"choice_margin": (("prompt",), lead), "correct": (("prompt",), correct)}
+    return variables | {name: (("prompt", "window"), own.reshape(len(rows), -1)) for name, own in by_change.items()}

@@ -16,12 +16,12 @@ from ...models.text.tokens import Encoded
 from ...prompts.collection import Prompts, as_prompts
 from ...prompts.prompt import Prompt
 from ...prompts.spans import split_into
-from ...readout.metrics import Gauge, Metric, MetricFunction, MetricName
-from ...readout.sheets import final_scores, share_of
+from ...readout.metrics import Metric, MetricFunction, MetricName
 from ...results.schema import Array, Variables, labels_of, objects, with_variables
 from ...work.settings import Settings, takes_options
-from ...work.tasks import Outline, Task, Tick
+from ...work.tasks import Outline, Task, Tick, share_of
 from ..frames import frame_of
+from ..measuring import Change, Measured, Round
 from ..rounding import rounding_floor
 from ..running import run_task
 from ..session import Session, open_session
@@ -114,18 +114,24 @@ def span_effects(
 
         def compute(rows: Array, tick: Tick) -> Variables:
             cells = [(index, name) for index, row in enumerate(rows) for name in chosen[row]]
-            remove = _masked if method == "mask" else _deleted
-            gauge = session.gauge(measure, rows)
-            before, after = remove(session, gauge, session.rows(rows), cells, share_of(tick, len(rows), 1))
+            some = Round.of(session, measure, rows)
+            if method == "mask":
+                changes = [Change(row, masking(session.net, some.encoded[row], name)) for row, name in cells]
+            else:
+                changes = _deletions(some, cells)
+            measured = some.measure(changes, share_of(tick, len(rows), len(cells)))
             own_prompts = [session.prompts[row] for row in rows]
-            variables = _effects(gauge, own_prompts, names, cells, before, after)
+            variables = _effects(measure, own_prompts, names, cells, measured)
             for index, name in cells if unit == "word" else ():
                 word = own_prompts[index].text[slice(*own_prompts[index].spans[name])]
                 variables["span_role"][1][index, names.index(name)] = word.strip().casefold()
             return variables
 
         cost = session.lengths() * np.array([1 + len(of_prompt) for of_prompt in chosen])
-        return Task(Outline(frame, session.order(), cost, 86 * len(names) + 20), compute)
+        return Task(
+            Outline(frame, session.order(), cost, 86 * len(names) + 20),
+            session.in_rounds(compute, n_changes=len(names)),
+        )
 
     effects = run_task(model, settings, build)
     if labelling and "threshold" not in effects.attrs:  # the folder was begun without it, and its numbers do not change
@@ -154,35 +160,25 @@ def _bounds(prompts: Sequence[Prompt], chosen: list[list[str]], names: list[str]
     return {"span_start": (("prompt", "span"), bounds[0]), "span_end": (("prompt", "span"), bounds[1])}
 
 
-def _masked(
-    session: Session, gauge: Gauge, encoded: list[Encoded], cells: list[Cell], tick: Tick
-) -> tuple[Array, Array]:
-    changes = [(row, masking(session.net, encoded[row], name)) for row, name in cells]
-    return final_scores(session.runner, gauge, session.parts(encoded), changes, tick)
-
-
-def _deleted(
-    session: Session, gauge: Gauge, encoded: list[Encoded], cells: list[Cell], tick: Tick
-) -> tuple[Array, Array]:
-    scene = session.scene
-    shortened = [scene.encoder.encode(without_span(scene, encoded[row].prompt, name)) for row, name in cells]
-    scores, _ = final_scores(session.runner, gauge, session.parts(encoded + shortened), tick=tick)
-    return scores[: len(encoded)], scores[len(encoded) :]
+def _deletions(prompts: Round, cells: list[Cell]) -> list[Change]:
+    session = prompts.session
+    shortened = [without_span(session.scene, prompts.encoded[row].prompt, name) for row, name in cells]
+    texts = list(map(session.scene.encoder.encode, shortened))
+    return list(map(Change, (row for row, _ in cells), session.plan.effects(texts, session.runner), texts))
 
 
 def _effects(
-    gauge: Gauge, prompts: list[Prompt], names: list[str], cells: list[Cell], before: Array, after: Array
+    metric: Metric, prompts: list[Prompt], names: list[str], cells: list[Cell], measured: Measured
 ) -> Variables:
-    """`before` holds the gauge's row of each prompt, and `after` that of each cell."""
-    scores = gauge.scores(before)
+    """`measured` has a change for each cell."""
+    scores = measured.own["score"]
     contest = Contest.in_own_order(scores[:, None], answer_places(prompts))
     margin = contest.margin(scores[:, None])[:, 0]
-    owners = np.array([row for row, _ in cells], int)
     columns = [names.index(name) for _, name in cells]
     shift, effect, centered, drop = np.full((4, len(prompts), len(names)), np.nan)
-    shift[owners, columns] = gauge.values(after, contest.target[owners]) - gauge.values(before, contest.target)[owners]
+    shift[measured.rows, columns] = measured.shift
     role = np.full(effect.shape, "", object)
-    for (row, name), column, changed in zip(cells, columns, gauge.scores(after), strict=True):
+    for (row, name), column, changed in zip(cells, columns, measured.changed["score"], strict=True):
         role[row, column] = name
         if not (labels := labels_of(prompts[row])):
             continue
@@ -196,7 +192,7 @@ def _effects(
             drop[row, column] = against_others[labels.index(name.removeprefix("option_"))]
         role[row, column] = span_role(name, labels[target], labels[competitor], prompts[row].answer is not None)
     of_margins = {"effect": effect, "centered_effect": centered, "option_drop": drop}
-    effects = of_margins if gauge.metric.name == "margin" else {"effect": -shift}
+    effects = of_margins if metric.name == "margin" else {"effect": -shift}
     by_span = effects | {"shift": shift, "span_role": role}
     variables: Variables = {name: (("prompt", "span"), values) for name, values in by_span.items()}
     return variables | {"final_margin": (("prompt",), margin)}

@@ -1,7 +1,8 @@
 """Estimating every cell of a map from gradients, and choosing the cells that are audited."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import cached_property, reduce
 
 import numpy as np
 import torch
@@ -9,15 +10,15 @@ from torch import Tensor
 
 from ...edits.supply import Filling, Supply
 from ...edits.units import Unit
-from ...engine.recording import by_shape, by_site, record
+from ...engine.reading import OnDevice, with_keys
+from ...engine.recording import by_shape, run_recordings, width_of
+from ...models.text.tokens import Encoded
 from ...models.wiring.sites import OVER_KEYS, Site
-from ...prompts.hashing import prompt_rng
-from ...readout.metrics import Gauge
 from ...readout.scorers import Part
-from ...readout.sheets import ScoreSheet
-from ...results.schema import Array, answer_place
-from ..integrating import Route
-from .grid import Columns, Grid
+from ...results.schema import Array
+from ..integrating import Route, by_site, own_recordings
+from ..measuring import Round
+from .grid import ColumnFillings, Grid
 
 # Of the audited cells, these shares have the largest estimates and the largest changes of the activation.
 TOP_SHARE = 0.4
@@ -37,58 +38,80 @@ class Estimator:
     steps: int
     embeddings: Supply | None
 
-    def __call__(self, gauge: Gauge, parts: Sequence[Part], all_columns: Sequence[Columns]) -> Array:
+    @cached_property
+    def _sites(self) -> list[Site]:
+        return [site for group in self.grid.supply.groups for site in group]
+
+    def held(self, encoded: Encoded) -> int:
+        """How many numbers are held for a prompt: its activations, its source's, and two for each step."""
+        grid = self.grid
+        n_positions = len(grid.supply.positions.slots(grid.session.net, encoded)) * max(1, len(encoded.continuations))
+        n_copies = 3 + 2 * max(1, self.steps)
+        return n_copies * n_positions * width_of(self._sites, len(encoded.ids)) + 6 * grid.n_cells
+
+    def __call__(
+        self, by_draw: Sequence[Round], columns: Sequence[ColumnFillings], is_run: Array, n_farthest: int
+    ) -> tuple[Array, Array]:
+        """The estimates over (prompt, row, column), and each prompt's cells whose activations move farthest."""
+        shift, change, size = reduce(torch.add, (self._sums(prompts, columns) for prompts in by_draw)) / len(by_draw)
+        distance = (change / size.clamp(min=1e-30)).masked_fill(torch.as_tensor(~is_run, device=size.device), -1)
+        farthest = distance.flatten(1).topk(min(n_farthest, is_run[0].size)).indices
+        return shift.cpu().numpy(), farthest.cpu().numpy()
+
+    def _sums(self, prompts: Round, all_columns: Sequence[ColumnFillings]) -> Tensor:
         """Over (3, prompt, row, column): the estimate, and the squared sizes of the difference and the activation."""
         grid = self.grid
-        session = grid.session
-        columns = [self._of_pass(all_columns[part.row], part) for part in parts]
+        groups = grid.supply.groups
+        columns = [self._of_pass(all_columns[part.row], part) for part in prompts.parts]
         joined = [_union(own) for own in columns]
         positions = [filling.positions for filling in joined]
-        targets, activations = self._own_pass(gauge, parts, positions)
-        totals = np.zeros((3, len(all_columns), len(grid.windows), len(grid.columns)), np.float32)
-        for route, rows in self._routes(parts, joined):
-            windows = {row: window for row, window in enumerate(grid.windows.values()) if row in rows}
-            sites = list({site: None for window in windows.values() for site in window})
-            by_part = route.slopes(session, gauge, parts, targets, sites, positions)
-            for index, (part, slopes) in enumerate(zip(parts, by_part, strict=True)):
-                for site in sites if positions[index] else ():
-                    own = activations[index][site] if self.steps else slopes[0][site].activation
-                    gradient = torch.stack([step[site].gradient.float() for step in slopes]).mean(0)
-                    sums = self._by_column(site, own, gradient, columns[index], positions[index])
-                    for row in (row for row, window in windows.items() if site in window):
-                        totals[:, part.row, row, : sums.shape[1]] += sums
+        shape = (3, len(all_columns), len(grid.windows), len(grid.columns))
+        totals = torch.zeros(shape, dtype=torch.float32, device=grid.session.net.device)
+        if not any(positions):
+            return totals
+        # No step is the prompt's own pass, so integration needs its activations.
+        recordings = own_recordings(prompts, groups, positions) if self.steps else []
+        if recordings:
+            prompts.run(recordings)
+        activations = by_site(groups, [(recording, slice(None)) for recording in recordings])
+        offers = [
+            (own.offer, [row for at in of_part for row in at.rows])
+            for own, of_part in zip(joined, columns, strict=True)
+        ]
+        sources = by_site(groups, [(offer, rows) for offer, rows in offers if offer and rows])
+        entries = _entries(prompts.parts, columns, positions)
+        windows = list(grid.windows.values())
+        for route, rows in self._routes(prompts, joined):
+            sites = list({site: None for row in rows for site in windows[row]})
+            for site, slope in route.slopes(prompts, sites, positions).items():
+                own = activations.get(site, slope.activation[0])
+                products = _products(site, own, sources.get(site), slope.gradient.float().mean(0), entries)
+                for row in (row for row in rows if site in windows[row]):
+                    self._add(totals[:, :, row], products.to(totals.device), entries)
         return totals
 
-    def _of_pass(self, columns: Columns, part: Part) -> list[Filling]:
+    def _add(self, totals: Tensor, products: Tensor, entries: OnDevice) -> None:
+        """Add products over (3, entry, ...) to totals over (3, prompt, column)."""
+        _, owners, columns = entries.like(totals)
+        if self.grid.is_by_member:
+            by_member = products.reshape(*products.shape[:3], -1).sum(3)
+            totals[..., : by_member.shape[2]].index_add_(1, owners, by_member)
+        else:
+            totals.permute(1, 2, 0).index_put_((owners, columns), products.flatten(2).sum(2).T, accumulate=True)
+
+    def _of_pass(self, columns: ColumnFillings, part: Part) -> list[Filling]:
         length = 1 + len(part.job.steps) if self.grid.session.net.single_step else len(part.job.ids)
         return [own[part.number % len(own)].within(length) if own else Filling([], [], None) for own in columns]
 
-    def _own_pass(
-        self, gauge: Gauge, parts: Sequence[Part], positions: Sequence[Sequence[int]]
-    ) -> tuple[Array, list[dict[Site, Tensor]]]:
-        """The option that each prompt follows.
-
-        No step is the prompt's own pass, so integration needs its activations.
-        """
-        session = self.grid.session
-        prompts = [part.encoded.prompt for part in parts if part.number == 0]
-        if not self.steps and all(prompt.answer for prompt in prompts):
-            return np.array(list(map(answer_place, prompts))), []
-        groups = by_shape({site for window in self.grid.windows.values() for site in window})
-        jobs = [replace(part.job, reads=own or [0]) for part, own in zip(parts, positions, strict=True) if self.steps]
-        sheet = ScoreSheet(gauge, parts, session.scene.wiring.sites.last_output)
-        recorded = record(session.runner, jobs, groups, ([part.job for part in parts], sheet.reading))
-        return gauge.targets(sheet.scores[:, 0], prompts), [by_site(groups, stacks) for stacks in recorded]
-
-    def _routes(self, parts: Sequence[Part], fillings: Sequence[Filling]) -> Iterator[tuple[Route, range]]:
+    def _routes(self, prompts: Round, fillings: Sequence[Filling]) -> Iterator[tuple[Route, range]]:
         """Each with the map's rows that it serves."""
         windows = list(self.grid.windows.values())
         if not self.steps:
             yield Route(), range(len(windows))
         elif supply := self.embeddings:
-            supply.record_for([part.encoded for part in parts], self.grid.session.runner)
+            run_recordings(self.grid.session.runner, supply.needs(prompts.encoded))
             moved = []
-            for part in parts:
+            for part in prompts.parts:
                 passes = supply.whole_fillings(part.encoded)
                 moved.append(self.grid.differing(passes[part.number % len(passes)], part))
             yield Route(self.steps, supply.units, moved), range(len(windows))
@@ -96,23 +119,30 @@ class Estimator:
             for row, window in enumerate(windows):
                 yield Route(self.steps, list(map(Unit, by_shape(window))), fillings), range(row, row + 1)
 
-    def _by_column(
-        self, site: Site, activation: Tensor, gradient: Tensor, columns: Sequence[Filling], positions: Sequence[int]
-    ) -> Array:
-        """One site's part of the three sums, over (3, column). `activation` and `gradient` are at these positions."""
-        places = np.searchsorted(positions, [at for own in columns for at in own.positions])
-        offer = next((own.offer for own in columns if own.offer), None)
-        own = activation[places].float()
-        source = (
-            offer.values((site,), [row for own in columns for row in own.rows])[0] if offer else torch.zeros_like(own)
-        )
-        keys = slice(min(source.shape[-1], own.shape[-1], gradient.shape[-1]) if site.component in OVER_KEYS else None)
-        difference = source[..., keys] - own[..., keys]
-        products = torch.stack([difference * gradient[places][..., keys], difference.square(), own[..., keys].square()])
-        if self.grid.is_by_member:
-            return np.asarray(products.reshape(*products.shape[:3], -1).sum((1, 3)).numpy())
-        totals = np.cumsum(np.pad(products.flatten(2).sum(2, dtype=torch.float64).numpy(), ((0, 0), (1, 0))), 1)
-        return np.diff(totals[:, np.cumsum([0, *(len(own.positions) for own in columns)])])
+
+def _entries(
+    parts: Sequence[Part], columns: Sequence[Sequence[Filling]], positions: Sequence[Sequence[int]]
+) -> OnDevice:
+    """For each position that a column patches in a part: its place among all positions, its prompt, and the column."""
+    entries = []
+    first = 0
+    for part, of_part, joined in zip(parts, columns, positions, strict=True):
+        place_of = {at: first + place for place, at in enumerate(joined)}
+        entries += [(place_of[at], part.row, column) for column, own in enumerate(of_part) for at in own.positions]
+        first += len(joined)
+    return OnDevice(*np.array(entries).T)
+
+
+def _products(site: Site, activation: Tensor, source: Tensor | None, gradient: Tensor, entries: OnDevice) -> Tensor:
+    """One site's part of the three sums, over (3, entry, ...). The source is over entries, and None for zeros."""
+    places = entries.like(gradient)[0]
+    own = activation.to(gradient)[places]
+    source = torch.zeros_like(own) if source is None else source.to(gradient)
+    if site.component in OVER_KEYS:
+        own = with_keys(own, gradient.shape[-1])
+        source = with_keys(source, gradient.shape[-1])
+    difference = source - own
+    return torch.stack([difference * gradient[places], difference.square(), own.square()])
 
 
 def _union(columns: Sequence[Filling]) -> Filling:
@@ -122,17 +152,15 @@ def _union(columns: Sequence[Filling]) -> Filling:
     return Filling(sorted(row_at), [row_at[at] for at in sorted(row_at)] if offer else [], offer)
 
 
-def audited(is_run: Array, estimates: Array, count: int, seed: int, prompt_id: object) -> Array:
+def audited(is_run: Array, shift: Array, farthest: Array, count: int, rng: np.random.Generator) -> Array:
     """Those of a prompt's cells that are also patched exactly.
 
     A gradient errs most where the activation moves farthest.
     """
-    shift, change, size = estimates[:, is_run]
-    n_top = round(TOP_SHARE * count)
-    top = np.argsort(-np.abs(shift))[:n_top]
-    by_distance = np.argsort(-change / size.clip(1e-30))[: n_top + count]
-    farthest = [cell for cell in by_distance if cell not in top][: round(FARTHEST_SHARE * count)]
-    shuffled = prompt_rng(seed, prompt_id).permutation(len(shift))[: 2 * count]
+    cells = np.flatnonzero(is_run)
+    top = cells[np.argsort(-np.abs(shift[is_run]))[: round(TOP_SHARE * count)]]
+    far = [cell for cell in farthest if is_run.flat[cell] and cell not in top][: round(FARTHEST_SHARE * count)]
+    shuffled = cells[rng.permutation(len(cells))[: 2 * count]]
     is_audited = np.zeros_like(is_run)
-    is_audited.flat[np.flatnonzero(is_run)[list(dict.fromkeys([*top, *farthest, *shuffled]))[:count]]] = True
+    is_audited.flat[list(dict.fromkeys([*top, *far, *shuffled]))[:count]] = True
     return is_audited

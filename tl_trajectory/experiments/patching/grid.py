@@ -11,10 +11,10 @@ from ...analysis.causal.patch_sweep import MEMBERS
 from ...edits.features import Features
 from ...edits.positions import Name, Positions, Slots, tokens_of
 from ...edits.structure import knocked_out
-from ...edits.supply import Filling, Offer, Supply
+from ...edits.supply import Filling, Supply
 from ...edits.units import Unit, sites_of
 from ...engine.jobs import Effects
-from ...engine.recording import SiteGroup, by_shape
+from ...engine.recording import Recording, SiteGroup, by_shape
 from ...errors import TrajectoryError
 from ...models.text.tokens import Encoded
 from ...models.wiring.sites import Site
@@ -22,10 +22,11 @@ from ...readout.scorers import Part
 from ...results.schema import Array, Layers, resolve_layers
 from ..session import Session
 
+LARGE = ("neuron", "feature")
 Over = Literal["position", "span", "head", "neuron", "feature"] | Sequence[Name] | None
 # Of one prompt, for each column what its passes get; all members share one entry. It is None where the source has
 # nothing for a column, and empty where that cannot change anything.
-Columns = list[list[Filling] | None]
+ColumnFillings = list[list[Filling] | None]
 
 
 def windows_of(
@@ -74,7 +75,11 @@ class Grid:
     @property
     def is_large(self) -> bool:
         """Whether it has so many cells that the largest must be confirmed on other prompts."""
-        return self.over in ("neuron", "feature")
+        return self.over in LARGE
+
+    @property
+    def n_cells(self) -> int:
+        return len(self.windows) * len(self.columns)
 
     @property
     def dim(self) -> str | None:
@@ -119,12 +124,12 @@ class Grid:
     def _groups(self) -> list[list[SiteGroup]]:
         return [by_shape(window) for window in self.windows.values()]
 
-    def fillings(self, part: Part) -> Columns:
+    def fillings(self, part: Part) -> ColumnFillings:
         """Those of the prompt whose first part this is."""
         offers = self.supply.offers(part.encoded)
         return [self._fillings(part, positions, slots, offers) for positions, slots in self._chosen(part.encoded)]
 
-    def states(self, columns: Columns) -> Array:
+    def states(self, columns: ColumnFillings) -> Array:
         """Over (row, column): NaN where a prompt has no such cell, 0 where it changes nothing, and else 1."""
         by_column = np.array([np.nan if own is None else bool(own) for own in columns], np.float32)
         n_members = [
@@ -132,7 +137,7 @@ class Grid:
         ]
         return np.where(np.arange(len(self.columns)) < np.array(n_members)[:, None], by_column, np.float32("nan"))
 
-    def effects(self, encoded: Encoded, columns: Columns, row: int, column: int) -> list[Effects]:
+    def effects(self, encoded: Encoded, columns: ColumnFillings, row: int, column: int) -> list[Effects]:
         """Those of one cell, for each pass or for all at once."""
         fillings = columns[0 if self.is_by_member else column] or []
         if self.queries:
@@ -166,7 +171,7 @@ class Grid:
         return chosen
 
     def _fillings(
-        self, part: Part, positions: Positions, slots: Slots, offers: Sequence[Offer | None]
+        self, part: Part, positions: Positions, slots: Slots, offers: Sequence[Recording | None]
     ) -> list[Filling] | None:
         offer = offers[0]
         slots = [(at, slot) for at, slot in slots if offer is None or slot in offer.row_of]

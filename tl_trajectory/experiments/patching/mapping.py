@@ -1,26 +1,23 @@
 """Filling the maps of some prompts."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ...analysis.decisions.contest import final_margin
 from ...edits.plan import Plan
 from ...edits.sources import Prompted
 from ...engine.jobs import NO_EFFECTS, Effects, Mask
 from ...models.text.tokens import Encoded
-from ...readout.metrics import Gauge, Metric
-from ...readout.scorers import Part
-from ...readout.sheets import Change, ScoreSheet, final_scores, share_of
-from ...results.schema import Array, Variables, fill
-from ...work.tasks import Tick
+from ...prompts.hashing import prompt_rng
+from ...readout.metrics import Metric
+from ...readout.sheets import Columns
+from ...results.schema import Array, Variables
+from ...work.tasks import Tick, share_of
+from ..measuring import Change, Round
 from .estimates import Estimator, audited
-from .grid import Columns, Grid
+from .grid import ColumnFillings, Grid
 from .paths import Paths
-
-CELLS_AT_ONCE = 8192
-ROUNDS_IN_A_BATCH = 3  # the prompts of a round take this many times fewer tokens than a batch, which keeps memory flat
 
 
 @dataclass(frozen=True)
@@ -28,7 +25,7 @@ class Mapper:
     """One sweep's way to fill maps.
 
     Attributes:
-        draws: The edits under each draw of their noise. Every number is the mean over those.
+        redrawn: The edits under each further draw of their noise. Every number is the mean over all draws.
         estimator: None where every cell is exact.
         audit: How many cells of each prompt are exact beside their estimates.
         top: Over (row, column), further cells that are exact in every prompt.
@@ -36,7 +33,7 @@ class Mapper:
 
     grid: Grid
     metric: Metric
-    draws: Sequence[Plan]
+    redrawn: Sequence[Plan]
     paths: Paths | None
     estimator: Estimator | None
     audit: int
@@ -45,80 +42,66 @@ class Mapper:
 
     def compute(self, rows: Array, tick: Tick) -> Variables:
         """The variables of these prompts."""
-        session = self.grid.session
-        variables: Variables = {}
-        tokens = session.runner.tokens // ROUNDS_IN_A_BATCH // max(1, self.estimator.steps if self.estimator else 1)
-        for places in session.rounds(rows, tokens):
-            fill(variables, len(rows), places, self._round(rows[places], share_of(tick, len(places), len(self.draws))))
-        return variables
+        grid = self.grid
+
+        def held(encoded: Encoded) -> int:
+            return grid.supply.held(encoded) + (self.estimator.held(encoded) if self.estimator else 0)
+
+        return grid.session.in_rounds(self._round, held, 2 * self.audit if self.estimator else grid.n_cells)(rows, tick)
 
     def _round(self, rows: Array, tick: Tick) -> Variables:
         grid = self.grid
-        encoded = grid.session.rows(rows)
-        gauge = grid.session.gauge(self.metric, rows)
-        of_sources = self._record(encoded, gauge)
-        all_parts = [grid.session.parts(encoded, plan) for plan in self.draws]
-        columns = [grid.fillings(part) for part in all_parts[0] if part.number == 0]
+        first = Round.of(grid.session, self.metric, rows)
+        by_draw = [first, *(replace(first, parts=grid.session.parts(first.encoded, plan)) for plan in self.redrawn)]
+        of_sources = self._record(first)
+        columns = [grid.fillings(part) for part in first.parts if part.number == 0]
         states = np.stack(list(map(grid.states, columns)))
         is_run = states == 1
         exact = shift = np.zeros_like(states, np.float32 if grid.is_large else float) * states
         maps = {"shift": shift}
         if self.estimator:
-            estimates = np.mean([self.estimator(gauge, parts, columns) for parts in all_parts], 0)
-            shift[is_run] = estimates[0][is_run]
-            for row, own in enumerate(encoded):
-                is_run[row] &= audited(is_run[row], estimates[:, row], self.audit, self.seed, own.prompt.id) | self.top
+            estimates, farthest = self.estimator(by_draw, columns, is_run, 2 * self.audit)
+            shift[is_run] = estimates[is_run]
+            for row, own in enumerate(first.encoded):
+                rng = prompt_rng(self.seed, own.prompt.id)
+                is_run[row] &= audited(is_run[row], estimates[row], farthest[row], self.audit, rng) | self.top
             exact = np.full_like(shift, np.nan)
             maps |= {"exact_shift": exact} if self.audit else {}
         cells = np.argwhere(is_run).tolist()
-        by_draw = [self._exact(gauge, parts, columns, cells, of_sources, tick) for parts in all_parts]
-        means = {name: np.mean([own[name] for own in by_draw], 0) for name in by_draw[0]}
+        tick = share_of(tick, len(rows), len(by_draw))
+        values = [self._exact(prompts, columns, cells, of_sources, tick) for prompts in by_draw]
+        means = {name: np.mean([own[name] for own in values], 0) for name in values[0]}
         exact[is_run] = means.pop("shift")
         dims = ("prompt", "layer", grid.dim) if grid.dim else ("prompt", "layer")
         variables: Variables = {name: (dims, values if grid.dim else values[..., 0]) for name, values in maps.items()}
         return variables | {name: (("prompt",), values) for name, values in means.items()}
 
-    def _record(self, encoded: Sequence[Encoded], gauge: Gauge) -> Array:
-        """Record what is written, and give the gauge's rows of the sources; NaN unless they are prompts."""
-        session = self.grid.session
+    def _record(self, prompts: Round) -> Columns:
+        """Record what is written, and read the sources; NaN unless they are prompts."""
         supply = self.grid.supply
-        if not isinstance(supply.source, Prompted):
-            supply.record_for(encoded, session.runner)
-            return np.full((len(encoded), gauge.width), np.nan)
-        parts = session.scorer.parts(list(map(supply.scored, encoded)), [[NO_EFFECTS]] * len(encoded))
-        sheet = ScoreSheet(gauge, parts, session.scene.wiring.sites.last_output)
-        supply.record_for(encoded, session.runner, ([part.job for part in parts], sheet.reading))
-        return sheet.scores[:, 0]
+        scorer = self.grid.session.scorer
+        scored = list(map(supply.scored, prompts.encoded)) if isinstance(supply.source, Prompted) else []
+        read = prompts.read(scorer.parts(scored, [[NO_EFFECTS]] * len(scored)), supply.needs(prompts.encoded))
+        return read or dict.fromkeys(("score", "terms"), np.full((len(prompts.encoded), scorer.width), np.nan))
 
     def _exact(
         self,
-        gauge: Gauge,
-        parts: Sequence[Part],
-        columns: Sequence[Columns],
+        prompts: Round,
+        columns: Sequence[ColumnFillings],
         cells: Sequence[Sequence[int]],
-        of_sources: Array,
+        of_sources: Columns,
         tick: Tick,
     ) -> dict[str, Array]:
         """Under one draw: the shift of each of these cells, and each prompt's own values and its source's."""
-        encoded = [part.encoded for part in parts if part.number == 0]
-        starts = range(0, max(1, len(cells)), CELLS_AT_ONCE)
-        shifts = []
-        for start in starts:
-            some = cells[start : start + CELLS_AT_ONCE]
-            changes: list[Change] = [(at, self.grid.effects(encoded[at], columns[at], *cell)) for at, *cell in some]
-            changes = self.paths.changes(parts, changes) if self.paths and some else changes
-            before, after = final_scores(
-                self.grid.session.runner, gauge, parts, changes, share_of(tick, 1, len(starts))
-            )
-            targets = gauge.targets(before, [own.prompt for own in encoded])
-            owners = [at for at, _ in changes]
-            moved = gauge.values(after, targets[owners]) - gauge.values(before, targets)[owners]
-            shifts.append(np.where([any(effects) for _, effects in changes], moved, 0))
-        values = {"shift": np.concatenate(shifts)}
-        for name, table in {"final": before, "source": of_sources}.items():
-            values[f"{name}_margin"] = final_margin(gauge.scores(table), targets)
+        changes = (Change(at, self.grid.effects(prompts.encoded[at], columns[at], *cell)) for at, *cell in cells)
+        measured = prompts.measure(
+            self.paths.changes(prompts, changes) if self.paths else changes, share_of(tick, 1, len(cells))
+        )
+        values = {"shift": measured.shift}
+        for name, read in {"final": measured.own, "source": of_sources}.items():
+            values[f"{name}_margin"] = prompts.margins(read)
             if self.metric.name != "margin":
-                values[f"{name}_metric"] = gauge.values(table, targets)
+                values[f"{name}_metric"] = prompts.values(read)
         return values
 
     def work(self) -> tuple[int, Array]:
@@ -142,4 +125,5 @@ class Mapper:
             n_run = min(self.audit, is_run.sum()) if self.estimator else is_run.sum()
             n_patches += int(n_run)
             costs.append(n_whole * length + cones * n_run / max(1, is_run.sum()))
-        return n_patches * len(self.draws), np.array(costs) * len(self.draws)
+        n_draws = 1 + len(self.redrawn)
+        return n_patches * n_draws, np.array(costs) * n_draws

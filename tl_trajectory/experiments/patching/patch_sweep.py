@@ -22,18 +22,18 @@ from ...models.loading.load_model import Model, ModelOrName
 from ...prompts.collection import Prompts, as_prompts
 from ...prompts.prompt import Prompt
 from ...readout.metrics import Metric, MetricFunction, MetricName
-from ...readout.sheets import ignore
-from ...results.schema import Layers, as_integers, objects, with_variables
-from ...stats.independence import count, group_numbers, held_out
+from ...results.schema import Array, Layers, Variables, as_integers, objects, with_variables
+from ...stats.independence import count, group_numbers, groups_of_prompts, held_out
+from ...work.phases import phase_frame
 from ...work.settings import Settings, takes_options
-from ...work.tasks import Outline, Task
+from ...work.tasks import Outline, Task, Tick
 from ..frames import frame_of
 from ..integrating import n_steps
 from ..rounding import rounding_floor
-from ..running import run_task
+from ..running import working
 from ..session import Session, open_session
 from .estimates import Estimator
-from .grid import Grid, Over, windows_of
+from .grid import LARGE, Grid, Over, windows_of
 from .mapping import Mapper
 from .paths import Paths, Receivers, as_receivers
 
@@ -148,7 +148,7 @@ def patch_sweep(
         "seed": seed,
     } | ({"steps": steps} if integrated else {})
 
-    def build(model: Model) -> Task:
+    def prepare(model: Model) -> tuple[Mapper, xr.Dataset]:
         needs = Needs(rows="patterns are patched" if component in ("pattern", "knockout") else "")
         session = open_session(model, prompts, settings, edits, needs=needs, components=[component])
         windows = windows_of(session, component, over, layers, width)
@@ -159,22 +159,29 @@ def patch_sweep(
         supply.check(session.encoded)
         _warn_of_equal_sources(session, supply)
         redrawn = [[edit._redrawn(draw) for edit in edits] for draw in range(1, n_draws)]
-        plans = [session.plan, *(plan_of(own_edits, session.scene) for own_edits in redrawn)]
+        plans = [plan_of(own_edits, session.scene) for own_edits in redrawn]
         paths = None if by_input is None else Paths(session, by_input)
         estimator = None if method == "exact" else Estimator(grid, integrated, _embeddings(supply, integrated, align))
         mapper = Mapper(grid, measure, plans, paths, estimator, audit, seed)
         if estimator and estimator.embeddings:
             estimator.embeddings.check(session.encoded)
         frame.attrs["rounding_floor"] = rounding_floor(session, measure)
-        if grid.is_large:
-            frame, mapper = _with_confirmation(frame, mapper)
-        n_patches, cost = mapper.work()
-        n_passes = (cost / session.lengths()).sum()
-        note = f"{n_patches:,} patches of {len(cost):,} prompt(s): about the work of {n_passes:,.0f} forward passes"
-        size = (8 if grid.is_large else 16) * len(windows) * len(grid.columns) + 100
-        return Task(Outline(frame, session.order(), cost, size, note), mapper.compute)
+        return mapper, _with_choosers(frame, session, seed) if grid.is_large else frame
 
-    return run_task(model, settings, build)
+    with working(model, settings, prepare, PATCH_SWEEP.name) as work:
+        top: Array | bool = False
+        if over in LARGE and method != "exact" and audit and count(groups_of_prompts(prompts, settings.groups)) > 1:
+            top = largest_cells(work.phase("choosing", lambda own: _choosing(*own))["shift"].values, audit)
+        return work.result(lambda own: _mapping(*own, top))
+
+
+def _mapping(mapper: Mapper, frame: xr.Dataset, top: Array | bool) -> Task:
+    session = mapper.grid.session
+    n_patches, cost = mapper.work()
+    n_passes = (cost / session.lengths()).sum()
+    note = f"{n_patches:,} patches of {len(cost):,} prompt(s): about the work of {n_passes:,.0f} forward passes"
+    size = (8 if mapper.grid.is_large else 16) * mapper.grid.n_cells + 100
+    return Task(Outline(frame, session.order(), cost, size, note), replace(mapper, top=top).compute)
 
 
 def _check_choices(component: str | Features, over: Over, method: str, sources: object, width: int, audit: int) -> None:
@@ -206,17 +213,25 @@ def _embeddings(supply: Supply, steps: int, align: Align | None) -> Supply | Non
     return Supply(scene, supply.source, positions, [Unit(scene.wiring.sites.of("embedding"))], asks=True)
 
 
-def _with_confirmation(frame: xr.Dataset, mapper: Mapper) -> tuple[xr.Dataset, Mapper]:
-    """Let some prompts choose the largest cells, which are then patched exactly in all."""
-    prompts = mapper.grid.session.prompts
+def _with_choosers(frame: xr.Dataset, session: Session, seed: int) -> xr.Dataset:
+    """Some prompts choose the largest cells, which the others confirm."""
     groups = group_numbers(frame)
     if count(groups) < 2:
-        return frame, mapper
-    chooses = held_out(groups, min(0.5, MOST_CHOOSING / len(prompts)), mapper.seed, [own.text for own in prompts])
-    if mapper.estimator and mapper.audit:
-        _, shifts = replace(mapper, audit=0).compute(np.flatnonzero(chooses), ignore)["shift"]
-        mapper = replace(mapper, top=largest_cells(shifts, mapper.audit))
-    return with_variables(frame, {"chooses": (("prompt",), chooses)}), mapper
+        return frame
+    chooses = held_out(groups, min(0.5, MOST_CHOOSING / len(groups)), seed, [own.text for own in session.prompts])
+    return with_variables(frame, {"chooses": (("prompt",), chooses)})
+
+
+def _choosing(mapper: Mapper, frame: xr.Dataset) -> Task:
+    """The estimates of those prompts. Their largest cells are then patched exactly in all."""
+    choosers = np.flatnonzero(frame.get("chooses", True))
+
+    def compute(rows: Array, tick: Tick) -> Variables:
+        return {"shift": replace(mapper, audit=0).compute(choosers[rows], tick)["shift"]}
+
+    own_frame = phase_frame(frame, frame["prompt"].values[choosers], layers=str(list(mapper.grid.windows)))
+    cost = mapper.grid.session.lengths()[choosers]
+    return Task(Outline(own_frame, np.arange(len(choosers)), cost, 4 * mapper.grid.n_cells), compute)
 
 
 def _positions(

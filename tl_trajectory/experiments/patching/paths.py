@@ -1,7 +1,7 @@
 """Path patching: a sender's change reaches its receivers through the stream and MLPs, but through no other head."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Literal
 
@@ -12,8 +12,7 @@ from ...engine.jobs import NO_EFFECTS, Effects, Job, Patch, Variant
 from ...engine.recording import record, record_variants
 from ...errors import TrajectoryError, check_choice
 from ...models.wiring.sites import BRANCHES, Site
-from ...readout.scorers import Part
-from ...readout.sheets import Change, variants_of
+from ..measuring import Change, Round, in_batches
 from ..session import Session
 
 Receivers = Literal["logits"] | Mapping[Literal["query", "key", "value"], ByLayer]
@@ -47,13 +46,14 @@ class Paths:
         self.mixers = [sites.over(name, running) for name in MIXERS if sites.has(name)]
         self.receivers = [unit for name, heads in by_input.items() for unit in units_of(session.scene, name, (), heads)]
 
-    def changes(self, parts: Sequence[Part], patches: Sequence[Change]) -> list[Change]:
+    def changes(self, prompts: Round, patches: Iterable[Change]) -> Iterator[Change]:
         """Each patch of a sender, as the change that lets only its paths through."""
-        senders, sender_parts = variants_of(parts, patches)
-        changes: list[tuple[int, list[Effects]]] = [(row, []) for row, _ in patches]
-        for effects, part in zip(self._along_paths([part.job for part in parts], senders), sender_parts, strict=True):
-            changes[part.row][1].append(effects)
-        return list(changes)
+        for some in in_batches(patches, self.session.runner.budget.variants):
+            senders, parts = prompts.variants(some)
+            by_patch: list[list[Effects]] = [[] for _ in some]
+            for effects, part in zip(self._along_paths(prompts.jobs, senders), parts, strict=True):
+                by_patch[part.row].append(effects)
+            yield from (Change(patch.row, effects) for patch, effects in zip(some, by_patch, strict=True))
 
     def _along_paths(self, jobs: Sequence[Job], senders: Sequence[Variant]) -> list[Effects]:
         """For each sender, the effects to score; none where no receiver comes after it."""

@@ -13,21 +13,20 @@ from ...analysis.decisions.contest import choice_leads, final_margin
 from ...analysis.decisions.decompose import decompose
 from ...edits.positions import Positions
 from ...edits.sources import Zeros
-from ...edits.supply import Offer, Supply
+from ...edits.supply import Supply
 from ...edits.units import Unit
-from ...engine.reading import Captured
+from ...engine.recording import Recording, run_recordings
 from ...models.text.tokens import Encoded
+from ...models.unembedding import wide_dtype
 from ...readout.measures import Decisions, Measure, Tensors
-from ...readout.metrics import Gauge, Metric
+from ...readout.metrics import Metric
 from ...readout.runs import Readout, RunSheet
 from ...readout.scorers import TokenScorer
-from ...readout.sheets import Change, ScoreSheet, share_of, variants_of
 from ...results.schema import Array, Variables, with_variables
-from ...work.tasks import Tick
+from ...work.tasks import Tick, share_of
+from ..measuring import Change, Round
 from ..session import Session
 from ..tracing.keeping import Keeping, prepare_run
-
-PAIRS_AT_ONCE = 1024
 
 
 @dataclass(frozen=True)
@@ -53,14 +52,19 @@ class Substituter:
     @cached_property
     def _supply(self) -> Supply:
         supply = Supply(self.targets.scene, Zeros(), Positions("decision"), [self.unit])
-        supply.encoded |= {encoded.prompt: encoded for encoded in self.sources.encoded}
+        self.targets.scene.encoded_sources.update({encoded.prompt: encoded for encoded in self.sources.encoded})
         return supply
 
     @cached_property
     def _source_run(self) -> xr.Dataset:
-        return record_sources(self.sources, self._supply, self._offers(self.targets.encoded[0]))
+        """The passes that trace the sources also record what they write."""
+        tracer = _Tracer.of(self.sources, _Outputs(self.unit))
+        sheet = RunSheet(tracer.readout, self.sources.parts(self.sources.encoded))
+        recordings = self._supply.only([offer for own in self._offers(self.targets.encoded[0]) for offer in own])
+        run_recordings(self.sources.runner, recordings, [part.job for part in sheet.parts], sheet.reading)
+        return tracer.run_in(sheet, slice(None))
 
-    def _offers(self, target: Encoded) -> list[Sequence[Offer | None]]:
+    def _offers(self, target: Encoded) -> list[Sequence[Recording | None]]:
         return [self._supply.offers(target, [source]) for source in self.sources.prompts]
 
     def compute(self, rows: Array, tick: Tick) -> Variables:
@@ -69,18 +73,21 @@ class Substituter:
         kind = _kinds(self.frame["answer"].values[rows], source_run, self.is_paired[rows], self.is_control)
         cells = np.nonzero(kind != "")
         target_of, source_of = cells
-        gauge = self.targets.gauge(self.metric, rows)
-        changes = list(self._changes(rows, kind != ""))
-        target_run, before, after = self._tracer.run(rows, gauge, changes, tick)
+        targets = Round.of(self.targets, self.metric, rows)
+        changes = list(self._changes(targets, kind != ""))
+        sheet = RunSheet(self._tracer.readout, targets.parts)
+        measured = targets.measure(changes, share_of(tick, len(rows), len(changes)), also=sheet.reading)
+        target_run = self._tracer.run_in(sheet, rows)
         margin = target_run["margin"].values[:, -1]
-        followed = gauge.targets(before, [self.targets.prompts[row] for row in rows])
-        patched = [target for target, _ in changes]
-        shifts = gauge.values(after, followed[patched]) - gauge.values(before, followed)[patched]
-        is_letter_free = np.diff(patched, append=-1) != 0
+        followed = targets.targets
+        shifts = measured.shift
+        is_letter_free = np.diff(measured.rows, append=-1) != 0
         by_pair = {"live_shift": shifts[~is_letter_free]}
         if self.metric.name == "margin":
             by_pair["replay_shift"] = self._total(source_run)[source_of] - self._total(target_run)[target_of]
-            if isinstance(gauge.scorer, TokenScorer) and self.targets.scene.wiring.supports("direct attribution"):
+            if isinstance(self.targets.scorer, TokenScorer) and self.targets.scene.wiring.supports(
+                "direct attribution"
+            ):
                 frozen = _frozen_scores(self._tracer, self.unit, rows, target_run, source_run, cells)
                 by_pair["frozen_shift"] = final_margin(frozen, followed[target_of]) - margin[target_of]
         if not self.targets.edits:  # a prompt in its own place changes nothing, whatever the sign of the rounding
@@ -98,29 +105,31 @@ class Substituter:
             variables[name] = (("prompt", "source"), table)
         return variables
 
-    def _changes(self, rows: Array, is_run: Array) -> Iterator[Change]:
+    def _changes(self, prompts: Round, is_run: Array) -> Iterator[Change]:
         """For each target, those of its sources and then that of their letter-free mean."""
         supply = self._supply
-        targets = self.targets.rows(rows)
+        targets = prompts.encoded
         # Targets that get the same from the first source get the same from all.
         keys = [tuple(supply.offers(target, self.sources.prompts[:1])) for target in targets]
         by_key = {key: self._offers(target) for key, target in dict(zip(keys, targets, strict=True)).items()}
-        supply.record([offer for own in by_key.values() for offers in own for offer in offers], self.targets.runner)
+        wanted = supply.only([offer for own in by_key.values() for offers in own for offer in offers])
+        run_recordings(self.targets.runner, wanted)
         means = {key: [self._letter_free(offers) for offers in zip(*own, strict=True)] for key, own in by_key.items()}
         for row, (target, key) in enumerate(zip(targets, keys, strict=True)):
             slots = supply.positions.slots(self.targets.net, target)
             for offers in [*(by_key[key][source] for source in np.flatnonzero(is_run[row])), means[key]]:
-                yield row, [filling.effects([self.unit]) for filling in supply.fillings(target, slots, offers)]
+                yield Change(row, [own.effects([self.unit]) for own in supply.fillings(target, slots, offers)])
 
-    def _letter_free(self, offers: Sequence[Offer]) -> Offer:
+    def _letter_free(self, offers: Sequence[Recording]) -> Recording:
         """The mean over the answers of each one's mean output."""
         answers = self._source_run["answer"].values
-        values = torch.stack([offer.values(self.unit.sites, [0]) for offer in offers]).double()
+        values = torch.stack([offer.values(self.unit.sites, [0]) for offer in offers])
+        values = values.to(wide_dtype(values.device))
         by_answer = [
             values[~self.is_control & (answers == answer)].mean(0) for answer in set(answers[~self.is_control])
         ]
         mean = copy(offers[0])
-        mean.hold([self.unit.sites], [torch.stack(by_answer).mean(0).to(self.targets.net.dtype)])
+        mean.stacks = [torch.stack(by_answer).mean(0).to(self.targets.net.dtype)]
         return mean
 
     def _total(self, run: xr.Dataset) -> Array:
@@ -150,9 +159,10 @@ def _frozen_scores(
     of_sources = np.einsum("psd,s->pd", sources["outputs"].values, later_scales)
     without_own = targets["last_stream"].values - of_targets
     scores = [np.empty((0, session.scorer.width))]
-    for first in range(0, len(cells[0]), PAIRS_AT_ONCE):
-        target_of = cells[0][first : first + PAIRS_AT_ONCE]
-        source_of = cells[1][first : first + PAIRS_AT_ONCE]
+    step = session.runner.budget.at_once(without_own.shape[1])
+    for first in range(0, len(cells[0]), step):
+        target_of = cells[0][first : first + step]
+        source_of = cells[1][first : first + step]
         streams = torch.from_numpy(without_own[target_of] + of_sources[source_of])[:, None]
         table = session.scorer.table([session.encoded[row].prompt for row in rows[target_of]])
         features = session.scorer.lens.features(streams, session.net.n_layers - 1)
@@ -178,7 +188,7 @@ class _Outputs(Measure):
 
 @dataclass(frozen=True)
 class _Tracer:
-    """Traces prompts, and runs their patched passes as branches, which cost one token each."""
+    """Traces a session's prompts, for the terms that are replayed."""
 
     session: Session
     readout: Readout
@@ -190,35 +200,7 @@ class _Tracer:
         readout, frame = prepare_run(replace(session, prompts=bare), Keeping())
         return cls(session, replace(readout, measures=[readout.measures[0], *measures]), frame)
 
-    def run(self, rows: Array, gauge: Gauge, changes: Sequence[Change], tick: Tick) -> tuple[xr.Dataset, Array, Array]:
-        """The run of these prompts, and the gauge's rows of each prompt and each change."""
-        session = self.session
-        last_output = session.scene.wiring.sites.last_output
-        parts = session.parts(session.rows(rows))
-        variants, varied_parts = variants_of(parts, changes)
-        tick = share_of(tick, len(rows), len(parts) + len(variants))
-        sheet = RunSheet(self.readout, parts, tick)
-        before = ScoreSheet(gauge, parts, last_output)
-        after = ScoreSheet(gauge, varied_parts, last_output, tick)
-
-        def consume(captured: Captured) -> None:
-            last = last_output[0].layer
-            before.consume(replace(captured, values={"output": {last: captured.values["output"][last]}}))
-            sheet.consume(captured)
-
-        session.runner.run(
-            [part.job for part in parts], replace(sheet.reading, consume=consume), variants, after.reading
-        )
+    def run_in(self, sheet: RunSheet, rows: Array | slice) -> xr.Dataset:
+        """The run of these prompts, once their sheet is filled."""
         frame = self.frame.isel(prompt=rows)
-        return with_variables(frame, sheet.variables(frame)), before.scores[:, 0], after.scores[:, 0]
-
-
-def record_sources(session: Session, supply: Supply, offers: Sequence[Sequence[Offer | None]]) -> xr.Dataset:
-    """The run of all sources, whose passes also record these offers."""
-    tracer = _Tracer.of(session, _Outputs(supply.units[0]))
-    parts = session.parts(session.encoded)
-    sheet = RunSheet(tracer.readout, parts)
-    supply.record(
-        [offer for own in offers for offer in own], session.runner, ([part.job for part in parts], sheet.reading)
-    )
-    return with_variables(tracer.frame, sheet.variables(tracer.frame))
+        return with_variables(frame, sheet.variables(frame))

@@ -2,7 +2,8 @@
 
 import random
 from collections.abc import Mapping, Sequence
-from typing import Literal, get_args
+from functools import partial
+from typing import Any, Literal, get_args
 
 import numpy as np
 import xarray as xr
@@ -25,10 +26,10 @@ from ...results.schema import Array, Layers, as_integers, objects
 from ...stats.independence import groups_of_prompts
 from ...work.settings import Settings, takes_options
 from ...work.tasks import Outline, Task
-from ..baselines import traced_first
+from ..baselines import require_own_run, traced_first
 from ..frames import frame_of
 from ..rounding import rounding_floor
-from ..running import run_task
+from ..running import as_it_is, working
 from ..session import open_session, require_options
 from .substituting import Substituter
 
@@ -106,39 +107,23 @@ def substitution_sweep(
         _listed(require_prompts("sources", sources)),
         _listed(require_prompts("controls", controls)),
     ]
-    if prompts is None:
-        if run is not None or n_targets is not None:
-            raise TrajectoryError("run= and n_targets= are for choosing among prompts=. Pass that too.")
-        settings = Settings.of(options, chosen[0])
-    elif any(chosen):
+    if prompts is None and (run is not None or n_targets is not None):
+        raise TrajectoryError("run= and n_targets= are for choosing among prompts=. Pass that too.")
+    if prompts is not None and any(chosen):
         raise TrajectoryError("Pass either prompts=, or targets= and sources=.")
-    else:
-        pool = as_prompts(prompts)
-        settings = Settings.of(options, pool)
-        if run is None:
-            model, settings, run = traced_first(model, pool, edits, options, "substitution_sweep", "pairs")
-        chosen = _papers_choice(pool, wrong_and_settled(run, tail, floor), n_targets, n_sources, seed)
-    target_prompts, source_prompts, control_prompts = chosen
-    require_some(target_prompts, "target")
-    require_some(source_prompts, "source")
-    require_options([*target_prompts, *source_prompts, *control_prompts], "substitution_sweep")
-    answers_of([*target_prompts, *source_prompts, *control_prompts])
-    measure = Metric.of(metric, target_prompts)
-    all_sources = as_prompts([*source_prompts, *control_prompts])
-    require_memory(
-        BYTES_PER_CELL * len(target_prompts) * len(all_sources),
-        f"The table of {len(target_prompts):,} targets and {len(all_sources):,} sources",
-        "Use fewer. With one source for each target, patch_sweep(over=None, positions=-1) and replay keep no table.",
-    )
-    control_ids = {prompt.id for prompt in control_prompts}
-    traced_with = None if run is None else (run.attrs["weights"], run.attrs["stack"])
+    pool = chosen[0] if prompts is None else as_prompts(prompts)
+    settings = Settings.of(options, pool)
 
-    def build(model: Model) -> Task:
+    def build(chosen: list[list[Prompt]], traced: Mapping[str, Any] | None, model: Model) -> Task:
+        target_prompts, source_prompts, control_prompts = chosen
+        all_sources = as_prompts([*source_prompts, *control_prompts])
+        control_ids = {prompt.id for prompt in control_prompts}
+        measure = Metric.of(metric, target_prompts)
         # Pairs are matched by their answers' labels, which the compact form would replace.
         session = open_session(model, target_prompts, settings, edits, may_compact=False)
-        if traced_with not in (None, (session.net.fingerprint, session.net.stack)):
-            raise TrajectoryError("run= was traced with another model or stack, so its regimes are not this one's.")
-        source_session = open_session(session.net, all_sources, settings, may_compact=False)
+        if traced is not None:
+            require_own_run(traced, session.net, "regimes")
+        source_session = open_session(session.net, all_sources, session.settings, may_compact=False)
         (unit,) = units_of(session.scene, component, layers)
         session.plan.require_running(footprint("The substitution", [unit]))
         is_control = np.array([prompt.id in control_ids for prompt in source_session.prompts])
@@ -162,7 +147,25 @@ def substitution_sweep(
         cost = session.lengths() + is_paired.sum(1)
         return Task(Outline(frame, session.order(), cost, BYTES_PER_CELL * len(all_sources) + 20), substituter.compute)
 
-    return run_task(model, settings, build)
+    with working(model, settings, as_it_is, SUBSTITUTION_SWEEP.name) as work:
+        if prompts is not None:
+            run = traced_first(work, pool, edits, "pairs") if run is None else run
+            chosen = _papers_choice(pool, wrong_and_settled(run, tail, floor), n_targets, n_sources, seed)
+        _check(*chosen)
+        return work.result(partial(build, chosen, None if run is None else run.attrs))
+
+
+def _check(targets: list[Prompt], sources: list[Prompt], controls: list[Prompt]) -> None:
+    require_some(targets, "target")
+    require_some(sources, "source")
+    require_options([*targets, *sources, *controls], "substitution_sweep")
+    answers_of([*targets, *sources, *controls])
+    n_sources = len(sources) + len(controls)
+    require_memory(
+        BYTES_PER_CELL * len(targets) * n_sources,
+        f"The table of {len(targets):,} targets and {n_sources:,} sources",
+        "Use fewer. With one source for each target, patch_sweep(over=None, positions=-1) and replay keep no table.",
+    )
 
 
 def _first_of_group(prompts: Sequence[Prompt], field: str | None) -> Array:

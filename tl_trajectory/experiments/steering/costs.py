@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 import torch
+import xarray as xr
 from torch import Tensor
 
 from ...edits.units import Unit
@@ -13,10 +14,11 @@ from ...engine.recording import record, record_variants
 from ...errors import TrajectoryError
 from ...models.text.tokens import Encoded, Encoder
 from ...prompts.prompt import Prompt
-from ...results.schema import Array
+from ...results.schema import Array, Variables
 from ...stats.independence import groups_of_prompts
+from ...work.phases import phase_frame
 from ...work.settings import Settings
-from ...work.tasks import progress_bar
+from ...work.tasks import Outline, Task, Tick
 from ..session import Session
 from ..tracing.corpus import rows_of
 
@@ -34,8 +36,10 @@ def cost_rows(session: Session, texts: Sequence[Prompt], seed: int) -> tuple[lis
     return rows, groups_of_prompts([row.prompt for row in rows])
 
 
-def costs(session: Session, rows: Sequence[Encoded], steers: Sequence[tuple[int, Tensor]]) -> Array:
-    """Over (3, row, steer), for each token of a row: the plain loss, its rise, and KL(plain ‖ steered).
+def cost_task(
+    session: Session, frame: xr.Dataset, texts: Sequence[Encoded], steers: Sequence[tuple[int, Tensor]]
+) -> Task:
+    """For each token of a row of text: the plain `loss`, and under each steer `loss_rise` and KL(plain ‖ steered).
 
     A steer is a layer and a vector. It acts at every position but the first, as it does on text that the model writes.
     """
@@ -46,23 +50,28 @@ def costs(session: Session, rows: Sequence[Encoded], steers: Sequence[tuple[int,
     def log_probabilities(stream: Tensor) -> Tensor:
         return unembedding.logits(unembedding.features(stream[0])).log_softmax(-1)
 
-    values = np.zeros((3, len(rows), len(steers)))
-    with progress_bar(len(rows), "texts for the cost", session.settings.progress) as bar, torch.no_grad():
-        for number, row in enumerate(rows):
-            job = Job(row.ids, range(1, len(row.ids) - 1), name=row.prompt.name)
-            patches = [
-                Unit((sites.at("output", layer),)).patch(job.reads, vector[None, None], "add")
-                for layer, vector in steers
-            ]
-            variants = [Variant.of([job], 0, Effects((patch,))) for patch in patches]
-            plain = log_probabilities(record(runner, [job], [sites.last_output])[0][0])
-            following = torch.as_tensor(row.ids[2:, None], dtype=torch.long, device=plain.device)
-            values[0, number] = float(-plain.gather(1, following).mean())
-            for place, (stream,) in enumerate(record_variants(runner, [job], variants, [sites.last_output])):
-                lost = plain - log_probabilities(stream)
-                values[1:, number, place] = (
-                    float(lost.gather(1, following).mean()),
-                    float((plain.exp() * lost).sum(-1).mean()),
-                )
-            bar.update()
-    return values
+    def costs_of(text: Encoded) -> Array:
+        job = Job(text.ids, range(1, len(text.ids) - 1), name=text.prompt.name)
+        units = {layer: Unit((sites.at("output", layer),)) for layer, _ in steers}
+        patches = [units[layer].patch(job.reads, vector[None, None], "add") for layer, vector in steers]
+        variants = [Variant.of([job], 0, Effects((patch,))) for patch in patches]
+        plain = log_probabilities(record(runner, [job], [sites.last_output])[0][0])
+        following = torch.as_tensor(text.ids[2:, None], dtype=torch.long, device=plain.device)
+        loss = -plain.gather(1, following).mean()
+        values = []
+        for (stream,) in record_variants(runner, [job], variants, [sites.last_output]):
+            lost = plain - log_probabilities(stream)
+            values.append(torch.stack([loss, lost.gather(1, following).mean(), (plain.exp() * lost).sum(-1).mean()]))
+        return torch.stack(values, 1).cpu().double().numpy()
+
+    def compute(rows: Array, tick: Tick) -> Variables:
+        loss, rise, kl = np.stack([costs_of(texts[row]) for row in rows], 1)
+        tick(len(rows))
+        by_cell = ("prompt", "cell")
+        return {"loss": (("prompt",), loss[:, 0]), "loss_rise": (by_cell, rise), "kl": (by_cell, kl)}
+
+    numbers = np.arange(len(texts))
+    cost = np.full(len(texts), ROW_TOKENS * len(steers))
+    return Task(
+        Outline(phase_frame(frame, numbers), numbers, cost, 16 * len(steers), unit="texts for the cost"), compute
+    )

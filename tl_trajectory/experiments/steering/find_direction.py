@@ -26,7 +26,6 @@ from ..running import loaded
 from ..session import Session, open_session
 
 N_TOKENS = 10
-TOKENS_AT_ONCE = 8192
 FINEST = 1e-5  # the share of a stream's length that the blocks' rounding adds up to in 32 bits
 FEEDING_REPLIES = (
     "An answer is not fed to the model, and read_prompts takes the assistant's last turn for one. To feed a reply, "
@@ -156,9 +155,9 @@ def _streams(session: Session, inputs: Array) -> Array:
     _, rows, copies = np.unique(pd.factorize(inputs)[0], return_index=True, return_inverse=True)
     streams = []
     with progress_bar(len(rows), "prompts", session.settings.progress) as bar:
-        for places in session.rounds(rows, TOKENS_AT_ONCE):
+        for places in session.rounds(rows, lambda encoded: session.runner.budget.stream):
             jobs = [part.job for part in session.parts(session.rows(rows[places]))]
-            streams.append(outputs(session.runner, jobs).float())
+            streams.append(outputs(session.runner, jobs).float().cpu())
             bar.update(len(places))
     return np.asarray(torch.cat(streams).numpy()[copies])
 

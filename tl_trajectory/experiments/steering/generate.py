@@ -22,10 +22,9 @@ from ...prompts.children import child_of, require_free
 from ...prompts.collection import Prompts, as_prompts
 from ...prompts.hashing import digest
 from ...prompts.prompt import Prompt, without_answer
-from ...readout.sheets import ignore
 from ...results.schema import Array, Variables, objects
 from ...work.settings import FOR_WRITING, Settings, takes_options
-from ...work.tasks import Outline, Task, Tick
+from ...work.tasks import Outline, Task, Tick, ignore
 from ..frames import frame_of
 from ..running import run_task
 from ..session import Session, open_session

@@ -1,7 +1,8 @@
 """`steering_sweep`: a direction's effect and its cost, by layer and dose."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import partial
 from itertools import product
 
 import numpy as np
@@ -9,39 +10,36 @@ import torch
 import xarray as xr
 
 from ...analysis.causal.steering import CELLS, STEERING_SWEEP, direction_at, verdict_variables
-from ...analysis.decisions.contest import Contest
 from ...edits.base import plan_of
 from ...edits.directions import Steer, require_own_direction
 from ...edits.plan import Plan
 from ...edits.positions import Position, as_position
 from ...errors import TrajectoryError, check_count, check_number, refuse_mapping
 from ...models.loading.load_model import Model, ModelOrName
+from ...models.text.tokens import Encoded
 from ...prompts.collection import Prompts, as_prompts
 from ...prompts.hashing import digest
 from ...prompts.prompt import without_answer
 from ...prompts.samples import sample_prompts
 from ...readout.metrics import Metric, MetricFunction, MetricName
-from ...readout.sheets import final_scores, share_of
-from ...results.schema import Array, Layers, Variables, fill, objects, resolve_layers, with_variables
+from ...results.schema import Array, Layers, Variables, objects, resolve_layers, with_variables
 from ...results.selection import require
-from ...results.storage.folder import RunFolder
 from ...stats.independence import group_numbers, held_out
 from ...stats.intervals import mean_interval, with_bounds
-from ...work.settings import FOR_SEARCHES, Settings, takes_options
-from ...work.stages import Stages
-from ...work.tasks import Outline, Task, Tick
-from ..baselines import refuse_other_work
+from ...work.phases import phase_frame
+from ...work.settings import FOR_POOLING, Settings, takes_options
+from ...work.tasks import Outline, Task, Tick, share_of
 from ..frames import frame_of
-from ..running import run_task
+from ..measuring import Round
+from ..running import working
 from ..session import Session, open_session
-from .costs import cost_rows, costs
+from .costs import cost_rows, cost_task
 from .generate import Decoder, open_to_write, write
 
 DEPTHS = (0.3, 0.5, 0.7)
-CHANGES_AT_ONCE = 8192
 
 
-@takes_options(FOR_SEARCHES)
+@takes_options(FOR_POOLING)
 def steering_sweep(
     model: ModelOrName,
     prompts: Prompts,
@@ -108,12 +106,9 @@ def steering_sweep(
     prompts = as_prompts(prompts)
     measure = Metric.of(metric, prompts)
     prose = sample_prompts("prose") if texts is None else as_prompts(texts)
-    settings = Settings.of(options, prompts, FOR_SEARCHES)
-    folder = None if settings.out is None else RunFolder(settings.out)
-    if folder:
-        refuse_other_work(folder, STEERING_SWEEP.name, settings.overwrite)
+    settings = Settings.of(options, prompts, FOR_POOLING)
 
-    def build(model: Model) -> Task:
+    def prepare(model: Model) -> _Steering:
         session = open_session(model, prompts, settings)
         net = session.net
         if not net.causal:
@@ -142,67 +137,86 @@ def steering_sweep(
         }
         frame = frame_of(session, STEERING_SWEEP.name, STEERING_SWEEP.variables, **recorded)
         frame = frame.assign_coords(layer=list(chosen), dose=all_doses)
-        shape = (len(chosen), len(all_doses))
-        stages = Stages(folder.path / "stages" if folder else None, frame.attrs, settings.overwrite)
-        added = [(layer, dose * torch.from_numpy(vectors[0, chosen.index(layer)])) for layer, dose in cells]
-        prose_rows, prose_groups = cost_rows(session, prose, seed)
         chooses = held_out(group_numbers(frame), 0.5, seed, [prompt.text for prompt in session.prompts])
-        loss, rise, kl = stages("costs", lambda: costs(session, prose_rows, added)).reshape(3, -1, *shape)
-        known = verdict_variables(at_layers)
-        known |= with_bounds("loss_rise", CELLS, mean_interval(rise, prose_groups))
-        known |= with_bounds("kl", CELLS, mean_interval(kl, prose_groups))
-        known |= {
-            "plain_loss": ((), loss[:, 0, 0].mean()[...]),
-            "chooses": (("prompt",), chooses),
+        frame = with_variables(frame, verdict_variables(at_layers) | {"chooses": (("prompt",), chooses)})
+        added = [(layer, dose * torch.from_numpy(vectors[0, chosen.index(layer)])) for layer, dose in cells]
+        return _Steering(session, measure, frame, steers[: len(cells)], plans, added, *cost_rows(session, prose, seed))
+
+    with working(model, settings, prepare, STEERING_SWEEP.name) as work:
+        costs = work.phase("costs", lambda own: cost_task(own.session, own.frame, own.prose, own.added))
+        written = work.phase("examples", _Steering.writing) if n_examples else None
+        return work.result(lambda own: own.sweeping(costs, written))
+
+
+@dataclass(frozen=True)
+class _Steering:
+    """What the phases of a sweep share.
+
+    Attributes:
+        steers, added: The direction in each cell, as an edit, and as a layer and a vector.
+        plans: Those of the direction and then of each control, in each cell.
+        prose: The rows of ordinary text.
+    """
+
+    session: Session
+    metric: Metric
+    frame: xr.Dataset
+    steers: Sequence[Steer]
+    plans: Sequence[Plan]
+    added: Sequence[tuple[int, torch.Tensor]]
+    prose: Sequence[Encoded]
+    prose_groups: Array
+
+    def _by_cell(self, values: Array) -> Array:
+        """Values over (..., cell), as (..., layer, dose)."""
+        return values.reshape(*values.shape[:-1], *(self.frame.sizes[dim] for dim in CELLS))
+
+    def writing(self) -> Task:
+        """Its rows are the prompts that are continued."""
+        examples = list(map(without_answer, self.session.prompts[: self.frame.attrs["n_examples"]]))
+        most = self.frame.attrs["max_new_tokens"]
+        settings = replace(self.session.settings, option_tokens=None)
+        session = open_to_write(self.session.net.model, examples, settings, (), most)
+        plans = [plan_of([steer], session.scene) for steer in self.steers]
+        decoder = Decoder(session)
+
+        def compute(rows: Array, tick: Tick, n_tokens: int = most) -> Variables:
+            written = write(session, session.rows(rows), plans, n_tokens)
+            by_name = {
+                "completion": objects(decoder.completion(own.ids) for own in written),
+                "top_log_probability": np.array([own.top_log_probability for own in written]),
+            }
+            tick(len(rows))
+            return {name: (("prompt", "cell"), own.reshape(-1, len(rows)).T) for name, own in by_name.items()}
+
+        frame = phase_frame(self.frame, (own.id for own in session.prompts))
+        outline = Outline(frame, session.order(), session.lengths(), 8 * most * len(plans), unit="examples")
+        return Task(outline, compute, partial(compute, n_tokens=1))
+
+    def sweeping(self, costs: xr.Dataset, written: xr.Dataset | None) -> Task:
+        """The prompts under every plan."""
+        session = self.session
+        frame = self.frame
+        known: Variables = {"plain_loss": ((), costs["loss"].values.mean()[...])}
+        for name in ("loss_rise", "kl"):
+            known |= with_bounds(name, CELLS, mean_interval(self._by_cell(costs[name].values), self.prose_groups))
+        if written is not None:
+            known["completion"] = (("example", *CELLS), self._by_cell(written["completion"].values))
+            frame = frame.assign_coords(example=frame["text"].values[: written.sizes["prompt"]])
+        n_plans = len(self.plans)
+        outline = Outline(with_variables(frame, known), session.order(), session.lengths() + n_plans, 9 * n_plans)
+        return Task(outline, session.in_rounds(self._shifts, n_changes=n_plans))
+
+    def _shifts(self, rows: Array, tick: Tick) -> Variables:
+        prompts = Round.of(self.session, self.metric, rows)
+        changes = prompts.changes_by(self.plans)
+        measured = prompts.measure(changes, share_of(tick, 1, len(self.plans)), [prompts.metric.read_token])
+        by_direction = (len(rows), -1, len(self.steers))
+        is_steered = self.frame["dose"].values != 0
+        shift = np.where(is_steered, self._by_cell(measured.shift.reshape(by_direction)), 0)
+        flipped = is_steered & self._by_cell(measured.flipped.reshape(by_direction)[:, 0])
+        return {
+            "shift": (("prompt", *CELLS), shift[:, 0]),
+            "control_shift": (("prompt", "control", *CELLS), shift[:, 1:]),
+            "flipped": (("prompt", *CELLS), flipped.astype(float)),
         }
-        if n_examples:
-            written = stages(
-                "completions", lambda: _completions(session, steers[: len(cells)], n_examples, max_new_tokens)
-            )
-            known["completion"] = (("example", *CELLS), written.T.reshape(-1, *shape))
-            frame = frame.assign_coords(example=frame["text"].values[:n_examples])
-
-        def compute(rows: Array, tick: Tick) -> Variables:
-            variables: Variables = {}
-            n_rounds = min(len(rows), 1 + len(rows) * len(plans) // CHANGES_AT_ONCE)
-            for places in np.array_split(np.arange(len(rows)), n_rounds):
-                shift, flipped = _shifts(session, measure, rows[places], plans, share_of(tick, len(places), 1))
-                shift = shift.reshape(len(places), -1, *shape)
-                shift[..., all_doses.index(0)] = 0
-                own: Variables = {
-                    "shift": (("prompt", *CELLS), shift[:, 0]),
-                    "control_shift": (("prompt", "control", *CELLS), shift[:, 1:]),
-                    "flipped": (("prompt", *CELLS), flipped[:, : len(cells)].reshape(-1, *shape)),
-                }
-                fill(variables, len(rows), places, own)
-            return variables
-
-        outline = Outline(with_variables(frame, known), session.order(), session.lengths() + len(plans), 9 * len(plans))
-        return Task(outline, compute)
-
-    return run_task(model, settings, build)
-
-
-def _shifts(session: Session, metric: Metric, rows: Array, plans: Sequence[Plan], tick: Tick) -> tuple[Array, Array]:
-    """Over (prompt, plan): the metric's shift, and whether the choice changes; NaN without options."""
-    encoded = session.rows(rows)
-    gauge = session.gauge(metric, rows)
-    by_plan = [plan.effects(encoded, session.runner) for plan in plans]
-    changes = [(row, effects[row]) for row in range(len(rows)) for effects in by_plan]
-    before, after = final_scores(session.runner, gauge, session.parts(encoded), changes, tick)
-    targets = gauge.targets(before, [own.prompt for own in encoded])
-    values = gauge.values(after, targets.repeat(len(plans))).reshape(len(rows), -1)
-    earlier, later = (
-        Contest.in_own_order(gauge.scores(own)[:, None], np.full(len(own), -1)).choice for own in (before, after)
-    )
-    flipped = np.where(np.isnan(before[:, :1]), np.nan, later.reshape(len(rows), -1) != earlier[:, None])
-    return values - gauge.values(before, targets)[:, None], flipped
-
-
-def _completions(session: Session, steers: Sequence[Steer], n_examples: int, most: int) -> Array:
-    """Over (steer, example)."""
-    examples = list(map(without_answer, session.prompts[:n_examples]))
-    writing = open_to_write(session.net.model, examples, replace(session.settings, option_tokens=None), (), most)
-    written = write(writing, writing.encoded, [plan_of([steer], writing.scene) for steer in steers], most)
-    decoder = Decoder(writing)
-    return objects(decoder.completion(own.ids) for own in written).reshape(len(steers), -1)

@@ -65,7 +65,7 @@ def apply_probe(
         frame = frame_of(session, "probe_scores", PROBE_SCORES.variables, probe=name).assign_coords({"class": classes})
         differing = model_differences(fitted, session.net) + _other_settings(fitted, frame.attrs)
         if origin := transferred("probe", differing, session.net, settings.transfer):
-            frame.attrs["transfer"] = f"{origin} {session.scorer.lens.transfer}".strip()
+            frame.attrs["transfer"] = f"{origin} {frame.attrs.get('transfer', '')}".strip()
         _require_shape(probe, session)
         basis = basis_of(session.scorer.lens.unembedding, json.loads(fitted["vocabulary"]))
         if basis.is_centered and not fitted["center"]:

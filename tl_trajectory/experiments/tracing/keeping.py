@@ -23,11 +23,10 @@ from ...readout.heads import OUTSIDE, HeadSplit
 from ...readout.measures import DirectTerms, Measure, Residual, States, TopToken
 from ...readout.runs import Readout, RunSheet
 from ...readout.scorers import TokenScorer
-from ...readout.sheets import share_of
 from ...readout.stages import Stages
 from ...readout.vocabulary import TOP, Distributions
 from ...results.schema import Array, Variables, objects, with_variables
-from ...work.tasks import Outline, Task, Tick
+from ...work.tasks import Outline, Task, Tick, share_of
 from ..frames import frame_of
 from ..session import Session, require_options
 
@@ -211,4 +210,6 @@ def run_task_of(session: Session, readout: Readout, frame: xr.Dataset, sheet_typ
         session.runner.run([part.job for part in parts], sheet.reading)
         return sheet.variables(frame.isel(prompt=rows))
 
-    return Task(Outline(frame, session.order(), session.lengths(), readout.bytes_per_prompt(frame)), compute)
+    return Task(
+        Outline(frame, session.order(), session.lengths(), readout.bytes_per_prompt(frame)), session.in_rounds(compute)
+    )

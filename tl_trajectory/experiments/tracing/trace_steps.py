@@ -4,6 +4,7 @@ import re
 from bisect import bisect_left
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import xarray as xr
 
@@ -21,14 +22,12 @@ from ...prompts.children import child_of, require_free
 from ...prompts.collection import Prompts, as_prompts
 from ...prompts.prompt import Prompt, without_answer
 from ...readout.vocabulary import TOP
-from ...results.storage.folder import RunFolder
-from ...results.storage.writer import refuse_foreign
+from ...results.schema import Array
 from ...work.settings import Settings, takes_options
 from ...work.tasks import Task
-from ..running import loaded, run_task
+from ..running import as_it_is, working
 from ..session import open_session, require_options
-from ..steering.generate import open_to_write, writing_task
-from .chains import written_ids
+from ..steering.generate import NO_TOKEN, open_to_write, writing_task
 from .cuts import Chain, Reply, cue_line
 from .keeping import Keep, Keeping, prepare_run, run_task_of
 
@@ -94,9 +93,6 @@ def trace_steps(
     check_flags(write_edited=write_edited)
     if write_edited and (texts is not None or not edits):
         raise TrajectoryError("write_edited= needs edits=, and chains that the model writes. Leave it out.")
-    if not settings.workers:
-        model = loaded(model, settings)
-        settings = replace(settings, load=None)
 
     def build_chains(model: Model) -> Task:
         questions: dict[str | None, _Question] = {}
@@ -118,9 +114,7 @@ def trace_steps(
             cue=str(cue),
         )
 
-    written = written_ids(model, settings, build_chains) if texts is None else []
-
-    def tokenise(encoder: Encoder, rewritten: list[Prompt]) -> list[Encoded]:
+    def tokenise(written: Sequence[list[int]], encoder: Encoder, rewritten: list[Prompt]) -> list[Encoded]:
         _require_reasoner(encoder.net, writes=False)
         require_clear_start(encoder)
         questions = [_Question.of(encoder, prompt, cue, opening) for prompt in rewritten]
@@ -135,16 +129,26 @@ def trace_steps(
         _warn_of_broken_chains(prompts, chains, max_new_tokens)
         return [row for question, chain in zip(questions, chains, strict=True) for row in question.rows(chain)]
 
-    def build(model: Model) -> Task:
+    def build(written: Sequence[list[int]], model: Model) -> Task:
         session = open_session(
-            model, prompts, settings, edits, tokenise=tokenise, needs=keeping.needs, components=[keeping.features]
+            model,
+            prompts,
+            settings,
+            edits,
+            tokenise=partial(tokenise, written),
+            needs=keeping.needs,
+            components=[keeping.features],
         )
         decoding = "greedy" if seed is None else f"seed {seed}, temperature {temperature}"
         decoding += ", edited" * write_edited
         readout, frame = prepare_run(session, keeping, rows="steps", reasoning=decoding if texts is None else "given")
         return run_task_of(session, readout, frame)
 
-    run = run_task(model, settings, build)
+    with working(model, settings, as_it_is, "run" if texts is None else "") as work:
+        new_ids: Iterable[Array] = (
+            work.phase("chains", build_chains, survives=True)["new_id"].values if texts is None else []
+        )
+        run = work.result(partial(build, [row[row != NO_TOKEN].tolist() for row in new_ids]))
     if settings.lens != "raw":
         warn_of_readout(run)
     return run
@@ -172,8 +176,6 @@ def _check(settings: Settings, generates: bool, cue: str | None, seed: int | Non
         )
     if settings.position is not None or settings.too_long == "skip":
         raise TrajectoryError('trace_steps reads each cut at its cue, so it takes no position= and no too_long="skip".')
-    if generates and settings.out is not None:
-        refuse_foreign(RunFolder(settings.out), settings.overwrite)
 
 
 def _require_reasoner(net: Network, writes: bool) -> None:

@@ -205,12 +205,21 @@ class Graph:
     @cached_property
     def zero_record(self) -> Tensor:
         """A token's record where every sender writes zeros. An attention then still writes its bias."""
-        record = torch.zeros(self.columns[self.sites[-1]].stop, dtype=working_dtype(self.net), device="cpu")
+        record = torch.zeros(self.columns[self.sites[-1]].stop, dtype=working_dtype(self.net), device=self.net.device)
         for block in self.blocks:
             for branch in block.branches:
                 if branch.bias is not None:
-                    record[self.columns[branch.site]] = branch.bias.cpu()
+                    record[self.columns[branch.site]] = branch.bias.to(record)
         return record
+
+    @cached_property
+    def first_edges(self) -> Array:
+        """Each receiver's first edge, and then the number of all edges."""
+        return np.cumsum([0, *self.n_before])
+
+    @property
+    def n_edges(self) -> int:
+        return int(self.first_edges[-1])
 
     @cached_property
     def edges(self) -> tuple[Array, Array]:
@@ -227,7 +236,7 @@ class Graph:
     def numbers(self, names: Iterable[str]) -> Array:
         """The edges of these names, in the graph's order."""
         senders = {name: number for number, name in enumerate(self.senders)}
-        starts = np.cumsum([0, *self.n_before])
+        starts = self.first_edges
         receivers = {name: range(starts[number], starts[number + 1]) for number, name in enumerate(self.receivers)}
         numbers = set()
         for name in names:

@@ -1,6 +1,6 @@
 """Whether two things are the same work: by their descriptions, and by their numbers."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,15 +15,28 @@ from . import netcdf
 from .folder import ROW, Shard, variables_of
 from .texts import OF_A_TEXT, other_text
 
-MEASURED = ("window_rotation", "window_update_size")  # from a run, so that another processor rounds them otherwise
 # A folder may lack these: the first release recorded no setup, and split the blocks of fewer families.
-LATER = (SETUP, INPUT, "stage", "component", "question_start", "source_group", FED_TEXT, *MEASURED)
+LATER = (
+    SETUP,
+    INPUT,
+    "stage",
+    "component",
+    "question_start",
+    "source_group",
+    FED_TEXT,
+    "window_rotation",
+    "window_update_size",
+)
 # The noise bounds single values. The root mean square of many of them stays well below it.
 LARGEST = 1.5
 TYPICAL = 0.5
 MANY = 32
 LEAST = 1e-3  # another processor may differ by this much,
 ROUNDING = 1e-4  # or by this share of the values
+# These are in the unit of the metric, which may be tiny. They may differ by a share of the largest, and by some floors.
+IN_METRIC = ("shift", "exact_shift", "live_shift", "final_metric", "empty_metric", "circuit_metric")
+SHARE = 0.01
+FLOORS = 30  # about seven deviations of one prompt's rounding
 
 
 def mismatches(stored: xr.Dataset, wanted: xr.Dataset) -> list[str]:
@@ -42,8 +55,9 @@ def mismatches(stored: xr.Dataset, wanted: xr.Dataset) -> list[str]:
             lines.append(f"{name}: new")
         elif stored.variables[name].equals(values):
             continue
-        elif name in MEASURED and stored[name].shape == values.shape:
-            if not np.allclose(stored[name].values, values.values, rtol=0.01, equal_nan=True):
+        elif _is_measured(wanted, name) and stored[name].shape == values.shape:
+            allowed = (SHARE + wanted.attrs["noise"]) * np.abs(np.nan_to_num(values.values)).max()
+            if not np.allclose(stored[name].values, values.values, rtol=0, atol=allowed, equal_nan=True):
                 lines.append(f"{name}: from another run")
         elif values.dims[:1] != ("prompt",) or stored[name].shape != values.shape:
             lines.append(f"{name}: {listing(stored[name].values.flat)} against {listing(values.values.flat)}")
@@ -55,25 +69,42 @@ def mismatches(stored: xr.Dataset, wanted: xr.Dataset) -> list[str]:
     return [cause, *lines] if cause and lines else lines
 
 
+def _is_measured(frame: xr.Dataset, name: Hashable) -> bool:
+    """Whether a variable comes from an earlier phase or from a run, which another processor rounds otherwise."""
+    return name in frame.data_vars and frame[name].dtype.kind == "f" and "prompt" not in frame[name].dims
+
+
 @dataclass(frozen=True)
 class Evidence:
     """Compares the numbers of some prompts, within a run's noise.
 
     Attributes:
         names: The variables that are compared.
+        scaled: Those among them that are judged by their own size and the `floor`, and not by the noise of margins.
         ids: The ids of all the run's prompts.
     """
 
     names: tuple[str, ...]
+    scaled: tuple[str, ...]
     noise: float
+    floor: float
     ids: Array
 
     @classmethod
     def of(cls, kind: Kind, *frames: xr.Dataset) -> "Evidence":
         """The evidence for work of one kind, at the largest noise that any of its descriptions gives."""
-        is_precise = frames[0].attrs["dtype"] in ("float32", "float64")
-        names = kind.evidence + (kind.decided if is_precise else ())
-        return cls(names, max(frame.attrs["noise"] for frame in frames), frames[0]["prompt"].values)
+        first = frames[0]
+        is_precise = first.attrs["dtype"] in ("float32", "float64")
+        metric = first.attrs.get("metric", "margin")
+        # A prompt without an answer follows its own choice, so a tie can move its shift far. A function follows none.
+        follows_choices = first.attrs.get("n_unanswered") or np.any(first.get("answer") == "")
+        is_steady = "<" in metric or not follows_choices
+        decided = [name for name in kind.decided if is_precise or (is_steady and name in IN_METRIC)]
+        names = (*kind.evidence, *decided)
+        in_margins = [] if metric != "margin" or kind.name == "phase" else names if is_precise else kind.evidence
+        scaled = tuple(name for name in IN_METRIC if name not in in_margins)
+        noise, floor = (max(frame.attrs.get(name, 0) for frame in frames) for name in ("noise", "rounding_floor"))
+        return cls(names, scaled, noise, floor, first["prompt"].values)
 
     def sample(self, rows: Array, variables: Variables) -> xr.Dataset:
         """The evidence among some rows' variables, indexed by row."""
@@ -106,7 +137,10 @@ class Evidence:
             errors = np.nan_to_num(np.abs(change)).reshape(len(rows), -1)
             rounding = max(LEAST, ROUNDING * np.nan_to_num(np.abs(one)).max())
             is_broad = errors.size >= MANY and np.sqrt((errors**2).mean()) > TYPICAL * self.noise + rounding
-            if is_broad or errors.max() > LARGEST * self.noise + rounding:
+            differs = is_broad or errors.max() > LARGEST * self.noise + rounding
+            if name in self.scaled:
+                differs = errors.max() > (SHARE + self.noise) * np.nan_to_num(np.abs(one)).max() + FLOORS * self.floor
+            if differs:
                 worst = rows[errors.max(1).argmax()]
                 return f"{name} of prompt {self.ids[worst]!r} differs by {errors.max():.3g}"
         return ""

@@ -124,8 +124,8 @@ class Writer:
             shard.path.unlink()
 
     def store_result(self, result: xr.Dataset) -> None:
-        """Keep a finished experiment's statistics beside its shards; a run is its shards."""
-        if result.attrs["kind"] != "run":
+        """Keep a finished experiment's statistics beside its shards; a run or a phase is its shards."""
+        if result.attrs["kind"] not in ("run", "phase"):
             large = [
                 name for name, own in result.items() if own.dims[:1] == ("prompt",) and is_large(str(name), own.shape)
             ]
