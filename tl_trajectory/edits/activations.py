@@ -10,11 +10,11 @@ from ..prompts.collection import Prompts
 from ..results.schema import Layers, as_integers
 from .base import Edit
 from .features import Features
+from .pairing import SourcePairing
 from .plain_hooks import Reach
-from .plan import Plan, Scene
+from .plan import Plan, Scope
 from .positions import Align, Position, Positions, as_position
 from .sources import Mean, Prompted, SourceRule, Sources, Zeros, described, is_word, source_of
-from .supply import Supply
 from .units import COMPONENTS, OWNERS, ByLayer, Component, Members, Unit, footprint, members_of, units_of
 
 
@@ -74,13 +74,13 @@ class _Overwrite(Edit):
         is_for_any_prompt = self._source == Zeros() or (self.position == "decision" and self.component != "pattern")
         return Reach(self.position if is_for_any_prompt and self._source.is_fixed and not self.align else None)
 
-    def _units(self, scene: Scene) -> list[Unit]:
-        return units_of(scene, self.component, self.layers, getattr(self, self._member_name))
+    def _units(self, scope: Scope) -> list[Unit]:
+        return units_of(scope, self.component, self.layers, getattr(self, self._member_name))
 
-    def _resolve(self, scene: Scene) -> Plan:
-        units = self._units(scene)
-        supply = Supply(scene, self._source, Positions(self.position, self.align), units, edit=self)
-        return footprint(self, units) + supply.plan(lambda filling: filling.effects(units))
+    def _resolve(self, scope: Scope) -> Plan:
+        units = self._units(scope)
+        pairing = SourcePairing(scope, self._source, Positions(self.position, self.align), units, edit=self)
+        return footprint(self, units) + pairing.plan(lambda alignment: alignment.effects(units))
 
 
 def _layers_and_members(

@@ -16,7 +16,7 @@ from ..prompts.samples import sample_prompts
 from ..work.settings import FOR_TOKENS, Settings, takes_options
 from .dictionaries import dictionaries_in, encoder_for, examined, gradient_guard
 from .plain_hooks import ANY_PROMPT, Reach, plain_hooks
-from .plan import Plan, Scene
+from .plan import Plan, Scope
 from .sources import Zeros
 
 FOR_HOOKS = (*FOR_TOKENS, "transfer")
@@ -25,7 +25,7 @@ FOR_HOOKS = (*FOR_TOKENS, "transfer")
 class Edit:
     """An intervention. It is a printable value, which `trace` applies and records."""
 
-    def _resolve(self, scene: Scene) -> Plan:
+    def _resolve(self, scope: Scope) -> Plan:
         """Check this edit against a model, and say what it does there."""
         raise NotImplementedError
 
@@ -67,14 +67,14 @@ class Edit:
         net = Network(model, settings.stack)
         dictionaries = dictionaries_in([self])
         encoder = encoder_for(net, settings, dictionaries)
-        scene = Scene(net, wiring_of(net), encoder, prompt_list or [ANY_PROMPT])
-        hooks = plain_hooks(self, self._resolve(scene), self._reach(), scene, tokens, attention_mask)
+        scope = Scope(net, wiring_of(net), encoder, prompt_list or [ANY_PROMPT])
+        hooks = plain_hooks(self, self._resolve(scope), self._reach(), scope, tokens, attention_mask)
         for features in dictionaries:
             texts = prompt_list or map(without_answer, sample_prompts("facts", limit=16))
             encoded = [encoder.encode(prompt) for prompt in texts]
-            examined(scene, Runner(net, scene.wiring, most=1), encoded, [features], tokens)
+            examined(scope, Runner(net, scope.wiring, most=1), encoded, [features], tokens)
             if getattr(self, "_source", Zeros()) != Zeros():
-                hooks.append(gradient_guard(scene, features))
+                hooks.append(gradient_guard(scope, features))
         return hooks
 
 
@@ -89,6 +89,6 @@ def as_edits(edits: Edits) -> tuple[Edit, ...]:
     return listed
 
 
-def plan_of(edits: Iterable[Edit], scene: Scene) -> Plan:
+def plan_of(edits: Iterable[Edit], scope: Scope) -> Plan:
     """What edits do together."""
-    return sum((edit._resolve(scene) for edit in edits), Plan())
+    return sum((edit._resolve(scope) for edit in edits), Plan())

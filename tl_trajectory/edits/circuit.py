@@ -22,40 +22,40 @@ from ..results.schema import Array
 from ..results.selection import require
 from ..results.storage import circuit_json
 from .base import Edit
-from .plan import Plan, Scene
+from .pairing import Alignment, SourcePairing
+from .plan import Plan, Scope
 from .positions import Align, Positions
 from .sources import SourceRule, Sources, source_of
-from .supply import Filling, Supply
 from .units import ByLayer, Members, Unit
 
 
 class Senders:
     """What every sender writes in the sources of some prompts."""
 
-    def __init__(self, scene: Scene, source: SourceRule, align: Align | None, asks: bool = False) -> None:
-        if scene.net.user_hooks():
+    def __init__(self, scope: Scope, source: SourceRule, align: Align | None, asks: bool = False) -> None:
+        if scope.net.user_hooks():
             raise TrajectoryError("Edges set the stream, and would undo the hooks that are on the model. Remove those.")
-        self.graph = checked_graph(scene.net, scene.wiring)
-        self.embedding = Unit(scene.wiring.sites.of("embedding"))
+        self.graph = checked_graph(scope.net, scope.wiring)
+        self.embedding = Unit(scope.wiring.sites.of("embedding"))
         units = [Unit((site,)) for site in (*self.graph.sites, *self.embedding.sites)]
-        self.supply = Supply(scene, source, Positions("all", align), units, asks)
+        self.pairing = SourcePairing(scope, source, Positions("all", align), units, asks)
 
-    def record_of(self, filling: Filling) -> torch.Tensor:
-        """The source's senders side by side, over (1, position, ...). The filling's offer must be recorded."""
-        if filling.offer is None:
-            return self.graph.zero_record.expand(1, len(filling.positions), -1)
+    def record_of(self, alignment: Alignment) -> torch.Tensor:
+        """The source's senders side by side, over (1, position, ...). The alignment's recording must be recorded."""
+        if alignment.recording is None:
+            return self.graph.zero_record.expand(1, len(alignment.positions), -1)
         by_site: dict[Site, torch.Tensor] = {}
-        for group in self.supply.groups:
-            by_site |= dict(zip(group, filling.offer.values(group, filling.rows).flatten(2), strict=True))
+        for group in self.pairing.groups:
+            by_site |= dict(zip(group, alignment.recording.values(group, alignment.rows).flatten(2), strict=True))
         return torch.cat([by_site[site] for site in self.graph.sites], -1)[None]
 
 
-def rewired(rewiring: Rewiring, filling: Filling, record: torch.Tensor) -> Effects:
+def rewired(rewiring: Rewiring, alignment: Alignment, record: torch.Tensor) -> Effects:
     """What patches these edges in one pass."""
-    if not (filling.positions and rewiring.layers):
+    if not (alignment.positions and rewiring.layers):
         return NO_EFFECTS
     first = rewiring.graph.blocks[min(rewiring.layers)].input
-    return Effects((Patch((first,), filling.positions, record, action=rewiring),))
+    return Effects((Patch((first,), alignment.positions, record, action=rewiring),))
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -120,12 +120,12 @@ class Circuit(Edit):
             edges = np.flatnonzero(np.isin(graph.edges[1], listed))
         return Rewiring(graph, edges, keeps=not self.complement)
 
-    def _resolve(self, scene: Scene) -> Plan:
-        senders = Senders(scene, self._source, self.align)
-        senders.supply.edit = self
+    def _resolve(self, scope: Scope) -> Plan:
+        senders = Senders(scope, self._source, self.align)
+        senders.pairing.edit = self
         rewiring = self._rewiring(senders.graph)
-        plan = senders.supply.plan(lambda filling: rewired(rewiring, filling, senders.record_of(filling)))
-        return plan + Plan(inside=((self, range(scene.net.n_layers)),), edits_stream=True)
+        plan = senders.pairing.plan(lambda alignment: rewired(rewiring, alignment, senders.record_of(alignment)))
+        return plan + Plan(inside=((self, range(scope.net.n_layers)),), edits_stream=True)
 
 
 def shape_of(graph: Graph) -> dict[str, int]:

@@ -17,7 +17,7 @@ from ..models.text.tokens import Encoded, Encoder
 from ..models.wiring.sites import Site
 from ..work.settings import Settings
 from .features import Features, feeds_bos
-from .plan import Scene
+from .plan import Scope
 from .units import sites_of
 
 N_TOKENS = 2048
@@ -47,7 +47,7 @@ def real_sites(site: Site, width: int) -> tuple[Site, Site]:
 
 
 def examined(
-    scene: Scene,
+    scope: Scope,
     runner: Runner,
     encoded: Sequence[Encoded],
     dictionaries: Sequence[Features],
@@ -59,7 +59,7 @@ def examined(
     """
     if not dictionaries:
         return {}
-    bos = scene.encoder.tokenizer.bos_token_id
+    bos = scope.encoder.tokenizer.bos_token_id
     if tokens is None:
         has_bos = all(own.ids[0] == bos for own in encoded)
     else:
@@ -67,8 +67,8 @@ def examined(
     shares = []
     origins = []
     for features in dictionaries:
-        (site,) = sites_of(scene, features, None)
-        origins.append(features._transfer(scene.encoder, site.derived.reads, has_bos))
+        (site,) = sites_of(scope, features, None)
+        origins.append(features._transfer(scope.encoder, site.derived.reads, has_bos))
         shares.append(_variance_explained(runner, encoded, site))
         if shares[-1] < POOR:
             warn(
@@ -96,9 +96,9 @@ def _variance_explained(runner: Runner, encoded: Sequence[Encoded], site: Site) 
     return float(1 - error.square().sum() / spread.square().sum()) if spread.any() else float("nan")
 
 
-def gradient_guard(scene: Scene, features: Features) -> tuple[str, Callable[..., Tensor]]:
+def gradient_guard(scope: Scope, features: Features) -> tuple[str, Callable[..., Tensor]]:
     """A hook that changes nothing, and fails a backward pass to the encoder's weights."""
-    (site,) = sites_of(scene, features, None)
+    (site,) = sites_of(scope, features, None)
 
     def refuse(gradient: Tensor) -> None:
         raise TrajectoryError(

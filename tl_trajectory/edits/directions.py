@@ -30,7 +30,7 @@ from ..results.selection import require
 from .base import Edit
 from .features import Features
 from .plain_hooks import Reach
-from .plan import Plan, Scene, at_positions
+from .plan import Plan, Scope, at_positions
 from .positions import ANSWER, Position, Positions, Slots, as_position
 from .units import Unit, footprint, sites_of
 
@@ -141,34 +141,34 @@ class _Directed(Edit):
     def _reach(self) -> Reach:
         return Reach(self.position, generates=True)
 
-    def _plan(self, scene: Scene, vectors: Tensor, action: Action) -> Plan:
+    def _plan(self, scope: Scope, vectors: Tensor, action: Action) -> Plan:
         layers = as_integers("layers", self.layers)
         if self._found is not None:
-            require_own_direction(self._found, scene.net)
-        sites = [sites_of(scene, self.component, layer)[0] for layer in layers]
+            require_own_direction(self._found, scope.net)
+        sites = [sites_of(scope, self.component, layer)[0] for layer in layers]
         if len(set(sites)) < len(sites):
             raise TrajectoryError(f"{self!r} names a block twice. Name each once.")
         for layer, label, site in zip(layers, self._labels, sites, strict=False):
             if label not in (layer, site.layer):
                 raise TrajectoryError(
-                    f"Layer {layer} of {scene.net.name} is {site.layer}, but the last vector of {self!r} is not that "
+                    f"Layer {layer} of {scope.net.name} is {site.layer}, but the last vector of {self!r} is not that "
                     "of the last block. Count layers= from 0, as the labels do."
                 )
         if self._is_sparse:
             vectors = pad(vectors, (0, max(0, sites[0].shape[0] - vectors.shape[1])))
         if vectors.shape[1:] != sites[0].shape:
             raise TrajectoryError(
-                f"{self!r} has {vectors.shape[1]} numbers, but {self.component!r} of {scene.net.name} has "
+                f"{self!r} has {vectors.shape[1]} numbers, but {self.component!r} of {scope.net.name} has "
                 f"{sites[0].shape[0]}."
             )
         order = sorted(range(len(sites)), key=lambda index: sites[index].layer)
         unit = Unit(tuple(sites[index] for index in order))
-        values = vectors.expand(len(sites), -1)[order, None].to(working_dtype(scene.net))
+        values = vectors.expand(len(sites), -1)[order, None].to(working_dtype(scope.net))
 
         def patch(encoded: Encoded, slots: Slots) -> Patch:
             return unit.patch([at for at, _ in slots], values, action, key=action)
 
-        return at_positions(scene, Positions(self.position), patch) + footprint(self, [unit])
+        return at_positions(scope, Positions(self.position), patch) + footprint(self, [unit])
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -211,8 +211,8 @@ class Steer(_Directed):
     def __repr__(self) -> str:
         return self._repr(torch.as_tensor(self.vector), f", scale={float(self.scale)}")
 
-    def _resolve(self, scene: Scene) -> Plan:
-        return self._plan(scene, float(self.scale) * torch.as_tensor(self.vector), "add")
+    def _resolve(self, scope: Scope) -> Plan:
+        return self._plan(scope, float(self.scale) * torch.as_tensor(self.vector), "add")
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -240,9 +240,9 @@ class ProjectOut(_Directed):
     def __repr__(self) -> str:
         return self._repr(torch.as_tensor(self.direction))
 
-    def _resolve(self, scene: Scene) -> Plan:
+    def _resolve(self, scope: Scope) -> Plan:
         directions = torch.as_tensor(self.direction)
-        return self._plan(scene, directions / directions.norm(dim=-1, keepdim=True), "project_out")
+        return self._plan(scope, directions / directions.norm(dim=-1, keepdim=True), "project_out")
 
 
 @dataclass(frozen=True, repr=False)
@@ -286,11 +286,11 @@ class Noise(Edit):
     def _redrawn(self, draw: int) -> Self:
         return replace(self, seed=self.seed + draw)
 
-    def _resolve(self, scene: Scene) -> Plan:
-        net = scene.net
+    def _resolve(self, scope: Scope) -> Plan:
+        net = scope.net
         if net.single_step:
             raise TrajectoryError('The prompt is embedded by the encoder. To add noise there, pass stack="encoder".')
-        unit = Unit((scene.wiring.sites.at("embedding", 0),))
+        unit = Unit((scope.wiring.sites.at("embedding", 0),))
         deviation = float(self.scale) * _embedding_deviation(net)
 
         def patch(encoded: Encoded, slots: Slots) -> Patch:
@@ -302,7 +302,7 @@ class Noise(Edit):
             noise = deviation * drawn[np.argsort(np.argsort(is_answer, stable=True))]
             return unit.patch([at for at, _ in slots], torch.from_numpy(noise[None]), "add")
 
-        return at_positions(scene, Positions(self._position), patch) + footprint(self, [unit])
+        return at_positions(scope, Positions(self._position), patch) + footprint(self, [unit])
 
 
 def _embedding_deviation(net: Network) -> float:

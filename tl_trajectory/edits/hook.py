@@ -19,7 +19,7 @@ from ..models.wiring.sites import BRANCHES, OVER_KEYS, Site, block_of, misses_th
 from .base import Edit
 from .fingerprints import fingerprint
 from .plain_hooks import Reach
-from .plan import Plan, Scene, at_positions, for_each
+from .plan import Plan, Scope, at_positions, for_each
 from .positions import Position, Positions, Slots, as_position
 
 Checked = Callable[[Tensor, Any, list[str]], Tensor]
@@ -67,10 +67,10 @@ class Hook(Edit):
     def _reach(self) -> Reach:
         return Reach(self.position, generates=self.position == "all" and not _takes_ids(self.function))
 
-    def _resolve(self, scene: Scene) -> Plan:
-        net = scene.net
-        site = scene.wiring.sites.named(self.name, net.points, net.prefix)
-        function = self._function_at(scene, site)
+    def _resolve(self, scope: Scope) -> Plan:
+        net = scope.net
+        site = scope.wiring.sites.named(self.name, net.points, net.prefix)
+        function = self._function_at(scope, site)
 
         @cache  # patches with one call share a hook
         def call(n_in_prompt: int | None) -> Call:
@@ -84,7 +84,7 @@ class Hook(Edit):
             n_in_prompt = bisect_left(positions, net.n_positions(len(encoded.ids))) if encoded.n_new else None
             return Patch((site,), positions, action=call(n_in_prompt), owner=str(encoded.prompt.id))
 
-        plan = for_each(on_whole_row) if self._sees_rows else at_positions(scene, Positions(self.position), patch)
+        plan = for_each(on_whole_row) if self._sees_rows else at_positions(scope, Positions(self.position), patch)
         is_inside = block_of(self.name, net.prefix) is not None and site.component not in ("input", "output")
         needs_rows = self._sees_rows or site.needs_rows
         return plan + Plan(
@@ -93,9 +93,9 @@ class Hook(Edit):
             needs_plain=f"the hook at {self.name} needs whole rows" if needs_rows else "",
         )
 
-    def _function_at(self, scene: Scene, site: Site) -> Checked:
+    def _function_at(self, scope: Scope, site: Site) -> Checked:
         """The function, held to what this point allows."""
-        net = scene.net
+        net = scope.net
         trial = try_point(net, self.name)
         if trial.other_axes and not self._sees_rows:
             raise TrajectoryError(
@@ -109,7 +109,7 @@ class Hook(Edit):
                 remedy = "Use Substitute or MaskSpan, or edit its heads."
             return _only_reading(function, f"{net.name} discards edits at {self.name}, which can be read. {remedy}")
         if misses_the_stream(self.name) and net.is_bridge and not net.prefix:
-            instead = scene.wiring.sites.at("attention", site.layer).point
+            instead = scope.wiring.sites.at("attention", site.layer).point
             refusal = f"On a bridge, an edit at {self.name} reaches only the next norm, not the stream."
             return _only_reading(function, f"{refusal} Make the change at {instead}.")
         return function

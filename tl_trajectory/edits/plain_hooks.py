@@ -20,7 +20,7 @@ from ..models.wiring.hooks import Spliced, Tap, at_real_points
 from ..models.wiring.masking import masking_taps
 from ..models.wiring.sites import Site
 from ..prompts.prompt import Prompt
-from .plan import Plan, Scene
+from .plan import Plan, Scope
 from .positions import Position, Positions
 
 ANY_PROMPT = Prompt("any", id="a batch without prompts")
@@ -40,26 +40,26 @@ class Reach:
 
 
 def plain_hooks(
-    edit: object, plan: Plan, reach: Reach, scene: Scene, tokens: Tensor | None, mask: Tensor | None
+    edit: object, plan: Plan, reach: Reach, scope: Scope, tokens: Tensor | None, mask: Tensor | None
 ) -> list[tuple[str, Callable[..., Tensor | None]]]:
-    """An edit's hooks for the batch of the scene's prompts, or with `ANY_PROMPT` for any batch."""
+    """An edit's hooks for the batch of the scope's prompts, or with `ANY_PROMPT` for any batch."""
     if plan.rewriters:
         raise TrajectoryError(f"{edit} changes the text, so it has no hooks. Use MaskSpan, or pass it to trace.")
     if not plan.makers:
-        taps = skip_taps(scene.wiring, plan.skipped)
-    elif scene.prompts == [ANY_PROMPT] or reach == Reach("all", generates=True):
-        watch = _Watch(scene, edit)
+        taps = skip_taps(scope.wiring, plan.skipped)
+    elif scope.prompts == [ANY_PROMPT] or reach == Reach("all", generates=True):
+        watch = _Watch(scope, edit)
         taps = [*watch.taps, *_taps_for_any_batch(edit, plan, reach, watch)]
     else:
-        taps = _taps_for_batch(edit, plan, reach, scene, tokens, mask)
+        taps = _taps_for_batch(edit, plan, reach, scope, tokens, mask)
     if any(isinstance(tap.point, Spliced) for tap in taps):
-        raise _discarded(edit, scene)
+        raise _discarded(edit, scope)
     return [(str(real.point), real.function) for tap in taps for real in at_real_points(tap)]
 
 
-def _discarded(edit: object, scene: Scene) -> TrajectoryError:
+def _discarded(edit: object, scope: Scope) -> TrajectoryError:
     return TrajectoryError(
-        f"{scene.net.name} discards edits to its attention scores and their inputs, so {edit} has no hooks. "
+        f"{scope.net.name} discards edits to its attention scores and their inputs, so {edit} has no hooks. "
         "Pass it to trace, or zero a span in your attention_mask."
     )
 
@@ -71,15 +71,15 @@ class _Watch:
         is_padding: Over (row, column), whether a token's embedding is that of padding.
     """
 
-    def __init__(self, scene: Scene, edit: object) -> None:
-        self.scene = scene
+    def __init__(self, scope: Scope, edit: object) -> None:
+        self.scope = scope
         self.edit = edit
-        self.runner = Runner(scene.net, scene.wiring, most=1)
+        self.runner = Runner(scope.net, scope.wiring, most=1)
         self.is_padding = self._embedded = torch.zeros(0, 0, dtype=torch.bool, device="cpu")
-        tokenizers = (scene.encoder.tokenizer, scene.net.model.tokenizer)
+        tokenizers = (scope.encoder.tokenizer, scope.net.model.tokenizer)
         self.pad_ids = list({getattr(tokenizer, "pad_token_id", None) or 0 for tokenizer in tokenizers})
-        self.taps = [Tap(scene.wiring.sites.at("input", 0).point, self._begin)]
-        if not scene.net.single_step and (sites := scene.wiring.sites.of("embedding")):
+        self.taps = [Tap(scope.wiring.sites.at("input", 0).point, self._begin)]
+        if not scope.net.single_step and (sites := scope.wiring.sites.of("embedding")):
             jobs = [Job(np.array([id], np.int32), [0]) for id in self.pad_ids]
             self._pads = torch.stack([stack[0, 0] for (stack,) in record(self.runner, jobs, [sites])])
             self.taps.insert(0, Tap(sites[0].point, self._embed))
@@ -95,7 +95,7 @@ class _Watch:
     def last_columns(self) -> list[int]:
         """Each row's last token that is no padding. A lone token is one that `generate` has added."""
         width = self.is_padding.shape[1]
-        if width > 1 and self.is_padding[:, -1].all() and self.scene.encoder.tokenizer.eos_token_id in self.pad_ids:
+        if width > 1 and self.is_padding[:, -1].all() and self.scope.encoder.tokenizer.eos_token_id in self.pad_ids:
             raise TrajectoryError(
                 f"Every row ends in a token that may be padding or a real end of text, so {self.edit} cannot tell "
                 "where to act. Pass the prompts and tokens= to hooks()."
@@ -105,14 +105,14 @@ class _Watch:
 
 
 def _taps_for_batch(
-    edit: object, plan: Plan, reach: Reach, scene: Scene, tokens: Tensor | None, mask: Tensor | None
+    edit: object, plan: Plan, reach: Reach, scope: Scope, tokens: Tensor | None, mask: Tensor | None
 ) -> list[Tap]:
-    net = scene.net
+    net = scope.net
     if tokens is None:
-        rows = [(scene.encoder.encode(prompt), 0) for prompt in scene.prompts]
+        rows = [(scope.encoder.encode(prompt), 0) for prompt in scope.prompts]
     else:
-        rows = find_prompts(scene.encoder, scene.prompts, tokens, mask)
-    watch = _Watch(scene, edit)
+        rows = find_prompts(scope.encoder, scope.prompts, tokens, mask)
+    watch = _Watch(scope, edit)
     # These hooks are for the prompts' own tokens, whatever answers those have.
     texts = [replace(encoded, continuations=()) for encoded, _ in rows]
     all_effects = [effects for (effects,) in plan.effects(texts, watch.runner)]
@@ -126,9 +126,9 @@ def _taps_for_batch(
         placements += place_in_row(effects, row, net.n_positions(len(encoded.ids)), 0 if net.single_step else offset)
     taps = patch_taps(placements, set())
     for own_mask in all_effects[0].masks:
-        if own_mask.layers is None and scene.wiring.masking != "scores":
-            raise _discarded(edit, scene)
-        taps += masking_taps(scene.wiring.sites.over("scores", own_mask.layers or range(net.n_layers)), hidden)
+        if own_mask.layers is None and scope.wiring.masking != "scores":
+            raise _discarded(edit, scope)
+        taps += masking_taps(scope.wiring.sites.over("scores", own_mask.layers or range(net.n_layers)), hidden)
     follows_decision = (
         reach.generates and "decision" in Positions(reach.position or ()).names and net.stack == "decoder"
     )
@@ -164,16 +164,16 @@ def _taps_for_batch(
 
     embedding = [tap for tap in taps if tap.point == watch.taps[0].point and len(watch.taps) > 1]
     others = [when_chosen(tap) for tap in (*taps, *later) if tap not in embedding]
-    return [*watch.taps, Tap(scene.wiring.sites.at("input", 0).point, choose), *embedding, *others]
+    return [*watch.taps, Tap(scope.wiring.sites.at("input", 0).point, choose), *embedding, *others]
 
 
 def _taps_for_any_batch(
     edit: object, plan: Plan, reach: Reach, watch: _Watch, like: Encoded | None = None
 ) -> list[Tap]:
     """Without prompts, only an edit that is the same for every row and needs no span can be placed."""
-    net = watch.scene.net
+    net = watch.scope.net
     is_known = like or reach.position == "all" or (reach.position == "decision" and net.stack == "decoder")
-    if not is_known or (watch.scene.encoder.settings.position is not None and reach.position != "all"):
+    if not is_known or (watch.scope.encoder.settings.position is not None and reach.position != "all"):
         raise TrajectoryError(f"{edit} depends on where things lie in the prompts. Pass them: hooks(model, prompts).")
     ((effects,),) = plan.effects([like or Encoded(ANY_PROMPT, np.zeros(1, np.int32), 0, {})], watch.runner)
 

@@ -33,7 +33,7 @@ class SourceNeeds(Protocol):
 
 
 @dataclass(frozen=True)
-class Scene:
+class Scope:
     """What an edit is resolved against.
 
     Attributes:
@@ -140,11 +140,11 @@ def for_each(maker: Maker) -> Plan:
     return Plan(validators=(maker,), makers=(maker,))
 
 
-def at_positions(scene: Scene, positions: Positions, patch: Callable[[Encoded, Slots], Patch]) -> Plan:
+def at_positions(scope: Scope, positions: Positions, patch: Callable[[Encoded, Slots], Patch]) -> Plan:
     """The plan of an edit that makes one patch of each pass at some positions."""
 
     def effects_on(encoded: Encoded) -> list[Effects]:
-        passes = positions.in_passes(scene.net, encoded, positions.slots(scene.net, encoded))
+        passes = positions.in_passes(scope.net, encoded, positions.slots(scope.net, encoded))
         return [Effects((patch(encoded, slots),)) if slots else NO_EFFECTS for slots in passes]
 
     return for_each(effects_on)

@@ -16,7 +16,7 @@ from ..prompts.prompt import Prompt
 from ..prompts.spans import delete_spans
 from ..results.schema import Layers, as_integers, resolve_layers
 from .base import Edit
-from .plan import Plan, Scene, for_each
+from .plan import Plan, Scope, for_each
 from .positions import Name, Position, Positions, Slots, as_position, tokens_in_text
 from .units import Unit, footprint, sites_of
 
@@ -36,9 +36,9 @@ class SkipBlocks(Edit):
     def __post_init__(self) -> None:
         object.__setattr__(self, "layers", as_integers("layers", self.layers))
 
-    def _resolve(self, scene: Scene) -> Plan:
-        scene.wiring.require("stream edits", scene.net)
-        return Plan(skipped=frozenset(resolve_layers(self.layers, scene.net.n_layers)))
+    def _resolve(self, scope: Scope) -> Plan:
+        scope.wiring.require("stream edits", scope.net)
+        return Plan(skipped=frozenset(resolve_layers(self.layers, scope.net.n_layers)))
 
 
 @dataclass(frozen=True)
@@ -54,17 +54,17 @@ class DeleteSpan(Edit):
     def __post_init__(self) -> None:
         check_text("name", self.name)
 
-    def _resolve(self, scene: Scene) -> Plan:
-        return Plan(rewriters=(lambda prompt: without_span(scene, prompt, self.name),))
+    def _resolve(self, scope: Scope) -> Plan:
+        return Plan(rewriters=(lambda prompt: without_span(scope, prompt, self.name),))
 
 
-def without_span(scene: Scene, prompt: Prompt, name: str) -> Prompt:
+def without_span(scope: Scope, prompt: Prompt, name: str) -> Prompt:
     """The shortened prompt, if deleting the span changes nothing else."""
     shortened = delete_spans(prompt, [name])
-    encoded = scene.encoder.encode(prompt, whole=True)
-    removable(scene.net, encoded, name)
-    limit = scene.encoder.limit
-    if limit and len(encoded.longest) > limit and scene.encoder.settings.too_long != "skip":
+    encoded = scope.encoder.encode(prompt, whole=True)
+    removable(scope.net, encoded, name)
+    limit = scope.encoder.limit
+    if limit and len(encoded.longest) > limit and scope.encoder.settings.too_long != "skip":
         raise TrajectoryError(
             f"{prompt.name} has {len(encoded.longest)} tokens, but the limit is {limit}, and a deletion would bring "
             'cut text back. Shorten it, or pass too_long="skip".'
@@ -102,12 +102,12 @@ class MaskSpan(Edit):
         position = "" if self.position == "all" else f", position={self.position!r}"
         return f"MaskSpan(name={self.name!r}{layers}{position})"
 
-    def _resolve(self, scene: Scene) -> Plan:
-        net = scene.net
+    def _resolve(self, scope: Scope) -> Plan:
+        net = scope.net
         layers = None if self.layers is None else resolve_layers(self.layers, net.n_layers)
         name = self.name
         if self.position != "all" or not isinstance(name, str | int):
-            sites = sites_of(scene, "knockout", layers)
+            sites = sites_of(scope, "knockout", layers)
             keys = Positions(name)
 
             def effects_on(encoded: Encoded) -> list[Effects]:
@@ -118,14 +118,14 @@ class MaskSpan(Edit):
 
             return for_each(effects_on) + footprint(self, [Unit(sites)])
         if layers is None:
-            scene.wiring.require("span masks", net)
+            scope.wiring.require("span masks", net)
         elif net.single_step:
             raise TrajectoryError(
                 'The encoder mixes a span into the other tokens. Mask it in all blocks, or pass stack="encoder".'
             )
         else:
-            scene.wiring.require("pattern edits", net)
-            scene.wiring.sites.over("scores", layers)
+            scope.wiring.require("pattern edits", net)
+            scope.wiring.sites.over("scores", layers)
 
         plan = for_each(lambda encoded: masking(net, encoded, name, layers))
         return plan + Plan(inside=((self, layers),) if layers else ())

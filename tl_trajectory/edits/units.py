@@ -12,7 +12,7 @@ from ..errors import TrajectoryError, check_choice, listing
 from ..models.wiring.sites import Site, heads_of
 from ..results.schema import Layers, as_integers, resolve_layers
 from .features import Features
-from .plan import Plan, Scene
+from .plan import Plan, Scope
 
 Component = Literal[
     "attention",
@@ -83,43 +83,43 @@ def members_of(component: object) -> str:
 
 
 def sites_of(
-    scene: Scene, component: str | Features, layers: Layers | None, *, by_member: bool = False
+    scope: Scope, component: str | Features, layers: Layers | None, *, by_member: bool = False
 ) -> tuple[Site, ...]:
     """A component's sites in some blocks, or (None) in all that have it. `by_member` gives its heads or neurons."""
-    wiring = scene.wiring
+    wiring = scope.wiring
     if isinstance(component, Features):
-        site = component._site(scene.encoder, *sites_of(scene, str(component.component), component.layer))
-        if layers is not None and resolve_layers(layers, scene.net.n_layers) != (site.layer,):
+        site = component._site(scope.encoder, *sites_of(scope, str(component.component), component.layer))
+        if layers is not None and resolve_layers(layers, scope.net.n_layers) != (site.layer,):
             raise TrajectoryError(f"{component} lies in block {site.layer}, and not in {layers}.")
         return (site,)
     name = STREAM.get(component, component)
     if component == "knockout":
-        if scene.net.single_step:
+        if scope.net.single_step:
             raise TrajectoryError('The encoder mixes each token into the others. Pass stack="encoder".')
-        wiring.require("pattern edits", scene.net)
+        wiring.require("pattern edits", scope.net)
         name = "scores"
     elif component in STREAM:
-        wiring.require("stream edits", scene.net)
+        wiring.require("stream edits", scope.net)
     elif component in WITHIN_ATTENTION:
-        wiring.require("pattern edits" if component == "pattern" else "query, key and value edits", scene.net)
+        wiring.require("pattern edits" if component == "pattern" else "query, key and value edits", scope.net)
     else:
-        wiring.require("branch edits", scene.net)
+        wiring.require("branch edits", scope.net)
         check_choice("component", component, (*wiring.branches, *STREAM, *WITHIN_ATTENTION))
         if by_member:
-            wiring.require("neuron edits" if component == "mlp" else "head edits", scene.net)
+            wiring.require("neuron edits" if component == "mlp" else "head edits", scope.net)
             name = "neurons" if component == "mlp" else heads_of(component)
     if layers is None:
         return wiring.sites.of(name)
-    return wiring.sites.over(name, resolve_layers(layers, scene.net.n_layers))
+    return wiring.sites.over(name, resolve_layers(layers, scope.net.n_layers))
 
 
 def units_of(
-    scene: Scene, component: str | Features, layers: Layers, members: Iterable[int] | Members | None = None
+    scope: Scope, component: str | Features, layers: Layers, members: Iterable[int] | Members | None = None
 ) -> list[Unit]:
     """The units of a component in some blocks. `members` are the same in each, or given by layer."""
     if isinstance(members, Members):
-        return [unit for layer, own in members.items() for unit in units_of(scene, component, layer, own)]
-    groups = by_shape(sites_of(scene, component, layers, by_member=members is not None))
+        return [unit for layer, own in members.items() for unit in units_of(scope, component, layer, own)]
+    groups = by_shape(sites_of(scope, component, layers, by_member=members is not None))
     return [Unit(group, None if members is None else _resolved(group[0], members)) for group in groups]
 
 

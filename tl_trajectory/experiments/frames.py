@@ -61,7 +61,7 @@ def frame_of(session: Session, kind: str, reserved: Iterable[str] = (), **settin
 def _fed_texts(session: Session) -> list[str]:
     """What the model read, with ⟦ ⟧ around the decision token; "" where that is just the prompt's text."""
     settings = session.settings
-    decode = partial(session.scene.encoder.tokenizer.decode, clean_up_tokenization_spaces=False)
+    decode = partial(session.scope.encoder.tokenizer.decode, clean_up_tokenization_spaces=False)
     texts = []
     for prompt, encoded in zip(session.prompts, session.encoded, strict=True):
         is_changed = encoded.n_cut or encoded.prompt.text != prompt.text
@@ -93,8 +93,8 @@ def _model_attrs(session: Session) -> dict[str, Any]:
         attrs["lens_doubts"] = json.dumps(lens.doubts)
     if transfer := f"{lens.transfer} {session.dictionary_attrs.get('transfer', '')}".strip():
         attrs["transfer"] = transfer
-    if set(session.scene.wiring.mixers) - {"attention"}:
-        attrs["mixers"] = json.dumps(session.scene.wiring.mixers)
+    if set(session.scope.wiring.mixers) - {"attention"}:
+        attrs["mixers"] = json.dumps(session.scope.wiring.mixers)
     if session.settings.out or session.settings.workers:
         attrs["weights_checksum"] = net.checksum
     return attrs
@@ -133,17 +133,17 @@ def _work_attrs(session: Session) -> dict[str, Any]:
         attrs["data"] = listing(sources) + ("" if all(prompt.data for prompt in session.prompts) else ", and others")
     if session.scorer.answers != "token":
         attrs["answers"] = session.scorer.answers
-    if (options := session.scene.encoder.options).one_each:
+    if (options := session.scope.encoder.options).one_each:
         attrs["given_option_tokens"] = json.dumps(options.given or "first", sort_keys=True)
-    attrs["has_chat_template"] = int(bool(getattr(session.scene.encoder.tokenizer, "chat_template", None)))
-    if (chat := session.scene.encoder.chat) is not None and chat.date:
+    attrs["has_chat_template"] = int(bool(getattr(session.scope.encoder.tokenizer, "chat_template", None)))
+    if (chat := session.scope.encoder.chat) is not None and chat.date:
         attrs["chat_date"] = chat.date
     return attrs
 
 
 def _is_rejoined(session: Session, encoded: Encoded) -> bool:
     """Whether releases up to 0.2, which joined every answer with a space, fed or scored other tokens."""
-    encoder = session.scene.encoder
+    encoder = session.scope.encoder
     prompt = encoded.prompt
     if not encoded.is_plain or encoder.scores_whole:
         return True
@@ -162,7 +162,7 @@ def _word_sets(session: Session) -> Array | None:
     """The members of each set as one text, in each prompt's own order; None if no option is a set."""
     if not any(prompt.word_sets for prompt in session.prompts):
         return None
-    decode = cache(session.scene.encoder.tokenizer.decode)
+    decode = cache(session.scope.encoder.tokenizer.decode)
     texts = np.full((len(session.prompts), session.scorer.width), "", object)
     for row, prompt in zip(texts, session.prompts, strict=True):
         for place, members in enumerate(prompt.word_sets):
@@ -186,7 +186,7 @@ def _choices(session: Session, frame: xr.Dataset) -> Variables:
     if session.scorer.answers != "whole" and not any(map(_has_texts, session.prompts)):
         return {}
     shape = (len(session.prompts), session.scorer.width)
-    decode = session.scene.encoder.tokenizer.decode
+    decode = session.scope.encoder.tokenizer.decode
     texts = np.full(shape, "", object)
     n_tokens, n_characters = np.zeros((2, *shape), np.int32)
     for row, encoded in enumerate(session.encoded):

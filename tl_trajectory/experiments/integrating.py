@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from torch import Tensor
 
-from ..edits.supply import Filling
+from ..edits.pairing import Alignment
 from ..edits.units import Unit
 from ..engine.gradients import Slope, slopes
 from ..engine.jobs import NO_EFFECTS, Effects
@@ -34,19 +34,19 @@ class Route:
 
     Attributes:
         moved: The units that are moved.
-        fillings: For each part, what those get at the source's end.
+        alignments: For each part, what those get at the source's end.
     """
 
     steps: int = 0
     moved: Sequence[Unit] = ()
-    fillings: Sequence[Filling] = ()
+    alignments: Sequence[Alignment] = ()
 
     def slopes(self, prompts: Round, sites: Sequence[Site], positions: Sequence[Sequence[int]]) -> dict[Site, Slope]:
         """The metric's slopes over (step, position, ...), with the given positions of all parts side by side.
 
         Step k lies k / steps from the source.
         """
-        at_source = [filling.effects(self.moved) for filling in self.fillings] or [NO_EFFECTS] * len(positions)
+        at_source = [alignment.effects(self.moved) for alignment in self.alignments] or [NO_EFFECTS] * len(positions)
         shares = [1 - step / self.steps for step in range(self.steps)] or [0]
         changes = []
         for row, passes in prompts.passes.items():

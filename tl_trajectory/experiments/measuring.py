@@ -95,10 +95,10 @@ class Round:
     def of(cls, session: Session, metric: Metric, rows: Iterable[int], plan: Plan | None = None) -> "Round":
         """These prompts under the session's edits, or under another plan. The KL first runs them unedited."""
         rows = list(rows)
-        given = [session.scene.encoder.encode(session.prompts[row]) for row in rows if metric.name == "kl"]
+        given = [session.scope.encoder.encode(session.prompts[row]) for row in rows if metric.name == "kl"]
         parts = session.parts(given, Plan())
         jobs = [replace(part.job, reads=part.job.reads[:1]) for part in parts]
-        recorded = zip(parts, record(session.runner, jobs, [session.scene.wiring.sites.last_output]), strict=True)
+        recorded = zip(parts, record(session.runner, jobs, [session.scope.wiring.sites.last_output]), strict=True)
         unedited = {(part.encoded.prompt.id, part.number): stream[0] for part, (stream,) in recorded}
         bound = BoundMetric(metric, session.scorer, session.net.n_layers - 1, session.given, unedited)
         return cls(session, bound, session.parts(session.rows(rows), plan))
@@ -148,7 +148,7 @@ class Round:
     def read(self, parts: Sequence[Part], recordings: Iterable[Recording] = ()) -> Columns:
         """Run any passes as they are. They share their batches with the recordings that are still to be made."""
         sheet = Sheet([self.metric.read], parts)
-        reading = sheet.reading(self.session.scene.wiring.sites)
+        reading = sheet.reading(self.session.scope.wiring.sites)
         run_recordings(self.session.runner, recordings, [part.job for part in parts], reading)
         return sheet.columns
 
@@ -167,7 +167,7 @@ class Round:
         for plan in plans:
             texts: Sequence[Encoded | None] = [None] * len(self.encoded)
             if plan.rewriters:
-                texts = rewritten = [session.scene.encoder.encode(plan.rewrite(own.prompt)) for own in self.encoded]
+                texts = rewritten = [session.scope.encoder.encode(plan.rewrite(own.prompt)) for own in self.encoded]
             effects = (session.plan + plan).effects(rewritten, session.runner) if plan.rewriters else next(in_place)
             by_plan.append(list(map(Change, range(len(texts)), effects, texts)))
         return [change for of_prompt in zip(*by_plan, strict=True) for change in of_prompt]
@@ -197,7 +197,7 @@ class Round:
         self, changes: Sequence[Change], tick: Tick, readers: Sequence[Reader], also: Reading
     ) -> tuple[Columns, Columns]:
         """What is read of the prompts, and under these changes. Other texts run beside the prompts."""
-        sites = self.session.scene.wiring.sites
+        sites = self.session.scope.wiring.sites
         n_prompts = len(self.encoded)
         rewritten = {number: change.text for number, change in enumerate(changes) if change.text}
         other_parts = self.session.scorer.parts([*rewritten.values()], [changes[own].effects for own in rewritten])

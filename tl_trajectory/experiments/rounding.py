@@ -21,7 +21,7 @@ def rounding_floor(session: Session, metric: Metric) -> float:
     After that step every later number rounds anew, as it does in another batch or under a patch that cannot matter.
     """
     net = session.net
-    sites = session.scene.wiring.sites
+    sites = session.scope.wiring.sites
     is_precise = session.noise < NOTICEABLE and net.dtype.itemsize >= 4
     n_prompts = len(session.encoded)
     rows = np.unique(np.linspace(0, n_prompts - 1, FEWEST_PROMPTS if is_precise else MOST_PROMPTS).round().astype(int))

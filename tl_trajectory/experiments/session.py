@@ -10,7 +10,7 @@ import numpy as np
 
 from ..edits.base import Edit, plan_of
 from ..edits.dictionaries import dictionaries_in, encoder_for, examined
-from ..edits.plan import Plan, Scene
+from ..edits.plan import Plan, Scope
 from ..engine.budget import Budget
 from ..engine.choosing import NO_NEEDS, Needs, runner_for
 from ..engine.jobs import Job
@@ -50,7 +50,7 @@ class Session:
         dictionary_attrs: What a result records of the dictionaries that are used.
     """
 
-    scene: Scene
+    scope: Scope
     settings: Settings
     edits: Sequence[Edit]
     plan: Plan
@@ -66,7 +66,7 @@ class Session:
     @property
     def net(self) -> Network:
         """The model."""
-        return self.scene.net
+        return self.scope.net
 
     @property
     def stream_is_edited(self) -> bool:
@@ -77,14 +77,14 @@ class Session:
     def groups(self) -> list[tuple[Group, ...]]:
         """The tokens of each prompt's options; none where answers are texts."""
         is_by_token = self.scorer.answers == "token"
-        return [self.scene.encoder.groups(encoded.prompt) if is_by_token else () for encoded in self.encoded]
+        return [self.scope.encoder.groups(encoded.prompt) if is_by_token else () for encoded in self.encoded]
 
     @cached_property
     def noise(self) -> float:
         """How far rounding alone can move a margin of these prompts."""
         jobs = [Job(encoded.ids, [encoded.position], name=encoded.prompt.name) for encoded in self.encoded]
         tokens = sorted({token for groups in self.groups for group in groups for token in group})
-        noise = noise_on(self.net, self.scene.wiring, self.scorer.lens, jobs, tokens, self.settings.batch_tokens)
+        noise = noise_on(self.net, self.scope.wiring, self.scorer.lens, jobs, tokens, self.settings.batch_tokens)
         if self.scorer.answers != "whole":
             return noise
         most_tokens = max(len(answer.targets) for encoded in self.encoded for answer in encoded.continuations)
@@ -97,7 +97,7 @@ class Session:
     @cached_property
     def given(self) -> dict[str | None, Prompt]:
         """The prompts as the user gave them, by id."""
-        return {prompt.id: prompt for prompt in self.scene.prompts}
+        return {prompt.id: prompt for prompt in self.scope.prompts}
 
     def rows(self, rows: Iterable[int]) -> list[Encoded]:
         """The tokens of some of the prompts."""
@@ -168,9 +168,9 @@ def open_session(
     lens = Lens.of(net, settings.lens, settings.transfer)
     dictionaries = dictionaries_in([*components, *edits, *chain(*alternatives)])
     encoder = encoder_for(net, settings, dictionaries)
-    scene = Scene(net, wiring, encoder, prompts)
+    scope = Scope(net, wiring, encoder, prompts)
     encoder.expect_sources(prompts)
-    plan = plan_of(edits, scene)
+    plan = plan_of(edits, scope)
     rewritten = [plan.rewrite(prompt) for prompt in prompts]
     if tokenise is None:
         answers_of(prompts)  # refuses a mixture before any prompt is tokenised
@@ -191,7 +191,7 @@ def open_session(
         encoded = [replace(tokens, prompt=_compact(tokens.prompt)) for tokens in encoded]
     plan.validate(encoded)
     user_hooks = net.user_hooks()
-    plans = [plan_of(own, scene) for own in alternatives]
+    plans = [plan_of(own, scope) for own in alternatives]
     for own in plans:
         own.validate([encoder.encode(own.rewrite(tokens.prompt)) for tokens in encoded] if own.rewriters else encoded)
     why_rows = next(filter(None, (own.needs_rows for own in (plan, *plans))), "")
@@ -202,9 +202,9 @@ def open_session(
         net, wiring, Job(longest.longest, [longest.position], name=longest.prompt.name), settings, needs
     )
     scorer = _scorer(lens, encoder, [tokens.prompt for tokens in encoded], runner.budget)
-    attrs = examined(scene, runner, encoded, dictionaries)
+    attrs = examined(scope, runner, encoded, dictionaries)
     return Session(
-        scene, encoder.settings, edits, plan, plans, kept, encoded, left_out, user_hooks, scorer, runner, attrs
+        scope, encoder.settings, edits, plan, plans, kept, encoded, left_out, user_hooks, scorer, runner, attrs
     )
 
 

@@ -11,7 +11,7 @@ from oracle import close, first, margin, oracle_of, with_first
 import tl_trajectory as tlt
 from tl_trajectory.analysis.catalog import restated
 from tl_trajectory.experiments.controls.span_effects import _effects
-from tl_trajectory.readout.metrics import Gauge, Metric
+from tl_trajectory.readout.metrics import Metric
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma2", "t5"])
@@ -82,8 +82,9 @@ def test_overlapping_windows_are_warned_of(model, prompts, run):
 def test_jitter_alone_moves_the_papers_effect_but_not_the_tested_one(questions):
     rng = np.random.default_rng(0)
     cells = [(row, "question") for row in range(2000)]
-    gauge = Gauge(Metric(), SimpleNamespace(width=4), 0, {}, {})
-    variables = _effects(gauge, [questions[0]] * 2000, ["question"], cells, *np.tile(rng.normal(size=(2, 2000, 4)), 2))
+    before, after = ({"score": scores} for scores in rng.normal(size=(2, 2000, 4)))
+    measured = SimpleNamespace(own=before, changed=after, rows=np.arange(2000), shift=np.nan)
+    variables = _effects(Metric(), [questions[0]] * 2000, ["question"], cells, measured)
     variables["answer"] = ("prompt", ["A"] * 2000)
     table = tlt.summary(
         populations.result("span_effects", 2000, variables, {"span": ["question"]}, threshold=0.05)

@@ -23,7 +23,7 @@ def estimates(pairs: Pairs, edges: Array, steps: int) -> Tensor:
     graph = study.graph
     like = torch.empty(0, dtype=working_dtype(graph.net), device=graph.net.device)
     totals = like.new_zeros(len(pairs.prompts.encoded), graph.n_edges)
-    positions = [filling.positions for filling in pairs.fillings]
+    positions = [alignment.positions for alignment in pairs.alignments]
     senders = np.unique(graph.edges[1][edges])
     sources = side_by_side(pairs.records)[0]
     for route, first, served in _routes(pairs, steps) if any(positions) else ():
@@ -53,7 +53,7 @@ def _pieces(pairs: Pairs) -> Iterator[tuple[Array, Array]]:
     """
     graph = pairs.study.graph
     most = pairs.study.session.runner.budget.at_once(len(graph.senders) * graph.blocks[0].input.shape[0])
-    ends = np.cumsum([0, *(len(filling.positions) for filling in pairs.fillings)])
+    ends = np.cumsum([0, *(len(alignment.positions) for alignment in pairs.alignments)])
     runs = []
     for part, first, end in zip(pairs.prompts.parts, ends, ends[1:], strict=False):
         runs += [(min(most, end - start), start, part.row) for start in range(first, end, most)]
@@ -75,11 +75,11 @@ def _routes(pairs: Pairs, steps: int) -> Iterator[tuple[Route, int, range]]:
     study = pairs.study
     graph = study.graph
     if not steps or isinstance(study.source, Prompted):
-        yield Route(steps, [study.senders.embedding] if steps else [], pairs.fillings), 0, range(len(graph.senders))
+        yield Route(steps, [study.senders.embedding] if steps else [], pairs.alignments), 0, range(len(graph.senders))
         return
-    yield Route(steps, [Unit((graph.blocks[0].input,))], pairs.fillings), 0, range(1)
+    yield Route(steps, [Unit((graph.blocks[0].input,))], pairs.alignments), 0, range(1)
     for branch in (branch for block in graph.blocks for branch in block.branches):
-        yield Route(steps, [Unit((branch.heads or branch.site,))], pairs.fillings), branch.site.layer, branch.senders
+        yield Route(steps, [Unit((branch.heads or branch.site,))], pairs.alignments), branch.site.layer, branch.senders
 
 
 def _changes(graph: Graph, own: dict[Site, Tensor], sources: Tensor, index: OnDevice, like: Tensor) -> Tensor:

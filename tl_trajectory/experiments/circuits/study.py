@@ -10,9 +10,9 @@ import xarray as xr
 from torch import Tensor
 
 from ...edits.circuit import Senders, rewired, shape_of
+from ...edits.pairing import Alignment
 from ...edits.positions import Align
 from ...edits.sources import Prompted, SourceRule
-from ...edits.supply import Filling
 from ...engine.jobs import Rewiring
 from ...engine.recording import width_of
 from ...errors import TrajectoryError
@@ -37,14 +37,14 @@ class Pairs:
     """A round of prompts whose sources are recorded. Lists run over its parts.
 
     Attributes:
-        fillings: The tokens at which a pass can differ from its source's.
+        alignments: The tokens at which a pass can differ from its source's.
         records: The source's senders there.
         own: The passes' own senders there, side by side.
     """
 
     study: "Study"
     prompts: Round
-    fillings: list[Filling]
+    alignments: list[Alignment]
     records: list[Tensor]
     own: dict[Site, Tensor]
 
@@ -53,7 +53,7 @@ class Pairs:
         for number, row in enumerate(rows):
             passes = self.prompts.passes[row]
             for rewiring in rewirings:
-                yield Change(number, [rewired(rewiring, self.fillings[at], self.records[at]) for at in passes])
+                yield Change(number, [rewired(rewiring, self.alignments[at], self.records[at]) for at in passes])
 
     def shifts(self, rewirings: Sequence[Rewiring]) -> Array:
         """How far the metric moves, over (prompt, rewiring)."""
@@ -83,10 +83,10 @@ class Study:
         self.align = align
         self.groups = groups_of_prompts(self.session.prompts, settings.groups)
         self._full = np.full(len(self.session.prompts), np.nan)  # of those that have run
-        self.senders = Senders(self.session.scene, source, align, asks=True)
+        self.senders = Senders(self.session.scope, source, align, asks=True)
         self.graph = self.senders.graph
-        self.senders.supply.check(self.session.encoded)
-        if not any(own.positions for encoded in self.session.encoded for own in self._fillings(encoded)):
+        self.senders.pairing.check(self.session.encoded)
+        if not any(own.positions for encoded in self.session.encoded for own in self._alignments(encoded)):
             raise TrajectoryError("Every source equals its prompt, so no edge can matter. Give sources that differ.")
 
     @cached_property
@@ -94,9 +94,9 @@ class Study:
         """See `rounding_floor`."""
         return rounding_floor(self.session, self.metric)
 
-    def _fillings(self, encoded: Encoded) -> list[Filling]:
-        fillings = self.senders.supply.whole_fillings(encoded)
-        return [filling.differing(encoded, len(encoded.ids)) for filling in fillings]
+    def _alignments(self, encoded: Encoded) -> list[Alignment]:
+        alignments = self.senders.pairing.whole_alignments(encoded)
+        return [alignment.differing(encoded, len(encoded.ids)) for alignment in alignments]
 
     def n_routes(self, steps: int) -> int:
         """Along how many ways gradients are integrated."""
@@ -110,7 +110,7 @@ class Study:
 
     def held(self, encoded: Encoded, steps: int | None = None) -> int:
         """How many numbers are held for a prompt: copies of its senders, and for estimates its slopes and scores."""
-        n_positions = sum(len(own.positions) for own in self._fillings(encoded)) * max(1, len(encoded.continuations))
+        n_positions = sum(len(own.positions) for own in self._alignments(encoded)) * max(1, len(encoded.continuations))
         senders = n_positions * width_of(self.graph.sites, 0)
         if steps is None:
             return 2 * senders
@@ -138,15 +138,19 @@ class Study:
 
     def pairs(self, rows: Array, with_own: bool = False) -> Pairs:
         """Run these prompts and their sources, in one pass where they open alike."""
-        supply = self.senders.supply
+        pairing = self.senders.pairing
         prompts = Round.of(self.session, self.metric, rows)
-        by_prompt = list(map(self._fillings, prompts.encoded))
-        fillings = []
+        by_prompt = list(map(self._alignments, prompts.encoded))
+        alignments = []
         for part in prompts.parts:
             passes = by_prompt[part.row]
-            fillings.append(passes[part.number % len(passes)].within(len(part.job.ids)))
-        own = own_recordings(prompts, supply.groups, [filling.positions for filling in fillings]) if with_own else []
-        prompts.run([*supply.needs(prompts.encoded), *own])
+            alignments.append(passes[part.number % len(passes)].within(len(part.job.ids)))
+        own = (
+            own_recordings(prompts, pairing.groups, [alignment.positions for alignment in alignments])
+            if with_own
+            else []
+        )
+        prompts.run([*pairing.needs(prompts.encoded), *own])
         self._full[rows] = prompts.before
-        activations = by_site(supply.groups, [(recording, slice(None)) for recording in own])
-        return Pairs(self, prompts, fillings, list(map(self.senders.record_of, fillings)), activations)
+        activations = by_site(pairing.groups, [(recording, slice(None)) for recording in own])
+        return Pairs(self, prompts, alignments, list(map(self.senders.record_of, alignments)), activations)

@@ -69,7 +69,7 @@ def order_control(
         used_tail = checked_tail(n_layers, tail, floor)
         frame = frame_of(session, "order_control", ORDER_CONTROL.variables, tail=used_tail, floor=floor)
         frame = frame.assign_coords(rotation=np.arange(counts.max()), layer=np.arange(n_layers))
-        wiring = session.scene.wiring
+        wiring = session.scope.wiring
         stages = None
         if wiring.branches:
             stages = Stages.of(session.net, wiring, session.scorer.lens, session.stream_is_edited, session.plan.skipped)
@@ -79,7 +79,7 @@ def order_control(
         def compute(rows: Array, tick: Tick) -> Variables:
             is_rotation = np.arange(counts.max()) < counts[rows, None]
             rotated = [rotate_options(session.prompts[row], steps) for row in rows for steps in range(counts[row])]
-            parts = session.parts([session.scene.encoder.encode(session.plan.rewrite(prompt)) for prompt in rotated])
+            parts = session.parts([session.scope.encoder.encode(session.plan.rewrite(prompt)) for prompt in rotated])
             sheet = RunSheet(readout, parts, share_of(tick, len(rows), len(parts)))
             session.runner.run([part.job for part in parts], sheet.reading)
             rank = frame["option_rank"].values[rows]

@@ -95,7 +95,7 @@ def skip_sweep(
     def build(model: Model, geometry: xr.Dataset | None) -> Task:
         session = open_session(model, prompts, settings, edits)
         net = session.net
-        session.scene.wiring.require("stream edits", net)
+        session.scope.wiring.require("stream edits", net)
         if geometry is not None:
             require_own_run(geometry.attrs, net, "windows")
         possible = range(net.n_layers - width + 1)

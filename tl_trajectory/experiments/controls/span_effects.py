@@ -96,7 +96,7 @@ def span_effects(
     def build(model: Model) -> Task:
         session = open_session(model, prompts, settings, edits)
         if method == "mask":
-            session.scene.wiring.require("span masks", session.net)
+            session.scope.wiring.require("span masks", session.net)
         if threshold is not None and threshold < session.noise:
             warn(f"threshold={threshold} is below this model's margin noise, {session.noise:.3f}.")
         chosen = [_chosen(session, encoded, asked, unit) for encoded in session.encoded]
@@ -162,8 +162,8 @@ def _bounds(prompts: Sequence[Prompt], chosen: list[list[str]], names: list[str]
 
 def _deletions(prompts: Round, cells: list[Cell]) -> list[Change]:
     session = prompts.session
-    shortened = [without_span(session.scene, prompts.encoded[row].prompt, name) for row, name in cells]
-    texts = list(map(session.scene.encoder.encode, shortened))
+    shortened = [without_span(session.scope, prompts.encoded[row].prompt, name) for row, name in cells]
+    texts = list(map(session.scope.encoder.encode, shortened))
     return list(map(Change, (row for row, _ in cells), session.plan.effects(texts, session.runner), texts))
 
 

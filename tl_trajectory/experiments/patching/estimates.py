@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...edits.supply import Filling, Supply
+from ...edits.pairing import Alignment, SourcePairing
 from ...edits.units import Unit
 from ...engine.reading import OnDevice, with_keys
 from ...engine.recording import by_shape, run_recordings, width_of
@@ -18,7 +18,7 @@ from ...readout.scorers import Part
 from ...results.schema import Array
 from ..integrating import Route, by_site, own_recordings
 from ..measuring import Round
-from .grid import ColumnFillings, Grid
+from .grid import ColumnAlignments, Grid
 
 # Of the audited cells, these shares have the largest estimates and the largest changes of the activation.
 TOP_SHARE = 0.4
@@ -36,21 +36,21 @@ class Estimator:
 
     grid: Grid
     steps: int
-    embeddings: Supply | None
+    embeddings: SourcePairing | None
 
     @cached_property
     def _sites(self) -> list[Site]:
-        return [site for group in self.grid.supply.groups for site in group]
+        return [site for group in self.grid.pairing.groups for site in group]
 
     def held(self, encoded: Encoded) -> int:
         """How many numbers are held for a prompt: its activations, its source's, and two for each step."""
         grid = self.grid
-        n_positions = len(grid.supply.positions.slots(grid.session.net, encoded)) * max(1, len(encoded.continuations))
+        n_positions = len(grid.pairing.positions.slots(grid.session.net, encoded)) * max(1, len(encoded.continuations))
         n_copies = 3 + 2 * max(1, self.steps)
         return n_copies * n_positions * width_of(self._sites, len(encoded.ids)) + 6 * grid.n_cells
 
     def __call__(
-        self, by_draw: Sequence[Round], columns: Sequence[ColumnFillings], is_run: Array, n_farthest: int
+        self, by_draw: Sequence[Round], columns: Sequence[ColumnAlignments], is_run: Array, n_farthest: int
     ) -> tuple[Array, Array]:
         """The estimates over (prompt, row, column), and each prompt's cells whose activations move farthest."""
         shift, change, size = reduce(torch.add, (self._sums(prompts, columns) for prompts in by_draw)) / len(by_draw)
@@ -58,13 +58,13 @@ class Estimator:
         farthest = distance.flatten(1).topk(min(n_farthest, is_run[0].size)).indices
         return shift.cpu().numpy(), farthest.cpu().numpy()
 
-    def _sums(self, prompts: Round, all_columns: Sequence[ColumnFillings]) -> Tensor:
+    def _sums(self, prompts: Round, all_columns: Sequence[ColumnAlignments]) -> Tensor:
         """Over (3, prompt, row, column): the estimate, and the squared sizes of the difference and the activation."""
         grid = self.grid
-        groups = grid.supply.groups
+        groups = grid.pairing.groups
         columns = [self._of_pass(all_columns[part.row], part) for part in prompts.parts]
         joined = [_union(own) for own in columns]
-        positions = [filling.positions for filling in joined]
+        positions = [alignment.positions for alignment in joined]
         shape = (3, len(all_columns), len(grid.windows), len(grid.columns))
         totals = torch.zeros(shape, dtype=torch.float32, device=grid.session.net.device)
         if not any(positions):
@@ -74,11 +74,11 @@ class Estimator:
         if recordings:
             prompts.run(recordings)
         activations = by_site(groups, [(recording, slice(None)) for recording in recordings])
-        offers = [
-            (own.offer, [row for at in of_part for row in at.rows])
+        picks = [
+            (own.recording, [row for at in of_part for row in at.rows])
             for own, of_part in zip(joined, columns, strict=True)
         ]
-        sources = by_site(groups, [(offer, rows) for offer, rows in offers if offer and rows])
+        sources = by_site(groups, [(recording, rows) for recording, rows in picks if recording and rows])
         entries = _entries(prompts.parts, columns, positions)
         windows = list(grid.windows.values())
         for route, rows in self._routes(prompts, joined):
@@ -99,29 +99,29 @@ class Estimator:
         else:
             totals.permute(1, 2, 0).index_put_((owners, columns), products.flatten(2).sum(2).T, accumulate=True)
 
-    def _of_pass(self, columns: ColumnFillings, part: Part) -> list[Filling]:
+    def _of_pass(self, columns: ColumnAlignments, part: Part) -> list[Alignment]:
         length = 1 + len(part.job.steps) if self.grid.session.net.single_step else len(part.job.ids)
-        return [own[part.number % len(own)].within(length) if own else Filling([], [], None) for own in columns]
+        return [own[part.number % len(own)].within(length) if own else Alignment([], [], None) for own in columns]
 
-    def _routes(self, prompts: Round, fillings: Sequence[Filling]) -> Iterator[tuple[Route, range]]:
+    def _routes(self, prompts: Round, alignments: Sequence[Alignment]) -> Iterator[tuple[Route, range]]:
         """Each with the map's rows that it serves."""
         windows = list(self.grid.windows.values())
         if not self.steps:
             yield Route(), range(len(windows))
-        elif supply := self.embeddings:
-            run_recordings(self.grid.session.runner, supply.needs(prompts.encoded))
+        elif pairing := self.embeddings:
+            run_recordings(self.grid.session.runner, pairing.needs(prompts.encoded))
             moved = []
             for part in prompts.parts:
-                passes = supply.whole_fillings(part.encoded)
+                passes = pairing.whole_alignments(part.encoded)
                 moved.append(self.grid.differing(passes[part.number % len(passes)], part))
-            yield Route(self.steps, supply.units, moved), range(len(windows))
+            yield Route(self.steps, pairing.units, moved), range(len(windows))
         else:
             for row, window in enumerate(windows):
-                yield Route(self.steps, list(map(Unit, by_shape(window))), fillings), range(row, row + 1)
+                yield Route(self.steps, list(map(Unit, by_shape(window))), alignments), range(row, row + 1)
 
 
 def _entries(
-    parts: Sequence[Part], columns: Sequence[Sequence[Filling]], positions: Sequence[Sequence[int]]
+    parts: Sequence[Part], columns: Sequence[Sequence[Alignment]], positions: Sequence[Sequence[int]]
 ) -> OnDevice:
     """For each position that a column patches in a part: its place among all positions, its prompt, and the column."""
     entries = []
@@ -145,11 +145,11 @@ def _products(site: Site, activation: Tensor, source: Tensor | None, gradient: T
     return torch.stack([difference * gradient[places], difference.square(), own.square()])
 
 
-def _union(columns: Sequence[Filling]) -> Filling:
+def _union(columns: Sequence[Alignment]) -> Alignment:
     """All positions that some column patches."""
-    offer = next((own.offer for own in columns if own.offer), None)
+    recording = next((own.recording for own in columns if own.recording), None)
     row_at = {at: row for own in columns for at, row in zip(own.positions, own.rows or own.positions, strict=True)}
-    return Filling(sorted(row_at), [row_at[at] for at in sorted(row_at)] if offer else [], offer)
+    return Alignment(sorted(row_at), [row_at[at] for at in sorted(row_at)] if recording else [], recording)
 
 
 def audited(is_run: Array, shift: Array, farthest: Array, count: int, rng: np.random.Generator) -> Array:

@@ -9,9 +9,9 @@ import numpy as np
 
 from ...analysis.causal.patch_sweep import MEMBERS
 from ...edits.features import Features
+from ...edits.pairing import Alignment, SourcePairing
 from ...edits.positions import Name, Positions, Slots, tokens_of
 from ...edits.structure import knocked_out
-from ...edits.supply import Filling, Supply
 from ...edits.units import Unit, sites_of
 from ...engine.jobs import Effects
 from ...engine.recording import Recording, SiteGroup, by_shape
@@ -26,7 +26,7 @@ LARGE = ("neuron", "feature")
 Over = Literal["position", "span", "head", "neuron", "feature"] | Sequence[Name] | None
 # Of one prompt, for each column what its passes get; all members share one entry. It is None where the source has
 # nothing for a column, and empty where that cannot change anything.
-ColumnFillings = list[list[Filling] | None]
+ColumnAlignments = list[list[Alignment] | None]
 
 
 def windows_of(
@@ -34,7 +34,7 @@ def windows_of(
 ) -> dict[int, Sequence[Site]]:
     """For each row, by its first block, the sites that are patched together. By default all that fit."""
     n_layers = session.net.n_layers
-    sites = sites_of(session.scene, component, None, by_member=over in MEMBERS)
+    sites = sites_of(session.scope, component, None, by_member=over in MEMBERS)
     is_inside = sites[0].actual not in ("input", "output")
     usable = {site.layer for site in sites} - (session.plan.skipped if is_inside else set())
     firsts = [first for first in range(n_layers) if usable.issuperset(range(first, first + width))]
@@ -42,7 +42,7 @@ def windows_of(
         firsts = list(resolve_layers(layers, n_layers))
     if not firsts or firsts[-1] + width > n_layers:
         raise TrajectoryError(f"Windows of {width} block(s) from {firsts} do not fit the layers 0 to {n_layers - 1}.")
-    blocks = session.scene.wiring.sites
+    blocks = session.scope.wiring.sites
     if isinstance(component, Features):
         if firsts != [sites[0].layer]:
             raise TrajectoryError(f"{component} lies in block {sites[0].layer} alone. Leave out layers= and width=.")
@@ -62,7 +62,7 @@ class Grid:
     """
 
     session: Session
-    supply: Supply
+    pairing: SourcePairing
     over: Over
     windows: dict[int, Sequence[Site]]
     queries: Positions | None = None
@@ -110,7 +110,7 @@ class Grid:
                 )
             return names
         lengths = {session.net.n_positions(len(encoded.ids)) for encoded in session.encoded}
-        if self.supply.positions.align == "end":
+        if self.pairing.positions.align == "end":
             return range(-max(lengths), 0)
         if len(lengths) > 1:
             raise TrajectoryError(
@@ -124,12 +124,12 @@ class Grid:
     def _groups(self) -> list[list[SiteGroup]]:
         return [by_shape(window) for window in self.windows.values()]
 
-    def fillings(self, part: Part) -> ColumnFillings:
+    def alignments(self, part: Part) -> ColumnAlignments:
         """Those of the prompt whose first part this is."""
-        offers = self.supply.offers(part.encoded)
-        return [self._fillings(part, positions, slots, offers) for positions, slots in self._chosen(part.encoded)]
+        recordings = self.pairing.recordings(part.encoded)
+        return [self._alignments(part, positions, slots, recordings) for positions, slots in self._chosen(part.encoded)]
 
-    def states(self, columns: ColumnFillings) -> Array:
+    def states(self, columns: ColumnAlignments) -> Array:
         """Over (row, column): NaN where a prompt has no such cell, 0 where it changes nothing, and else 1."""
         by_column = np.array([np.nan if own is None else bool(own) for own in columns], np.float32)
         n_members = [
@@ -137,25 +137,25 @@ class Grid:
         ]
         return np.where(np.arange(len(self.columns)) < np.array(n_members)[:, None], by_column, np.float32("nan"))
 
-    def effects(self, encoded: Encoded, columns: ColumnFillings, row: int, column: int) -> list[Effects]:
+    def effects(self, encoded: Encoded, columns: ColumnAlignments, row: int, column: int) -> list[Effects]:
         """Those of one cell, for each pass or for all at once."""
-        fillings = columns[0 if self.is_by_member else column] or []
+        alignments = columns[0 if self.is_by_member else column] or []
         if self.queries:
             sites = tuple(site for group in self._groups[row] for site in group)
-            return knocked_out(self.session.net, encoded, sites, self.queries, [own.positions for own in fillings])
+            return knocked_out(self.session.net, encoded, sites, self.queries, [own.positions for own in alignments])
         units = [Unit(group, (column,) if self.is_by_member else None) for group in self._groups[row]]
-        return [filling.effects(units) for filling in fillings]
+        return [alignment.effects(units) for alignment in alignments]
 
-    def differing(self, filling: Filling, part: Part) -> Filling:
+    def differing(self, alignment: Alignment, part: Part) -> Alignment:
         """Without the tokens that are just as in the source."""
         if not self.session.net.causal or self.session.user_hooks:
-            return filling
-        return filling.differing(part.encoded, part.job.effects.first_position(len(part.job.ids)))
+            return alignment
+        return alignment.differing(part.encoded, part.job.effects.first_position(len(part.job.ids)))
 
     def _chosen(self, encoded: Encoded) -> list[tuple[Positions, Slots]]:
         """For each column, what its edit would name, and its slots."""
         net = self.session.net
-        positions = self.supply.positions
+        positions = self.pairing.positions
         if self.over and not isinstance(self.over, str):
             by_column = [Positions(name, positions.align, is_lenient=True) for name in self.over]
             return [(own, own.slots(net, encoded)) for own in by_column]
@@ -170,14 +170,16 @@ class Grid:
             chosen.append((Positions(name), [(at, slot_at[at]) for at in tokens if at in slot_at]))
         return chosen
 
-    def _fillings(
-        self, part: Part, positions: Positions, slots: Slots, offers: Sequence[Recording | None]
-    ) -> list[Filling] | None:
-        offer = offers[0]
-        slots = [(at, slot) for at, slot in slots if offer is None or slot in offer.row_of]
+    def _alignments(
+        self, part: Part, positions: Positions, slots: Slots, recordings: Sequence[Recording | None]
+    ) -> list[Alignment] | None:
+        recording = recordings[0]
+        slots = [(at, slot) for at, slot in slots if recording is None or slot in recording.row_of]
         if not slots:
             return None
         if self.session.net.causal:
             slots = [(at, slot) for at, slot in slots if at <= part.encoded.position]
-        fillings = [self.differing(own, part) for own in self.supply.fillings(part.encoded, slots, offers, positions)]
-        return fillings if slots and any(own.positions for own in fillings) else []
+        alignments = [
+            self.differing(own, part) for own in self.pairing.alignments(part.encoded, slots, recordings, positions)
+        ]
+        return alignments if slots and any(own.positions for own in alignments) else []

@@ -16,7 +16,7 @@ from ...results.schema import Array, Variables
 from ...work.tasks import Tick, share_of
 from ..measuring import Change, Round
 from .estimates import Estimator, audited
-from .grid import ColumnFillings, Grid
+from .grid import ColumnAlignments, Grid
 from .paths import Paths
 
 
@@ -45,7 +45,7 @@ class Mapper:
         grid = self.grid
 
         def held(encoded: Encoded) -> int:
-            return grid.supply.held(encoded) + (self.estimator.held(encoded) if self.estimator else 0)
+            return grid.pairing.held(encoded) + (self.estimator.held(encoded) if self.estimator else 0)
 
         return grid.session.in_rounds(self._round, held, 2 * self.audit if self.estimator else grid.n_cells)(rows, tick)
 
@@ -54,7 +54,7 @@ class Mapper:
         first = Round.of(grid.session, self.metric, rows)
         by_draw = [first, *(replace(first, parts=grid.session.parts(first.encoded, plan)) for plan in self.redrawn)]
         of_sources = self._record(first)
-        columns = [grid.fillings(part) for part in first.parts if part.number == 0]
+        columns = [grid.alignments(part) for part in first.parts if part.number == 0]
         states = np.stack(list(map(grid.states, columns)))
         is_run = states == 1
         exact = shift = np.zeros_like(states, np.float32 if grid.is_large else float) * states
@@ -78,16 +78,16 @@ class Mapper:
 
     def _record(self, prompts: Round) -> Columns:
         """Record what is written, and read the sources; NaN unless they are prompts."""
-        supply = self.grid.supply
+        pairing = self.grid.pairing
         scorer = self.grid.session.scorer
-        scored = list(map(supply.scored, prompts.encoded)) if isinstance(supply.source, Prompted) else []
-        read = prompts.read(scorer.parts(scored, [[NO_EFFECTS]] * len(scored)), supply.needs(prompts.encoded))
+        scored = list(map(pairing.scored, prompts.encoded)) if isinstance(pairing.source, Prompted) else []
+        read = prompts.read(scorer.parts(scored, [[NO_EFFECTS]] * len(scored)), pairing.needs(prompts.encoded))
         return read or dict.fromkeys(("score", "terms"), np.full((len(prompts.encoded), scorer.width), np.nan))
 
     def _exact(
         self,
         prompts: Round,
-        columns: Sequence[ColumnFillings],
+        columns: Sequence[ColumnAlignments],
         cells: Sequence[Sequence[int]],
         of_sources: Columns,
         tick: Tick,
@@ -118,7 +118,7 @@ class Mapper:
         costs = []
         for encoded in session.encoded:
             length = session.net.n_positions(len(encoded.ids))
-            columns = grid.fillings(session.scorer.parts([encoded], [edited])[0])
+            columns = grid.alignments(session.scorer.parts([encoded], [edited])[0])
             is_run = grid.states(columns) == 1
             firsts = [min(own[0].positions, default=0) if own and layout == "packed" else 0 for own in columns]
             cones = (is_run * depths[:, None] * (length - np.array(firsts))).sum()

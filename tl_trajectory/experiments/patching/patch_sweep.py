@@ -12,9 +12,9 @@ from ...analysis.causal.patch_sweep import MEMBERS, PATCH_SWEEP, largest_cells
 from ...edits.base import Edits, as_edits, plan_of
 from ...edits.directions import Noise
 from ...edits.features import Features
+from ...edits.pairing import SourcePairing
 from ...edits.positions import Align, Position, Positions, as_position
 from ...edits.sources import Prompted, SourceRule, Sources, source_of
-from ...edits.supply import Supply
 from ...edits.units import COMPONENTS, OWNERS, Component, Unit, members_of
 from ...engine.choosing import Needs
 from ...errors import TrajectoryError, check_choice, check_count, listing, warn
@@ -153,15 +153,15 @@ def patch_sweep(
         session = open_session(model, prompts, settings, edits, needs=needs, components=[component])
         windows = windows_of(session, component, over, layers, width)
         units = [Unit((site,)) for window in windows.values() for site in window]
-        supply = Supply(session.scene, source, where, units, asks=True)
-        grid = Grid(session, supply, over, windows, queries)
+        pairing = SourcePairing(session.scope, source, where, units, asks=True)
+        grid = Grid(session, pairing, over, windows, queries)
         frame = _with_axes(frame_of(session, "patch_sweep", PATCH_SWEEP.variables, **recorded), grid)
-        supply.check(session.encoded)
-        _warn_of_equal_sources(session, supply)
+        pairing.check(session.encoded)
+        _warn_of_equal_sources(session, pairing)
         redrawn = [[edit._redrawn(draw) for edit in edits] for draw in range(1, n_draws)]
-        plans = [plan_of(own_edits, session.scene) for own_edits in redrawn]
+        plans = [plan_of(own_edits, session.scope) for own_edits in redrawn]
         paths = None if by_input is None else Paths(session, by_input)
-        estimator = None if method == "exact" else Estimator(grid, integrated, _embeddings(supply, integrated, align))
+        estimator = None if method == "exact" else Estimator(grid, integrated, _embeddings(pairing, integrated, align))
         mapper = Mapper(grid, measure, plans, paths, estimator, audit, seed)
         if estimator and estimator.embeddings:
             estimator.embeddings.check(session.encoded)
@@ -204,13 +204,13 @@ def _check_choices(component: str | Features, over: Over, method: str, sources: 
         raise TrajectoryError('sources= says what is written: source prompts, "paired", "mean" or "zeros".')
 
 
-def _embeddings(supply: Supply, steps: int, align: Align | None) -> Supply | None:
+def _embeddings(pairing: SourcePairing, steps: int, align: Align | None) -> SourcePairing | None:
     """The sources' embeddings, if gradients are integrated from those. A decoder's start token has the same in all."""
-    scene = supply.scene
-    if not (steps and isinstance(supply.source, Prompted)) or scene.net.single_step:
+    scope = pairing.scope
+    if not (steps and isinstance(pairing.source, Prompted)) or scope.net.single_step:
         return None
-    positions = Positions("all", align or supply.positions.align)
-    return Supply(scene, supply.source, positions, [Unit(scene.wiring.sites.of("embedding"))], asks=True)
+    positions = Positions("all", align or pairing.positions.align)
+    return SourcePairing(scope, pairing.source, positions, [Unit(scope.wiring.sites.of("embedding"))], asks=True)
 
 
 def _with_choosers(frame: xr.Dataset, session: Session, seed: int) -> xr.Dataset:
@@ -249,10 +249,10 @@ def _positions(
     return Positions(positions, align or ("spans" if have_spans else None))
 
 
-def _warn_of_equal_sources(session: Session, supply: Supply) -> None:
-    if session.edits or not isinstance(supply.source, Prompted):
+def _warn_of_equal_sources(session: Session, pairing: SourcePairing) -> None:
+    if session.edits or not isinstance(pairing.source, Prompted):
         return
-    if equal := [own.prompt.id for own in session.encoded if np.array_equal(own.ids, supply.scored(own).ids)]:
+    if equal := [own.prompt.id for own in session.encoded if np.array_equal(own.ids, pairing.scored(own).ids)]:
         warn(f"{len(equal)} source(s) equal their prompts, so patching them changes nothing: {listing(equal)}.")
 
 
@@ -264,7 +264,7 @@ def _with_axes(frame: xr.Dataset, grid: Grid) -> xr.Dataset:
     frame = frame.assign_coords({grid.dim: np.array(grid.columns) if are_numbers else objects(map(str, grid.columns))})
     if grid.over != "position" or grid.session.net.single_step:
         return frame
-    tokenizer = grid.session.scene.encoder.tokenizer
+    tokenizer = grid.session.scope.encoder.tokenizer
     tokens = np.full((frame.sizes["prompt"], len(grid.columns)), "", object)
     for row, encoded in zip(tokens, grid.session.encoded, strict=True):
         columns = slice(-len(encoded.ids), None) if -1 in grid.columns else slice(len(encoded.ids))

@@ -41,10 +41,10 @@ class Paths:
 
     def __init__(self, session: Session, by_input: Mapping[str, Members]) -> None:
         self.session = session
-        sites = session.scene.wiring.sites
+        sites = session.scope.wiring.sites
         running = [layer for layer in range(session.net.n_layers) if layer not in session.plan.skipped]
         self.mixers = [sites.over(name, running) for name in MIXERS if sites.has(name)]
-        self.receivers = [unit for name, heads in by_input.items() for unit in units_of(session.scene, name, (), heads)]
+        self.receivers = [unit for name, heads in by_input.items() for unit in units_of(session.scope, name, (), heads)]
 
     def changes(self, prompts: Round, patches: Iterable[Change]) -> Iterator[Change]:
         """Each patch of a sender, as the change that lets only its paths through."""

@@ -11,9 +11,9 @@ import xarray as xr
 
 from ...analysis.decisions.contest import choice_leads, final_margin
 from ...analysis.decisions.decompose import decompose
+from ...edits.pairing import SourcePairing
 from ...edits.positions import Positions
 from ...edits.sources import Zeros
-from ...edits.supply import Supply
 from ...edits.units import Unit
 from ...engine.recording import Recording, run_recordings
 from ...models.text.tokens import Encoded
@@ -50,22 +50,24 @@ class Substituter:
         return _Tracer.of(self.targets, _Outputs(self.unit))
 
     @cached_property
-    def _supply(self) -> Supply:
-        supply = Supply(self.targets.scene, Zeros(), Positions("decision"), [self.unit])
-        self.targets.scene.encoded_sources.update({encoded.prompt: encoded for encoded in self.sources.encoded})
-        return supply
+    def _pairing(self) -> SourcePairing:
+        pairing = SourcePairing(self.targets.scope, Zeros(), Positions("decision"), [self.unit])
+        self.targets.scope.encoded_sources.update({encoded.prompt: encoded for encoded in self.sources.encoded})
+        return pairing
 
     @cached_property
     def _source_run(self) -> xr.Dataset:
         """The passes that trace the sources also record what they write."""
         tracer = _Tracer.of(self.sources, _Outputs(self.unit))
         sheet = RunSheet(tracer.readout, self.sources.parts(self.sources.encoded))
-        recordings = self._supply.only([offer for own in self._offers(self.targets.encoded[0]) for offer in own])
+        recordings = self._pairing.only(
+            [recording for own in self._recordings(self.targets.encoded[0]) for recording in own]
+        )
         run_recordings(self.sources.runner, recordings, [part.job for part in sheet.parts], sheet.reading)
         return tracer.run_in(sheet, slice(None))
 
-    def _offers(self, target: Encoded) -> list[Sequence[Recording | None]]:
-        return [self._supply.offers(target, [source]) for source in self.sources.prompts]
+    def _recordings(self, target: Encoded) -> list[Sequence[Recording | None]]:
+        return [self._pairing.recordings(target, [source]) for source in self.sources.prompts]
 
     def compute(self, rows: Array, tick: Tick) -> Variables:
         """The variables of these targets."""
@@ -85,7 +87,7 @@ class Substituter:
         by_pair = {"live_shift": shifts[~is_letter_free]}
         if self.metric.name == "margin":
             by_pair["replay_shift"] = self._total(source_run)[source_of] - self._total(target_run)[target_of]
-            if isinstance(self.targets.scorer, TokenScorer) and self.targets.scene.wiring.supports(
+            if isinstance(self.targets.scorer, TokenScorer) and self.targets.scope.wiring.supports(
                 "direct attribution"
             ):
                 frozen = _frozen_scores(self._tracer, self.unit, rows, target_run, source_run, cells)
@@ -107,28 +109,30 @@ class Substituter:
 
     def _changes(self, prompts: Round, is_run: Array) -> Iterator[Change]:
         """For each target, those of its sources and then that of their letter-free mean."""
-        supply = self._supply
+        pairing = self._pairing
         targets = prompts.encoded
         # Targets that get the same from the first source get the same from all.
-        keys = [tuple(supply.offers(target, self.sources.prompts[:1])) for target in targets]
-        by_key = {key: self._offers(target) for key, target in dict(zip(keys, targets, strict=True)).items()}
-        wanted = supply.only([offer for own in by_key.values() for offers in own for offer in offers])
+        keys = [tuple(pairing.recordings(target, self.sources.prompts[:1])) for target in targets]
+        by_key = {key: self._recordings(target) for key, target in dict(zip(keys, targets, strict=True)).items()}
+        wanted = pairing.only([recording for own in by_key.values() for recordings in own for recording in recordings])
         run_recordings(self.targets.runner, wanted)
-        means = {key: [self._letter_free(offers) for offers in zip(*own, strict=True)] for key, own in by_key.items()}
+        means = {
+            key: [self._letter_free(recordings) for recordings in zip(*own, strict=True)] for key, own in by_key.items()
+        }
         for row, (target, key) in enumerate(zip(targets, keys, strict=True)):
-            slots = supply.positions.slots(self.targets.net, target)
-            for offers in [*(by_key[key][source] for source in np.flatnonzero(is_run[row])), means[key]]:
-                yield Change(row, [own.effects([self.unit]) for own in supply.fillings(target, slots, offers)])
+            slots = pairing.positions.slots(self.targets.net, target)
+            for recordings in [*(by_key[key][source] for source in np.flatnonzero(is_run[row])), means[key]]:
+                yield Change(row, [own.effects([self.unit]) for own in pairing.alignments(target, slots, recordings)])
 
-    def _letter_free(self, offers: Sequence[Recording]) -> Recording:
+    def _letter_free(self, recordings: Sequence[Recording]) -> Recording:
         """The mean over the answers of each one's mean output."""
         answers = self._source_run["answer"].values
-        values = torch.stack([offer.values(self.unit.sites, [0]) for offer in offers])
+        values = torch.stack([recording.values(self.unit.sites, [0]) for recording in recordings])
         values = values.to(wide_dtype(values.device))
         by_answer = [
             values[~self.is_control & (answers == answer)].mean(0) for answer in set(answers[~self.is_control])
         ]
-        mean = copy(offers[0])
+        mean = copy(recordings[0])
         mean.stacks = [torch.stack(by_answer).mean(0).to(self.targets.net.dtype)]
         return mean
 

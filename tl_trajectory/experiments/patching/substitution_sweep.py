@@ -124,7 +124,7 @@ def substitution_sweep(
         if traced is not None:
             require_own_run(traced, session.net, "regimes")
         source_session = open_session(session.net, all_sources, session.settings, may_compact=False)
-        (unit,) = units_of(session.scene, component, layers)
+        (unit,) = units_of(session.scope, component, layers)
         session.plan.require_running(footprint("The substitution", [unit]))
         is_control = np.array([prompt.id in control_ids for prompt in source_session.prompts])
         is_paired = _pairs(len(session.prompts), is_control, pairing, seed)

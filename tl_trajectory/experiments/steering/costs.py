@@ -43,7 +43,7 @@ def cost_task(
 
     A steer is a layer and a vector. It acts at every position but the first, as it does on text that the model writes.
     """
-    sites = session.scene.wiring.sites
+    sites = session.scope.wiring.sites
     unembedding = session.scorer.lens.unembedding
     runner = replace(session.runner, to_the_end=False)
 

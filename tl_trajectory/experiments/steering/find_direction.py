@@ -119,7 +119,7 @@ def find_direction(
         )
     rates = session.scorer.lens.unembedding.rates(torch.from_numpy(direction))
     for side, is_largest in (("promoted", True), ("suppressed", False)):
-        tokens = token_texts(session.scene.encoder.tokenizer, rates.topk(N_TOKENS, largest=is_largest).indices.numpy())
+        tokens = token_texts(session.scope.encoder.tokenizer, rates.topk(N_TOKENS, largest=is_largest).indices.numpy())
         tokens[~has_length] = ""
         variables[side] = (("layer", "rank"), tokens)
     frame = frame.assign_coords(layer=np.arange(session.net.n_layers), rank=np.arange(N_TOKENS))

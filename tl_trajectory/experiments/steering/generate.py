@@ -145,7 +145,7 @@ def open_to_write(
 
 def end_ids_of(session: Session) -> set[int]:
     """The tokens with which a model ends its turn."""
-    of_the_tokenizer = session.scene.encoder.tokenizer.eos_token_id
+    of_the_tokenizer = session.scope.encoder.tokenizer.eos_token_id
     return {*session.net.end_ids, of_the_tokenizer} - {None}
 
 
@@ -183,7 +183,7 @@ class Decoder:
     """Turns new ids into text. They are decoded behind a letter, since some tokenizers drop a text's first space."""
 
     def __init__(self, session: Session, stops: Sequence[str] = ()) -> None:
-        self.tokenizer = session.scene.encoder.tokenizer
+        self.tokenizer = session.scope.encoder.tokenizer
         self.end_ids = end_ids_of(session)
         self.stops = stops
         self.before = [] if session.net.single_step else self.tokenizer.encode("a", add_special_tokens=False)

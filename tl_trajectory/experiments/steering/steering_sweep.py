@@ -124,7 +124,7 @@ def steering_sweep(
         steers = [
             Steer(own[chosen.index(layer)], layer, dose, position=position) for own in vectors for layer, dose in cells
         ]
-        plans = [plan_of([steer], session.scene) for steer in steers]
+        plans = [plan_of([steer], session.scope) for steer in steers]
         plans[0].validate(session.encoded)
         recorded = {
             "metric": measure.name,
@@ -177,7 +177,7 @@ class _Steering:
         most = self.frame.attrs["max_new_tokens"]
         settings = replace(self.session.settings, option_tokens=None)
         session = open_to_write(self.session.net.model, examples, settings, (), most)
-        plans = [plan_of([steer], session.scene) for steer in self.steers]
+        plans = [plan_of([steer], session.scope) for steer in self.steers]
         decoder = Decoder(session)
 
         def compute(rows: Array, tick: Tick, n_tokens: int = most) -> Variables:

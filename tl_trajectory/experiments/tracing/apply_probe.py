@@ -71,7 +71,7 @@ def apply_probe(
         if basis.is_centered and not fitted["center"]:
             raise TrajectoryError(MEAN_IS_LOST)
         mean_weight = 0.0 if fitted["center"] else basis.size**0.5
-        reads = {"output": Read(session.scene.wiring.sites.over("output", range(fitted["k"] + 1)))}
+        reads = {"output": Read(session.scope.wiring.sites.over("output", range(fitted["k"] + 1)))}
 
         def compute(rows: Array, tick: Tick) -> Variables:
             probability = np.empty((len(rows), len(classes)))

@@ -89,7 +89,7 @@ def describe_units(
         )
         if n > (n_words := len(session.scorer.lens.unembedding.weight)):
             raise TrajectoryError(f"n={n} is more than the {n_words} tokens that a unit can promote. Ask for fewer.")
-        chosen = named._units(session.scene)
+        chosen = named._units(session.scope)
         if session.net.single_step or any(
             unit.members is None or unit.sites[0].component.endswith("heads") for unit in chosen
         ):
@@ -98,7 +98,7 @@ def describe_units(
             )
         heaps, firing, n_tokens = _scan(session, _rows(session, prompts, row_tokens), chosen, n)
         rates = torch.cat([_logit_rates(session, component, unit) for unit in chosen])
-    tokenizer = session.scene.encoder.tokenizer
+    tokenizer = session.scope.encoder.tokenizer
     variables = _contexts(heaps, n)
     ids = variables["token"][1]
     variables["token"] = (variables["token"][0], np.where(ids < 0, "", token_texts(tokenizer, ids.clip(0))))
@@ -117,7 +117,7 @@ def describe_units(
 def _rows(session: Session, prompts: Sequence[Prompt], row_tokens: int) -> Iterator[Encoded]:
     with progress_bar(len(prompts), "texts", session.settings.progress) as bar:
         for prompt in prompts:
-            yield from rows_of(session.scene.encoder, [prompt], row_tokens)
+            yield from rows_of(session.scope.encoder, [prompt], row_tokens)
             bar.update()
 
 
@@ -181,7 +181,7 @@ def _logit_rates(session: Session, component: str | Features, unit: Unit) -> Ten
     net = session.net
     (site,) = unit.sites
     members = list(unit.members or ())
-    (written,) = sites_of(session.scene, getattr(component, "component", component), site.layer)
+    (written,) = sites_of(session.scope, getattr(component, "component", component), site.layer)
     seen: list[Tensor] = []
 
     def raised(activation: Tensor, hook: object) -> Tensor:

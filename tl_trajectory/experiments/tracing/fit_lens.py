@@ -214,7 +214,7 @@ def _thinned(jobs: Sequence[Job], most: int, rng: np.random.Generator) -> list[J
 
 def _streams(session: Session, jobs: Sequence[Job]) -> Tensor:
     """The embeddings and every block's output, over (read, 1 + layer, d)."""
-    sites = session.scene.wiring.sites
+    sites = session.scope.wiring.sites
     by_job: dict[int, Tensor] = {}
 
     def consume(captured: Captured) -> None:

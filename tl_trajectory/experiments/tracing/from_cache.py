@@ -83,7 +83,7 @@ def from_cache(
         return [encoded for encoded, _ in rows]
 
     session = open_session(model, prompt_list, settings, tokenise=align)
-    wiring = session.scene.wiring
+    wiring = session.scope.wiring
     width = tokens.shape[-1]
     columns = [encoded.position + offset for encoded, offset in zip(session.encoded, offsets, strict=True)]
     inner = [*wiring.branches, *(name for name in MIDPOINTS if wiring.sites.has(name))]
@@ -138,7 +138,7 @@ class _CacheReader:
 
 def _captured(session: Session, reader: _CacheReader, inner: Sequence[str]) -> Captured:
     """Every component that the cache holds for all layers."""
-    sites = session.scene.wiring.sites
+    sites = session.scope.wiring.sites
     first_input = sites.at("input", 0)
     if missing := [site.point for site in (first_input, *sites.of("output")) if reader.read(site) is None]:
         raise TrajectoryError(f"The cache lacks {missing[0]}. It needs the input of block 0 and every block's output.")
@@ -173,7 +173,7 @@ def _require_unseen_padding(session: Session, captured: Captured, padding: list[
 
 def _adds_up(session: Session, captured: Captured) -> bool:
     """Whether the branches account for the whole stream, or a hook wrote to it as well."""
-    streams = Stages.of(session.net, session.scene.wiring, session.scorer.lens, False, frozenset()).streams(captured)
+    streams = Stages.of(session.net, session.scope.wiring, session.scorer.lens, False, frozenset()).streams(captured)
     expected = torch.cat([streams["translated"], streams["layer_scale"]])
     try:
         expect_equal(session.net, expected, torch.cat([streams["input"], captured.stack("output")]), "")

@@ -90,7 +90,7 @@ def prepare_run(
     **frame_settings: Any,
 ) -> tuple[Readout, xr.Dataset]:
     """The readout of a run, and its frame. `edited` says whether something besides the branches wrote to the stream."""
-    wiring = session.scene.wiring
+    wiring = session.scope.wiring
     scorer = session.scorer
     if edited is None:
         edited = session.stream_is_edited
@@ -102,7 +102,7 @@ def prepare_run(
     basis = basis_of(scorer.lens.unembedding, tokens) if "states" in keeping.entries or tokens else None
     measures = _measures(session, keeping, stages, branches, basis)
     all_answered = all(prompt.answer for prompt in session.prompts)
-    readout = Readout(wiring.sites, scorer, stages, measures, session.scene.encoder.tokenizer, all_answered)
+    readout = Readout(wiring.sites, scorer, stages, measures, session.scope.encoder.tokenizer, all_answered)
     recorded: dict[str, Any] = {
         "keep": json.dumps([*keeping.entries, *keeping.hook_points]),
         "vocabulary": json.dumps(tokens),
@@ -114,7 +114,7 @@ def prepare_run(
     reserved = [*reserved, *(name for measure in measures for name in measure.names)]
     frame = readout.describe(frame_of(session, "run", [*reserved, *keeping.hook_points], **recorded, **frame_settings))
     if "patterns" in keeping.entries:
-        frame = with_keys(frame, session.scene.encoder, session.encoded)
+        frame = with_keys(frame, session.scope.encoder, session.encoded)
     frame["question_start"] = ("prompt", np.array([question_start(prompt) for prompt in session.prompts], np.int32))
     return readout, frame if basis is None else _with_basis(frame, basis)
 
@@ -122,7 +122,7 @@ def prepare_run(
 def _measures(
     session: Session, keeping: Keeping, stages: Stages | None, branches: Sequence[str], basis: Basis | None
 ) -> list[Measure]:
-    wiring = session.scene.wiring
+    wiring = session.scope.wiring
     token_scorer = session.scorer if isinstance(session.scorer, TokenScorer) else None
     measures: list[Measure] = [TopToken(token_scorer)]
     linear = (token_scorer, stages) if token_scorer and stages and wiring.supports("direct attribution") else None
@@ -136,7 +136,7 @@ def _measures(
             raise TrajectoryError(f'{session.net.name} shows no attention patterns, so leave out keep="patterns".')
         measures.append(Patterns(sites, int(session.lengths().max())))
     if keeping.features:
-        (site,) = sites_of(session.scene, keeping.features, None)
+        (site,) = sites_of(session.scope, keeping.features, None)
         measures.append(FeatureTerms(site, session.net.model.cfg.d_model, linear))
     if "states" in keeping.entries and basis:
         measures.append(States(basis))
@@ -148,7 +148,7 @@ def _measures(
 
 
 def _head_split(session: Session, stages: Stages | None) -> HeadSplit:
-    session.scene.wiring.require("heads", session.net)
+    session.scope.wiring.require("heads", session.net)
     require_options(session.prompts, 'keep="heads"')
     if not (stages and isinstance(session.scorer, TokenScorer)):
         raise TrajectoryError(
@@ -157,7 +157,7 @@ def _head_split(session: Session, stages: Stages | None) -> HeadSplit:
         )
     if len(session.plan.skipped) == session.net.n_layers:
         raise TrajectoryError('Every block is skipped, so keep="heads" has no heads to read.')
-    has_offsets = getattr(session.scene.encoder.tokenizer, "is_fast", False)
+    has_offsets = getattr(session.scope.encoder.tokenizer, "is_fast", False)
     if not has_offsets and any(prompt.spans for prompt in session.prompts):
         warn(f"This tokenizer gives no offsets, so there is no split by span: every token is under {OUTSIDE}.")
     edited = bool(session.user_hooks or session.plan.inside)
@@ -166,7 +166,7 @@ def _head_split(session: Session, stages: Stages | None) -> HeadSplit:
 
 def _hook_point(session: Session, name: str) -> HookPoint:
     net = session.net
-    site = session.scene.wiring.sites.named(name, net.points, net.prefix)
+    site = session.scope.wiring.sites.named(name, net.points, net.prefix)
     layer = block_of(name, net.prefix)
     if net.prefix and layer is None:
         raise TrajectoryError(
@@ -189,7 +189,7 @@ def _restricted(session: Session, vocabulary: Vocabulary) -> list[int] | None:
         return None
     if isinstance(vocabulary, Iterable):
         size = len(session.scorer.lens.unembedding.weight)
-        tokens = {single_token(session.scene.encoder.tokenizer, token, size) for token in vocabulary}
+        tokens = {single_token(session.scope.encoder.tokenizer, token, size) for token in vocabulary}
     else:
         check_count("vocabulary", vocabulary, 2)
         counts = Counter(token for encoded in session.encoded for token in encoded.ids.tolist())
