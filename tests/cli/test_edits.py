@@ -43,6 +43,15 @@ def test_edits(call, model):
     close(tlt.load("out").margin, tlt.trace(model, prompts, edits=edits).margin)
 
 
+def test_a_sweep_tries_each_flag_on_its_own(call, model):
+    assert call("sweep", "--ablate mlp:1 --ablate attention:2.1@all --steer v.npy:2:3").exit_code == 0
+    swept = tlt.load("out")
+    prompts = tlt.read_prompts(ROWS, **READING)
+    change = tlt.compare(tlt.trace(model, prompts), tlt.trace(model, prompts, edits=tlt.Ablate("mlp", 1)))
+    assert swept.edit.values.tolist() == ["ablate mlp:1", "ablate attention:2.1@all", "steer v.npy:2:3"]
+    close(swept["shift"][:, 0], change.final_shift)
+
+
 def test_a_map_by_named_columns_in_another_metric(call, model):
     assert call("patch-sweep", "--component mlp --over -2 --over decision --metric kl").exit_code == 0
     wanted = tlt.patch_sweep(

@@ -3,11 +3,14 @@
 import os
 import signal
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
+from frozen_3 import PAIRS
 from oracle import close, same_numbers
 
 import tl_trajectory as tlt
+from tl_trajectory.experiments.circuits.sizing import Finder
 from tl_trajectory.experiments.running import worker_recipe
 from tl_trajectory.work import tasks
 from tl_trajectory.work.placement import Needs, Share, place
@@ -90,10 +93,15 @@ def test_workers_use_the_device_of_a_loaded_model(model):
     assert worker_recipe(model, Settings(workers=2, load={"device": "cuda"}))[1]["device"] == "cuda"
 
 
-def test_a_metric_of_the_users_reaches_workers(model, questions, tmp_path):
+def test_workers_go_on_with_the_phases_of_one_process_under_the_users_metric(model, tmp_path, monkeypatch):
     def entropy(logits, prompts):
         return -(logits.softmax(-1) * logits.log_softmax(-1)).sum(-1)
 
-    arguments = dict(sources="zeros", over=None, metric=entropy)
-    shared = tlt.patch_sweep(model, questions, "mlp", workers=2, out=tmp_path, **arguments)
-    close(shared["shift"], tlt.patch_sweep(model, questions, "mlp", **arguments)["shift"], 1e-3)
+    arguments = dict(sources="paired", metric=entropy, size=[4, 8], steps=1, n_batches=2, repeats=2)
+    with monkeypatch.context() as patched, pytest.raises(KeyboardInterrupt):
+        patched.setattr(Finder, "circuit", Mock(side_effect=KeyboardInterrupt))
+        tlt.find_circuit(model, PAIRS, out=tmp_path, **arguments)
+    shared = tlt.find_circuit(model, PAIRS, workers=2, out=tmp_path, **arguments)
+    alone = tlt.find_circuit(model, PAIRS, **arguments)
+    for name in ("kept", "kept_share", "circuit_metric"):
+        close(shared[name].astype(float), alone[name].astype(float), 1e-3)

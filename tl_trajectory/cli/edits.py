@@ -1,6 +1,7 @@
 """Edits, as far as flags can say them."""
 
 import re
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -8,6 +9,7 @@ import click
 
 import tl_trajectory as tlt
 
+from ..errors import listing
 from .flags import Flags, integers, position, together
 
 if TYPE_CHECKING:
@@ -19,15 +21,15 @@ PLACE = re.compile(r"(?P<what>.+?):(?P<layers>[-\d.,]+)(:(?P<scale>[^:@]+))?(@(?
 PARTS = "such as mlp:2-4, attention:9.6,9.9 for heads, or mlp:3.17@subject[-1],decision for a neuron at two positions"
 
 
-def place(text: str) -> tuple[str, Flags]:
-    """``WHAT:LAYERS[:SCALE][@POSITIONS]`` as what is named, and the other arguments of an edit."""
+def place(text: str) -> tuple[str, str, Flags]:
+    """``WHAT:LAYERS[:SCALE][@POSITIONS]`` as typed, what it names, and the other arguments of an edit."""
     if not (match := PLACE.fullmatch(text)):
         raise ValueError(f"{text!r} is not a place {PARTS}.")
     arguments: Flags = {"layers": by_layer(match["layers"]) if "." in match["layers"] else integers(match["layers"])}
     if match["position"]:
         names = list(map(position, match["position"].split(",")))
         arguments["position"] = names if len(names) > 1 else names[0]
-    return match["what"], arguments | ({"scale": float(match["scale"])} if match["scale"] else {})
+    return text, match["what"], arguments | ({"scale": float(match["scale"])} if match["scale"] else {})
 
 
 def by_layer(text: str) -> dict[int, list[int]]:
@@ -62,24 +64,30 @@ editing = together(
 )
 
 
-def edits_of(flags: Flags, prompts: "list[tlt.Prompt]", seed: int) -> "list[Edit]":
-    """The edits, in the order of the flags above, which are removed."""
-    edits: list[Edit] = [*map(tlt.DeleteSpan, flags.pop("delete_span")), *map(tlt.MaskSpan, flags.pop("mask_span"))]
+def edits_of(flags: Flags, prompts: "list[tlt.Prompt]", seed: int) -> "Iterator[tuple[str, Edit]]":
+    """Each edit after its flag as it was typed, in the order of the flags above, which are removed."""
+    yield from ((f"delete-span {name}", tlt.DeleteSpan(name)) for name in flags.pop("delete_span"))
+    yield from ((f"mask-span {name}", tlt.MaskSpan(name)) for name in flags.pop("mask_span"))
     if "skip_blocks" in flags:
-        edits.append(tlt.SkipBlocks(flags.pop("skip_blocks")))
+        yield f"skip-blocks {listing(flags['skip_blocks'])}", tlt.SkipBlocks(flags.pop("skip_blocks"))
     if "noise" in flags:
-        edits.append(tlt.Noise(flags.pop("noise"), seed=seed))
-    unscaled = [*flags["ablate"], *flags["mean_ablate"], *flags["substitute"], *flags["project_out"]]
-    if any("scale" in where for _, where in unscaled):
-        raise click.UsageError("Only --steer takes a scale.")
+        yield f"noise {flags['noise']}", tlt.Noise(flags.pop("noise"), seed=seed)
     align = flags.pop("edit_align", None)
-    edits += [tlt.Ablate(what, **where) for what, where in flags.pop("ablate")]
-    edits += [tlt.Ablate(what, reference=prompts, align=align, **where) for what, where in flags.pop("mean_ablate")]
-    edits += [tlt.Substitute(what, source="paired", align=align, **where) for what, where in flags.pop("substitute")]
+
+    def placed(name: str, make: Callable[..., "Edit"], **arguments: object) -> "Iterator[tuple[str, Edit]]":
+        for text, what, where in flags.pop(name):
+            if "scale" in where and name != "steer":
+                raise click.UsageError("Only --steer takes a scale.")
+            first = _vector(what) if name in ("project_out", "steer") else what
+            yield f"{name.replace('_', '-')} {text}", make(first, **arguments, **where)
+
+    yield from placed("ablate", tlt.Ablate)
+    yield from placed("mean_ablate", tlt.Ablate, reference=prompts, align=align)
+    yield from placed("substitute", tlt.Substitute, source="paired", align=align)
     if "circuit" in flags:
-        edits.append(tlt.Circuit(flags.pop("circuit"), "paired", align=align))
-    edits += [tlt.ProjectOut(_vector(what), **where) for what, where in flags.pop("project_out")]
-    return edits + [tlt.Steer(_vector(what), **where) for what, where in flags.pop("steer")]
+        yield f"circuit {flags['circuit']}", tlt.Circuit(flags.pop("circuit"), "paired", align=align)
+    yield from placed("project_out", tlt.ProjectOut)
+    yield from placed("steer", tlt.Steer)
 
 
 def _vector(path: str) -> "ArrayLike":

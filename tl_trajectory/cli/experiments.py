@@ -36,7 +36,8 @@ def experiment(
         seed = flags.take(dict(typed), ["seed"])
         arguments |= {"prompts": prompts, **(seed if "seed" in known else {})}
         if "edits" in known:
-            arguments["edits"] = edits_of(arguments, prompts, seed.get("seed", 0))
+            labelled = list(edits_of(arguments, prompts, seed.get("seed", 0)))
+            arguments["edits"] = dict(labelled) if function == "sweep" else [edit for _, edit in labelled]
         if arguments.get("keep") == "none":
             arguments["keep"] = ()
         if adapt:
@@ -148,6 +149,7 @@ COMMANDS = (
         without="sources receivers reference",
         positions="--patch-at",
     ),
+    experiment("sweep"),
     experiment("edge_sweep", sources, adapt=with_sources, without="sources reference", edges="--edge"),
     experiment(
         "find_circuit",

@@ -181,33 +181,14 @@ def test_refused(model, edits, message):
         tlt.trace(model, CLEAN, edits=edits())
 
 
-def test_a_sweep_resumes_and_stores_nothing_by_prompt_and_edge(model, tmp_path, monkeypatch):
-    from tl_trajectory.experiments.circuits import scoring
+def test_a_sweep_stores_nothing_by_prompt_and_edge(model, tmp_path, monkeypatch):
 
     prompts = [
-        tlt.Prompt(f"Is {i} odd? It", ["yes", "no"], "yes", paired_with=f"Is {i + 1} odd? It") for i in range(10, 90)
+        tlt.Prompt(f"Is {i} odd? It", ["yes", "no"], "yes", paired_with=f"Is {i + 1} odd? It") for i in (1, 2, 3)
     ]
-    real, calls = scoring.estimates, []
-
-    def interrupted(*args):
-        calls.append(1)
-        if len(calls) == 3:
-            raise KeyboardInterrupt
-        return real(*args)
-
-    wanted = tlt.edge_sweep(model, prompts, sources="paired", audit=6)
-    monkeypatch.setattr(scoring, "estimates", interrupted)
-    with pytest.raises(KeyboardInterrupt):
-        tlt.edge_sweep(model, prompts, sources="paired", audit=6, out=tmp_path, batch_tokens=64)
-    for _ in range(2):
-        close(
-            tlt.edge_sweep(model, prompts, sources="paired", audit=6, out=tmp_path).mean_shift_low,
-            wanted.mean_shift_low,
-            1e-3,
-        )
+    tlt.edge_sweep(model, prompts, sources="paired", audit=6, out=tmp_path)
     stored = tlt.load(tmp_path)
     assert not any({"prompt", "edge"} <= set(values.dims) for values in stored.values())
-    assert not (tmp_path / ".edge-sums").exists()
     with pytest.raises(tlt.TrajectoryError, match="holds other work"):
         tlt.edge_sweep(model, prompts, sources="paired", audit=6, out=tmp_path, steps=2)
     with pytest.raises(tlt.TrajectoryError, match="already pooled"):

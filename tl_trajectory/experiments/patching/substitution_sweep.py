@@ -113,6 +113,8 @@ def substitution_sweep(
         raise TrajectoryError("Pass either prompts=, or targets= and sources=.")
     pool = chosen[0] if prompts is None else as_prompts(prompts)
     settings = Settings.of(options, pool)
+    if prompts is None:
+        _check(*chosen)
 
     def build(chosen: list[list[Prompt]], traced: Mapping[str, Any] | None, model: Model) -> Task:
         target_prompts, source_prompts, control_prompts = chosen
@@ -151,7 +153,7 @@ def substitution_sweep(
         if prompts is not None:
             run = traced_first(work, pool, edits, "pairs") if run is None else run
             chosen = _papers_choice(pool, wrong_and_settled(run, tail, floor), n_targets, n_sources, seed)
-        _check(*chosen)
+            _check(*chosen)
         return work.result(partial(build, chosen, None if run is None else run.attrs))
 
 

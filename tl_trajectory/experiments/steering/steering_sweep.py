@@ -14,7 +14,7 @@ from ...edits.base import plan_of
 from ...edits.directions import Steer, require_own_direction
 from ...edits.plan import Plan
 from ...edits.positions import Position, as_position
-from ...errors import TrajectoryError, check_count, check_number, refuse_mapping
+from ...errors import TrajectoryError, check_count, check_number, refuse_mapping, warn
 from ...models.loading.load_model import Model, ModelOrName
 from ...models.text.tokens import Encoded
 from ...prompts.collection import Prompts, as_prompts
@@ -22,6 +22,7 @@ from ...prompts.hashing import digest
 from ...prompts.prompt import without_answer
 from ...prompts.samples import sample_prompts
 from ...readout.metrics import Metric, MetricFunction, MetricName
+from ...results.doubts import doubts_in
 from ...results.schema import Array, Layers, Variables, objects, resolve_layers, with_variables
 from ...results.selection import require
 from ...stats.independence import group_numbers, held_out
@@ -65,8 +66,7 @@ def steering_sweep(
     Half of the prompts' groups choose the `best_layer` and `best_dose`, and the others give its `best_shift`. Each
     control is as long as the direction, and chooses for itself in the same way. The effect `is_finding` only if it
     exceeds all of theirs, costs at most `max_cost`, and the `direction_length` at that layer exceeds the
-    `shuffled_length`, which chance reaches. With a direction from few groups, it must exceed theirs by the
-    `control_factor`.
+    `shuffled_length`, which chance reaches. To exceed theirs, it must be `control_factor` times as large.
 
     Args:
         model: A decoder; see `trace`.
@@ -91,6 +91,8 @@ def steering_sweep(
     direction = require(direction, "direction", "control_direction", kind="direction")
     if not direction.sizes.get("control"):
         raise TrajectoryError("The direction has lost its dimension `control`. Pass it with all of its controls.")
+    for doubt in doubts_in(direction.attrs):
+        warn(f"The direction: {doubt}")
     refuse_mapping("doses", doses, "one number or a list of them")
     all_doses = [0.0, *(doses if isinstance(doses, Iterable) else [doses])]
     for dose in all_doses:
@@ -199,7 +201,8 @@ class _Steering:
         frame = self.frame
         known: Variables = {"plain_loss": ((), costs["loss"].values.mean()[...])}
         for name in ("loss_rise", "kl"):
-            known |= with_bounds(name, CELLS, mean_interval(self._by_cell(costs[name].values), self.prose_groups))
+            by_row = np.where(frame["dose"].values != 0, self._by_cell(costs[name].values), 0)
+            known |= with_bounds(name, CELLS, mean_interval(by_row, self.prose_groups))
         if written is not None:
             known["completion"] = (("example", *CELLS), self._by_cell(written["completion"].values))
             frame = frame.assign_coords(example=frame["text"].values[: written.sizes["prompt"]])
