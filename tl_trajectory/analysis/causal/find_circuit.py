@@ -6,7 +6,7 @@ import numpy as np
 import xarray as xr
 
 from ...results.kind import Kind, with_intervals
-from ...results.schema import Variables, along_first_axis, with_variables
+from ...results.schema import Result, Variables, along_first_axis, with_variables
 from ...stats.independence import groups_of
 from ...stats.intervals import ratio_interval, with_bounds
 from .shifts import SHIFT_VARIABLES, floor_of, marked
@@ -40,7 +40,7 @@ def circuit_statistics(result: xr.Dataset) -> xr.Dataset:
     return result.assign_attrs(doubts=json.dumps(_doubts(result)))
 
 
-def tested_on(result: xr.Dataset) -> str:
+def tested_on(result: Result) -> str:
     """The word for the prompts on which a circuit is judged."""
     return "searched" if result.attrs.get("n_searched_too") else "held-out"
 
