@@ -1,7 +1,7 @@
 """The base of all edits."""
 
 from collections.abc import Callable, Iterable
-from typing import Any, Self
+from typing import Any, Self, Unpack
 
 from torch import Tensor
 
@@ -13,13 +13,12 @@ from ..models.wiring.examining import wiring_of
 from ..prompts.collection import Prompts, as_prompts
 from ..prompts.prompt import without_answer
 from ..prompts.samples import sample_prompts
-from ..work.settings import FOR_TOKENS, Settings, takes_options
+from ..work.options import HookOptions
+from ..work.settings import Settings, takes_options
 from .dictionaries import dictionaries_in, encoder_for, examined, gradient_guard
 from .plain_hooks import ANY_PROMPT, Reach, plain_hooks
 from .plan import Plan, Scope
 from .sources import Zeros
-
-FOR_HOOKS = (*FOR_TOKENS, "transfer")
 
 
 class Edit:
@@ -36,7 +35,7 @@ class Edit:
         """This edit with other random numbers, if it has any."""
         return self
 
-    @takes_options(FOR_HOOKS)
+    @takes_options
     @taking_turns
     def hooks(
         self,
@@ -45,7 +44,7 @@ class Edit:
         *,
         tokens: Tensor | None = None,
         attention_mask: Tensor | None = None,
-        **options: object,
+        **options: Unpack[HookOptions],
     ) -> list[tuple[str, Callable[..., Any]]]:
         """This edit as ``(hook name, function)`` pairs for ``model.run_with_hooks``.
 
@@ -63,7 +62,7 @@ class Edit:
             >>> logits = model.run_with_hooks(tlt.tokenize(model, prompts[0]).ids, fwd_hooks=hooks)
         """
         prompt_list = [] if prompts is None else as_prompts(prompts)
-        settings = Settings.of(options, prompt_list, FOR_HOOKS)
+        settings = Settings.of(options, prompt_list)
         net = Network(model, settings.stack)
         dictionaries = dictionaries_in([self])
         encoder = encoder_for(net, settings, dictionaries)

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Unpack
 
 import xarray as xr
 
@@ -14,6 +14,7 @@ from ..models.loading.load_model import Model, ModelOrName
 from ..prompts.collection import Prompts, as_prompts
 from ..readout.metrics import Metric, MetricFunction, MetricName
 from ..results.schema import Array, Variables, objects
+from ..work.options import Options
 from ..work.settings import Settings, takes_options
 from ..work.tasks import Outline, Task, Tick, share_of
 from .frames import frame_of
@@ -23,14 +24,14 @@ from .running import run_task
 from .session import open_session
 
 
-@takes_options()
+@takes_options
 def sweep(
     model: ModelOrName,
     prompts: Prompts,
     edits: Mapping[Any, Edits],
     *,
     metric: MetricName | MetricFunction = "margin",
-    **options: object,
+    **options: Unpack[Options],
 ) -> xr.Dataset:
     """Try each of some edits on its own, measure what it does to every prompt, and rank them.
 

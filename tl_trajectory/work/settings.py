@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import datetime
 import inspect
-from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, fields, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import wraps
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, TypeVar, cast
+from typing import TYPE_CHECKING, Any, Literal, get_args
 
 from ..errors import TrajectoryError, check_choice, check_count, check_flags, is_integer, listing
 from ..prompts.prompt import Prompt
-from ..results.doubts import keeps_doubts
+from ..results.doubts import Arguments, Made, keeps_doubts
 from ..results.storage.folder import RunFolder
 from ..stats.independence import require_field
 
@@ -21,16 +22,7 @@ if TYPE_CHECKING:
     from ..lenses.lens import LensChoice
     from ..models.text.option_tokens import GivenTokens
 
-Function = TypeVar("Function", bound=Callable[..., object])
 RECORDED = ("position", "bos", "eos", "chat", "system", "max_tokens", "too_long")
-OF_THE_READOUT = ("position", "eos", "stack")
-FOR_TOKENS = (*RECORDED, "chat_template_kwargs", "chat_date", "stack", "tokenizer")
-FOR_PASSES = (*FOR_TOKENS, "groups", "load", "layout", "batch_size", "batch_tokens", "progress")
-FOR_SEARCHES = (*FOR_PASSES, "option_tokens", "out", "overwrite")
-FOR_WRITING = tuple(
-    name for name in (*FOR_PASSES, "out", "overwrite", "workers", "shard", "transfer") if name not in OF_THE_READOUT
-)
-FOR_POOLING = (*FOR_SEARCHES, "workers")
 TEMPLATE_HINT = " Arguments of a chat template go in chat_template_kwargs={…}."
 
 
@@ -125,14 +117,8 @@ class Settings:
             raise TrajectoryError(f"chat_date={self.chat_date!r} must be a text such as '2026-01-31'.") from None
 
     @classmethod
-    def of(cls, options: Mapping[str, Any], prompts: Sequence[Prompt] = (), known: Collection[str] = ()) -> Settings:
-        """From keyword arguments, of which an unknown one is an error. Conversations turn the chat template on."""
-        known = known or [field.name for field in fields(cls)]
-        if unknown := options.keys() - set(known):
-            hint = TEMPLATE_HINT if "enable_thinking" in unknown else ""
-            raise TrajectoryError(
-                f"There is no option {listing(sorted(unknown))}.{hint} They are: {listing(known, 30)}."
-            )
+    def of(cls, options: Mapping[str, Any], prompts: Sequence[Prompt]) -> Settings:
+        """From keyword arguments. Conversations turn the chat template on."""
         are_conversations = bool(prompts) and all(prompt.is_chat for prompt in prompts)
         settings = cls(**{"chat": are_conversations, **options})
         require_field(prompts, settings.groups)
@@ -153,19 +139,24 @@ class Settings:
         return recorded
 
 
-def takes_options(known: Collection[str] = ()) -> Callable[[Function], Function]:
+def takes_options(function: Callable[Arguments, Made]) -> Callable[Arguments, Made]:
     """Mark a public function that runs a model. Its result keeps all that it warns of.
 
-    These options, by default all, show in the place of its ``**options``, for `help` and completion.
+    The options of its ``**options: Unpack[…]`` show in its signature, for `help`, and any other is an error.
     """
+    signature = inspect.signature(function)
+    *own, options = signature.parameters.values()
+    known = get_args(options.annotation)[0].__optional_keys__
+    shared = {name: option for name, option in inspect.signature(Settings).parameters.items() if name in known}
 
-    def show(function: Function) -> Function:
-        signature = inspect.signature(function)
-        *own, _ = signature.parameters.values()
-        shared = inspect.signature(Settings).parameters.values()
-        shown = [option for option in shared if option.name in known or not known]
-        public: Any = keeps_doubts(function)
-        public.__signature__ = signature.replace(parameters=own + shown)
-        return cast(Function, public)
+    @wraps(function)
+    def checked(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Made:
+        if unknown := kwargs.keys() - known - {parameter.name for parameter in own}:
+            hint = TEMPLATE_HINT if "enable_thinking" in unknown else ""
+            raise TrajectoryError(
+                f"There is no option {listing(sorted(unknown))}.{hint} They are: {listing(shared, 30)}."
+            )
+        return function(*args, **kwargs)
 
-    return show
+    vars(checked)["__signature__"] = signature.replace(parameters=[*own, *shared.values()])
+    return keeps_doubts(checked)

@@ -1,7 +1,7 @@
 """`edge_sweep`: what each edge does to the metric, over a dataset."""
 
 from collections.abc import Iterable
-from typing import Literal
+from typing import Literal, Unpack
 
 import numpy as np
 import xarray as xr
@@ -15,7 +15,8 @@ from ...prompts.collection import Prompts, as_prompts
 from ...prompts.hashing import digest
 from ...readout.metrics import Metric, MetricFunction, MetricName
 from ...results.schema import Array, Variables, objects, with_variables
-from ...work.settings import FOR_POOLING, Settings, takes_options
+from ...work.options import PoolingOptions
+from ...work.settings import Settings, takes_options
 from ...work.tasks import Outline, Task, Tick
 from ..integrating import n_steps
 from ..running import working
@@ -23,7 +24,7 @@ from .study import Study
 from .summing import summing_task
 
 
-@takes_options(FOR_POOLING)
+@takes_options
 def edge_sweep(
     model: ModelOrName,
     prompts: Prompts,
@@ -37,7 +38,7 @@ def edge_sweep(
     reference: Prompts | None = None,
     audit: int = 20,
     seed: int = 0,
-    **options: object,
+    **options: Unpack[PoolingOptions],
 ) -> xr.Dataset:
     """Score every edge: how far the metric moves if that edge alone carries the source's activation.
 
@@ -70,7 +71,7 @@ def edge_sweep(
     prompts = as_prompts(prompts)
     measure = Metric.of(metric, prompts)
     source = source_of(sources, reference, prompts)
-    settings = Settings.of(options, prompts, FOR_POOLING)
+    settings = Settings.of(options, prompts)
     names = None if edges is None else [edges] if isinstance(edges, str) else list(map(str, np.asarray(list(edges))))
     if names == []:
         raise TrajectoryError("edges= is empty, so there is nothing to score.")

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from functools import partial
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, Unpack
 
 import numpy as np
 import xarray as xr
@@ -18,7 +18,8 @@ from ...prompts.prompt import Prompt
 from ...readout.metrics import Metric, MetricFunction, MetricName
 from ...results.schema import Array, Variables, as_integers, objects, with_variables
 from ...stats.independence import groups_of_prompts, held_out
-from ...work.settings import FOR_POOLING, Settings, takes_options
+from ...work.options import PoolingOptions
+from ...work.settings import Settings, takes_options
 from ...work.tasks import Outline, Task, Tick
 from ..running import working
 from .scoring import estimates
@@ -33,7 +34,7 @@ N_RANDOM = 3
 MOST_SHOWN = 200  # kept edges whose estimate is stored for each held-out prompt
 
 
-@takes_options(FOR_POOLING)
+@takes_options
 def find_circuit(
     model: ModelOrName,
     prompts: Prompts,
@@ -52,7 +53,7 @@ def find_circuit(
     repeats: int = 0,
     control: bool = False,
     seed: int = 0,
-    **options: object,
+    **options: Unpack[PoolingOptions],
 ) -> xr.Dataset:
     """Find the edges that keep the model's answer when all others carry the source's activations.
 
@@ -95,7 +96,7 @@ def find_circuit(
         check_count(name, number, 0)
     sizes = _sizes(size, faithfulness, max_size)
     prompts = as_prompts(prompts)
-    settings = Settings.of(options, prompts, FOR_POOLING)
+    settings = Settings.of(options, prompts)
     searched, tested = _split(prompts, sources, reference, test, seed, settings.groups)
     overlap = _overlap(searched[0], tested[0], settings.groups)
     measure = Metric.of(metric, [*searched[0], *tested[0]])

@@ -1,5 +1,7 @@
 """Whether a choice is about an option's text or about its place."""
 
+from typing import Unpack
+
 import numpy as np
 import xarray as xr
 
@@ -14,6 +16,7 @@ from ...prompts.spans import rotate_options
 from ...readout.runs import Readout, RunSheet
 from ...readout.stages import Stages
 from ...results.schema import Array, Variables, by_label, objects
+from ...work.options import Options
 from ...work.settings import Settings, takes_options
 from ...work.tasks import Outline, Task, Tick, share_of
 from ..frames import frame_of
@@ -21,7 +24,7 @@ from ..running import run_task
 from ..session import open_session, require_options
 
 
-@takes_options()
+@takes_options
 def order_control(
     model: ModelOrName,
     prompts: Prompts,
@@ -29,7 +32,7 @@ def order_control(
     tail: int | None = None,
     floor: float = FLOOR,
     edits: Edits = (),
-    **options: object,
+    **options: Unpack[Options],
 ) -> xr.Dataset:
     """Rotate each question's options through every place, and see whether the choice and the regime stay.
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from functools import partial
-from typing import Literal
+from typing import Literal, Unpack
 
 import numpy as np
 import torch
@@ -23,6 +23,7 @@ from ...readout.scorers import Part
 from ...readout.sheets import Columns, Reader
 from ...readout.vocabulary import token_lead
 from ...results.schema import Array, Variables, as_integers, with_variables
+from ...work.options import Options
 from ...work.settings import Settings, takes_options
 from ...work.tasks import Outline, Task, Tick, share_of
 from ..baselines import require_own_run, traced_first
@@ -33,7 +34,7 @@ from ..running import as_it_is, working
 from ..session import Session, open_session
 
 
-@takes_options()
+@takes_options
 def skip_sweep(
     model: ModelOrName,
     prompts: Prompts,
@@ -47,7 +48,7 @@ def skip_sweep(
     corrected: bool = True,
     seed: int = 0,
     edits: Edits = (),
-    **options: object,
+    **options: Unpack[Options],
 ) -> xr.Dataset:
     """Skip windows of blocks, one at a time, and measure what happens to the final choice.
 

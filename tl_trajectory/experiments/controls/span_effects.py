@@ -1,7 +1,7 @@
 """The second paper's span deletion, and its form as a mask."""
 
 from collections.abc import Iterable, Sequence
-from typing import Literal
+from typing import Literal, Unpack
 
 import numpy as np
 import xarray as xr
@@ -18,6 +18,7 @@ from ...prompts.prompt import Prompt
 from ...prompts.spans import split_into
 from ...readout.metrics import Metric, MetricFunction, MetricName
 from ...results.schema import Array, Variables, labels_of, objects, with_variables
+from ...work.options import Options
 from ...work.settings import Settings, takes_options
 from ...work.tasks import Outline, Task, Tick, share_of
 from ..frames import frame_of
@@ -30,7 +31,7 @@ from ..session import Session, open_session
 Cell = tuple[int, str]
 
 
-@takes_options()
+@takes_options
 def span_effects(
     model: ModelOrName,
     prompts: Prompts,
@@ -41,7 +42,7 @@ def span_effects(
     threshold: float | None = None,
     seed: int = 0,
     edits: Edits = (),
-    **options: object,
+    **options: Unpack[Options],
 ) -> xr.Dataset:
     """Delete or mask each span in turn. Its effect is the answer's lead before − after.
 

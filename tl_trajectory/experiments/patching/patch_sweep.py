@@ -3,7 +3,7 @@
 import json
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Literal
+from typing import Literal, Unpack
 
 import numpy as np
 import xarray as xr
@@ -24,6 +24,7 @@ from ...prompts.prompt import Prompt
 from ...readout.metrics import Metric, MetricFunction, MetricName
 from ...results.schema import Array, Layers, Variables, as_integers, objects, with_variables
 from ...stats.independence import count, group_numbers, groups_of_prompts, held_out
+from ...work.options import Options
 from ...work.phases import phase_frame
 from ...work.settings import Settings, takes_options
 from ...work.tasks import Outline, Task, Tick
@@ -41,7 +42,7 @@ MOST_CHOOSING = 32  # prompts that choose the largest cells
 SENDERS = ("attention", "cross_attention", "mlp")
 
 
-@takes_options()
+@takes_options
 def patch_sweep(
     model: ModelOrName,
     prompts: Prompts,
@@ -62,7 +63,7 @@ def patch_sweep(
     draws: int = 10,
     seed: int = 0,
     edits: Edits = (),
-    **options: object,
+    **options: Unpack[Options],
 ) -> xr.Dataset:
     """Write a source's activation into each prompt's pass, one cell of a map at a time, and measure what that does.
 

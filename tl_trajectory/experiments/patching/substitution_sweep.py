@@ -3,7 +3,7 @@
 import random
 from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import Any, Literal, get_args
+from typing import Any, Literal, Unpack, get_args
 
 import numpy as np
 import xarray as xr
@@ -24,6 +24,7 @@ from ...readout.metrics import Metric, MetricFunction, MetricName
 from ...readout.scorers import answers_of
 from ...results.schema import Array, Layers, as_integers, objects
 from ...stats.independence import groups_of_prompts
+from ...work.options import Options
 from ...work.settings import Settings, takes_options
 from ...work.tasks import Outline, Task
 from ..baselines import require_own_run, traced_first
@@ -36,7 +37,7 @@ from .substituting import Substituter
 BYTES_PER_CELL = 100
 
 
-@takes_options()
+@takes_options
 def substitution_sweep(
     model: ModelOrName,
     component: Literal["attention", "cross_attention", "mlp"],
@@ -56,7 +57,7 @@ def substitution_sweep(
     metric: MetricName | MetricFunction = "margin",
     seed: int = 0,
     edits: Edits = (),
-    **options: object,
+    **options: Unpack[Options],
 ) -> xr.Dataset:
     """Put each source's attention or MLP output into each target's pass, and set the result beside the replay.
 

@@ -1,6 +1,7 @@
 """`find_direction`: where in the stream two sets of prompts differ."""
 
 from dataclasses import replace
+from typing import Unpack
 
 import numpy as np
 import pandas as pd
@@ -19,7 +20,8 @@ from ...readout.outcomes import token_texts
 from ...results.schema import Array, objects, with_variables
 from ...stats.independence import ITEM, groups_of_prompts, linked, with_group_count
 from ...stats.shuffles import with_pairs
-from ...work.settings import FOR_PASSES, Settings, takes_options
+from ...work.options import PassOptions
+from ...work.settings import Settings, takes_options
 from ...work.tasks import progress_bar
 from ..frames import frame_of
 from ..running import loaded
@@ -33,7 +35,7 @@ FEEDING_REPLIES = (
 )
 
 
-@takes_options(FOR_PASSES)
+@takes_options
 def find_direction(
     model: ModelOrName,
     prompts: Prompts,
@@ -43,7 +45,7 @@ def find_direction(
     positive: str | float | None = None,
     n_controls: int = 19,
     seed: int = 0,
-    **options: object,
+    **options: Unpack[PassOptions],
 ) -> xr.Dataset:
     """At each layer, the mean stream of some prompts at their decision minus that of others. Pass it to `Steer`.
 
@@ -86,7 +88,7 @@ def find_direction(
     else:
         is_first, first_value = _by_label(prompts, str(label), positive)
         named = {"label": label, "positive": str(first_value)}
-    settings = Settings.of(options, prompts, FOR_PASSES)
+    settings = Settings.of(options, prompts)
     unanswered = list(map(without_answer, prompts))
     is_item_the_label = settings.groups is None and str(label).lower() == ITEM
     groups = groups_of_prompts(unanswered, "prompt" if is_item_the_label else settings.groups)

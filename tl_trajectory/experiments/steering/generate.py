@@ -4,6 +4,7 @@ import json
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from itertools import groupby
+from typing import Unpack
 
 import numpy as np
 import xarray as xr
@@ -23,7 +24,8 @@ from ...prompts.collection import Prompts, as_prompts
 from ...prompts.hashing import digest
 from ...prompts.prompt import Prompt, without_answer
 from ...results.schema import Array, Variables, objects
-from ...work.settings import FOR_WRITING, Settings, takes_options
+from ...work.options import WritingOptions
+from ...work.settings import Settings, takes_options
 from ...work.tasks import Outline, Task, Tick, ignore
 from ..frames import frame_of
 from ..running import run_task
@@ -35,7 +37,7 @@ BY_TOKEN = ("prompt", "new_token")
 IsEnough = Callable[[str | None, list[int]], bool]
 
 
-@takes_options(FOR_WRITING)
+@takes_options
 def generate(
     model: ModelOrName,
     prompts: Prompts,
@@ -47,7 +49,7 @@ def generate(
     temperature: float = 0,
     top_p: float = 1,
     seed: int = 0,
-    **options: object,
+    **options: Unpack[WritingOptions],
 ) -> xr.Dataset:
     """Let the model continue each prompt, under any edits. A prompt's text does not depend on the others.
 
@@ -95,7 +97,7 @@ def generate(
     if n > 1:
         require_free(openings, ["sample"])
     edits = as_edits(edits)
-    settings = Settings.of(options, openings, FOR_WRITING)
+    settings = Settings.of(options, openings)
 
     def build(model: Model) -> Task:
         return writing_task(open_to_write(model, openings, settings, edits, max_new_tokens), sampling, n=n, stops=stops)

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import product
+from typing import Unpack
 
 import numpy as np
 import torch
@@ -27,8 +28,9 @@ from ...results.schema import Array, Layers, Variables, objects, resolve_layers,
 from ...results.selection import require
 from ...stats.independence import group_numbers, held_out
 from ...stats.intervals import mean_interval, with_bounds
+from ...work.options import PoolingOptions
 from ...work.phases import phase_frame
-from ...work.settings import FOR_POOLING, Settings, takes_options
+from ...work.settings import Settings, takes_options
 from ...work.tasks import Outline, Task, Tick, share_of
 from ..frames import frame_of
 from ..measuring import Round
@@ -40,7 +42,7 @@ from .generate import Decoder, open_to_write, write
 DEPTHS = (0.3, 0.5, 0.7)
 
 
-@takes_options(FOR_POOLING)
+@takes_options
 def steering_sweep(
     model: ModelOrName,
     prompts: Prompts,
@@ -55,7 +57,7 @@ def steering_sweep(
     n_examples: int = 2,
     max_new_tokens: int = 24,
     seed: int = 0,
-    **options: object,
+    **options: Unpack[PoolingOptions],
 ) -> xr.Dataset:
     """Add a direction at each layer and dose, and measure its effect, its cost, and what the model then writes.
 
@@ -108,7 +110,7 @@ def steering_sweep(
     prompts = as_prompts(prompts)
     measure = Metric.of(metric, prompts)
     prose = sample_prompts("prose") if texts is None else as_prompts(texts)
-    settings = Settings.of(options, prompts, FOR_POOLING)
+    settings = Settings.of(options, prompts)
 
     def prepare(model: Model) -> _Steering:
         session = open_session(model, prompts, settings)

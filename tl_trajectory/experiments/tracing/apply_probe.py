@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 import torch
@@ -23,6 +23,7 @@ from ...prompts.collection import Prompts, as_prompts
 from ...results.provenance import UNFITTED
 from ...results.schema import Array, Variables
 from ...results.selection import require
+from ...work.options import Options
 from ...work.settings import Settings, takes_options
 from ...work.tasks import Outline, Task, Tick
 from ..frames import frame_of
@@ -34,9 +35,9 @@ OF_THE_TEMPLATE = ("system", "chat_template_kwargs", "chat_date")
 TOKEN_SETTINGS = ("position", "bos", "eos", "chat", *OF_THE_TEMPLATE)
 
 
-@takes_options()
+@takes_options
 def apply_probe(
-    model: ModelOrName, probe: xr.Dataset, prompts: Prompts, *, edits: Edits = (), **options: object
+    model: ModelOrName, probe: xr.Dataset, prompts: Prompts, *, edits: Edits = (), **options: Unpack[Options]
 ) -> xr.Dataset:
     """Score prompts with a probe from `fit_probe`, running only the blocks that it reads.
 

@@ -4,7 +4,7 @@ import heapq
 from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import islice
-from typing import Literal
+from typing import Literal, Unpack
 
 import numpy as np
 import torch
@@ -29,13 +29,13 @@ from ...prompts.prompt import Prompt
 from ...readout.outcomes import token_texts
 from ...results.provenance import provenance
 from ...results.schema import Array, Layers, Variables, objects, with_variables
-from ...work.settings import FOR_PASSES, Settings, takes_options
+from ...work.options import UnitOptions
+from ...work.settings import Settings, takes_options
 from ...work.tasks import progress_bar
 from ..running import loaded
 from ..session import Session, open_session
 from .corpus import rows_of
 
-KNOWN = (*FOR_PASSES, "transfer")
 ROWS_AT_ONCE = 64
 N_CHECKED = 16  # texts on which a dictionary's fit is checked
 BEFORE = 20  # tokens of a context ahead of its peak
@@ -44,7 +44,7 @@ AFTER = 4
 Context = tuple[float, int, str, int, Array, Array]
 
 
-@takes_options(KNOWN)
+@takes_options
 def describe_units(
     model: ModelOrName,
     texts: Prompts,
@@ -53,7 +53,7 @@ def describe_units(
     *,
     n: int = 8,
     row_tokens: int = 128,
-    **options: object,
+    **options: Unpack[UnitOptions],
 ) -> xr.Dataset:
     """The contexts in which some neurons or features fire most, and the tokens that they promote and suppress.
 
@@ -79,7 +79,7 @@ def describe_units(
     check_count("n", n)
     check_count("row_tokens", row_tokens, 2)
     prompts = as_prompts(texts)
-    settings = Settings.of(options, prompts, KNOWN)
+    settings = Settings.of(options, prompts)
     named = Ablate(component, units)
     model = loaded(model, settings)
     with turn_on(model):

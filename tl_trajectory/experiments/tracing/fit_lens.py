@@ -4,7 +4,7 @@ import json
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Literal
+from typing import Literal, Unpack
 
 import numpy as np
 import pandas as pd
@@ -29,7 +29,8 @@ from ...prompts.prompt import Prompt
 from ...results.provenance import provenance
 from ...results.schema import Array, objects
 from ...stats.independence import count, groups_of_prompts, linked, with_group_count
-from ...work.settings import FOR_PASSES, Settings, takes_options
+from ...work.options import PassOptions
+from ...work.settings import Settings, takes_options
 from ...work.tasks import progress_bar
 from ..running import loaded
 from ..session import Session, open_session
@@ -43,7 +44,7 @@ ENOUGH = 4  # tokens for each dimension of the stream
 Positions = Literal["all", "decision"]
 
 
-@takes_options(FOR_PASSES)
+@takes_options
 def fit_lens(
     model: ModelOrName,
     texts: Prompts,
@@ -53,7 +54,7 @@ def fit_lens(
     steps: int = 0,
     row_tokens: int = 128,
     seed: int = 0,
-    **options: object,
+    **options: Unpack[PassOptions],
 ) -> TunedLens:
     """Fit a lens that predicts the last block's output from each earlier stream. Pass it as ``lens=``.
 
@@ -85,7 +86,7 @@ def fit_lens(
     if "out" in options:
         raise TrajectoryError("fit_lens takes no out=. To store the lens, use its .save(folder).")
     prompts_by_use = [as_prompts(texts), [] if test is None else as_prompts(test)]
-    settings = Settings.of(options, prompts_by_use[0], FOR_PASSES)
+    settings = Settings.of(options, prompts_by_use[0])
     model = loaded(model, settings)
     rng = np.random.default_rng(seed)
     rows: list[list[Encoded]] = []

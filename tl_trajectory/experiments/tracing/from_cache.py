@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import Unpack
 
 import numpy as np
 import torch
@@ -24,14 +25,13 @@ from ...readout.runs import RunSheet
 from ...readout.stages import MIDPOINTS, Stages
 from ...results.schema import with_variables
 from ...results.setups import with_setup
-from ...work.settings import FOR_TOKENS, Settings, takes_options
+from ...work.options import CacheOptions
+from ...work.settings import Settings, takes_options
 from ..session import Session, open_session
 from .keeping import Keep, Keeping, Vocabulary, prepare_run
 
-KNOWN = (*FOR_TOKENS, "lens", "option_tokens", "transfer")
 
-
-@takes_options(KNOWN)
+@takes_options
 @taking_turns
 def from_cache(
     model: Model,
@@ -42,7 +42,7 @@ def from_cache(
     attention_mask: Tensor | None = None,
     keep: Keep = ("states",),
     vocabulary: Vocabulary = None,
-    **options: object,
+    **options: Unpack[CacheOptions],
 ) -> xr.Dataset:
     """The run that `trace` would give, from the user's own `ActivationCache`.
 
@@ -66,7 +66,7 @@ def from_cache(
     """
     prompt_list = as_prompts(prompts)
     keeping = Keeping.of(keep, vocabulary)
-    settings = replace(Settings.of(options, prompt_list, KNOWN), layout="plain")
+    settings = replace(Settings.of(options, prompt_list), layout="plain")
     if keeping.needs.rows or keeping.hook_points or keeping.features:
         raise TrajectoryError("from_cache keeps no heads, patterns, features or hook point. Use trace for those.")
     offsets: list[int] = []

@@ -1,6 +1,6 @@
 """`trace`: one pass through the model that fills a run."""
 
-from typing import NamedTuple
+from typing import NamedTuple, Unpack
 
 import numpy as np
 import torch
@@ -14,7 +14,8 @@ from ...models.network import Network, turn_on
 from ...models.text.tokens import Encoder
 from ...prompts.collection import Prompts, as_prompts
 from ...readout.vocabulary import TOP
-from ...work.settings import FOR_TOKENS, Settings, takes_options
+from ...work.options import Options, TokenOptions
+from ...work.settings import Settings, takes_options
 from ...work.tasks import Task
 from ..running import run_task
 from ..session import open_session
@@ -23,7 +24,7 @@ from .keeping import Keep, Keeping, Vocabulary, prepare_run, run_task_of
 OPTIONS = "Keyword Args:"
 
 
-@takes_options()
+@takes_options
 def trace(
     model: ModelOrName,
     prompts: Prompts,
@@ -32,7 +33,7 @@ def trace(
     keep: Keep = ("states",),
     vocabulary: Vocabulary = None,
     top_tokens: int = TOP,
-    **options: object,
+    **options: Unpack[Options],
 ) -> xr.Dataset:
     """Read every layer's decision for each prompt, and return the run, in the order given.
 
@@ -86,8 +87,8 @@ class Tokens(NamedTuple):
     pieces: list[list[str]]
 
 
-@takes_options(FOR_TOKENS)
-def tokenize(model: Model, prompts: Prompts, **options: object) -> Tokens:
+@takes_options
+def tokenize(model: Model, prompts: Prompts, **options: Unpack[TokenOptions]) -> Tokens:
     """The token ids, mask, decision positions and token texts that `trace` uses under these options.
 
     Example:
@@ -95,7 +96,7 @@ def tokenize(model: Model, prompts: Prompts, **options: object) -> Tokens:
         >>> logits = model(batch.ids, attention_mask=batch.attention_mask)
     """
     prompts = as_prompts(prompts)
-    settings = Settings.of(options, prompts, FOR_TOKENS)
+    settings = Settings.of(options, prompts)
     with turn_on(model):
         net = Network(model, settings.stack)
         encoder = Encoder(net, settings)

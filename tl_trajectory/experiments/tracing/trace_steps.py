@@ -5,6 +5,7 @@ from bisect import bisect_left
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Unpack
 
 import xarray as xr
 
@@ -23,6 +24,7 @@ from ...prompts.collection import Prompts, as_prompts
 from ...prompts.prompt import Prompt, without_answer
 from ...readout.vocabulary import TOP
 from ...results.schema import Array
+from ...work.options import Options
 from ...work.settings import Settings, takes_options
 from ...work.tasks import Task
 from ..running import as_it_is, working
@@ -37,7 +39,7 @@ OWN_FIELDS = ("step", "n_steps", "sentence", "chain_status")
 CUE_LINE = re.compile(r"(?<=\n)(?!.*(think|thought|reason|step|solution|expla|work))\w+( \w+){0,2} ?[:：]\s*\Z", re.I)
 
 
-@takes_options()
+@takes_options
 def trace_steps(
     model: ModelOrName,
     prompts: Prompts,
@@ -52,7 +54,7 @@ def trace_steps(
     write_edited: bool = False,
     keep: Keep = (),
     top_tokens: int = TOP,
-    **options: object,
+    **options: Unpack[Options],
 ) -> xr.Dataset:
     """Cut a chain of thought after 0, 1, 2, … sentences, close any thinking block, add the cue, and read the answer.
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 import xarray as xr
@@ -22,6 +22,7 @@ from ...prompts.prompt import Prompt, without_answer
 from ...readout.runs import RunSheet
 from ...readout.vocabulary import TOP
 from ...results.schema import Array
+from ...work.options import Options
 from ...work.settings import Settings, takes_options
 from ...work.tasks import Task
 from ..running import run_task
@@ -33,7 +34,7 @@ NO_ANSWER = -1
 SHOWN = 12  # the tokens, up to its own, that a row's text shows
 
 
-@takes_options()
+@takes_options
 def trace_tokens(
     model: ModelOrName,
     prompts: Prompts | TokenIds,
@@ -42,7 +43,7 @@ def trace_tokens(
     edits: Edits = (),
     keep: Keep = (),
     top_tokens: int = TOP,
-    **options: object,
+    **options: Unpack[Options],
 ) -> xr.Dataset:
     """Read every position in one pass: a run with a row for each, whose open answer is the next token.
 
