@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.colors import to_rgba_array
 from matplotlib.ticker import MaxNLocator
 
-from ..analysis.catalog import current
+from ..analysis.catalog import current, kind_of
 from ..analysis.causal.patch_sweep import map_dims
 from ..analysis.causal.shifts import floor_of, is_doubtful
 from ..errors import TrajectoryError, check_choice, check_count
@@ -25,7 +25,7 @@ MOST_COLUMNS = 400
 
 def _value(sweep: xr.Dataset, value: Value | None) -> str:
     check_choice("value", value, (None, *get_args(Value)))
-    has_recovery = bool(sweep["recovery"].notnull().any())
+    has_recovery = "recovery" in sweep and bool(sweep["recovery"].notnull().any())
     value = value or ("mean_shift" if "confirmed_shift" in sweep else None)
     if value == "recovery" and not has_recovery:
         raise TrajectoryError("This sweep has no recovery, which needs source prompts whose margins clearly differ.")
@@ -38,7 +38,7 @@ def _scale_label(sweep: xr.Dataset, name: str) -> str:
 
 def _doubtful(sweep: xr.Dataset) -> Array:
     """Over (layer, column): whether chance or rounding could explain a cell."""
-    return is_doubtful(bounds(sweep, "mean_shift"), floor_of(sweep)).reshape(sweep.sizes["layer"], -1)
+    return is_doubtful(bounds(sweep, "mean_shift"), floor_of(sweep)).reshape(len(sweep["rank"]), -1)
 
 
 def _thin_columns(sweep: xr.Dataset) -> dict[int, int]:
@@ -138,21 +138,23 @@ def _scattered(sweep: xr.Dataset, name: str, ax: Axes) -> Axes:
 
 @side_by_side
 def top_cells(sweep: xr.Dataset, n: int = 10, value: Value | None = None, *, ax: Axes | None = None) -> Axes:
-    """The cells with the largest effects, with intervals, and the ranks that they may have. Unclear ones are pale.
+    """The largest cells of a map, or edits of a `sweep`, with intervals of value and rank. Unclear ones are pale.
 
     Example:
         >>> ax = tlt.plot.top_cells(tlt.patch_sweep(model, prompts[:4], "attention", sources="zeros", over="head"))
     """
     check_count("n", n)
-    sweep = current(sweep, kind="patch_sweep")
+    is_of_edits = kind_of(sweep).name == "sweep"
+    sweep = current(sweep, kind="sweep" if is_of_edits else "patch_sweep")
     name = _value(sweep, value)
-    dims = map_dims(sweep)
+    dims = ("edit",) if is_of_edits else map_dims(sweep)
     rank, best, worst = bounds(sweep, "rank").reshape(3, -1)
     cells = np.argsort(rank, kind="stable")[: min(n, int((~np.isnan(rank)).sum()))]
     estimate = bounds(sweep, name).reshape(3, -1)[:, cells]
     columns = _column_labels(sweep, dims[1]) if len(dims) > 1 else [""]
-    joint = {"position": ", ", "span": ", ", "layer": ""}.get(dims[-1], ".")
-    names = [f"{layer}{joint}{column}" for layer in _layer_labels(sweep) for column in columns]
+    joint = {"position": ", ", "span": ", ", "layer": "", "edit": ""}.get(dims[-1], ".")
+    rows = map(literal, sweep["edit"].values) if is_of_edits else _layer_labels(sweep)
+    names = [f"{row}{joint}{column}" for row in rows for column in columns]
     ax = style.axes(ax, (5.6, 1.2 + 0.24 * len(cells)))
     colors = np.where(estimate[0] >= 0, style.BLUE, style.RED)
     is_pale = _doubtful(sweep).ravel()[cells]
@@ -177,7 +179,7 @@ def top_cells(sweep: xr.Dataset, n: int = 10, value: Value | None = None, *, ax:
         ranges = [f"{best[cell]:.0f}" + (f"–{worst[cell]:.0f}" if worst[cell] > best[cell] else "") for cell in cells]
         beside = ax.secondary_yaxis("right", ylabel="Rank (95%)")
         beside.set_yticks(range(len(cells)), ranges)
-    ax.set_title(map_title(sweep))
+    ax.set_title("" if is_of_edits else map_title(sweep))
     return finish(ax, joint.join(dims).capitalize(), _scale_label(sweep, name) + style.pale_note(is_pale), legend=False)
 
 

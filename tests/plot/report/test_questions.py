@@ -194,3 +194,14 @@ def test_japanese_groups_and_several_panels_can_be_read(page, published, model, 
     page.goto(published("japanese", lambda: run, by="科目"))
     pixels_an_inch = page.evaluate("[...document.images].map(image => 130 * image.width / image.naturalWidth)")
     assert min(pixels_an_inch) > 52 and "物理学" in page.inner_text("[data-field=科目]")
+
+
+def test_an_edit_of_a_sweep_leads_to_its_prompts(page, published, model):
+    edits = {HOSTILE: tlt.Ablate("mlp", 1), "$x^$": tlt.Ablate("mlp", 2), "both": tlt.Ablate("mlp", [1, 2])}
+    tried = tlt.sweep(model, PAIRS, edits)
+    page.goto(published("sweep", lambda: tried))
+    assert tlt.summary(tried).index[0] in page.inner_text(".findings") and page.locator("img").count() == 1
+    page.select_option(".chooser select", HOSTILE)
+    wanted = tried["shift"].sel(edit=HOSTILE, prompt=drivers(page))
+    assert shown_numbers(page, ".drivers td:first-child") == pytest.approx(wanted.values, rel=0.05)
+    assert page.title() != "broken"

@@ -29,6 +29,7 @@ SWEEP = Kind(
     rows=("edit",),
     ranked_by="rank",
     details=(("prompt", "edit"),),
+    figures=("top_cells",),
     variables=("edit", "final_metric", *BY_EDIT, *SHIFT_VARIABLES, *with_intervals(["flip_share", "rank"])),
     statistics=sweep_statistics,
     effects=("shift",),

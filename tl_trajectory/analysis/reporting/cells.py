@@ -65,7 +65,9 @@ def _largest(means: Array, most: int) -> Array:
 
 
 def _name(labels: dict[str, object], width: int) -> str:
-    (_, first), *others = labels.items()
+    (dim, first), *others = labels.items()
+    if dim == "edit":
+        return str(first)
     is_window = width > 1 and isinstance(first, np.integer)
     depth = f"layers {first}–{int(str(first)) + width - 1}" if is_window else f"layer {first}"
     if others and others[0][0] in MEMBERS and not is_window:

@@ -70,9 +70,10 @@ def _of_a_map(result: xr.Dataset) -> list[str]:
     if cells is None or not cells.names:
         return []
     left = beyond(cells.estimate[0], floor_of(result))
+    what = "edit" if "edit" in cells.places else "cell"
     if not left.any():
-        return _only_rounding(result, "cell")
-    kind = "estimated " if result.attrs["method"] != "exact" else ""
+        return _only_rounding(result, what)
+    kind = "estimated " if result.attrs.get("method", "exact") != "exact" else ""
     n_prompts = result.sizes["prompt"]
     if result.attrs.get("n_groups", n_prompts) < FEW:
         return [
@@ -83,7 +84,7 @@ def _of_a_map(result: xr.Dataset) -> list[str]:
     # The largest of many cells is favoured by luck, hence Bonferroni's correction. Skewed shifts need it at 1%.
     is_clear = spread.p_value(left) < 0.01 / cells.n_all
     if not is_clear.any():
-        return [f"None of the largest of the {cells.n_all:,} cells moves {_metric(result)} clearly beyond chance."]
+        return [f"None of the largest of the {cells.n_all:,} {what}s moves {_metric(result)} clearly beyond chance."]
     return [f"The largest clear {kind}shifts of {_metric(result)} are at {_listed(cells, is_clear)}."]
 
 
@@ -141,6 +142,7 @@ def _of_skips(result: xr.Dataset) -> list[str]:
 
 BY_KIND: dict[str, Callable[[xr.Dataset], list[str]]] = {
     "patch_sweep": _of_a_map,
+    "sweep": _of_a_map,
     "edge_sweep": _of_edges,
     "circuit": _of_a_circuit,
     "direction": _of_a_direction,
