@@ -1,5 +1,7 @@
 """An argument is understood whole, or refused."""
 
+import inspect
+
 import pytest
 
 import tl_trajectory as tlt
@@ -47,6 +49,22 @@ def test_a_report_shows_only_its_own_runs_effects(load, model, questions):
     ):
         with pytest.raises(tlt.TrajectoryError, match=f"not measured as this run was.*{message}"):
             tlt.report(run, effects=effects)
+
+
+@pytest.mark.parametrize("seed", [-1, 1.5])
+def test_every_seed_is_checked(model, questions, run, seed):
+    given = {"model": model, "run": run, "component": "mlp", "sources": "zeros", "n": 2, "layers": [1]}
+    reviews = tlt.sample_prompts("reviews")
+    given["direction"] = tlt.find_direction(model, reviews, label="sentiment", positive="positive")
+    functions = [own for name in tlt.__all__ if inspect.isfunction(own := getattr(tlt, name))]
+    seeded = [function for function in functions if "seed" in inspect.signature(function).parameters]
+    assert len(seeded) > 15
+    for function in seeded:
+        parameters = inspect.signature(function).parameters.values()
+        needed = [own.name for own in parameters if own.default is own.empty and own.kind != own.VAR_KEYWORD]
+        needed += [own.name for own in parameters if own.name == "sources"]
+        with pytest.raises(tlt.TrajectoryError, match=f"seed={seed}"):
+            function(**{name: given.get(name, questions) for name in needed}, seed=seed)
 
 
 def test_a_comparison_takes_no_seed(run):

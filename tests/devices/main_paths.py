@@ -40,6 +40,9 @@ WORKS = {
     "edges": lambda model: tlt.edge_sweep(model, SHORT, sources=SOURCES, audit=4),
     "circuit": lambda model: tlt.trace(model, SHORT, edits=tlt.Circuit(["input->m0", "m0->logits"], SOURCES)),
     "generation": lambda model: tlt.generate(model, SHORT, edits=EDITS[3], max_new_tokens=3),
+    "samples": lambda model: tlt.generate(
+        model, SHORT, n=3, temperature=1, top_p=0.9, stop="e", max_new_tokens=3, batch_size=2
+    ),
     "long": lambda model: tlt.trace(model, tlt.Prompt("ab " * 100, ["A", "B"], "A")),
 }
 

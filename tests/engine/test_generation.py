@@ -28,7 +28,7 @@ class Counted(TorchFunctionMode):
         self.n_reads = 0
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
-        if function is torch.nn.functional.embedding:
+        if function is torch.nn.functional.embedding and len(args[1]) == tiny.IDS["vocab_size"]:
             self.passes.append(tuple(args[0].shape))
         self.n_reads += getattr(function, "__name__", "") in READS
         return function(*args, **kwargs or {})
@@ -41,7 +41,7 @@ def counted(model, *args, **kwargs):
 
 
 def test_the_narrow_model_writes_256_texts_in_few_passes(tmp_path):
-    shape = dict(hidden_size=64, intermediate_size=64, num_hidden_layers=2, num_attention_heads=32)
+    shape = dict(hidden_size=64, intermediate_size=64, num_hidden_layers=32, num_attention_heads=32)
     tf.LlamaForCausalLM(tf.LlamaConfig(**tiny.IDS, **shape, num_key_value_heads=8)).save_pretrained(tmp_path)
     tiny.tokenizer().save_pretrained(tmp_path)
     texts = [prompt.text[-32:] for prompt in tlt.sample_prompts("name_pairs")]
@@ -70,7 +70,8 @@ def test_samples_share_the_pass_over_their_prompt(model, batch_size):
 
 
 @pytest.mark.parametrize("edits", [[], STEER, tlt.Steer(VECTOR, [1], position="all")])
-def test_prompts_share_the_pass_over_their_beginning(model, edits):
+def test_prompts_share_the_pass_over_their_beginning(load, edits):
+    model = load("gpt2")
     texts = [4 * opening + "xyz"[: number % 4] + str(number) for opening in OPENINGS for number in range(10)]
     written, counts = counted(model, texts, max_new_tokens=3, edits=edits)
     assert sum(map(np.prod, counts.passes)) < 0.16 * written.n_tokens.sum()
