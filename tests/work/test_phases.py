@@ -29,12 +29,12 @@ def steering(model, **options):
 
 PAIRED = dict(sources="paired", steps=1, metric=metric)
 WORKS = {
-    "scores .": lambda model, **options: tlt.edge_sweep(model, PAIRS, audit=1, **PAIRED, **options),
+    "scores .": lambda model, **options: tlt.edge_sweep(model, PAIRS, audit=4, **PAIRED, **options),
     "scores searches repeats control .": lambda model, **options: tlt.find_circuit(
         model, PAIRS, size=[4, 8], n_batches=2, repeats=1, control=True, **PAIRED, **options
     ),
-    "scores search-25 search-30 .": lambda model, **options: tlt.find_circuit(
-        model, PAIRS, faithfulness=2, max_size=30, method="ranked", **PAIRED, **options
+    "scores search-25 .": lambda model, **options: tlt.find_circuit(
+        model, PAIRS, max_size=25, method="ranked", **PAIRED, **options
     ),
     "choosing .": lambda model, **options: tlt.patch_sweep(
         model, PAIRS, "mlp", over="neuron", method="gradient", layers=[1], audit=5, **PAIRED, **options

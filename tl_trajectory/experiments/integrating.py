@@ -44,10 +44,13 @@ class Route:
     def slopes(self, prompts: Round, sites: Sequence[Site], positions: Sequence[Sequence[int]]) -> dict[Site, Slope]:
         """The metric's slopes over (step, position, ...), with the given positions of all parts side by side.
 
-        Step k lies k / steps from the source.
+        Step k lies k / steps from the source. A norm's gradient has no bound where the whole stream is 0, so from there
+        it lies half a step further.
         """
         at_source = [alignment.effects(self.moved) for alignment in self.alignments] or [NO_EFFECTS] * len(positions)
-        shares = [1 - step / self.steps for step in range(self.steps)] or [0]
+        is_of_stream = any(unit.sites[0].component in ("input", "output") for unit in self.moved)
+        first = 0.5 if is_of_stream and not any(own.recording for own in self.alignments) else 0
+        shares = [1 - (first + step) / self.steps for step in range(self.steps)] or [0]
         changes = []
         for row, passes in prompts.passes.items():
             changes += [Change(row, [_partly(at_source[index], share) for index in passes]) for share in shares]

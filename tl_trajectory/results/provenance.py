@@ -35,7 +35,7 @@ _NAMES = {
         lasting_doubts rounding_floor""",
     Role(False, "always"): """tokens template option_tokens metadata left_out after shard unfinished keep top_tokens
         vocabulary_size centered_weights head_component caveat groups""",
-    Role(False, "where both have it"): "sizes weights_checksum mixers seed threshold",
+    Role(False, "where both have it"): "sizes weights_checksum mixers seed threshold control",
     Role(True, "where both have it"): "chat_date given_option_tokens",
 }
 ROLES = defaultdict(Role, {name: role for role, names in _NAMES.items() for name in names.split()})

@@ -99,6 +99,14 @@ def test_integrated_edges_from_the_input_add_up_to_the_gap(model):
     close(scores.filter(like="input->").sum(), ends[1] - ends[0], 0.03)
 
 
+def test_integration_does_not_start_where_the_whole_stream_is_zero(model):
+    edges = ["input->m0", "input->m3", "input->logits"]
+    found, exact = (
+        tlt.edge_sweep(model, CLEAN, sources="zeros", edges=edges, method=how) for how in ("integrated", "exact")
+    )
+    assert abs(found.mean_shift).max() < 10 * abs(exact.mean_shift).max()
+
+
 def test_the_intervals_are_those_of_the_prompts_one_by_one(model):
     from tl_trajectory.stats.intervals import mean_interval
 

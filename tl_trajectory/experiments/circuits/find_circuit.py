@@ -134,7 +134,7 @@ def find_circuit(
         def searching(name: str, goals: Sequence[Goal]) -> xr.Dataset:
             return work.phase(name, lambda own: Finder(own.search, scores, steps, n_batches).task(own.frame, goals))
 
-        outcome: dict[str, object] = {**recorded, **overlap}
+        outcome: dict[str, object] = {**recorded, **overlap, "control": int(control)}
         if sizes:
             circuits = of_sizes(searching, sizes)
             chosen = sizes[-1]
