@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import tl_trajectory as tlt
-from tl_trajectory.work.options import Options
+from tl_trajectory.work.options import AllOptions
 from tl_trajectory.work.settings import Settings
 
 PACKAGE = Path(tlt.__file__).parent
@@ -20,7 +20,7 @@ tlt.generate("gpt2", ["a"], lens="raw")
 
 
 def test_the_typed_options_are_those_of_the_settings():
-    assert {name: own.__forward_arg__ for name, own in Options.__annotations__.items()} == Settings.__annotations__
+    assert {name: own.__forward_arg__ for name, own in AllOptions.__annotations__.items()} == Settings.__annotations__
 
 
 def test_a_type_checker_finds_wrong_options(tmp_path):

@@ -63,7 +63,7 @@ def _main_columns(table: "pd.DataFrame") -> "pd.DataFrame":
 
 def files_of(result: "xr.Dataset", tables: "dict[str, pd.DataFrame]") -> dict[str, bytes]:
     """A result's tables and figures, by their paths within its folder."""
-    from ..analysis.reporting.tables import Table
+    from ..analysis.reporting.tables import IntervalTable
     from ..plot.gallery import figures, picture, plots_of
     from ..results.storage import circuit_json
     from ..results.storage.export import as_csv
@@ -71,7 +71,7 @@ def files_of(result: "xr.Dataset", tables: "dict[str, pd.DataFrame]") -> dict[st
     files = {f"{name}.csv": as_csv(table) for name, table in tables.items()}
     if result.attrs["kind"] == "circuit":
         files["circuit.json"] = circuit_json.encode(result)
-    headline = Table(tables["summary"])
+    headline = IntervalTable(tables["summary"])
     files |= {
         "summary.tex": headline.latex().encode(errors="backslashreplace"),
         "summary.md": headline.markdown().encode(errors="backslashreplace"),

@@ -121,7 +121,7 @@ class Reading:
 NOTHING = Reading({}, lambda captured: None)
 
 
-class Cells:
+class ReadPlaces:
     """The distinct rows and columns at which a batch is read."""
 
     def __init__(self, rows: Sequence[Array], columns: Sequence[Array]) -> None:
@@ -137,7 +137,7 @@ class Cells:
         return activation[rows, columns]
 
 
-def reading_taps(reads: Mapping[str, Read], cells: Cells, into: Captured, ids: Tensor) -> list[Tap]:
+def reading_taps(reads: Mapping[str, Read], cells: ReadPlaces, into: Captured, ids: Tensor) -> list[Tap]:
     """The hooks that fill `into`, for a batch whose traced stack is fed `ids`."""
 
     def tap(name: str, read: Read, site: Site) -> Tap:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from ..errors import TrajectoryError
-from ..models.wiring.graph import Block, Branch, Projection, working_dtype
+from ..models.wiring.graph import Block, BranchSenders, Projection, working_dtype
 from ..models.wiring.hooks import Tap
 from ..models.wiring.sites import OTHER, Site
 from ..results.schema import Array
@@ -111,7 +111,7 @@ class _Rewired:
         own = (self.normed[projection.site] @ weight[index].mT + bias[index, None]).transpose(0, 1)
         return by_head.index_copy(1, index, own).reshape(activation.shape)
 
-    def show_heads(self, heads: Tensor, branch: Branch) -> Tensor:
+    def show_heads(self, heads: Tensor, branch: BranchSenders) -> Tensor:
         """What reaches the logits of each head, for those who read there."""
         assert branch.heads is not None
         self.heads = heads
@@ -124,7 +124,7 @@ class _Rewired:
     def restore_heads(self, shown: Tensor) -> Tensor:
         return self.heads
 
-    def send(self, output: Tensor, branch: Branch) -> Tensor:
+    def send(self, output: Tensor, branch: BranchSenders) -> Tensor:
         changes = None
         _, own = _among(self.senders, branch.senders)
         if branch.heads and branch.weight is not None and len(own):
@@ -132,7 +132,7 @@ class _Rewired:
             changes = moved.transpose(0, 1) @ branch.weight[own.tolist()].to(moved)
         return self._send(output * branch.site.scale, branch.site, branch.senders, changes) / branch.site.scale
 
-    def feed_mlp(self, output: Tensor, block: Block, branch: Branch) -> Tensor:
+    def feed_mlp(self, output: Tensor, block: Block, branch: BranchSenders) -> Tensor:
         """What a mixer must write for the stream after the mixers to be the MLP's input."""
         if branch is not block.branches[-2]:
             return torch.zeros_like(output)

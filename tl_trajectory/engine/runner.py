@@ -18,7 +18,7 @@ from ..models.wiring.capabilities import Wiring
 from ..models.wiring.hooks import evaluating, frozen, replaced_forwards
 from .budget import Budget, stream_size
 from .jobs import Call, Job, Patch, Rewiring, Variant
-from .layouts.batches import Batch, Branch, Layout, Trunk
+from .layouts.batches import Batch, BatchLayout, Branch, Trunk
 from .layouts.rows import RowLayout
 from .layouts.tree import TreeLayout
 from .layouts.tree_paths import path_length
@@ -135,7 +135,7 @@ class Runner:
         readings: Sequence[Reading],
         last: int,
         first_branch_block: int,
-    ) -> Iterator[Layout]:
+    ) -> Iterator[BatchLayout]:
         """A layout for each group of jobs that skip the same blocks."""
         net = self.net
         all_effects = [*(job.effects for job in jobs), *(variant.added for variant in variants)]

@@ -16,7 +16,7 @@ from ..models.loading.origins import is_tekken, origin_of, plain_tokenizer
 from ..models.network import Network, turn_on
 from ..work.execute import execute
 from ..work.phases import execute_phase, refuse_other_work
-from ..work.placement import Needs
+from ..work.placement import WorkerNeeds
 from ..work.settings import Settings
 from ..work.tasks import Local, Pool, Task
 from ..work.workers import ray_workers
@@ -78,7 +78,7 @@ def working(
         return pool
 
     device = torch.device(load["device"]).type if load.get("device") else None
-    with ray_workers(setup, Needs(settings.workers, device, "device_map" in load)) as pool_for:
+    with ray_workers(setup, WorkerNeeds(settings.workers, device, "device_map" in load)) as pool_for:
         yield Work(settings, checked_pool)
 
 

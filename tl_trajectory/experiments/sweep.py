@@ -14,7 +14,7 @@ from ..models.loading.load_model import Model, ModelOrName
 from ..prompts.collection import Prompts, as_prompts
 from ..readout.metrics import Metric, MetricFunction, MetricName
 from ..results.schema import Array, Variables, objects
-from ..work.options import Options
+from ..work.options import AllOptions
 from ..work.settings import Settings, takes_options
 from ..work.tasks import Outline, Task, Tick, share_of
 from .frames import frame_of
@@ -31,7 +31,7 @@ def sweep(
     edits: Mapping[Any, Edits],
     *,
     metric: MetricName | MetricFunction = "margin",
-    **options: Unpack[Options],
+    **options: Unpack[AllOptions],
 ) -> xr.Dataset:
     """Try each of some edits on its own, measure what it does to every prompt, and rank them.
 

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from ..models.text.option_tokens import GivenTokens
 
 
-class _TextOptions(TypedDict, total=False):
+class _EncodingOptions(TypedDict, total=False):
     bos: bool | None
     chat: bool
     system: str | None
@@ -39,7 +39,7 @@ class _FolderOptions(TypedDict, total=False):
     workers: int | None
 
 
-class TokenOptions(_TextOptions, total=False):
+class TokenOptions(_EncodingOptions, total=False):
     """How a prompt becomes tokens, and where it is read."""
 
     position: int | str | None
@@ -74,12 +74,12 @@ class PoolingOptions(PassOptions, _FolderOptions, total=False):
     option_tokens: GivenTokens
 
 
-class WritingOptions(_TextOptions, _BatchOptions, _FolderOptions, total=False):
+class WritingOptions(_EncodingOptions, _BatchOptions, _FolderOptions, total=False):
     """Of work that writes text and reads no decision."""
 
     transfer: bool
     shard: tuple[int, int] | None
 
 
-class Options(CacheOptions, WritingOptions):
+class AllOptions(CacheOptions, WritingOptions):
     """All of them."""

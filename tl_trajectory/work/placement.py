@@ -13,7 +13,7 @@ Resources = Mapping[str, float]
 
 
 @dataclass(frozen=True)
-class Needs:
+class WorkerNeeds:
     """What the workers need.
 
     Attributes:
@@ -34,7 +34,7 @@ class Share:
     threads: int
 
 
-def place(needs: Needs, nodes: Sequence[Resources], may_grow: bool) -> Share:
+def place(needs: WorkerNeeds, nodes: Sequence[Resources], may_grow: bool) -> Share:
     """Each worker's share of a cluster with these nodes, to which an autoscaler may add more."""
     gpus = _gpus_each(needs, [_gpus_of(node) for node in nodes], may_grow)
     hosts = [node for node in nodes if node.get("CPU") and _gpus_of(node) >= gpus] or nodes
@@ -47,7 +47,7 @@ def _gpus_of(node: Resources) -> int:
     return 0 if any(APPLE_CHIP.fullmatch(name) for name in node) else int(node.get("GPU", 0))
 
 
-def _gpus_each(needs: Needs, by_node: list[int], may_grow: bool) -> int:
+def _gpus_each(needs: WorkerNeeds, by_node: list[int], may_grow: bool) -> int:
     if needs.device in ("cpu", "mps"):
         return 0
     total = sum(by_node)

@@ -16,7 +16,7 @@ from ..results.storage import netcdf
 from ..results.storage.atomic import write_bytes
 from ..results.storage.folder import OPEN_PARTLY, Shard, rows_of
 from ..results.storage.sameness import Evidence, mismatches
-from ..results.storage.writer import Writer, rows_of_part
+from ..results.storage.writer import PartWriter, rows_of_part
 from .tasks import Chunks, Pool
 
 N_CHECKED = 4
@@ -30,7 +30,7 @@ RANDOM = (
 )
 
 
-def begin_or_resume(writer: Writer, pool: Pool, overwrite: bool) -> list[Shard]:
+def begin_or_resume(writer: PartWriter, pool: Pool, overwrite: bool) -> list[Shard]:
     """Start the folder, or make sure that it holds this very work. Return the shards that stay."""
     folder = writer.folder
     frame = pool.outline.frame
@@ -54,7 +54,7 @@ def begin_or_resume(writer: Writer, pool: Pool, overwrite: bool) -> list[Shard]:
     return shards
 
 
-def _holds_other_parts(writer: Writer) -> bool:
+def _holds_other_parts(writer: PartWriter) -> bool:
     if writer.part[1] == 1:
         return False
     own_rows = rows_of_part(writer.folder.manifest().n_prompts, writer.part)
@@ -69,7 +69,7 @@ def _spread(rows: Array, n: int) -> Array:
 class _Check:
     """Compares a folder with what a pool computes now."""
 
-    def __init__(self, writer: Writer, pool: Pool, remedy: str) -> None:
+    def __init__(self, writer: PartWriter, pool: Pool, remedy: str) -> None:
         self.writer = writer
         self.folder = writer.folder
         self.pool = pool

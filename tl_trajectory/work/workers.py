@@ -15,7 +15,7 @@ from typing import Any
 from ..errors import TrajectoryError, collecting, warn
 from ..results.schema import Array, Variables
 from ..results.storage.sameness import mismatches
-from .placement import Needs, place
+from .placement import WorkerNeeds, place
 from .tasks import Chunks, Outline, Task, Tick, ignore
 
 RETRIES = 3
@@ -99,7 +99,7 @@ class RayPool:
 
 
 @contextmanager
-def ray_workers(setup: Setup, needs: Needs) -> Iterator[Callable[[Build], RayPool]]:
+def ray_workers(setup: Setup, needs: WorkerNeeds) -> Iterator[Callable[[Build], RayPool]]:
     """Pools for any tasks, on the same workers.
 
     Those are on the cluster that Ray is connected to or that ``RAY_ADDRESS`` names; else on a new local one.

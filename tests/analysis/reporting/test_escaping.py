@@ -8,12 +8,12 @@ from hypothesis import given, strategies
 from markdown_it import MarkdownIt
 
 import tl_trajectory as tlt
-from tl_trajectory.analysis.reporting.tables import Table
+from tl_trajectory.analysis.reporting.tables import IntervalTable
 from tl_trajectory.plot.labels import drawable
 
 
 def named(name):
-    return Table({"n": [1]}, pd.Index([name], name="group"))
+    return IntervalTable({"n": [1]}, pd.Index([name], name="group"))
 
 
 @given(strategies.text("ab1_*`[]()<>!&;#|\\~$:/東", min_size=1, max_size=12))

@@ -6,10 +6,10 @@ from click.testing import CliRunner
 from oracle import close
 
 import tl_trajectory as tlt
-from tl_trajectory.analysis.reporting.tables import Table
+from tl_trajectory.analysis.reporting.tables import IntervalTable
 from tl_trajectory.cli import main
 
-TABLE = Table(
+TABLE = IntervalTable(
     {"n": [40, 7], "share": [0.5, -0.25], "share_low": [0.4, float("nan")], "share_high": [0.6, float("nan")]},
     pd.Index(["a_b & 5%", "<b>|\\x\n"], name="condition"),
 )

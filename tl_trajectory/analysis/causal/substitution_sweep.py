@@ -24,7 +24,7 @@ CONTRASTS = ("wrong_source", "matched_wrong_source", "letter_free_mean", "frozen
 LARGEST_MISMATCH = 0.25  # of the matched leads' mean, as a share of the sources'
 
 
-class _Cells(NamedTuple):
+class _PairCells(NamedTuple):
     """Some cells of the table: each one's target and source, and the groups of all targets and of all sources."""
 
     target: Array
@@ -59,7 +59,7 @@ def substitution_statistics(result: xr.Dataset) -> xr.Dataset:
     masks = {name: kind == name for name in PAIR_GROUPS}
     masks["all"] = masks["same_answer"] | masks["other_answer"]
     of_all = {"target_groups": group_numbers(result), "source_groups": _source_groups(result)}
-    groups = {name: _Cells(*np.nonzero(mask), **of_all) for name, mask in masks.items()}
+    groups = {name: _PairCells(*np.nonzero(mask), **of_all) for name, mask in masks.items()}
     estimates = [_agreement(result, cells) for cells in groups.values()]
     variables: Variables = {"n_pairs": (("pairs",), np.array([len(cells.target) for cells in groups.values()]))}
     names = AGREEMENT if "replay_shift" in result else (MEANS[0], SHARES[0])
@@ -79,7 +79,7 @@ def substitution_statistics(result: xr.Dataset) -> xr.Dataset:
     return result.assign_attrs(doubts=json.dumps(doubts))
 
 
-def _agreement(result: xr.Dataset, cells: _Cells) -> dict[str, Array]:
+def _agreement(result: xr.Dataset, cells: _PairCells) -> dict[str, Array]:
     if not len(cells.target):
         return {}
     pairs = cells.pairs
@@ -98,7 +98,7 @@ def _agreement(result: xr.Dataset, cells: _Cells) -> dict[str, Array]:
     return estimates
 
 
-def _with_contrasts(result: xr.Dataset, same: _Cells) -> tuple[xr.Dataset, list[str]]:
+def _with_contrasts(result: xr.Dataset, same: _PairCells) -> tuple[xr.Dataset, list[str]]:
     """Every same-answer pair is set against a control's shift on the same target."""
     live = result["live_shift"].values
     lead = result["source_lead"].values
@@ -129,7 +129,7 @@ def _with_contrasts(result: xr.Dataset, same: _Cells) -> tuple[xr.Dataset, list[
     return with_variables(result.assign_coords(contrast=objects(names)), variables), doubts
 
 
-def _nearest_controls(cells: _Cells, is_control: Array, lead: Array) -> Array:
+def _nearest_controls(cells: _PairCells, is_control: Array, lead: Array) -> Array:
     """For each cell of a control, how many of its target's sources it is the nearest to in its lead."""
     counts = np.zeros(lead.shape)
     for target in np.unique(cells.target):
@@ -140,13 +140,13 @@ def _nearest_controls(cells: _Cells, is_control: Array, lead: Array) -> Array:
     return counts
 
 
-def _contrast(cells: _Cells, live: Array, control: Array) -> Array:
+def _contrast(cells: _PairCells, live: Array, control: Array) -> Array:
     """The control's mean shift, and (difference, low, high)."""
     difference, spread = cells.pairs.mean((live - control)[:, None])
     return np.r_[control.mean(), spread.around(difference)[:, 0]]
 
 
-def _against_sources(cells: _Cells, live: Array, weight: Array) -> Array:
+def _against_sources(cells: _PairCells, live: Array, weight: Array) -> Array:
     """As `_contrast`, for controls that were drawn too. `weight` says for how many pairs each of their cells stands."""
     weighted = weight * np.nan_to_num(live)
     control = ratio(weighted.sum(1), weight.sum(1))[cells.target]

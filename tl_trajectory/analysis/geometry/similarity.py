@@ -140,7 +140,7 @@ def _require_disjoint(run: xr.Dataset, other: xr.Dataset) -> None:
         )
 
 
-class _Measured(NamedTuple):
+class _Likeness(NamedTuple):
     """Of some columns of vectors; see `Splits.half_matrices`, `cosines` and `Separation`."""
 
     halves: Array
@@ -165,7 +165,7 @@ def _reader(runs: list[xr.Dataset], center: bool, blocks: range | None = None, w
     return read
 
 
-def _measure(read: Reader, groups: Groups, splits: Splits) -> tuple[_Measured, Array]:
+def _measure(read: Reader, groups: Groups, splits: Splits) -> tuple[_Likeness, Array]:
     """Two passes over the vectors. The second result is each group's centroid."""
     shape = next(read())[1].shape[1:]
     blocks = Sums.empty(2 * splits.n_groups * splits.n_blocks, *shape)
@@ -178,7 +178,7 @@ def _measure(read: Reader, groups: Groups, splits: Splits) -> tuple[_Measured, A
     total = blocks.total.reshape(splits.n_groups, -1, *shape).sum(1)
     halves = splits.half_matrices(blocks.total)
     separated = separation(read, groups, splits, blocks, energy.total)
-    measured = _Measured(halves, cosines(samples.total, samples.total), *separated)
+    measured = _Likeness(halves, cosines(samples.total, samples.total), *separated)
     return measured, total / groups.sizes[:, None, None]
 
 
@@ -196,7 +196,7 @@ def _slabs(runs: list[xr.Dataset], splits: Splits) -> list[range]:
 
 def _of_updates(
     runs: list[xr.Dataset], center: bool, groups: Groups, splits: Splits
-) -> tuple[_Measured, _ByLayer, Array]:
+) -> tuple[_Likeness, _ByLayer, Array]:
     """The mean over the layers, each layer's own values, and the centroids."""
     slabs = _slabs(runs, splits)
     _, n_layers, n_axes = runs[0]["state"].shape
@@ -214,10 +214,10 @@ def _of_updates(
     layers = _ByLayer(*(np.concatenate(parts, -1) for parts in zip(*by_slab, strict=True)))
     defined = layers.gaps[:, ~np.isnan(layers.gaps[0])]
     gaps = ratio(defined.sum(1, keepdims=True), np.array(defined.shape[1]))
-    return _Measured(ratio(halves, n_halves), ratio(samples, n_samples), gaps, distances), layers, centroid
+    return _Likeness(ratio(halves, n_halves), ratio(samples, n_samples), gaps, distances), layers, centroid
 
 
-def _of_curves(curves: Array, groups: Groups, splits: Splits) -> tuple[_Measured, Array]:
+def _of_curves(curves: Array, groups: Groups, splits: Splits) -> tuple[_Likeness, Array]:
     """A curve over (prompt, layer) is one vector. Also gives the contrasts of its beginnings, from layer 1."""
 
     def reader(vectors: Array) -> Reader:
@@ -236,7 +236,7 @@ def _of_curves(curves: Array, groups: Groups, splits: Splits) -> tuple[_Measured
     return measured._replace(distances=distances), by_layer
 
 
-def _by_metric(metrics: dict[str, _Measured], groups: Groups, splits: Splits) -> Variables:
+def _by_metric(metrics: dict[str, _Likeness], groups: Groups, splits: Splits) -> Variables:
     halves = np.concatenate([metric.halves for metric in metrics.values()], 1)
     gaps = np.concatenate([metric.gaps for metric in metrics.values()], 1)
     accuracy = np.stack([accuracy_interval(metric.distances, groups, splits.unit) for metric in metrics.values()], 1)

@@ -24,7 +24,7 @@ from ..decisions.regimes import FLOOR, counts_by_setting, regime_sensitivity, re
 from ..decisions.ties import regime_counts, tie_strength, tie_warning
 from ..decisions.trace_steps import step_summary
 from .doubts import ENOUGH, task_warnings
-from .tables import Table, attributed
+from .tables import IntervalTable, attributed
 
 OUTCOME_FIELDS = {"regime", "correct", "prediction"}
 BY_OUTCOME = "There is no excess over chance: these groups are chosen by what the model answered."
@@ -38,7 +38,7 @@ def summary(
     by: By = None,
     tail: int | None = None,
     floor: float = FLOOR,
-) -> Table:
+) -> IntervalTable:
     """The headline table of any result, of several of one kind, or of named ones: ``{"plain": a, "hint": b}``.
 
     It is a DataFrame that prints each estimate with its 95% interval, and has `.latex()` and `.markdown()`. Where
@@ -85,7 +85,7 @@ def summary(
     for name, item in zip(names, results, strict=True):
         if n_done := item.attrs.get("unfinished"):
             table.attrs["caveats"].insert(0, f"{name} is unfinished. Its {n_done} prompts are no random sample.")
-    printable = Table(table)
+    printable = IntervalTable(table)
     printable.attrs = table.attrs
     return printable
 

@@ -21,12 +21,12 @@ LATEX = UnicodeToLatexEncoder(
 MINUS = re.compile(r"(^|\{\[\}| )-(?=\d)")  # a hyphen that is the sign of a number, in escaped text
 
 
-class Table(pd.DataFrame):
+class IntervalTable(pd.DataFrame):
     """A DataFrame that shows `x`, `x_low` and `x_high` as ``x [low, high]``. The columns themselves stay numbers."""
 
     @property
-    def _constructor(self) -> "type[Table]":
-        return Table
+    def _constructor(self) -> "type[IntervalTable]":
+        return IntervalTable
 
     def __repr__(self) -> str:
         with pd.option_context("display.max_colwidth", None):

@@ -13,7 +13,7 @@ from ...models.wiring.hooks import Tap
 from ...results.schema import Array
 from ..budget import Budget
 from ..jobs import Job, Variant
-from ..reading import Cells
+from ..reading import ReadPlaces
 from ..writing import Placement
 
 
@@ -69,7 +69,7 @@ class Batch(Protocol):
     ids: Tensor
     starts: Array
     origins: Array
-    cells: Cells
+    cells: ReadPlaces
     placements: list[Placement]
     size: float
 
@@ -92,7 +92,7 @@ class Trunk(Batch, Protocol):
         """A batch of branches, which come in the order of their starts."""
 
 
-class Layout(Protocol):
+class BatchLayout(Protocol):
     """Cuts jobs into trunks."""
 
     order: list[int]

@@ -17,7 +17,7 @@ from ...models.wiring.masking import masking_inputs, masking_taps
 from ...results.schema import Array
 from ..budget import Budget
 from ..jobs import Job, Variant
-from ..reading import Cells
+from ..reading import ReadPlaces
 from ..writing import place_in_row
 from .batches import Branch, Kept
 
@@ -69,7 +69,7 @@ class RowBatch:
         self.size: float = self.tokens.size
         self.kept = Kept()
         rows = [np.full(len(job.reads), row) for job, row in zip(jobs, row_of, strict=True)]
-        self.cells = Cells(rows, [np.asarray(job.reads) for job in jobs])
+        self.cells = ReadPlaces(rows, [np.asarray(job.reads) for job in jobs])
         self.placements = []
         for row, job in enumerate(self.passes):
             length = 1 + len(job.steps) if layout.net.single_step else len(job.ids)

@@ -21,7 +21,7 @@ from ...models.wiring.sites import THINNED
 from ...results.schema import Array
 from ..budget import Budget
 from ..jobs import Job, Variant
-from ..reading import Cells, OnDevice
+from ..reading import OnDevice, ReadPlaces
 from ..writing import Placement
 from .batches import Branch, Kept
 from .tiles import TRUNK, MaskLayers, Nodes, Tiling
@@ -55,7 +55,7 @@ class TreeBatch:
         self.origins = nodes.origin[self.n_earlier :]
         self.ids = torch.as_tensor(tokens[:, None], device=layout.net.device)
         read_rows = [route[np.asarray(job.reads)] - self.n_earlier for job, route in zip(jobs, routes, strict=True)]
-        self.cells = Cells(read_rows, [np.zeros_like(rows) for rows in read_rows])
+        self.cells = ReadPlaces(read_rows, [np.zeros_like(rows) for rows in read_rows])
         self.placements = self._placements(routes)
         ends = np.array([route[-1] + 1 - self.n_earlier for route in routes])
         like = torch.empty(0, dtype=layout.net.dtype, device=layout.net.device)

@@ -14,10 +14,10 @@ from ...models.wiring.graph import Block, Graph, Projection, working_dtype
 from ...models.wiring.sites import Site
 from ...results.schema import Array
 from ..integrating import Route
-from .study import Pairs
+from .study import PairedRound
 
 
-def estimates(pairs: Pairs, edges: Array, steps: int) -> Tensor:
+def estimates(pairs: PairedRound, edges: Array, steps: int) -> Tensor:
     """Over (prompt, edge), on the model's device."""
     study = pairs.study
     graph = study.graph
@@ -46,7 +46,7 @@ def estimates(pairs: Pairs, edges: Array, steps: int) -> Tensor:
     return totals[:, torch.as_tensor(edges, device=like.device)]
 
 
-def _pieces(pairs: Pairs) -> Iterator[tuple[Array, Array]]:
+def _pieces(pairs: PairedRound) -> Iterator[tuple[Array, Array]]:
     """Runs of one part's positions that go through the weights together.
 
     Each gives the prompt of every run, and over (run, position) the places among all positions, filled up with −1.
@@ -70,7 +70,7 @@ def _at(slope: Slope, index: OnDevice, like: Tensor) -> Slope:
     return Slope(*(values[:, index.like(values)[0]].to(like) for values in slope))
 
 
-def _routes(pairs: Pairs, steps: int) -> Iterator[tuple[Route, int, range]]:
+def _routes(pairs: PairedRound, steps: int) -> Iterator[tuple[Route, int, range]]:
     """Each with its first block, and the senders that it serves. Only a prompt has embeddings that can be moved."""
     study = pairs.study
     graph = study.graph

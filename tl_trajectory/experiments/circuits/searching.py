@@ -17,7 +17,7 @@ from ...errors import TrajectoryError, warn
 from ...results.schema import Array
 from ...stats.intervals import mean_interval
 from ...work.tasks import progress_bar
-from .study import Pairs, Study
+from .study import PairedRound, Study
 from .summing import summed_shifts
 
 # A search stays with one pool of prompts for some batches. Its size is a part of the method, so no budget changes it.
@@ -44,7 +44,7 @@ class Search:
         tokens = max(POOL_TOKENS, BATCH * int(study.session.lengths().max()))
         n_pools = -(-study.session.lengths()[rows].sum() // tokens)
         self.pools = np.array_split(shuffled, n_pools)
-        self.pairs: Callable[[int], Pairs] = lru_cache(1)(lambda number: study.pairs(self.pools[number]))
+        self.pairs: Callable[[int], PairedRound] = lru_cache(1)(lambda number: study.pairs(self.pools[number]))
         self.sizing = range(min(n_pools, -(-N_SIZING // len(self.pools[0]))))
         self.gap = self._clear_gap() if gap is None else gap
 
@@ -103,7 +103,7 @@ class Search:
                 bar.update()
         return candidates[np.argsort(-weights.detach().numpy(), kind="stable")]
 
-    def _batches(self, n_batches: int, rng: np.random.Generator) -> Iterator[tuple[Pairs, Array, Trunks]]:
+    def _batches(self, n_batches: int, rng: np.random.Generator) -> Iterator[tuple[PairedRound, Array, Trunks]]:
         """Batches without end. Those of a pool keep their prompts, so that their unedited passes run only once."""
         for number in cycle(range(len(self.pools))):
             pairs = self.pairs(number)
@@ -114,7 +114,7 @@ class Search:
                 for index in rng.permutation(len(batches)):
                     yield pairs, batches[index], trunks
 
-    def _differentiate(self, pairs: Pairs, rows: Array, trunks: Trunks, candidates: Array, mask: Tensor) -> None:
+    def _differentiate(self, pairs: PairedRound, rows: Array, trunks: Trunks, candidates: Array, mask: Tensor) -> None:
         prompts = pairs.prompts.only(rows)
         full = prompts.before
 

@@ -33,7 +33,7 @@ from ..session import open_session
 
 
 @dataclass(frozen=True)
-class Pairs:
+class PairedRound:
     """A round of prompts whose sources are recorded. Lists run over its parts.
 
     Attributes:
@@ -136,7 +136,7 @@ class Study:
         """A circuit, or its complement."""
         return Rewiring(self.graph, np.fromiter(edges, int), keeps)
 
-    def pairs(self, rows: Array, with_own: bool = False) -> Pairs:
+    def pairs(self, rows: Array, with_own: bool = False) -> PairedRound:
         """Run these prompts and their sources, in one pass where they open alike."""
         pairing = self.senders.pairing
         prompts = Round.of(self.session, self.metric, rows)
@@ -153,4 +153,4 @@ class Study:
         prompts.run([*pairing.needs(prompts.encoded), *own])
         self._full[rows] = prompts.before
         activations = by_site(pairing.groups, [(recording, slice(None)) for recording in own])
-        return Pairs(self, prompts, alignments, list(map(self.senders.record_of, alignments)), activations)
+        return PairedRound(self, prompts, alignments, list(map(self.senders.record_of, alignments)), activations)

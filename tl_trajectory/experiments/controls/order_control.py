@@ -16,7 +16,7 @@ from ...prompts.spans import rotate_options
 from ...readout.runs import Readout, RunSheet
 from ...readout.stages import Stages
 from ...results.schema import Array, Variables, by_label, objects
-from ...work.options import Options
+from ...work.options import AllOptions
 from ...work.settings import Settings, takes_options
 from ...work.tasks import Outline, Task, Tick, share_of
 from ..frames import frame_of
@@ -32,7 +32,7 @@ def order_control(
     tail: int | None = None,
     floor: float = FLOOR,
     edits: Edits = (),
-    **options: Unpack[Options],
+    **options: Unpack[AllOptions],
 ) -> xr.Dataset:
     """Rotate each question's options through every place, and see whether the choice and the regime stay.
 

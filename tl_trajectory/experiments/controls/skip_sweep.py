@@ -23,7 +23,7 @@ from ...readout.scorers import Part
 from ...readout.sheets import Columns, Reader
 from ...readout.vocabulary import token_lead
 from ...results.schema import Array, Variables, as_integers, with_variables
-from ...work.options import Options
+from ...work.options import AllOptions
 from ...work.settings import Settings, takes_options
 from ...work.tasks import Outline, Task, Tick, share_of
 from ..baselines import require_own_run, traced_first
@@ -48,7 +48,7 @@ def skip_sweep(
     corrected: bool = True,
     seed: int = 0,
     edits: Edits = (),
-    **options: Unpack[Options],
+    **options: Unpack[AllOptions],
 ) -> xr.Dataset:
     """Skip windows of blocks, one at a time, and measure what happens to the final choice.
 

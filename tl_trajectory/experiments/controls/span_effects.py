@@ -18,7 +18,7 @@ from ...prompts.prompt import Prompt
 from ...prompts.spans import split_into
 from ...readout.metrics import Metric, MetricFunction, MetricName
 from ...results.schema import Array, Variables, labels_of, objects, with_variables
-from ...work.options import Options
+from ...work.options import AllOptions
 from ...work.settings import Settings, takes_options
 from ...work.tasks import Outline, Task, Tick, share_of
 from ..frames import frame_of
@@ -42,7 +42,7 @@ def span_effects(
     threshold: float | None = None,
     seed: int = 0,
     edits: Edits = (),
-    **options: Unpack[Options],
+    **options: Unpack[AllOptions],
 ) -> xr.Dataset:
     """Delete or mask each span in turn. Its effect is the answer's lead before − after.
 

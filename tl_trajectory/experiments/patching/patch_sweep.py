@@ -24,7 +24,7 @@ from ...prompts.prompt import Prompt
 from ...readout.metrics import Metric, MetricFunction, MetricName
 from ...results.schema import Array, Layers, Variables, as_integers, objects, with_variables
 from ...stats.independence import count, group_numbers, groups_of_prompts, held_out
-from ...work.options import Options
+from ...work.options import AllOptions
 from ...work.phases import phase_frame
 from ...work.settings import Settings, takes_options
 from ...work.tasks import Outline, Task, Tick
@@ -63,7 +63,7 @@ def patch_sweep(
     draws: int = 10,
     seed: int = 0,
     edits: Edits = (),
-    **options: Unpack[Options],
+    **options: Unpack[AllOptions],
 ) -> xr.Dataset:
     """Write a source's activation into each prompt's pass, one cell of a map at a time, and measure what that does.
 

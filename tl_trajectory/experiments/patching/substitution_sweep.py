@@ -24,7 +24,7 @@ from ...readout.metrics import Metric, MetricFunction, MetricName
 from ...readout.scorers import answers_of
 from ...results.schema import Array, Layers, as_integers, objects
 from ...stats.independence import groups_of_prompts
-from ...work.options import Options
+from ...work.options import AllOptions
 from ...work.settings import Settings, takes_options
 from ...work.tasks import Outline, Task
 from ..baselines import require_own_run, traced_first
@@ -57,7 +57,7 @@ def substitution_sweep(
     metric: MetricName | MetricFunction = "margin",
     seed: int = 0,
     edits: Edits = (),
-    **options: Unpack[Options],
+    **options: Unpack[AllOptions],
 ) -> xr.Dataset:
     """Put each source's attention or MLP output into each target's pass, and set the result beside the replay.
 

@@ -23,7 +23,7 @@ from ...prompts.collection import Prompts, as_prompts
 from ...results.provenance import UNFITTED
 from ...results.schema import Array, Variables
 from ...results.selection import require
-from ...work.options import Options
+from ...work.options import AllOptions
 from ...work.settings import Settings, takes_options
 from ...work.tasks import Outline, Task, Tick
 from ..frames import frame_of
@@ -37,7 +37,7 @@ TOKEN_SETTINGS = ("position", "bos", "eos", "chat", *OF_THE_TEMPLATE)
 
 @takes_options
 def apply_probe(
-    model: ModelOrName, probe: xr.Dataset, prompts: Prompts, *, edits: Edits = (), **options: Unpack[Options]
+    model: ModelOrName, probe: xr.Dataset, prompts: Prompts, *, edits: Edits = (), **options: Unpack[AllOptions]
 ) -> xr.Dataset:
     """Score prompts with a probe from `fit_probe`, running only the blocks that it reads.
 

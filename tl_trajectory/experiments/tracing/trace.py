@@ -14,7 +14,7 @@ from ...models.network import Network, turn_on
 from ...models.text.tokens import Encoder
 from ...prompts.collection import Prompts, as_prompts
 from ...readout.vocabulary import TOP
-from ...work.options import Options, TokenOptions
+from ...work.options import TokenOptions
 from ...work.settings import Settings, takes_options
 from ...work.tasks import Task
 from ..running import run_task
@@ -33,7 +33,7 @@ def trace(
     keep: Keep = ("states",),
     vocabulary: Vocabulary = None,
     top_tokens: int = TOP,
-    **options: Unpack[Options],
+    **options: Unpack[AllOptions],
 ) -> xr.Dataset:
     """Read every layer's decision for each prompt, and return the run, in the order given.
 

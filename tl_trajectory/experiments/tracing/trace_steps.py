@@ -24,7 +24,7 @@ from ...prompts.collection import Prompts, as_prompts
 from ...prompts.prompt import Prompt, without_answer
 from ...readout.vocabulary import TOP
 from ...results.schema import Array
-from ...work.options import Options
+from ...work.options import AllOptions
 from ...work.settings import Settings, takes_options
 from ...work.tasks import Task
 from ..running import as_it_is, working
@@ -54,7 +54,7 @@ def trace_steps(
     write_edited: bool = False,
     keep: Keep = (),
     top_tokens: int = TOP,
-    **options: Unpack[Options],
+    **options: Unpack[AllOptions],
 ) -> xr.Dataset:
     """Cut a chain of thought after 0, 1, 2, … sentences, close any thinking block, add the cue, and read the answer.
 

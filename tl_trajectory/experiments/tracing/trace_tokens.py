@@ -22,7 +22,7 @@ from ...prompts.prompt import Prompt, without_answer
 from ...readout.runs import RunSheet
 from ...readout.vocabulary import TOP
 from ...results.schema import Array
-from ...work.options import Options
+from ...work.options import AllOptions
 from ...work.settings import Settings, takes_options
 from ...work.tasks import Task
 from ..running import run_task
@@ -43,7 +43,7 @@ def trace_tokens(
     edits: Edits = (),
     keep: Keep = (),
     top_tokens: int = TOP,
-    **options: Unpack[Options],
+    **options: Unpack[AllOptions],
 ) -> xr.Dataset:
     """Read every position in one pass: a run with a row for each, whose open answer is the next token.
 

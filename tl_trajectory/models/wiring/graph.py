@@ -25,7 +25,7 @@ LETTERS = {"attention": "a", "state_space": "s", "mlp": "m"}
 
 
 @dataclass(frozen=True)
-class Branch:
+class BranchSenders:
     """The senders of one branch: the whole of it, or each of its heads.
 
     Attributes:
@@ -68,7 +68,7 @@ class Block:
     projections: Sequence[Projection]
     entry: int | None
     mlp: int | None
-    branches: Sequence[Branch]
+    branches: Sequence[BranchSenders]
     scale: float
 
     def normed(self, stream: Tensor) -> Tensor:
@@ -164,7 +164,7 @@ class Graph:
 
     def _add_branch(
         self, site: Site, heads: Site | None, unembedding: Unembedding, seen: Mapping[Point, Tensor]
-    ) -> Branch:
+    ) -> BranchSenders:
         name = f"{LETTERS[site.component]}{site.layer}"
         if heads and site.component == "attention":
             output = OutputMap.of(self.net, unembedding, heads)
@@ -176,8 +176,8 @@ class Graph:
                 if output.multiplier != 1:
                     weight = weight * output.multiplier
                 bias = None if output.bias is None else output.bias * output.multiplier
-                return Branch(site, senders, heads, weight, bias)
-        return Branch(site, self._add_senders([name], site.layer))
+                return BranchSenders(site, senders, heads, weight, bias)
+        return BranchSenders(site, self._add_senders([name], site.layer))
 
     def _add_senders(self, names: list[str], layer: int) -> range:
         self.senders += names

@@ -30,7 +30,7 @@ from .items import Item
 from .layouts import header_names
 from .rows import field_name
 from .selection import Where, rotated, sample, shuffle_choices
-from .sources import Source
+from .sources import DataSource
 from .tables import TableReader
 from .wording import Wording, is_lettered
 
@@ -167,7 +167,7 @@ def read_prompts(
         token_ids=token_ids,
         ignored=tuple(map(field_name, [ignore] if isinstance(ignore, str) else ignore)),
     )
-    origin = Source(source, config, split, stream)
+    origin = DataSource(source, config, split, stream)
     files = FileReader(_header_marks(columns), any(map(callable, columns.fields)), encoding, delimiter, header, sheet)
     reader = TableReader(columns, where, bad_rows == "drop", _listed_key(answer_key))
     reader, items = _items(origin, files, reader, first, limit)
@@ -236,7 +236,7 @@ def _read_examples(examples: object, **arguments: Any) -> list[Prompt]:
 
 
 def _items(
-    source: Source, files: FileReader, reader: TableReader, first: int | None, limit: int | None
+    source: DataSource, files: FileReader, reader: TableReader, first: int | None, limit: int | None
 ) -> tuple[TableReader, list[Item]]:
     """The items, and the reader that counted their bad rows. With `first`, the start of a file is tried alone."""
     if first is not None and reader.where is None and source.path:
@@ -248,7 +248,9 @@ def _items(
     return reader, _read(source, files, reader, first, limit)
 
 
-def _read(source: Source, files: FileReader, reader: TableReader, first: int | None, limit: int | None) -> list[Item]:
+def _read(
+    source: DataSource, files: FileReader, reader: TableReader, first: int | None, limit: int | None
+) -> list[Item]:
     items: list[Item] = []
     for table in source.tables(files):
         if table.is_stream and first is None and limit is not None:

@@ -15,7 +15,7 @@ HUB_NAME = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
 
 
 @dataclass(frozen=True)
-class Source:
+class DataSource:
     """What `read_prompts` was given to read, and its arguments for a dataset."""
 
     given: Any

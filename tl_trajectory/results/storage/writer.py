@@ -56,7 +56,7 @@ def _has_lost_its_manifest(folder: RunFolder) -> bool:
         return False
 
 
-class Writer:
+class PartWriter:
     """The right to write one part of a folder.
 
     Attributes:
@@ -141,7 +141,9 @@ class Writer:
 
 
 @contextmanager
-def claimed(folder: RunFolder, part: PartOfSplit, until: ExitStack, overwrite: bool | None = None) -> Iterator[Writer]:
+def claimed(
+    folder: RunFolder, part: PartOfSplit, until: ExitStack, overwrite: bool | None = None
+) -> Iterator[PartWriter]:
     """Claim a part for as long as `until` lasts. Within the block, no other writer can start."""
     try:
         refuse_foreign(folder, overwrite)
@@ -149,7 +151,7 @@ def claimed(folder: RunFolder, part: PartOfSplit, until: ExitStack, overwrite: b
         with FileLock(folder.path / START_LOCK):
             alone = _no_other_writer(folder, part)
             until.enter_context(FileLock(folder.path / ".writer-{}-of-{}.lock".format(*part), timeout=0))
-            yield Writer(folder, part, alone)
+            yield PartWriter(folder, part, alone)
             for path in [*folder.path.glob(".*"), *folder.path.glob("shards/.*")]:
                 if alone and LEFTOVER.fullmatch(path.name):  # of a write that was killed
                     path.unlink(missing_ok=True)
