@@ -14,7 +14,7 @@ from ...models.network import Network, turn_on
 from ...models.text.tokens import Encoder
 from ...prompts.collection import Prompts, as_prompts
 from ...readout.vocabulary import TOP
-from ...work.options import TokenOptions
+from ...work.options import AllOptions, TokenOptions
 from ...work.settings import Settings, takes_options
 from ...work.tasks import Task
 from ..running import run_task
