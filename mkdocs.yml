@@ -19,6 +19,9 @@ nav:
       - glossary.md
   - Methods:
       - methods/reading.md
+      - methods/answers.md
+      - methods/chains.md
+      - methods/lenses.md
       - methods/margins.md
       - methods/geometry.md
       - methods/patching.md
@@ -27,6 +30,7 @@ nav:
       - methods/steering.md
   - Using it:
       - data.md
+      - benchmarks.md
       - models.md
       - interface.md
       - long-runs.md
