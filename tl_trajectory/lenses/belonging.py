@@ -8,6 +8,7 @@ from typing import Any
 from ..errors import TrajectoryError
 from ..models.loading.origins import commit_of, origin_of
 from ..models.network import Network
+from ..results.record import Record
 
 
 def identity_of(net: Network) -> dict[str, str]:
@@ -55,8 +56,8 @@ def _has_the_weights(fitted: Mapping[str, Any], own: Mapping[str, str]) -> bool:
     if fitted.get("dtype") == own["dtype"] or "weights_rounded" not in fitted:
         return bool(fitted["weights"] == own["weights"])
     coarsest = {fitted["dtype"], own["dtype"]} & {"bfloat16", "float16"} or {"float32"}
-    theirs = json.loads(fitted["weights_rounded"])
-    ours = json.loads(own["weights_rounded"])
+    theirs = Record(fitted).weights_rounded
+    ours = Record(own).weights_rounded
     return any(theirs[dtype] == ours[dtype] for dtype in coarsest)
 
 

@@ -1,6 +1,5 @@
 """Lenses: ways to read the stream of an inner layer through the model's unembedding."""
 
-import json
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
@@ -13,6 +12,7 @@ from ..errors import TrajectoryError
 from ..models.network import Network
 from ..models.unembedding import Unembedding
 from ..results.provenance import UNFITTED
+from ..results.record import Record
 from .belonging import model_differences, transferred
 from .jacobian import as_translators, is_jacobian
 from .tuned import CONFIG, TunedLens
@@ -56,7 +56,7 @@ class Lens:
         fitted = {"model": tuned.model, **tuned.fit.attrs}
         origin = transferred("lens", model_differences(fitted, net), net, transfer)
         weights, biases = map(unembedding.widen, tuned.translators())
-        return cls(unembedding, tuned.name, (weights, biases), tuple(json.loads(fitted.get("doubts", "[]"))), origin)
+        return cls(unembedding, tuned.name, (weights, biases), tuple(Record(fitted).doubts), origin)
 
     def features(
         self, streams: Streams, first: int = 0, scale_of: Streams | None = None

@@ -1,44 +1,19 @@
 """The attributes that say how a result was made."""
 
-from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from functools import cache
 from importlib import metadata
-from typing import Any, Literal, NamedTuple
+from typing import Any
 
 import xarray as xr
 
 from .. import __version__
+from .record import ROLES
 from .schema import FORMAT_VERSION
 
 UNFITTED = ("norm", "raw")  # the lenses that a name alone gives
 # Names the prompts whose answers are joined otherwise than up to release 0.2. Results of those releases lack it.
 REJOINED = "rejoined"
-
-
-class Role(NamedTuple):
-    """What an attribute takes part in.
-
-    Attributes:
-        is_setting: Whether each prompt's numbers depend on it, so that it is in their hash.
-        compared: When it must agree between the parts of one piece of work.
-    """
-
-    is_setting: bool = True
-    compared: Literal["always", "where both have it", "never"] = "always"
-
-
-# Any other attribute is a setting and is always compared, so a new one cannot be forgotten.
-_NAMES = {
-    Role(False, "never"): """versions layout layout_reason device noise model revision format_version doubts data
-        has_chat_template chat_cue setup rejoined weights_rounded lens_doubts transfer variance_explained n_groups
-        lasting_doubts rounding_floor""",
-    Role(False, "always"): """tokens template option_tokens metadata left_out after shard unfinished keep top_tokens
-        vocabulary_size centered_weights head_component caveat groups""",
-    Role(False, "where both have it"): "sizes weights_checksum mixers seed threshold control",
-    Role(True, "where both have it"): "chat_date given_option_tokens",
-}
-ROLES = defaultdict(Role, {name: role for role, names in _NAMES.items() for name in names.split()})
 IN_WORDS = {
     "tokens": "the tokens that are fed (by other texts, another tokenizer or chat template, or another release's rule "
     "for where the cue and the answers go)",

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from ..errors import TrajectoryError, is_integer, listing, refuse_mapping, warn
 from ..prompts.prompt import Prompt, input_hash, prompt_hash
+from .record import Record
 from .variables import RESERVED
 
 FORMAT_VERSION = 2
@@ -134,7 +135,7 @@ def prompt_frame(prompts: Sequence[Prompt], attrs: Mapping[str, Any], reserved: 
 
 def with_metadata(result: xr.Dataset, run: xr.Dataset) -> xr.Dataset:
     """A result that was derived from a run, with that run's metadata fields, so that it can be grouped too."""
-    fields = [name for name in run.attrs.get("metadata", ()) if name in run and run[name].dims == ("prompt",)]
+    fields = [name for name in Record(run).metadata if name in run and run[name].dims == ("prompt",)]
     taken = {*result.variables, *result.dims}
     stored = {(f"meta_{name}" if name in taken else name): name for name in fields}
     variables: Variables = {new: (("prompt",), run[old].values) for new, old in stored.items()}

@@ -1,6 +1,5 @@
 """Checks that a result still means what it says after the user has selected from it, or joined it to others."""
 
-import json
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,6 +8,7 @@ import pandas as pd
 import xarray as xr
 
 from ..errors import TrajectoryError, listing
+from .record import Record
 from .schema import Array, Result
 from .setups import AnyResult
 from .variables import OTHER_REMEDIES, VARIABLES, Variable
@@ -38,7 +38,7 @@ def require(result: xr.Dataset, *names: str, kind: str = "run") -> xr.Dataset:
         return result
     if not np.array_equal(result["layer"].values, np.arange(result.attrs["n_layers"])):
         raise TrajectoryError("This run lacks some of its layers. Analyse the whole run, and select layers afterwards.")
-    traced_sizes = json.loads(result.attrs.get("sizes", "{}"))
+    traced_sizes = Record(result).sizes
     whole_dims = filter(None, (VARIABLES[name].needs_all for name in names if name in VARIABLES))
     for dim in whole_dims:
         if result.sizes.get(dim, 0) < traced_sizes.get(dim, 1):
@@ -83,7 +83,7 @@ def _with_its_options(run: xr.Dataset) -> xr.Dataset:
         raise refusal
     if run["option_rank"].dtype.kind == "f":
         run = run.assign(option_rank=run["option_rank"].fillna(-1).astype(np.int16))
-    lost = json.loads(run.attrs["option_tokens"]).keys() - set(run["option"].values)
+    lost = Record(run).option_tokens.keys() - set(run["option"].values)
     if not lost:
         return run
     rank = run["option_rank"].values

@@ -12,7 +12,8 @@ import xarray as xr
 
 from ..errors import TrajectoryError
 from ..prompts.hashing import digest
-from .provenance import ROLES, differences
+from .provenance import differences
+from .record import ROLES
 from .schema import SETUP, Array, Result, objects, variable
 
 AnyResult = TypeVar("AnyResult", bound=Result)

@@ -4,7 +4,6 @@ Two prompts are in one group if they have the same text, turns and choices, the 
 a third prompt links them so. Intervals and tests count groups, and folds and held-out splits keep each one whole.
 """
 
-import json
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
@@ -17,11 +16,11 @@ from scipy.sparse.csgraph import connected_components
 from ..errors import TrajectoryError, check_text, listing
 from ..prompts.hashing import digest
 from ..prompts.prompt import Prompt, input_hash
+from ..results.record import ITEM, Record
 from ..results.schema import INPUT, Array, Result, objects, with_metadata
 from ..results.setups import AnyResult, with_setup
 from .groups import field_values
 
-ITEM = "item"
 # An array holds no metadata, so it names each row's group in this coordinate.
 CARRIED = "group_hash"
 # What stands in the place of `item`: a field's name, a labelling over `prompt`, or "prompt" for nothing.
@@ -55,7 +54,7 @@ def groups_across(results: Sequence[Result], groups: Field = None) -> Array:
 
 def split_by(result: AnyResult, fields: Collection[str]) -> AnyResult:
     """The result as it is analysed by these fields. The one that links its prompts is ignored if it is among them."""
-    is_label = result.attrs.get("groups", ITEM) in fields
+    is_label = Record(result).groups in fields
     regrouped: Any = result.assign_attrs(groups="prompt") if is_label else result
     return with_group_count(regrouped)
 
@@ -163,16 +162,16 @@ def _inputs(result: Result) -> Array:
     if not pd.isna(hashes).any() or "rows" in result.attrs:
         return hashes
     held = _variables(result)
-    is_chat = json.loads(result.attrs.get("tokenization", "{}")).get("chat")
+    is_chat = Record(result).tokenization.get("chat")
     text_is_all = "text" in held and "choice_text" not in held and not is_chat
     return _column(result, "text" if text_is_all else "prompt_hash")
 
 
 def _items(result: Result, groups: Field) -> Array:
-    groups = result.attrs.get("groups", ITEM) if groups is None else groups
+    groups = Record(result).groups if groups is None else groups
     if isinstance(groups, str) and groups == "prompt":
         return np.full(result["prompt"].size, None)
-    if isinstance(groups, str) and f"meta_{groups}" in result.attrs.get("metadata", ()):
+    if isinstance(groups, str) and f"meta_{groups}" in Record(result).metadata:
         groups = f"meta_{groups}"
     if isinstance(groups, str) and groups == ITEM:
         return _column(result, groups)
@@ -188,7 +187,7 @@ def identity_field(*runs: xr.Dataset) -> str:
 
 def row_name(run: Result) -> str:
     """What a reader calls a run's rows."""
-    return {"tokens": "positions", "steps": "cuts"}.get(run.attrs.get("rows", ""), "prompts")
+    return {"tokens": "positions", "steps": "cuts"}.get(Record(run).rows, "prompts")
 
 
 def prompt_coords(run: Result) -> dict[str, Any]:
@@ -206,8 +205,8 @@ def derived_from(
     """Values for each of a run's prompts, with their statistics, and the run's metadata and groups."""
     carried = result.assign({CARRIED: prompt_coords(run)[CARRIED]})
     carried.attrs = {name: value for name, value in result.attrs.items() if name != "metadata"}
-    fields = list(run.attrs.get("metadata", ()))
-    links = {"parent", run.attrs.get("groups", ITEM)} - {"prompt", *(name.removeprefix("meta_") for name in fields)}
+    fields = list(Record(run).metadata)
+    links = {"parent", Record(run).groups} - {"prompt", *(name.removeprefix("meta_") for name in fields)}
     run = run.assign_attrs(metadata=[*fields, *sorted(links)])  # the user may have assigned those to the run
     # The metadata come last, since a field that has the name of a statistic gives way to it.
     whole = with_metadata(with_setup(statistics(carried).drop_vars(CARRIED), run), run)

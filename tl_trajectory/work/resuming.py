@@ -11,6 +11,7 @@ import xarray as xr
 
 from ..analysis.catalog import kind_of
 from ..errors import TrajectoryError, warn
+from ..results.record import Record
 from ..results.schema import Array
 from ..results.storage import netcdf
 from ..results.storage.atomic import write_bytes
@@ -87,7 +88,7 @@ class _Check:
     def same_work(self, redone: Array) -> list[Shard]:
         """The folder's shards, once all but the rows that are `redone` are known to be this work."""
         stored = self.folder.frame()
-        if stored.attrs.get("user_hooks") or self.frame.attrs.get("user_hooks"):
+        if Record(stored).user_hooks or Record(self.frame).user_hooks:
             raise TrajectoryError(
                 f"{self.folder.path} is not resumed, since hooks on the model cannot be compared. "
                 f"Pass them as tlt.Hook edits. {self.remedy}"

@@ -4,6 +4,7 @@ import numpy as np
 import xarray as xr
 
 from ...results.kind import with_intervals
+from ...results.record import Record
 from ...results.schema import Array
 
 SHIFT_VARIABLES = (*with_intervals(["mean_shift"]), "is_clear")
@@ -11,7 +12,7 @@ SHIFT_VARIABLES = (*with_intervals(["mean_shift"]), "is_clear")
 
 def floor_of(result: xr.Dataset) -> float:
     """The mean shift that rounding alone can give."""
-    return float(result.attrs.get("rounding_floor", 0))
+    return float(Record(result).rounding_floor)
 
 
 def is_clear(estimate: Array, floor: float) -> Array:

@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from ...results.record import Record
 from ...results.schema import Array, objects
 from ...stats.independence import count, group_numbers
 from ...stats.intervals import nanmean
@@ -48,7 +49,7 @@ class Chance:
         answer = answer_index(run)
         is_answer = (columns == answer[:, None]) & (columns >= 0)
         reasons = np.where(answer < 0, NO_ANSWER, "").astype(object)
-        if run.attrs.get("answers") == "open":
+        if Record(run).answers == "open":
             reasons[:] = OPEN
         rows = np.flatnonzero(reasons == "")
         by_option_set = pd.Series(rows).groupby(pd.factorize(option_sets[rows])[0])

@@ -6,6 +6,7 @@ import xarray as xr
 from ...errors import TrajectoryError
 from ...results.kind import Kind, with_intervals
 from ...results.provenance import provenance
+from ...results.record import Record
 from ...results.schema import Array, Variables, objects, with_variables
 from ...results.selection import require, require_distinct
 from ...results.setups import require_one_setup
@@ -62,7 +63,7 @@ def early_exit(run: xr.Dataset, *, tail: int | None = None) -> xr.Dataset:
 
 def _choices(run: xr.Dataset) -> tuple[Array, Array, Array]:
     """Over (prompt, layer): what leads, by how much, and whether it is the answer."""
-    is_open = run.attrs.get("answers") == "open"
+    is_open = Record(run).answers == "open"
     if "score" in run and not is_open:
         score = with_options(run)["score"].values
         choice = best(score, run["option_rank"].values)

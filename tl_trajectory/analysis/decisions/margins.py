@@ -6,6 +6,7 @@ import numpy as np
 import xarray as xr
 
 from ...errors import TrajectoryError, check_choice, check_flags, is_integer, listing
+from ...results.record import Record
 from ...results.schema import Array, objects, with_variables
 from ...results.setups import require_one_setup, with_setup
 from ...stats.groups import field_values
@@ -54,7 +55,7 @@ def margins(
     check_flags(calibrate=calibrate)
     is_order_control = isinstance(run, xr.Dataset) and run.attrs.get("kind") == "order_control"
     run = with_options(averaged_run(run) if is_order_control else run)
-    if run.attrs.get("answers") == "open":
+    if Record(run).answers == "open":
         if competitor != "strongest" or target is not None or normalize or calibrate:
             raise TrajectoryError(
                 "An open answer keeps only its own logit and the best other, so it has no other margin."
@@ -73,7 +74,7 @@ def margins(
 
 
 def _normalized(run: xr.Dataset, normalize: Normalize) -> xr.Dataset:
-    if run.attrs.get("answers") != "whole":
+    if Record(run).answers != "whole":
         raise TrajectoryError("normalize= is for whole answers, as of Prompt.cloze. These options are one token each.")
     if run.attrs.get("calibrate"):
         raise TrajectoryError("These scores are calibrated already. Pass normalize= and calibrate= in one call.")
@@ -115,15 +116,15 @@ def _following(run: xr.Dataset, target: str | xr.DataArray) -> xr.Dataset:
         )
     name = target if isinstance(target, str) else str(target.name or "labelling")
     is_option = isinstance(target, str) and target in run.indexes["option"]
-    if is_option and target in run.attrs.get("metadata", ()):
+    if is_option and target in Record(run).metadata:
         raise TrajectoryError(
             f"{target!r} is both an option and a metadata field. For the field, pass run[{target!r}]."
         )
     if isinstance(target, str) and target == "answer":
-        plain = run.drop_vars("followed", errors="ignore") if run.attrs.get("target") else run.copy()
+        plain = run.drop_vars("followed", errors="ignore") if Record(run).target else run.copy()
         plain.attrs = {key: value for key, value in run.attrs.items() if key != "target"}
         return plain
-    if "followed" in run and not run.attrs.get("target"):
+    if "followed" in run and not Record(run).target:
         raise TrajectoryError("This run has a metadata field named 'followed', which target= would replace. Rename it.")
     if isinstance(target, str) and target == "prediction":
         labels = objects([""] * run.sizes["prompt"])

@@ -1,6 +1,5 @@
 """Whether a trajectory has settled, and on what."""
 
-import json
 import re
 from collections.abc import Iterable, Sequence
 from itertools import product
@@ -13,6 +12,7 @@ from ...errors import TrajectoryError, check_count, check_seed, warn
 from ...results.doubts import keeps_doubts
 from ...results.kind import Kind
 from ...results.provenance import provenance
+from ...results.record import Record
 from ...results.schema import NOTICEABLE, Array, Result, Variables, with_variables
 from ...results.setups import with_setup
 from ...stats.groups import Groups
@@ -35,7 +35,7 @@ def default_tail(n_layers: int) -> int:
 
 def skipped_in_tail(run: xr.Dataset, tail: int) -> list[int]:
     """The skipped blocks across which the tail's margins are compared."""
-    skipped = json.loads(run.attrs.get("skipped_layers", "[]"))
+    skipped = Record(run).skipped_layers
     return [layer for layer in skipped if layer > run.sizes["layer"] - tail]
 
 
@@ -99,7 +99,7 @@ def settle(margin: Array, answered: Array, tail: int, floor: float, target: str 
 def settle_run(run: xr.Dataset, tail: int | None, floor: float) -> dict[str, Array]:
     """The variables of `stability`, from a run."""
     tail = checked_tail(run.sizes["layer"], tail, floor)
-    return settle(run["margin"].values, has_target(run), tail, floor, run.attrs.get("target"))
+    return settle(run["margin"].values, has_target(run), tail, floor, Record(run).target)
 
 
 @keeps_doubts
@@ -132,7 +132,7 @@ def stability(run: xr.Dataset, *, tail: int | None = None, floor: float = FLOOR)
 
 
 def _warn_of_noise(run: xr.Dataset, tail_boundary: Array, floor: float) -> None:
-    noise = run.attrs.get("noise", 0)
+    noise = Record(run).noise
     doubtful = int((np.abs(tail_boundary - floor) < noise).sum())
     if 0 < floor < noise or (doubtful and noise > NOTICEABLE):
         warn(

@@ -5,6 +5,7 @@ import pandas as pd
 import scipy
 import xarray as xr
 
+from ...results.record import Record
 from ...results.schema import Array
 from ...stats.independence import among, groups_of
 from ...stats.intervals import design_effect
@@ -23,7 +24,7 @@ REMEDIES = {
 
 
 def _labels(run: xr.Dataset) -> Array | None:
-    field = "followed" if run.attrs.get("target") else run.attrs.get("answer_field", "answer")
+    field = "followed" if Record(run).target else run.attrs.get("answer_field", "answer")
     return run[field].values.astype(str) if field in run and run[field].ndim == 1 else None
 
 
@@ -39,7 +40,7 @@ def _lengths(run: xr.Dataset) -> Array | None:
 
 def regime_counts(run: xr.Dataset, tail: int | None, floor: float) -> dict[str, pd.DataFrame]:
     """How many prompts of each regime have an answer of each "label", and of each "length", where those vary."""
-    if run.attrs.get("answers") == "open" or "rows" in run.attrs or np.isnan(run["margin"].values).any():
+    if Record(run).answers == "open" or "rows" in run.attrs or np.isnan(run["margin"].values).any():
         return {}
     regime = settle_run(run, tail, floor)["regime"]
     groups = groups_of(run)

@@ -1,7 +1,6 @@
 """Scoring new prompts with a fitted probe."""
 
 import hashlib
-import json
 from collections.abc import Mapping
 from typing import Any, Unpack
 
@@ -21,6 +20,7 @@ from ...lenses.belonging import model_differences, transferred
 from ...models.loading.load_model import Model, ModelOrName
 from ...prompts.collection import Prompts, as_prompts
 from ...results.provenance import UNFITTED
+from ...results.record import Record
 from ...results.schema import Array, Variables
 from ...results.selection import require
 from ...work.options import AllOptions
@@ -68,7 +68,7 @@ def apply_probe(
         if origin := transferred("probe", differing, session.net, settings.transfer):
             frame.attrs["transfer"] = f"{origin} {frame.attrs.get('transfer', '')}".strip()
         _require_shape(probe, session)
-        basis = basis_of(session.scorer.lens.unembedding, json.loads(fitted["vocabulary"]))
+        basis = basis_of(session.scorer.lens.unembedding, Record(fitted).vocabulary)
         if basis.is_centered and not fitted["center"]:
             raise TrajectoryError(MEAN_IS_LOST)
         mean_weight = 0.0 if fitted["center"] else basis.size**0.5
@@ -99,7 +99,8 @@ def apply_probe(
 
 
 def _tokenization(attrs: Mapping[str, Any]) -> dict[str, Any]:
-    return {**json.loads(attrs["tokenization"]), "chat_date": attrs.get("chat_date")}
+    record = Record(attrs)
+    return {**record.tokenization, "chat_date": record.chat_date}
 
 
 def _settings(fitted: Mapping[str, Any], options: Mapping[str, Any]) -> Settings:
@@ -115,13 +116,13 @@ def _inputs(attrs: Mapping[str, Any]) -> dict[str, str]:
     """By argument, all besides the model and the text that a run's updates depend on."""
     tokenization = _tokenization(attrs)
     inputs = {name: repr(tokenization.get(name)) for name in TOKEN_SETTINGS}
-    return inputs | {"lens": repr(attrs["lens"]), "edits": f"[{', '.join(json.loads(attrs['edits']))}]"}
+    return inputs | {"lens": repr(attrs["lens"]), "edits": f"[{', '.join(Record(attrs).edits)}]"}
 
 
 def _other_settings(fitted: Mapping[str, Any], applied: Mapping[str, Any]) -> list[str]:
     then = _inputs(fitted)
     now = _inputs(applied)
-    if "chat_date" not in fitted:  # its template holds no date, or the first release did not record one
+    if "chat_date" not in fitted:  # it is known only where a template held it
         del then["chat_date"]
     lines = [f"with {name}={then[name]}, not {now[name]}" for name in then if then[name] != now[name]]
     if fitted["user_hooks"]:
@@ -141,5 +142,5 @@ def _require_shape(probe: xr.Dataset, session: Session) -> None:
             f"The probe reads {probe.attrs['k']} updates of width {fitted_width}, but {session.net.name} has "
             f"{n_layers - 1} of width {width}."
         )
-    if max(json.loads(probe.attrs["vocabulary"]) or [0]) >= n_tokens:
+    if max(Record(probe).vocabulary or [0]) >= n_tokens:
         raise TrajectoryError(f"The probe's vocabulary= has tokens that {session.net.name} lacks.")

@@ -1,6 +1,5 @@
 """Geometry that needs the vocabulary back: top tokens, the permutation control, and one token's span map."""
 
-import json
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -19,6 +18,7 @@ from ...models.network import Network, taking_turns
 from ...models.text.option_tokens import single_token
 from ...models.unembedding import Unembedding
 from ...results.provenance import provenance
+from ...results.record import Record
 from ...results.schema import Array, objects, with_variables
 from ...results.selection import require
 from ...stats.groups import By, Groups
@@ -33,7 +33,7 @@ class _Vocabulary:
         checked(net).require("readout", net)
         self.unembedding = Unembedding.of(net)
         self.tokenizer = plain_tokenizer(net.model)
-        self.basis = basis_of(self.unembedding, json.loads(result.attrs["vocabulary"]))
+        self.basis = basis_of(self.unembedding, Record(result).vocabulary)
         if self.basis.key != basis.split("/")[0]:
             raise TrajectoryError(
                 f"This result is from {result.attrs['model']} in {result.attrs['dtype']}, whose head differs from "

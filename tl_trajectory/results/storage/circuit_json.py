@@ -11,13 +11,14 @@ import numpy as np
 import xarray as xr
 
 from ...errors import TrajectoryError, listing
+from ..record import Record
 
 SHARED = re.compile(r"(?P<layer>a\d+)\.kv(?P<head>\d+)(?P<input><[kv]>)")
 
 
 def shape_in(result: xr.Dataset) -> dict[str, int]:
     """What a result records of its model's graph."""
-    return dict(json.loads(result.attrs["graph"]))
+    return dict(Record(result).graph)
 
 
 def _query_heads(receivers: Sequence[str]) -> dict[str, list[str]]:
