@@ -117,7 +117,7 @@ class Settings:
             raise TrajectoryError(f"chat_date={self.chat_date!r} must be a text such as '2026-01-31'.") from None
 
     @classmethod
-    def of(cls, options: Mapping[str, Any], prompts: Sequence[Prompt]) -> Settings:
+    def of(cls, options: Mapping[str, Any], prompts: Sequence[Prompt] = ()) -> Settings:
         """From keyword arguments. Conversations turn the chat template on."""
         are_conversations = bool(prompts) and all(prompt.is_chat for prompt in prompts)
         settings = cls(**{"chat": are_conversations, **options})
