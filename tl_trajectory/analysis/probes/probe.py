@@ -9,10 +9,11 @@ import xarray as xr
 from ...errors import TrajectoryError, check_count, check_seed, listing
 from ...results.kind import Kind
 from ...results.provenance import provenance
+from ...results.record import ITEM
 from ...results.schema import Array, Layers, as_integers, objects
 from ...results.setups import require_one_setup
 from ...stats.groups import Groups
-from ...stats.independence import ITEM, group_numbers, shuffled, split_by, with_group_count
+from ...stats.independence import group_numbers, shuffled, split_by, with_group_count
 from ..geometry.aggregate import baseline_names
 from ..geometry.states import updates, with_states
 from ..limits import memory_limit

@@ -17,8 +17,9 @@ from ...prompts.collection import Prompts, as_prompts
 from ...prompts.hashing import digest
 from ...prompts.prompt import Prompt, without_answer
 from ...readout.outcomes import token_texts
+from ...results.record import ITEM
 from ...results.schema import Array, objects, with_variables
-from ...stats.independence import ITEM, groups_of_prompts, linked, with_group_count
+from ...stats.independence import groups_of_prompts, linked, with_group_count
 from ...stats.shuffles import with_pairs
 from ...work.options import PassOptions
 from ...work.settings import Settings, takes_options
