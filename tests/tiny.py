@@ -135,6 +135,22 @@ CURRENT = {
     ),
 }  # fmt: skip
 
+ROUTED = dict(num_experts=6, num_experts_per_tok=2, moe_intermediate_size=16)
+LOCAL = dict(num_local_experts=6, num_experts_per_tok=2)
+SHARED = dict(
+    n_routed_experts=6, num_experts_per_tok=2, moe_intermediate_size=16, n_shared_experts=1, first_k_dense_replace=1,
+    n_group=2, topk_group=1, routed_scaling_factor=2.5,
+)  # fmt: skip
+LATENT = dict(q_lora_rank=16, kv_lora_rank=16, qk_rope_head_dim=4, qk_nope_head_dim=4, v_head_dim=8)
+# With those named above, the mixtures whose every expert is compared with a literal calculation.
+MIXTURES = {
+    "qwen2_moe": causal("qwen2_moe", **GROUPED, **ROUTED, shared_expert_intermediate_size=16, mlp_only_layers=[1]),
+    "olmoe": causal("olmoe", **GROUPED, **ROUTED),
+    "glm4_moe": causal("glm4_moe", **HEADS, **SHARED),
+    "deepseek_v3": causal("deepseek_v3", **DENSE, num_key_value_heads=4, **LATENT, **SHARED),
+    "granite_moe": causal("granitemoe", **GROUPED, **LOCAL, residual_multiplier=0.5, logits_scaling=4.0),
+}
+
 
 def wide_llama():
     """For the benchmark of scale: 100,000 prompts' states take about a gigabyte."""
@@ -151,7 +167,7 @@ def random_weights(name, weight):
 
 def build(family, folder, randomise=random_weights):
     torch.manual_seed(0)
-    model = {**FAMILIES, **OTHERS, **CURRENT, "wide_llama": wide_llama}[family]()
+    model = {**FAMILIES, **OTHERS, **CURRENT, **MIXTURES, "wide_llama": wide_llama}[family]()
     with torch.no_grad():
         for name, weight in model.named_parameters():
             randomise(name, weight)
