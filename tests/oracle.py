@@ -63,7 +63,8 @@ class Oracle:
                 self.parts["mlp"] = "layer.2.DenseReluDense"
         else:
             self.blocks, self.norm = base.layers, first_of(base, "norm final_layernorm embedding_norm")
-            self.parts = {"attention": "self_attn linear_attn conv mamba", "mlp": "mlp feed_forward shared_mlp"}
+            self.parts = {"attention": "self_attn linear_attn conv mamba"}
+            self.parts["mlp"] = "mlp feed_forward shared_mlp block_sparse_moe"
             self.output = "self_attn.o_proj self_attn.out_proj self_attn.dense linear_attn.out_proj"
             self.scale = getattr(config, "logit_scale", 1) / getattr(config, "logits_scaling", 1)
             self.multipliers = dict.fromkeys(self.parts, getattr(config, "residual_multiplier", 1))

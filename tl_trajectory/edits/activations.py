@@ -27,6 +27,7 @@ class _Overwrite(Edit):
     _: KW_ONLY
     heads: Layers | ByLayer | None = None
     neurons: Layers | ByLayer | None = None
+    experts: Layers | ByLayer | None = None
     features: Layers | None = None
     position: Position = "decision"
     align: Align | None = None
@@ -109,10 +110,13 @@ class Ablate(_Overwrite):
     Attributes:
         component: ``"attention"``, ``"cross_attention"``, ``"mlp"``, or ``"residual"`` for a block's output and
             ``"residual_pre"`` for its input. Within attention: ``"query"``, ``"key"``, ``"value"`` or ``"pattern"``.
-            Or `Features`.
-        layers: The blocks, or a dictionary such as ``{9: [6, 9], 10: [0]}``, which gives each block's heads or neurons.
+            ``"experts"`` is the weight of each routed expert in a mixture, which is 0 unless the router chose it. No
+            other expert takes the place of one that is ablated. Or `Features`.
+        layers: The blocks, or a dictionary such as ``{9: [6, 9], 10: [0]}``, which gives each block's heads, neurons
+            or experts.
         heads: Only these heads of the attention.
         neurons: Only these neurons of the MLP.
+        experts: Only these experts.
         features: Only these of a dictionary's. They may also stand in the place of `layers`.
         position: ``"decision"``, ``"all"``, a token index, a span's name, a part of a span such as
             ``"subject[-1]"`` or ``"subject[1:-1]"``, or a list of those.

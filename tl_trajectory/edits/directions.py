@@ -34,7 +34,7 @@ from .plan import Plan, Scope, at_positions
 from .positions import ANSWER, Position, Positions, Slots, as_position
 from .units import Unit, footprint, sites_of
 
-Stream = Literal["residual", "residual_pre", "attention", "mlp"] | Features
+Stream = Literal["residual", "residual_pre", "attention", "mlp", "experts"] | Features
 
 
 def _as_vectors(name: str, values: Tensor | ArrayLike, layers: tuple[int, ...]) -> Tensor:
@@ -111,7 +111,7 @@ class _Directed(Edit):
         if isinstance(self.component, Features):
             layers = layers or (self.component.layer or 0,)
         else:
-            check_choice("component", self.component, ("residual", "residual_pre", "attention", "mlp"))
+            check_choice("component", self.component, ("residual", "residual_pre", "attention", "mlp", "experts"))
         object.__setattr__(self, "layers", layers)
         object.__setattr__(self, "position", as_position(self.position))
         values = getattr(self, name)
@@ -181,8 +181,9 @@ class Steer(_Directed):
         vector: One of the stream's width, one for each of `layers`, or the result of `find_direction`. In an array
             with labels, each block gets the vector of its own `layer`.
         position: See `Ablate`.
-        component: In place of a block's output, its input or what a branch writes. Or `Features`, over which the
-            vector then runs. A dictionary such as ``{7: 4.0}`` raises single features.
+        component: In place of a block's output, its input or what a branch writes. Or `Features` or
+            ``"experts"``, over which the vector then runs. A dictionary such as ``{7: 4.0}`` raises single features,
+            or the weights of single experts, which then run even if the router did not choose them.
 
     Example:
         >>> states = tlt.trace(model, prompts[:2], keep="residual").residual.sel(layer=1)
@@ -199,11 +200,11 @@ class Steer(_Directed):
     def __post_init__(self) -> None:
         check_number("scale", self.scale)
         if isinstance(self.vector, Mapping) and not isinstance(self.vector, xr.Dataset):
-            if (
-                not isinstance(self.component, Features)
-                or min(as_integers("vector", list(self.vector)), default=-1) < 0
-            ):
-                raise TrajectoryError("A dictionary as vector= raises features by their numbers. Pass component= too.")
+            is_numbered = isinstance(self.component, Features) or self.component == "experts"
+            if not is_numbered or min(as_integers("vector", list(self.vector)), default=-1) < 0:
+                raise TrajectoryError(
+                    "A dictionary as vector= raises features or experts by their numbers. Pass component= too."
+                )
             object.__setattr__(self, "vector", [self.vector.get(number, 0) for number in range(max(self.vector) + 1)])
             object.__setattr__(self, "_is_sparse", True)
         self._settle("vector")

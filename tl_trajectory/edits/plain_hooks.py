@@ -16,6 +16,7 @@ from ..engine.writing import patch_taps, place_in_row, skip_taps
 from ..errors import TrajectoryError
 from ..models.text.aligning import find_prompts
 from ..models.text.tokens import Encoded
+from ..models.wiring.experts import MODULE
 from ..models.wiring.hooks import Spliced, Tap, at_real_points
 from ..models.wiring.masking import masking_taps
 from ..models.wiring.sites import Site
@@ -52,7 +53,13 @@ def plain_hooks(
         taps = [*watch.taps, *_taps_for_any_batch(edit, plan, reach, watch)]
     else:
         taps = _taps_for_batch(edit, plan, reach, scope, tokens, mask)
-    if any(isinstance(tap.point, Spliced) for tap in taps):
+    spliced = {tap.point.module for tap in taps if isinstance(tap.point, Spliced)}
+    if MODULE in spliced:
+        raise TrajectoryError(
+            f"No hook point lets an expert run that the router did not choose, so {edit} has no hooks. Pass it to "
+            "trace or generate."
+        )
+    if spliced:
         raise _discarded(edit, scope)
     return [(str(real.point), real.function) for tap in taps for real in at_real_points(tap)]
 

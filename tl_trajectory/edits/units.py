@@ -1,4 +1,4 @@
-"""What an edit or a cell changes: a component, or some of its heads, neurons or features."""
+"""What an edit or a cell changes: a component, or some of its heads, neurons, experts or features."""
 
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -18,6 +18,7 @@ Component = Literal[
     "attention",
     "cross_attention",
     "mlp",
+    "experts",
     "residual",
     "residual_pre",
     "query",
@@ -34,6 +35,7 @@ WITH_HEADS = ("attention", "cross_attention", *WITHIN_ATTENTION)
 OWNERS = {
     "heads": "Only attention has heads",
     "neurons": "Only the MLP has neurons",
+    "experts": 'Only the component "experts" has experts',
     "features": "Only Features has features",
 }
 ByLayer = Mapping[int, int | Iterable[int]]  # heads or neurons
@@ -79,7 +81,7 @@ def members_of(component: object) -> str:
     """What a component's parts are called; "" if it has none."""
     if isinstance(component, Features):
         return "features"
-    return "neurons" if component == "mlp" else "heads" * (component in WITH_HEADS)
+    return "heads" if component in WITH_HEADS else {"mlp": "neurons", "experts": "experts"}.get(str(component), "")
 
 
 def sites_of(
@@ -98,6 +100,8 @@ def sites_of(
             raise TrajectoryError('The encoder mixes each token into the others. Pass stack="encoder".')
         wiring.require("pattern edits", scope.net)
         name = "scores"
+    elif component == "experts":
+        wiring.require("expert edits", scope.net)
     elif component in STREAM:
         wiring.require("stream edits", scope.net)
     elif component in WITHIN_ATTENTION:
@@ -125,7 +129,7 @@ def units_of(
 
 def _resolved(site: Site, members: Iterable[int]) -> tuple[int, ...]:
     count = site.shape[0]
-    word = {"neurons": "Neuron", "features": "Feature"}.get(site.component, "Head")
+    word = {"neurons": "Neuron", "experts": "Expert", "features": "Feature"}.get(site.component, "Head")
     shared = " of keys and values" if site.component in ("key", "value") else ""
     if outside := [member for member in members if not -count <= member < count]:
         raise TrajectoryError(

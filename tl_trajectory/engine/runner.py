@@ -16,6 +16,7 @@ from ..models.network import Network
 from ..models.wiring.attention import packing_limit, rotary_limit
 from ..models.wiring.capabilities import Wiring
 from ..models.wiring.hooks import evaluating, frozen, replaced_forwards
+from ..models.wiring.sites import WITHIN_MLP
 from .budget import Budget, stream_size
 from .jobs import Call, Job, Patch, Rewiring, Variant
 from .layouts.batches import Batch, BatchLayout, Branch, Trunk
@@ -256,13 +257,13 @@ def _allow_thinning(jobs: Sequence[Job], variants: Sequence[Variant], reads: Ite
     """Whether nothing looks at the last block's unread tokens, or into its narrowed MLP."""
     if any(variant.job.reads is not jobs[variant.base].reads for variant in variants):
         return False
-    if any(site.layer == last and site.component == "neurons" for read in reads for site in read.sites):
+    if any(site.layer == last and site.component in WITHIN_MLP for read in reads for site in read.sites):
         return False
     for job in [*jobs, *(variant.job for variant in variants)]:
         for patch in job.effects.patches:
             if patch.sites[-1].layer < last:
                 continue
             sees_unread = isinstance(patch.action, Call) and not set(patch.positions or ()) <= set(job.reads)
-            if sees_unread or patch.sites[0].component == "neurons":
+            if sees_unread or patch.sites[0].component in WITHIN_MLP:
                 return False
     return True

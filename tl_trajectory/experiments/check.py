@@ -10,6 +10,7 @@ from ..engine.selfcheck import checked
 from ..engine.stepping import check_cache
 from ..models.loading.load_model import ModelOrName, load_model
 from ..models.network import Network, Stack, taking_turns
+from ..models.wiring.experts import NO_EXPERTS
 
 
 @taking_turns
@@ -28,8 +29,10 @@ def check(model: ModelOrName, *, stack: Stack | None = None) -> pd.DataFrame:
     check_edges(net, wiring)
     if net.causal or net.single_step:
         check_cache(Runner(net, wiring))
-    reasons = list(wiring.problems.values())
-    features = pd.Index(list(wiring.problems), name="feature")
+    problems = {feature: reason for feature, reason in wiring.problems.items() if reason != NO_EXPERTS}
+    reasons = list(problems.values())
+    features = pd.Index(list(problems), name="feature")
+    experts = wiring.sites.of("experts")
     table = pd.DataFrame({"supported": [not reason for reason in reasons], "reason": reasons}, index=features)
     table.attrs = {
         "model": net.name,
@@ -38,6 +41,8 @@ def check(model: ModelOrName, *, stack: Stack | None = None) -> pd.DataFrame:
         "layers": net.n_layers,
         "blocks": wiring.block or "unknown",
         "mixers": ", ".join(dict.fromkeys(wiring.mixers)) or "unknown",
+        "experts": wiring.problems["expert edits"]
+        or f"{wiring.experts_a_token} of {experts[0].shape[0]} a token, in {len(experts)} blocks",
         "context": net.context or "unlimited",
         "noise": wiring.noise,
     }

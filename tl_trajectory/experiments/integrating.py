@@ -35,11 +35,13 @@ class Route:
     Attributes:
         moved: The units that are moved.
         alignments: For each part, what those get at the source's end.
+        nudge: With no steps, the share of the way to the source at which the gradient is taken.
     """
 
     steps: int = 0
     moved: Sequence[Unit] = ()
     alignments: Sequence[Alignment] = ()
+    nudge: float = 0
 
     def slopes(self, prompts: Round, sites: Sequence[Site], positions: Sequence[Sequence[int]]) -> dict[Site, Slope]:
         """The metric's slopes over (step, position, ...), with the given positions of all parts side by side.
@@ -50,7 +52,7 @@ class Route:
         at_source = [alignment.effects(self.moved) for alignment in self.alignments] or [NO_EFFECTS] * len(positions)
         is_of_stream = any(unit.sites[0].component in ("input", "output") for unit in self.moved)
         first = 0.5 if is_of_stream and not any(own.recording for own in self.alignments) else 0
-        shares = [1 - (first + step) / self.steps for step in range(self.steps)] or [0]
+        shares = [1 - (first + step) / self.steps for step in range(self.steps)] or [self.nudge]
         changes = []
         for row, passes in prompts.passes.items():
             changes += [Change(row, [_partly(at_source[index], share) for index in passes]) for share in shares]

@@ -39,7 +39,15 @@ _NAMES = {
 }
 VARIABLES = {name: variable for names, variable in _NAMES.items() for name in names.split()}
 LARGE = frozenset(name for name, variable in VARIABLES.items() if variable.is_large)
-MAY_BE_LARGE = ("shift", "exact_shift", "pattern", "feature_activation", "feature_term")
+MAY_BE_LARGE = (
+    "shift",
+    "exact_shift",
+    "pattern",
+    "feature_activation",
+    "feature_term",
+    "expert_weight",
+    "expert_direct_term",
+)
 # A metadata field with one of these names is stored as ``meta_<name>``.
 RESERVED = frozenset(VARIABLES)
 # Reserved only in runs that have them, since earlier runs stored such metadata fields under their own names.
@@ -49,5 +57,8 @@ RESERVED_FOR_TEXTS = (
 FED_TEXT = "fed_text"
 OTHER_REMEDIES = {
     "pattern": 'Trace with keep="patterns".',
+    "expert_weight": 'Trace with keep="experts".',
+    "expert_direct_term": 'Trace with keep="experts". It needs options of one token each, and a model that '
+    'supports "expert terms": see `tl-trajectory check MODEL`.',
     "averaged_score": "An earlier release made it. Run order_control again.",
 }

@@ -14,7 +14,7 @@ from ...stats.intervals import cosine, mean_interval, nanmean, ratio, ratio_inte
 from ...stats.ranks import rank_interval
 from .shifts import SHIFT_VARIABLES, floor_of, marked
 
-MEMBERS = ("head", "neuron", "feature")
+MEMBERS = ("head", "neuron", "expert", "feature")
 COLUMNS = ("position", "span", *MEMBERS)
 N_TOP = 20
 MOST_RANKED = 2500
@@ -75,7 +75,9 @@ def _confirmed(result: xr.Dataset, dims: tuple[str, ...], groups: Array | None) 
     shape = [result.sizes[dim] for dim in dims]
     is_top = largest_cells(chosen_means[None], result.attrs["audit"] or N_TOP).reshape(shape)
     confirmed = np.full((3, *is_top.shape), np.nan)
-    values = _at(result.get("exact_shift", result["shift"]), is_top)[~chooses]
+    estimates = _at(result["shift"], is_top)[~chooses]
+    exact = _at(result.get("exact_shift", result["shift"]), is_top)[~chooses]
+    values = np.where(np.isnan(exact) & (estimates == 0), 0, exact)  # a cell that changes nothing needs no pass
     confirmed[:, is_top] = np.where(np.isnan(values).any(0), np.nan, mean_interval(values, among(groups, ~chooses)))
     return with_bounds("confirmed_shift", dims, confirmed)
 

@@ -45,9 +45,8 @@ class Estimator:
     def held(self, encoded: Encoded) -> int:
         """How many numbers are held for a prompt: its activations, its source's, and two for each step."""
         grid = self.grid
-        n_positions = len(grid.pairing.positions.slots(grid.session.net, encoded)) * max(1, len(encoded.continuations))
         n_copies = 3 + 2 * max(1, self.steps)
-        return n_copies * n_positions * width_of(self._sites, len(encoded.ids)) + 6 * grid.n_cells
+        return n_copies * grid.n_positions(encoded) * width_of(self._sites, len(encoded.ids)) + 6 * grid.n_cells
 
     def __call__(
         self, by_draw: Sequence[Round], columns: Sequence[ColumnAlignments], is_run: Array, n_farthest: int
@@ -62,7 +61,7 @@ class Estimator:
         """Over (3, prompt, row, column): the estimate, and the squared sizes of the difference and the activation."""
         grid = self.grid
         groups = grid.pairing.groups
-        columns = [self._of_pass(all_columns[part.row], part) for part in prompts.parts]
+        columns = [grid.of_part(all_columns[part.row], part) for part in prompts.parts]
         joined = [_union(own) for own in columns]
         positions = [alignment.positions for alignment in joined]
         shape = (3, len(all_columns), len(grid.windows), len(grid.columns))
@@ -99,15 +98,15 @@ class Estimator:
         else:
             totals.permute(1, 2, 0).index_put_((owners, columns), products.flatten(2).sum(2).T, accumulate=True)
 
-    def _of_pass(self, columns: ColumnAlignments, part: Part) -> list[Alignment]:
-        length = 1 + len(part.job.steps) if self.grid.session.net.single_step else len(part.job.ids)
-        return [own[part.number % len(own)].within(length) if own else Alignment([], [], None) for own in columns]
-
     def _routes(self, prompts: Round, alignments: Sequence[Alignment]) -> Iterator[tuple[Route, range]]:
         """Each with the map's rows that it serves."""
         windows = list(self.grid.windows.values())
         if not self.steps:
-            yield Route(), range(len(windows))
+            # An expert has a gradient only where it runs. A move that is within rounding lets the source's run too.
+            are_experts = self._sites[0].component == "experts"
+            nudge = torch.finfo(self.grid.session.net.dtype).eps / 4
+            route = Route(0, list(map(Unit, self.grid.pairing.groups)), alignments, nudge) if are_experts else Route()
+            yield route, range(len(windows))
         elif pairing := self.embeddings:
             run_recordings(self.grid.session.runner, pairing.needs(prompts.encoded))
             moved = []

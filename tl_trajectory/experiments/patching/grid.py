@@ -22,8 +22,8 @@ from ...readout.scorers import Part
 from ...results.schema import Array, Layers, resolve_layers
 from ..session import Session
 
-LARGE = ("neuron", "feature")
-Over = Literal["position", "span", "head", "neuron", "feature"] | Sequence[Name] | None
+LARGE = ("neuron", "expert", "feature")
+Over = Literal["position", "span", "head", "neuron", "expert", "feature"] | Sequence[Name] | None
 # Of one prompt, for each column what its passes get; all members share one entry. It is None where the source has
 # nothing for a column, and empty where that cannot change anything.
 ColumnAlignments = list[list[Alignment] | None]
@@ -69,7 +69,7 @@ class Grid:
 
     @property
     def is_by_member(self) -> bool:
-        """Whether its columns are heads, neurons or features."""
+        """Whether its columns are heads, neurons, experts or features."""
         return self.over in MEMBERS
 
     @property
@@ -124,10 +124,19 @@ class Grid:
     def _groups(self) -> list[list[SiteGroup]]:
         return [by_shape(window) for window in self.windows.values()]
 
+    def n_positions(self, encoded: Encoded) -> int:
+        """How many of a prompt's tokens are patched, over all of its passes."""
+        return len(self.pairing.positions.slots(self.session.net, encoded)) * max(1, len(encoded.continuations))
+
     def alignments(self, part: Part) -> ColumnAlignments:
         """Those of the prompt whose first part this is."""
         recordings = self.pairing.recordings(part.encoded)
         return [self._alignments(part, positions, slots, recordings) for positions, slots in self._chosen(part.encoded)]
+
+    def of_part(self, columns: ColumnAlignments, part: Part) -> list[Alignment]:
+        """What each column gives one of a prompt's passes."""
+        length = 1 + len(part.job.steps) if self.session.net.single_step else len(part.job.ids)
+        return [own[part.number % len(own)].within(length) if own else Alignment([], [], None) for own in columns]
 
     def states(self, columns: ColumnAlignments) -> Array:
         """Over (row, column): NaN where a prompt has no such cell, 0 where it changes nothing, and else 1."""

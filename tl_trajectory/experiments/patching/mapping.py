@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ...edits.plan import Plan
-from ...edits.sources import Prompted
+from ...edits.sources import Mean, Prompted, Zeros
+from ...edits.units import Unit
 from ...engine.jobs import NO_EFFECTS, Effects, Mask
 from ...models.text.tokens import Encoded
 from ...prompts.hashing import prompt_rng
@@ -14,6 +15,7 @@ from ...readout.metrics import Metric
 from ...readout.sheets import Columns
 from ...results.schema import Array, Variables
 from ...work.tasks import Tick, share_of
+from ..integrating import own_recordings
 from ..measuring import Change, Round
 from .estimates import Estimator, audited
 from .grid import ColumnAlignments, Grid
@@ -45,7 +47,8 @@ class Mapper:
         grid = self.grid
 
         def held(encoded: Encoded) -> int:
-            return grid.pairing.held(encoded) + (self.estimator.held(encoded) if self.estimator else 0)
+            n_weights = grid.n_cells * grid.n_positions(encoded) if grid.over == "expert" else 0
+            return grid.pairing.held(encoded) + (self.estimator.held(encoded) if self.estimator else n_weights)
 
         return grid.session.in_rounds(self._round, held, 2 * self.audit if self.estimator else grid.n_cells)(rows, tick)
 
@@ -57,6 +60,8 @@ class Mapper:
         columns = [grid.alignments(part) for part in first.parts if part.number == 0]
         states = np.stack(list(map(grid.states, columns)))
         is_run = states == 1
+        if grid.over == "expert":
+            is_run &= np.any([self._moved_experts(prompts, columns) for prompts in by_draw], 0)
         exact = shift = np.zeros_like(states, np.float32 if grid.is_large else float) * states
         maps = {"shift": shift}
         if self.estimator:
@@ -83,6 +88,23 @@ class Mapper:
         scored = list(map(pairing.scored, prompts.encoded)) if isinstance(pairing.source, Prompted) else []
         read = prompts.read(scorer.parts(scored, [[NO_EFFECTS]] * len(scored)), pairing.needs(prompts.encoded))
         return read or dict.fromkeys(("score", "terms"), np.full((len(prompts.encoded), scorer.width), np.nan))
+
+    def _moved_experts(self, prompts: Round, columns: Sequence[ColumnAlignments]) -> Array:
+        """Over (prompt, row, expert): whether a patch changes its weight. Most run in neither pass."""
+        grid = self.grid
+        units = [Unit(group) for group in grid.pairing.groups]
+        by_part = [(part, grid.of_part(columns[part.row], part)[0]) for part in prompts.parts]
+        recordings = own_recordings(prompts, grid.pairing.groups, [alignment.positions for _, alignment in by_part])
+        prompts.run(recordings)
+        is_moved = np.zeros((len(columns), grid.session.net.n_layers, len(grid.columns)), bool)
+        patched = [(part, alignment) for part, alignment in by_part if alignment.positions]
+        for (part, alignment), recording in zip(patched, recordings, strict=True):
+            for patch in alignment.effects(units).patches:
+                weights = recording.values(patch.sites)
+                differs = weights != (0 if patch.values is None else patch.values.to(weights))
+                layers = [site.layer for site in patch.sites]
+                is_moved[part.row, layers, : weights.shape[-1]] |= differs.any(1).cpu().numpy()
+        return np.stack([is_moved[:, [site.layer for site in own]].any(1) for own in grid.windows.values()], 1)
 
     def _exact(
         self,
@@ -122,8 +144,16 @@ class Mapper:
             is_run = grid.states(columns) == 1
             firsts = [min(own[0].positions, default=0) if own and layout == "packed" else 0 for own in columns]
             cones = (is_run * depths[:, None] * (length - np.array(firsts))).sum()
-            n_run = min(self.audit, is_run.sum()) if self.estimator else is_run.sum()
+            n_run = is_run.sum() * (self._share_of_experts(columns) if grid.over == "expert" else 1)
+            n_run = min(self.audit, n_run) if self.estimator else n_run
             n_patches += int(n_run)
             costs.append(n_whole * length + cones * n_run / max(1, is_run.sum()))
         n_draws = 1 + len(self.redrawn)
         return n_patches * n_draws, np.array(costs) * n_draws
+
+    def _share_of_experts(self, columns: ColumnAlignments) -> float:
+        """At most this share of the experts runs at the patched positions, in a prompt or its source."""
+        source = self.grid.pairing.source
+        n_positions = sum(len(own.positions) for own in columns[0] or ())
+        n_running = self.grid.session.scope.wiring.experts_a_token * n_positions * (1 if source == Zeros() else 2)
+        return 1 if isinstance(source, Mean) else min(1, n_running / len(self.grid.columns))

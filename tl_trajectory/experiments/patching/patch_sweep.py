@@ -71,8 +71,8 @@ def patch_sweep(
     Over (layer, `over`), each with an interval over prompts: `mean_shift`; `recovery`, which is 0 at the prompts' own
     metric and 1 at their sources'; and `rank`, by the size of the mean shift, from 1.
 
-    Among thousands of neurons or features, some are large by luck. So the largest are chosen on some prompts, and their
-    `confirmed_shift` is the mean over the others: of exact patches, unless ``audit=0``.
+    Among thousands of neurons, experts or features, some are large by luck. So the largest are chosen on some prompts,
+    and their `confirmed_shift` is the mean over the others: of exact patches, unless ``audit=0``.
 
     Args:
         model: See `trace`.
@@ -80,8 +80,8 @@ def patch_sweep(
         component: See `Ablate`. Or ``"knockout"``, which takes no sources: a cell then keeps the tokens at
             `positions` from attending to those of its column.
         sources: As for `Substitute`, such as the clean prompts. Or ``"zeros"``, or ``"mean"``.
-        over: The map's columns: ``"position"``, ``"span"``, ``"head"``, ``"neuron"``, ``"feature"``, or None for
-            whole layers. A list of positions, such as ``["subject[0]", "subject[1:-1]", "subject[-1]", "decision"]``,
+        over: The map's columns: ``"position"``, ``"span"``, ``"head"``, ``"neuron"``, ``"expert"``, ``"feature"``,
+            or None for whole layers. A list of positions, such as ``["subject[0]", "subject[-1]", "decision"]``,
             lines up prompts of any length.
         metric: ``"margin"``, ``"probability"``, ``"log_probability"``, ``"probability_difference"`` or ``"kl"``. Or a
             function of the final logits, over (prompt, vocabulary), and of the prompts, that gives a number for each.
@@ -156,7 +156,8 @@ def patch_sweep(
         units = [Unit((site,)) for window in windows.values() for site in window]
         pairing = SourcePairing(session.scope, source, where, units, asks=True)
         grid = Grid(session, pairing, over, windows, queries)
-        frame = _with_axes(frame_of(session, "patch_sweep", PATCH_SWEEP.variables, **recorded), grid)
+        reserved = [*PATCH_SWEEP.variables, grid.dim or "layer"]
+        frame = _with_axes(frame_of(session, "patch_sweep", reserved, **recorded), grid)
         pairing.check(session.encoded)
         _warn_of_equal_sources(session, pairing)
         redrawn = [[edit._redrawn(draw) for edit in edits] for draw in range(1, n_draws)]
@@ -206,9 +207,13 @@ def _check_choices(component: str | Features, over: Over, method: str, sources: 
 
 
 def _embeddings(pairing: SourcePairing, steps: int, align: Align | None) -> SourcePairing | None:
-    """The sources' embeddings, if gradients are integrated from those. A decoder's start token has the same in all."""
+    """The sources' embeddings, if gradients are integrated from those.
+
+    A decoder's start token has the same in all, and a router's choice jumps on the way from one to another.
+    """
     scope = pairing.scope
-    if not (steps and isinstance(pairing.source, Prompted)) or scope.net.single_step:
+    are_experts = pairing.groups[0][0].component == "experts"
+    if not (steps and isinstance(pairing.source, Prompted)) or scope.net.single_step or are_experts:
         return None
     positions = Positions("all", align or pairing.positions.align)
     return SourcePairing(scope, pairing.source, positions, [Unit(scope.wiring.sites.of("embedding"))], asks=True)

@@ -18,6 +18,7 @@ from ...models.text.option_tokens import single_token
 from ...models.wiring.sites import block_of, looks_like_a_hook_point
 from ...prompts.spans import question_start
 from ...readout.activations import HookPoint, Patterns, with_keys
+from ...readout.experts import ExpertTerms
 from ...readout.features import FeatureTerms
 from ...readout.heads import OUTSIDE, HeadSplit
 from ...readout.measures import DirectTerms, Measure, Residual, States, TopToken
@@ -30,7 +31,7 @@ from ...work.tasks import Outline, Task, Tick, share_of
 from ..frames import frame_of
 from ..session import Session, require_options
 
-Entry = Literal["states", "residual", "vocabulary", "heads", "patterns"]
+Entry = Literal["states", "residual", "vocabulary", "heads", "patterns", "experts"]
 ENTRIES = get_args(Entry)
 Keep = Entry | str | Features | Iterable[Entry | str | Features]
 Vocabulary = int | Iterable[int | str] | None
@@ -135,6 +136,9 @@ def _measures(
         if not sites:
             raise TrajectoryError(f'{session.net.name} shows no attention patterns, so leave out keep="patterns".')
         measures.append(Patterns(sites, int(session.lengths().max())))
+    if "experts" in keeping.entries:
+        wiring.require("expert edits", session.net)
+        measures.append(ExpertTerms(session.net, wiring, linear))
     if keeping.features:
         (site,) = sites_of(session.scope, keeping.features, None)
         measures.append(FeatureTerms(site, session.net.model.cfg.d_model, linear))

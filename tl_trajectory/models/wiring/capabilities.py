@@ -16,7 +16,7 @@ Feature = Literal[
     "readout", "decomposition", "direct attribution", "heads", "stream edits", "branch edits", "head edits",
     "neuron edits", "query, key and value edits", "pattern edits", "span masks", "padding", "fast kernel",
     "block shortcuts", "thin last block", "packed layout", "mixed depths", "attention shortcut", "edges", "cache",
-    "padded cache",
+    "padded cache", "expert edits", "expert terms",
 ]  # fmt: skip
 
 
@@ -32,6 +32,7 @@ class Wiring:
         sites: All that can be read.
         block: How a block's branches are arranged; None if they do not add up.
         mixers: For each block, what stands in the place of attention.
+        experts_a_token: How many experts of a block the router chooses.
         masking: How a span is hidden in all blocks.
         problems: For each feature that was checked, why it is off; "" if it works.
         noise: An estimate of how far batching alone moves a margin, from short random prompts.
@@ -42,6 +43,7 @@ class Wiring:
     sites: Sites
     block: Literal["sequential", "parallel", "post_norm"] | None = None
     mixers: tuple[str, ...] = ()
+    experts_a_token: int = 0
     masking: Masking | None = None
     returns_tuple: bool = False
     problems: dict[Feature, str] = field(default_factory=dict)

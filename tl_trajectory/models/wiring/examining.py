@@ -13,10 +13,11 @@ from ...errors import TrajectoryError
 from ..network import Network
 from ..unembedding import Unembedding
 from .capabilities import CheckFailed, Wiring, distance, expect_equal, probe_ids
+from .experts import MODULE, NO_EXPERTS, expert_outputs, experts_in
 from .hooks import Point, Spliced, Tap, evaluating, paused, stop
 from .masking import Masking, masking_inputs, masking_taps
-from .outputs import OutputMap, layer_scales
-from .sites import BRANCHES, MIXERS, OVER_KEYS, POST_NORM, UNSCALED, Site, Sites, candidates
+from .outputs import OutputMap, branch_multiplier, layer_scales
+from .sites import BRANCHES, EXPERTS, MIXERS, OVER_KEYS, POST_NORM, UNSCALED, Site, Sites, candidates
 
 # The activations of one short prompt, without the dimension of rows.
 Seen = dict[Point, Tensor]
@@ -64,14 +65,19 @@ def watch(
 def _first_pass(net: Network, ids: Tensor, points: Sequence[Point]) -> Seen:
     """The model's own hook points, and those of ours that fire and leave the logits as they are."""
     seen = watch(net, ids, [point for point in points if point in net.points])
-    try:
-        with_splices = watch(net, ids, [point for point in points if isinstance(point, Spliced)])
-        expect_equal(net, with_splices[LOGITS], seen[LOGITS], "")
-    except torch.OutOfMemoryError:
-        raise
-    except Exception:  # an unknown attention may fail in any way, and then has only its own points
-        return seen
-    return with_splices | seen
+    splices = [point for point in points if isinstance(point, Spliced)]
+    of_attention = [point for point in splices if point.module != MODULE]
+    of_experts = [point for point in splices if point.module == MODULE and experts_in(net.blocks[point.layer])]
+    for own in filter(None, (of_attention, of_experts)):
+        try:
+            with_splices = watch(net, ids, own)
+            expect_equal(net, with_splices[LOGITS], seen[LOGITS], "")
+        except torch.OutOfMemoryError:
+            raise
+        except Exception:  # an unknown module may fail in any way, and then has only its own points
+            continue
+        seen = with_splices | seen
+    return seen
 
 
 def _site(net: Network, component: str, layer: int, point: Point, activation: Tensor) -> Site:
@@ -80,7 +86,7 @@ def _site(net: Network, component: str, layer: int, point: Point, activation: Te
     if isinstance(point, str) and point.endswith(UNSCALED):
         block = net.blocks[layer]
         own_scales = getattr(block, "mixer_contribution_scales", {})
-        scale = own_scales.get(point.split(".")[-2], getattr(block, "residual_contribution_scale", 1.0))
+        scale = own_scales.get(point.split(".")[-2], branch_multiplier(block))
     return Site(component, layer, point, tuple(shape), float(scale))
 
 
@@ -136,6 +142,8 @@ class _Examiner:
         heads = "cross_heads" if self.net.single_step else "heads"
         wiring.attempt("head edits", lambda: self.take_effect(heads), needs=["decomposition"])
         wiring.attempt("neuron edits", lambda: self.take_effect("neurons"), needs=["decomposition"])
+        wiring.attempt("expert edits", self.experts)
+        wiring.attempt("expert terms", self.expert_terms, needs=["expert edits", "direct attribution"])
         wiring.attempt("query, key and value edits", self.attention_inputs, needs=["decomposition"])
         wiring.attempt("pattern edits", lambda: self.take_effect("pattern"), needs=["decomposition"])
         wiring.attempt("span masks", self.masks)
@@ -223,6 +231,29 @@ class _Examiner:
             self.take_effect("value")
         else:
             self.take_effect("query", "key", "value")
+
+    def experts(self) -> None:
+        """The experts of a block, each run alone, must add up to their output."""
+        if not any(map(experts_in, self.net.blocks)):
+            raise CheckFailed(NO_EXPERTS)
+        if not self.sites.of("experts"):
+            raise CheckFailed(f"its module `{MODULE}` is not called with (tokens, indices, weights)")
+        layer = self.sites.of("experts")[0].layer
+        weights, tokens, output = (self.seen[self.sites.at(name, layer).point] for name in EXPERTS)
+        run = experts_in(self.net.blocks[layer]).forward
+        rows, _, outputs = expert_outputs(run, tokens.to(self.net.device), weights.to(self.net.device))
+        total = torch.zeros_like(output).index_add(0, rows.cpu(), outputs.cpu())
+        expect_equal(self.net, total, output, "its experts do not add up to their output")
+        self.take_effect("experts")
+        self.wiring.experts_a_token = int(weights.count_nonzero(-1).max())
+
+    def expert_terms(self) -> None:
+        weights = self.sites.of("experts")[0]
+        mlp = self.sites.at("mlp", weights.layer)
+        routed = self.seen[self.sites.at("experts_output", weights.layer).point]
+        total = self.zeroed(weights)[mlp.point] * mlp.scale + routed * branch_multiplier(self.net.blocks[mlp.layer])
+        otherwise = "its experts' output is changed, as by a norm, before it joins the stream"
+        expect_equal(self.net, total, self.seen[mlp.point] * mlp.scale, otherwise)
 
     def linearity(self) -> None:
         if self.wiring.block == "post_norm" or Unembedding.of(self.net).transform is not None:

@@ -45,6 +45,8 @@ class Derived(NamedTuple):
 
 
 Point = str | Spliced | Derived
+# Passes the activation at one part of a module through the hooks that are spliced in there.
+Through = Callable[[str, Tensor], Tensor]
 
 
 class Tap(NamedTuple):

@@ -19,6 +19,11 @@ def layer_scales(net: Network) -> list[float]:
     return [float(tensors(block, "layer_scalar")[0]) if hasattr(block, "layer_scalar") else 1.0 for block in blocks]
 
 
+def branch_multiplier(block: object) -> float:
+    """The factor by which a block multiplies what its attention and its MLP write, as in Granite."""
+    return float(getattr(block, "residual_contribution_scale", 1.0))
+
+
 @dataclass(frozen=True)
 class OutputMap:
     """W_O, and then any norm or multiplier on the branch."""
@@ -48,7 +53,7 @@ class OutputMap:
         norm = None
         if "ln1_post" in dict(block.named_children()):
             norm = Norm.of(block.ln1_post, weight.shape[1], unembedding.bias.device, net.dtype)
-        return cls(weight, bias, norm, float(getattr(block, "residual_contribution_scale", 1.0)), unembedding)
+        return cls(weight, bias, norm, branch_multiplier(block), unembedding)
 
     def _project(self, z: Tensor) -> Tensor:
         output = z.flatten(-2) @ self.unembedding.widen(self.weight)

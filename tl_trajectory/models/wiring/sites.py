@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ...errors import TrajectoryError
+from .experts import MODULE
 from .hooks import Derived, Point, Spliced
 
 INPUT = "hook_resid_pre"
@@ -41,6 +42,8 @@ ATTENTION = {
 }
 PROJECTIONS = {"q": "attn.hook_q", "k": "attn.hook_k", "v": "attn.hook_v"}  # ahead of any norm or rotation
 NEURONS = ("mlp.hook_post", "shared_mlp.hook_post")
+EXPERTS = {"experts": "weights", "experts_input": "input", "experts_output": "output"}
+WITHIN_MLP = ("neurons", *EXPERTS)
 # Their activations are over (row, head, query, key). All others begin with (row, position).
 OVER_KEYS = ("scores", "pattern", "cross_scores", "cross_pattern")
 # In the last block, these parts need run only for the tokens that are read.
@@ -182,6 +185,7 @@ def candidates(prefix: str, layer: int, single_step: bool) -> dict[str, list[Poi
             spliced = [] if part in ("heads", "gate") else [Spliced(layer, module, part)]
             points[side + part] = [*spliced, *hook_names]
     points["heads"].append(Spliced(layer, "linear_attn", "heads"))
+    points |= {component: [Spliced(layer, MODULE, part)] for component, part in EXPERTS.items()}
     if layer == 0:
         points["embedding"] = [hook_name(prefix, 0, INPUT) if prefix else EMBEDDING]
     return points

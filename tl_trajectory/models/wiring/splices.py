@@ -6,7 +6,7 @@ these points, that module's attention function is one that calls the hook.
 
 import copy
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -14,10 +14,10 @@ import torch
 import transformers
 from torch import Tensor
 
-from .hooks import Spliced, Tap, unwrapped
+from .experts import MODULE, around_experts
+from .hooks import Spliced, Tap, Through, unwrapped
 
 IMPLEMENTATION = "tl_trajectory"
-Through = Callable[[str, Tensor], Tensor]
 
 
 @contextmanager
@@ -31,7 +31,9 @@ def spliced(blocks: Sequence[Any], taps: Sequence[Tap]) -> Iterator[None]:
         for (layer, name), own_taps in by_module.items():
             module = unwrapped(getattr(blocks[layer], name, None))
             module = getattr(module, "self", module)  # BERT keeps its attention one level down
-            if hasattr(module, "num_v_heads"):
+            if name == MODULE:
+                stack.enter_context(around_experts(blocks[layer], _through(own_taps)))
+            elif hasattr(module, "num_v_heads"):
                 stack.enter_context(_before_projection(module, _through(own_taps)))
             elif hasattr(getattr(module, "config", None), "_attn_implementation"):
                 stack.enter_context(_within_attention(module, _through(own_taps)))
