@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from oracle import close, first_of, margin, oracle_of
+from scipy.stats import binomtest
 from tiny import MIXTURES
 from torch.nn.functional import silu
 
@@ -175,6 +176,18 @@ def test_a_steered_expert_acts_on_new_tokens(load, folder):
     write = partial(tlt.generate, load("olmoe"), PROMPT.text, max_new_tokens=4)
     steered = write(edits=tlt.Steer({4: 3}, [1], component="experts")).completion.item()
     assert steered == oracle.tokenizer.decode(ids[0, start:]) != write().completion.item()
+
+
+def test_routing_and_terms_are_summarised_by_group(load, questions):
+    run = tlt.trace(load("qwen2_moe"), questions, keep="experts")
+    table = tlt.summary(tlt.decompose(run, "routing"), by=run["kind"])
+    assert len(table) == 2 * 3 * 6
+    for (kind, layer, expert), row in table.iterrows():
+        weights = run.expert_weight.sel(layer=layer, expert=expert).values[run["kind"] == kind]
+        wilson = binomtest(np.count_nonzero(weights), 3).proportion_ci(method="wilson")
+        close([row.share_low, row.share_high, row.mean_weight], [*wilson, weights.mean()])
+    largest = abs(run.expert_direct_term.mean("prompt")).to_series().idxmax()
+    assert tlt.summary(tlt.decompose(run, "experts")).index[0] == largest
 
 
 def test_what_cannot_be_done_is_refused_with_the_reason(load, model):

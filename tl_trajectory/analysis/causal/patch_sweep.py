@@ -56,7 +56,7 @@ def _at(values: xr.DataArray, is_chosen: Array) -> Array:
     return np.concatenate(chosen, 1)
 
 
-def _ranks(shift: xr.DataArray, mean: Array, groups: Array | None) -> Array:
+def map_ranks(shift: xr.DataArray, mean: Array, groups: Array | None) -> Array:
     """In a large map only the largest cells get an interval, from comparisons with a few thousand that come next."""
     is_compared = largest_cells(mean[None], MOST_RANKED) if mean.size > MOST_RANKED else np.ones(mean.shape, bool)
     ranks = np.full((3, *mean.shape), np.nan)
@@ -99,7 +99,7 @@ def patch_statistics(result: xr.Dataset) -> xr.Dataset:
     variables: Variables = {"n": (dims, counts.astype(int))}
     variables |= with_bounds("mean_shift", dims, mean)
     variables |= with_bounds("recovery", dims, recovery)
-    variables |= with_bounds("rank", dims, _ranks(result["shift"], mean[0], groups))
+    variables |= with_bounds("rank", dims, map_ranks(result["shift"], mean[0], groups))
     variables |= _confirmed(result, dims, groups) if "chooses" in result else {}
     variables |= with_bounds("source_gap", (), mean_gap)
     doubts = []

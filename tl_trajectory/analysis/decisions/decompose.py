@@ -9,18 +9,24 @@ import xarray as xr
 from ...errors import TrajectoryError, check_choice
 from ...results.kind import Kind
 from ...results.provenance import provenance
-from ...results.schema import Array, objects
+from ...results.schema import Array, Variables, objects
 from ...results.selection import require
 from ...results.setups import require_one_setup, with_setup
 from ...stats.independence import groups_of, prompt_coords
 from ...stats.intervals import mean_interval, with_bounds
-from ...stats.ranks import rank_interval
+from ...stats.shares import share_interval
+from ..causal.patch_sweep import map_ranks
 from .chance import Chance
 from .contest import SCORES, Contest, require_traced_margin, with_options
 
-Method = Literal["net", "excess", "step", "written", "direct", "heads"]
+Method = Literal["net", "excess", "step", "written", "direct", "heads", "experts", "routing"]
 # What a block may do to the stream, in order. Where the MLP is the last, the block's output is its stage.
 STEPS = ("attention", "state_space", "cross_attention", "mlp", "per_layer_input", "layer_scale")
+# For each method, the kind of its result, the run's variable, and the array's name.
+OF_EXPERTS = {
+    "experts": ("expert_terms", "expert_direct_term", "term"),
+    "routing": ("routing", "expert_weight", "weight"),
+}
 BIASED = (
     "Step terms, which are the paper's, are biased against a block's last sublayer and in favour of `switch`, "
     "even on pure noise."
@@ -92,6 +98,9 @@ def decompose(run: xr.Dataset, method: Method | None = None) -> xr.DataArray:
     With the embeddings' and biases' share these add up to the final margin before any soft cap. ``"heads"`` gives it
     for each head of a run with ``keep="heads"``, over (prompt, layer, head); its `summary` ranks them.
 
+    With ``keep="experts"``, ``"experts"`` gives it for each routed expert, over (prompt, layer, expert). ``"routing"``
+    gives their weights. Its `summary` has the `share` of prompts in which each runs, and with `by` compares groups.
+
     Example:
         >>> terms = tlt.decompose(run)
         >>> list(terms.component.values)
@@ -100,7 +109,7 @@ def decompose(run: xr.Dataset, method: Method | None = None) -> xr.DataArray:
     run = require(run)
     method = default_method(run) if method is None else method
     check_choice("method", method, get_args(Method))
-    if method in ("direct", "heads", "written"):
+    if method in ("direct", "heads", "experts", "written"):
         _require_linear_margin(run, method)
     coords = prompt_coords(run) | {"layer": run["layer"].values}
     if method == "heads":
@@ -108,6 +117,12 @@ def decompose(run: xr.Dataset, method: Method | None = None) -> xr.DataArray:
         attrs = provenance("head_terms", run, method=method)
         coords["head"] = run["head"].values
         return with_setup(xr.DataArray(values, coords, ("prompt", "layer", "head"), "term", attrs), run)
+    if method in OF_EXPERTS:
+        kind, variable, name = OF_EXPERTS[method]
+        by_expert = require(run, variable)[variable].dropna("layer", how="all")
+        coords |= {dim: by_expert[dim].values for dim in ("layer", "expert")}
+        attrs = provenance(kind, run, method=method)
+        return with_setup(xr.DataArray(by_expert.values.astype(float), coords, by_expert.dims, name, attrs), run)
     terms = _terms(run, method)
     values = np.stack(list(terms.values()), -1)
     if "table_term" not in run and np.isnan(values).any():
@@ -182,12 +197,25 @@ def _terms(run: xr.Dataset, method: Method) -> dict[str, Array]:
 
 def _mean_terms(terms: xr.DataArray) -> xr.Dataset:
     """The mean of each term, with its interval."""
-    rows = terms.isel(prompt=0, drop=True)
-    dims = tuple(map(str, rows.dims))
-    variables = with_bounds("mean_term", dims, mean_interval(terms.values, groups_of(terms)))
-    if "head" in dims:
-        variables |= with_bounds("rank", dims, rank_interval(terms.values, groups_of(terms)))
-    return xr.Dataset(variables, rows.coords, terms.attrs).transpose("layer", ...)
+    terms = terms.transpose("prompt", "layer", ...)
+    mean = mean_interval(terms.values, groups_of(terms))
+    ranks = {} if "component" in terms.dims else {"rank": map_ranks(terms, mean[0], groups_of(terms))}
+    return _over_cells(terms, {"mean_term": mean, **ranks})
+
+
+def _mean_routing(weights: xr.DataArray) -> xr.Dataset:
+    """The share of the prompts in which each expert runs, and its mean weight over all."""
+    groups = groups_of(weights)
+    share = share_interval(np.sign(np.abs(weights.values)), groups)
+    return _over_cells(weights, {"share": share, "mean_weight": mean_interval(weights.values, groups)})
+
+
+def _over_cells(values: xr.DataArray, estimates: dict[str, Array]) -> xr.Dataset:
+    cells = values.isel(prompt=0, drop=True)
+    variables: Variables = {}
+    for name, estimate in estimates.items():
+        variables |= with_bounds(name, tuple(map(str, cells.dims)), estimate)
+    return xr.Dataset(variables, cells.coords, values.attrs).transpose("layer", ...)
 
 
 def _caveat(terms: xr.DataArray) -> str:
@@ -200,3 +228,5 @@ def _caveat(terms: xr.DataArray) -> str:
 
 TERMS = Kind("terms", rows=("layer", "component"), figures=("contributions",), statistics=_mean_terms, caveat=_caveat)
 HEAD_TERMS = Kind("head_terms", rows=("layer", "head"), ranked_by="rank", statistics=_mean_terms)
+EXPERT_TERMS = Kind("expert_terms", rows=("layer", "expert"), ranked_by="rank", statistics=_mean_terms)
+ROUTING = Kind("routing", rows=("layer", "expert"), statistics=_mean_routing)
