@@ -292,13 +292,3 @@ def test_a_hook_that_would_miss_the_stream_may_only_read(model):
     for function in (lambda x, hook: x + 1, lambda x, hook: x.mul_(2)):
         with pytest.raises(tlt.TrajectoryError, match="not the stream.*blocks.1.hook_attn_out"):
             tlt.trace(model, "Hi", edits=tlt.Hook(name, function))
-
-
-def test_a_run_names_the_prompts_that_earlier_releases_joined_otherwise(model):
-    def rejoined(*prompts):
-        named = [dataclasses.replace(prompt, id=f"p{i}") for i, prompt in enumerate(prompts)]
-        return tlt.trace(model, named, keep=()).attrs["rejoined"]
-
-    assert rejoined(*(Prompt.cloze(text, ["a", "b"]) for text in ("It", "It ", "It\n", "雪"))) == "p1, p2, p3"
-    assert rejoined(Prompt("It", ["A", "B"]), Prompt("It ", ["A", "B"]), Prompt("It ", ["1", "2"])) == "p1"
-    assert rejoined(Prompt("It", ["A", "no one"])) == "p0"

@@ -14,9 +14,8 @@ from ..errors import listing
 from ..lenses.belonging import identity_of
 from ..models.loading.origins import origin_of
 from ..models.text.option_tokens import option_words
-from ..models.text.tokens import Encoded
 from ..prompts.prompt import Prompt
-from ..results.provenance import REJOINED, provenance
+from ..results.provenance import provenance
 from ..results.schema import (
     Array,
     Variables,
@@ -112,13 +111,11 @@ def _work_attrs(session: Session) -> dict[str, Any]:
                 by_word.setdefault(word, set()).update(group)
         for answer in encoded.continuations:
             tokens.update(answer.ids[len(encoded.ids) :].tobytes() + repr(answer.targets).encode())
-    rejoined = [encoded.prompt.id for encoded in session.encoded if _is_rejoined(session, encoded)]
     attrs = {
         "competitor": "strongest",
         "option_tokens": json.dumps({word: sorted(group) for word, group in by_word.items()}),
         "tokenization": json.dumps(session.settings.record(), default=_plain),
         "tokens": tokens.hexdigest()[:16],
-        REJOINED: listing(rejoined) if rejoined else "",
         "template": "; ".join(dict.fromkeys(repr(prompt.template) for prompt in session.prompts if prompt.template)),
         "edits": json.dumps([repr(edit) for edit in session.edits]),
         "skipped_layers": json.dumps(sorted(session.plan.skipped)),
@@ -139,23 +136,6 @@ def _work_attrs(session: Session) -> dict[str, Any]:
     if (chat := session.scope.encoder.chat) is not None and chat.date:
         attrs["chat_date"] = chat.date
     return attrs
-
-
-def _is_rejoined(session: Session, encoded: Encoded) -> bool:
-    """Whether releases up to 0.2, which joined every answer with a space, fed or scored other tokens."""
-    encoder = session.scope.encoder
-    prompt = encoded.prompt
-    if not encoded.is_plain or encoder.scores_whole:
-        return True
-    if encoder.chat and not encoded.continuations and encoder.chat.cue_start(prompt) != prompt._cue_start():
-        return True
-    if prompt.answer_kind != "token":
-        return False
-    seam = encoder.seam(prompt)
-    options = encoder.options
-    earlier = tuple(options.given.get(word) or options.first_tokens(word) for word in option_words(prompt))
-    has_other_end = seam.tail.endswith(" ") if seam.opens_turn else seam.n_moved > 0
-    return has_other_end or encoder.groups(prompt) != earlier
 
 
 def _word_sets(session: Session) -> Array | None:

@@ -12,7 +12,7 @@ from ..prompts.prompt import Prompt, input_hash, prompt_hash
 from .record import Record
 from .variables import RESERVED
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 Array = NDArray[Any]
 # Variables by name, each as (dimensions, values). The first dimension is `prompt`.

@@ -60,5 +60,5 @@ OTHER_REMEDIES = {
     "expert_weight": 'Trace with keep="experts".',
     "expert_direct_term": 'Trace with keep="experts". It needs options of one token each, and a model that '
     'supports "expert terms": see `tl-trajectory check MODEL`.',
-    "averaged_score": "An earlier release made it. Run order_control again.",
+    "averaged_score": "Run order_control again.",
 }

@@ -157,7 +157,7 @@ def _column(result: Result, name: str) -> Array:
 
 
 def _inputs(result: Result) -> Array:
-    """What is equal for rows of the same text, turns and choices. Earlier releases did not store `input_hash`."""
+    """What is equal for rows of the same text, turns and choices. Without `input_hash`, the nearest to it."""
     hashes = _column(result, INPUT)
     if not pd.isna(hashes).any() or "rows" in result.attrs:
         return hashes

@@ -102,7 +102,7 @@ class _Check:
         rows = np.setdiff1d(rows_of(shards), redone)
         by_cost = rows[np.argsort(self.pool.outline.cost[rows], kind="stable")]
         checked = _spread(by_cost, N_CHECKED)
-        if not self.folder.manifest().run:  # nothing ties the first release's shards to their run
+        if not self.folder.manifest().run:  # nothing ties these shards to their run, so each is checked
             checked = np.union1d(checked, np.intersect1d(rows, [shard.rows[0] for shard in shards]))
         samples = evidence.stored(shards, checked)
         if self.folder.sentinels.exists() and (not len(rows) or self.writer.part[1] > 1):

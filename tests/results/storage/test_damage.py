@@ -63,6 +63,6 @@ for limit in (0, 500, 5000, 20000, 60000):
 
 
 def test_a_later_format_still_reads_version_1(monkeypatch, tmp_path):
-    monkeypatch.setattr(netcdf, "FORMAT_VERSION", 3)
+    monkeypatch.setattr(netcdf, "FORMAT_VERSION", 4)
     assert tlt.load(RELEASE / "results" / "run.nc").sizes["prompt"] == 4
     assert tlt.load(shutil.copytree(RELEASE.parent / "folder_v1", tmp_path / "folder")).sizes["prompt"] == 3

@@ -32,7 +32,7 @@ value = st.recursive(
 @example({"a/b": ["", "x" * 2_000_000], "n": ["\0", "\ud800"], "m": ["a", None], "tlt_attrs": [1, 2]}, {"none": None})
 def test_anything_comes_back_as_it_was(tmp_path_factory, fields, attrs):
     variables = {name: (("row",), column(values)) for name, values in fields.items()}
-    result = with_variables(xr.Dataset(attrs={**attrs, "format_version": 2}), variables)
+    result = with_variables(xr.Dataset(attrs={**attrs, "format_version": 3}), variables)
     found = tlt.load(tlt.save(result, tmp_path_factory.getbasetemp() / "any.nc", overwrite=True))
     assert repr(found.attrs) == repr(result.attrs)
     assert repr({name: found.variables[name].values.tolist() for name in found}) == repr(
@@ -73,8 +73,8 @@ def test_files_are_never_lost_or_misread(run, tmp_path):
         tlt.save(run.assign_attrs(code=print), path, overwrite=True)
     assert tlt.load(path).identical(run) and list(tmp_path.iterdir()) == [path]
     with h5py.File(path, "a") as file:
-        file.attrs["format_version"] = 3
-    with pytest.raises(tlt.TrajectoryError, match="format version 3"):
+        file.attrs["format_version"] = 4
+    with pytest.raises(tlt.TrajectoryError, match="format version 4"):
         tlt.load(path)
     path.write_bytes(path.read_bytes()[:999])
     with pytest.raises(tlt.TrajectoryError, match="damaged"):

@@ -31,7 +31,7 @@ def skip_statistics(result: xr.Dataset) -> xr.Dataset:
     shift = result["choice_shift"].values
     variables = flip_statistics(flipped, shift, is_borderline, ("window",), groups)
     variables |= with_bounds("flip_rank", ("window",), rank_interval(flipped, groups))
-    if "kl" in result:  # the first release measured neither
+    if "kl" in result:
         unskipped = np.broadcast_to(result["correct"].values[:, None], flipped.shape)
         variables |= with_bounds("accuracy", ("window",), share_interval(result["skipped_correct"].values, groups))
         variables["unskipped_accuracy"] = (("window",), nanmean(unskipped))

@@ -28,7 +28,7 @@ def span_role(span: str, target: str, competitor: str, answered: bool = True) ->
 
 
 def best_effect(result: xr.Dataset) -> str:
-    """The centred effect, unless the metric is no margin, or the first release made the result without it."""
+    """The centred effect where the result has it, which needs a margin as the metric."""
     return "centered_effect" if "centered_effect" in result else "effect"
 
 

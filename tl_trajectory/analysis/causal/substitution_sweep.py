@@ -73,7 +73,7 @@ def substitution_statistics(result: xr.Dataset) -> xr.Dataset:
     doubts = doubts_of_sources(n_sources)
     if not doubts and 0 < (n_controls := count(groups["control"].pairs.source)) < FEW_SOURCES:
         doubts.append(f"Only {n_controls} control(s) are used, so read their intervals as conditional on them.")
-    if "source_lead" in result and len(groups["same_answer"].target):  # the first release had no such controls
+    if "source_lead" in result and len(groups["same_answer"].target):
         result, mismatch = _with_contrasts(result, groups["same_answer"])
         doubts += mismatch
     return result.assign_attrs(doubts=json.dumps(doubts))

@@ -29,15 +29,10 @@ class Continuation:
 
 @dataclass(frozen=True)
 class AnswerTokens:
-    """What follows a prompt's context in one pass: tokens that are only fed, and then those that are scored.
-
-    Attributes:
-        is_plain: Whether one space, or the start of a turn, parts the answer from a context that is fed as it stands.
-    """
+    """What follows a prompt's context in one pass: tokens that are only fed, and then those that are scored."""
 
     fed: list[int]
     scored: list[int]
-    is_plain: bool
 
 
 def is_scored_whole(prompt: Prompt) -> bool:
@@ -51,26 +46,22 @@ def answer_tokens(speller: Speller, prompt: Prompt, context: str, seam: Seam) ->
     context_ids = speller.encode(context)
     texts = prompt.choices or prompt.options or [str(prompt.answer)]
     if not prompt.ending:
-        return [_scored(speller, prompt, context, context_ids, seam, text) for text in texts]
+        return [AnswerTokens([], _scored(speller, prompt, context, context_ids, seam, text)) for text in texts]
     if net.kind == "encoder":
         raise TrajectoryError(f"{prompt.name} has an ending, which {net.name} cannot score. Put a mask in the blank.")
     answers = []
     for choice in texts:
         spelled = replace(seam, runs_on=True).spelled(prompt, choice) if context else choice
         filling = spelled.rstrip(" ")
-        together = speller.behind(context, context_ids, filling)
-        fed = together or speller.apart(context, filling)
+        fed = speller.behind(context, context_ids, filling) or speller.apart(context, filling)
         later_seam = Seam.after(context + spelled, prompt.join, net.causal)
         filled = context + filling
         ending = _scored(speller, prompt, filled, speller.encode(filled), later_seam, prompt.ending)
-        is_plain = ending.is_plain and bool(together) and (not context or spelled[0].isspace())
-        answers.append(AnswerTokens(fed, ending.scored, is_plain))
+        answers.append(AnswerTokens(fed, ending))
     return answers
 
 
-def _scored(
-    speller: Speller, prompt: Prompt, context: str, context_ids: list[int], seam: Seam, text: str
-) -> AnswerTokens:
+def _scored(speller: Speller, prompt: Prompt, context: str, context_ids: list[int], seam: Seam, text: str) -> list[int]:
     spelled = seam.spelled(prompt, text)
     together = speller.encode(spelled) if speller.net.single_step else speller.behind(context, context_ids, spelled)
     tokens = together or speller.apart(context, spelled)
@@ -83,9 +74,7 @@ def _scored(
             f"{prompt.name}: this tokenizer lacks a part of the answer {text!r}, which would be scored as "
             f"{speller.tokenizer.unk_token}. Spell it otherwise, or leave the prompt out."
         )
-    plain = text if seam.opens_turn or text[0].isspace() else f" {text}"
-    is_plain = bool(together) and spelled == plain and not seam.n_moved
-    return AnswerTokens([], tokens, is_plain)
+    return tokens
 
 
 def room_needed(net: Network, answers: list[AnswerTokens]) -> int:

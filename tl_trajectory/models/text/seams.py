@@ -23,7 +23,6 @@ class Seam:
         join: What follows the gap; None for what one would write there.
         n_moved: How many closing characters of the text are not fed.
         runs_on: Whether answers continue this very text. Those of T5's decoder do not.
-        opens_turn: Whether the context ends where the assistant's turn starts.
     """
 
     tail: str
@@ -31,7 +30,6 @@ class Seam:
     join: str | None
     n_moved: int
     runs_on: bool
-    opens_turn: bool = False
 
     @classmethod
     def after(cls, text: str, join: str | None, runs_on: bool) -> "Seam":

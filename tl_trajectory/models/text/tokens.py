@@ -32,7 +32,6 @@ class Encoded:
         position: The decision position in the traced stack.
         spans: The range of tokens that each span touches.
         continuations: One for each whole choice, or for the open answer.
-        is_plain: Whether all of those are joined plainly; see `AnswerTokens`.
         whole_spans: Of a row that is cut from a longer text: the spans that it may have yet to reach. Else None.
         n_new: How many tokens may be generated behind it.
     """
@@ -43,7 +42,6 @@ class Encoded:
     spans: dict[str, range]
     n_cut: int = 0
     continuations: tuple[Continuation, ...] = ()
-    is_plain: bool = True
     whole_spans: dict[str, range] | None = None
     n_new: int = 0
 
@@ -114,7 +112,7 @@ class Encoder:
             join = "" if prompt.join is None and not before else prompt.join
             return replace(Seam.after(before, join, runs_on=True), n_moved=0)
         if self.chat and self.chat.cue_start(prompt) == len(prompt.text):
-            seam = replace(Seam.after(self.chat.answer, "", self.net.causal), opens_turn=True)
+            seam = Seam.after(self.chat.answer, "", self.net.causal)
             return seam if prompt.join is None else replace(seam, gap="", join=prompt.join)
         return Seam.after(prompt.text, prompt.join, self.net.causal)
 
@@ -317,7 +315,7 @@ class Encoder:
         passes = tuple(continuation(self.net, encoded.ids, encoded.position, n_closing, answer) for answer in answers)
         if not len(encoded.ids):  # the blank opens the text, so the first token that is fed stands for the context
             encoded = replace(encoded, ids=passes[0].ids[:1], position=0)
-        return replace(encoded, continuations=passes, is_plain=all(answer.is_plain for answer in answers))
+        return replace(encoded, continuations=passes)
 
     def placed(self, prompt: Prompt, ids: Array, spans: dict[str, range], n_cut: int = 0) -> Encoded:
         """Find the decision position."""

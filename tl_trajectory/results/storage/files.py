@@ -9,6 +9,7 @@ import xarray as xr
 from ...errors import TrajectoryError
 from . import circuit_json, netcdf
 from .atomic import refuse_existing, replacing, write_bytes
+from .upgrades import with_floor
 
 # A DataArray is stored as the one variable of a Dataset, whose attribute of this name holds its name.
 ARRAY = "data_array"
@@ -40,5 +41,5 @@ def save(result: xr.Dataset | xr.DataArray, path: str | Path, *, overwrite: bool
 
 def read(path: Path) -> xr.Dataset:
     """The result in a file that `save` wrote."""
-    result = netcdf.read(path)
+    result = with_floor(netcdf.read(path))
     return cast(xr.Dataset, result[ARRAY].rename(result.attrs[ARRAY])) if ARRAY in result.attrs else result

@@ -22,6 +22,7 @@ from ..variables import LARGE, MAY_BE_LARGE
 from . import netcdf
 from .lazy import ShardedArray
 from .manifest import Manifest
+from .upgrades import partly_stored, with_floor
 
 ROW = "prompt_row"
 HASH_LENGTH = 24
@@ -36,7 +37,7 @@ class Shard:
 
     Attributes:
         rows: The rows of the folder's prompts that it holds.
-        run: The name of the run that wrote it; "" if the first release did.
+        run: The name of the run that wrote it; "" if it has none.
     """
 
     path: Path
@@ -125,8 +126,8 @@ class RunFolder:
         paths: list[Path] = []
         layouts = set()
         doubts = []
-        first_release = set()
-        names = set()
+        shapes = set()
+        lacking: set[str] = set()
         small: Variables = {}
         large: Variables = {}
         for shard, content in self.opened_shards():
@@ -136,11 +137,8 @@ class RunFolder:
             layouts.add(content.attrs["layout"])
             doubts.append(doubts_in(content.attrs))
             variables = variables_of(content)
-            names.add(frozenset(variables))
-            if not shard.run:
-                first_release.add(frozenset((name, values.shape[1:]) for name, (_, values) in variables.items()))
-            if len(first_release) > 1:
-                raise TrajectoryError(f"The shards in {self.path} are from different runs. Start it again.")
+            shapes.add((shard.run, frozenset((name, values.shape[1:]) for name, (_, values) in variables.items())))
+            lacking = partly_stored(shapes, self.path)
             large |= {name: item for name, item in variables.items() if is_large(name, item[1].shape)}
             fill(small, n, shard.rows, {name: item for name, item in variables.items() if name not in large})
         if partial and paths and (shard_of < 0).any():
@@ -157,6 +155,5 @@ class RunFolder:
         result = with_doubts(result, chain(*sorted(doubts)))
         for name, (dims, like) in large.items():
             result[name] = ShardedArray(name, like, paths, shard_of, row_of).as_variable(dims)
-        # A folder that an earlier release began has only the variables that that release wrote.
-        result = result.drop_vars(frozenset.union(*names) - frozenset.intersection(*names))
+        result = with_floor(result.drop_vars(lacking))
         return result if rows is None else result.isel(prompt=rows)

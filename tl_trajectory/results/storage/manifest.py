@@ -15,8 +15,7 @@ class Manifest:
     """The contents of ``manifest.json``.
 
     Attributes:
-        run: A random name that every shard of this folder carries; "" until a later release than the
-            first has checked the folder.
+        run: A random name that every shard of this folder carries; "" until nameless shards are checked.
         adopted: Shards with another name or none, which were checked when they were merged or resumed.
     """
 
