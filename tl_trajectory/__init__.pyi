@@ -1,5 +1,6 @@
 from . import plot as plot
 from .analysis.causal.replay import replay as replay
+from .analysis.causal.texts import score_texts as score_texts
 from .analysis.decisions.compare import compare as compare
 from .analysis.decisions.decompose import decompose as decompose
 from .analysis.decisions.drift_regression import drift_regression as drift_regression

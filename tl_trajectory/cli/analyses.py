@@ -1,6 +1,8 @@
 """Commands that analyse saved results. Each has the flags of its function's arguments."""
 
+import re
 from collections.abc import Callable, Iterable
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -28,7 +30,7 @@ def analysis(
 ) -> click.Command:
     """The command of a function of results, which are its arguments. `call` stands in for the function."""
     known = parameters(function)
-    results = [result for result in ("run", "other", "result", "before", "after") if result in known]
+    results = [result for result in ("run", "other", "result", "before", "after", "completions") if result in known]
 
     def run(out: Path | None, overwrite: bool, **typed: object) -> None:
         arguments = flags.take(typed)
@@ -72,6 +74,23 @@ def _compare(arguments: Flags) -> "xr.Dataset":
     return result
 
 
+def _scores(arguments: Flags) -> "xr.Dataset":
+    functions = {}
+    for text in arguments["match"]:
+        name, _, pattern = text.partition("=")
+        if not (name and pattern):
+            raise click.UsageError(f"--match {text!r} is not of the form NAME=REGEX.")
+        try:
+            functions[name] = partial(_matches, re.compile(pattern))
+        except re.error as error:
+            raise click.UsageError(f"--match {text!r} has no regular expression: {error}.") from None
+    return tlt.score_texts(arguments["completions"], **functions)
+
+
+def _matches(pattern: re.Pattern[str], text: str, prompt: object) -> bool:
+    return bool(pattern.search(text))
+
+
 def _replay(arguments: Flags) -> "xr.Dataset":
     from ..analysis.causal.replay import wrong_and_settled
 
@@ -104,6 +123,11 @@ COMMANDS = (
     analysis("token_span_map", name="token-map"),
     analysis("probe", call=_probe),
     analysis("compare", call=_compare),
+    analysis(
+        "score_texts",
+        click.option("--match", multiple=True, required=True, help="NAME=REGEX: whether a text holds that; repeat."),
+        call=_scores,
+    ),
     analysis(
         "replay",
         click.option("--remove", is_flag=True, help="Remove the terms from all prompts, instead of substituting."),

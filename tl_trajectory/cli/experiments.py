@@ -89,7 +89,8 @@ def _patching(arguments: Flags, typed: Flags) -> None:
 
 
 def _steps(arguments: Flags, typed: Flags) -> None:
-    arguments["seed"] = arguments.get("seed", 0) if "temperature" in arguments else None
+    if not arguments.get("rollouts"):
+        arguments["seed"] = arguments.get("seed", 0) if "temperature" in arguments else None
     if name := arguments.pop("reasoning_column", None):
         arguments["reasoning"] = [prompt.meta.get(name.lower()) for prompt in arguments["prompts"]]
         if None in arguments["reasoning"]:
@@ -105,6 +106,13 @@ def numbers(text: str) -> list[float]:
 def texts(path: str) -> "list[tlt.Prompt]":
     """Those of a file."""
     return tlt.read_prompts(path)
+
+
+def direction(path: str) -> object:
+    """A stored result, or an array."""
+    import numpy as np
+
+    return np.load(path) if path.endswith(".npy") else tlt.load(path)
 
 
 def windows(text: str) -> str | list[int]:
@@ -171,7 +179,8 @@ COMMANDS = (
         "steering_sweep",
         click.option("--doses", type=numbers, help="Such as -2,-1,1,2, in units of the direction."),
         click.option("--texts", type=texts, help="A file of ordinary text, on which the cost is measured."),
-        without="doses texts",
+        click.option("--direction", required=True, type=direction, help="From find-direction, or a .npy of vectors."),
+        without="doses texts direction",
     ),
     experiment("find_direction", without="others", is_stored=False),
     experiment(

@@ -11,6 +11,7 @@ from .depth import lens_fit as lens_fit
 from .depth import risk_coverage as risk_coverage
 from .directions import direction as direction
 from .directions import steering as steering
+from .directions import text_scores as text_scores
 from .gallery import overview as overview
 from .geometry import baselines as baselines
 from .geometry import coherence as coherence

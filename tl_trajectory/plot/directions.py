@@ -1,16 +1,21 @@
-"""Figures of directions, and of steering along them."""
+"""Figures of directions, of steering along them, and of what the model then writes."""
 
+from collections.abc import Mapping
+from numbers import Real
 from typing import Any, Unpack
 
 import numpy as np
+import pandas as pd
 import xarray as xr
 from matplotlib.axes import Axes
 
 from ..analysis.catalog import current
 from ..analysis.causal.steering import has_fair_controls, is_affordable
-from ..results.selection import require
+from ..analysis.causal.texts import score_names, score_table
+from ..results.kind import with_intervals
+from ..results.selection import conditions_of, require
 from . import style
-from .labels import in_margin_units
+from .labels import in_margin_units, literal
 from .series import Look, Pen, overlaid, side_by_side
 
 
@@ -34,7 +39,7 @@ def steering(sweep: xr.Dataset, *, ax: Axes | None = None) -> Axes:
     """The effect against its cost, with a line for each layer and the dose beside each point.
 
     Grey bars span the controls, which come from shuffled labels and are as long as the direction. A ring marks the
-    best layer and dose, if any costs at most `max_cost`.
+    best layer and dose, if any costs at most `max_cost`. A sweep of plain vectors has neither.
 
     Example:
         >>> glad = tlt.find_direction(model, tlt.sample_prompts("reviews"), label="sentiment")
@@ -42,8 +47,9 @@ def steering(sweep: xr.Dataset, *, ax: Axes | None = None) -> Axes:
     """
     sweep = current(sweep, kind="steering_sweep")
     ax = style.axes(ax, (6.6, 4.2))
-    costs, least, most = (sweep[name].values.ravel() for name in ("loss_rise", "control_least", "control_most"))
+    costs = sweep["loss_rise"].values.ravel()
     if has_fair_controls(sweep):
+        least, most = (sweep[name].values.ravel() for name in ("control_least", "control_most"))
         ax.vlines(costs, least, most, color=style.GREY, alpha=0.35, linewidth=4, label="shuffled labels")
     for index, layer in enumerate(sweep["layer"].values):
         own = sweep.sel(layer=layer)
@@ -56,8 +62,8 @@ def steering(sweep: xr.Dataset, *, ax: Axes | None = None) -> Axes:
         for dose, cost, shift in zip(own["dose"].values, own["loss_rise"].values, estimate[0], strict=True):
             text = f"{dose:+g}".replace("-", "−") if dose else ""
             ax.annotate(text, (cost, shift), aside, textcoords="offset points", **font)
-    best = sweep.sel(layer=sweep["best_layer"], dose=sweep["best_dose"])
-    if is_affordable(sweep):
+    if "best_layer" in sweep and is_affordable(sweep):
+        best = sweep.sel(layer=sweep["best_layer"], dose=sweep["best_dose"])
         ax.scatter(
             best["loss_rise"], best["mean_shift"], 110, "none", edgecolors=style.BLACK, label="best within the limit"
         )
@@ -69,3 +75,32 @@ def steering(sweep: xr.Dataset, *, ax: Axes | None = None) -> Axes:
     return style.finish(
         ax, in_margin_units("Mean shift", sweep), "Rise of the loss on ordinary text (nats a token)", zero=True
     )
+
+
+@style.styled
+def text_scores(scored: xr.Dataset | Mapping[Any, xr.Dataset], *, ax: style.Panels = None) -> Any:
+    """Each score of written texts with its interval over prompts, and the share of texts that hit the limit.
+
+    Named conditions stand side by side. If their names are numbers, such as doses, they are joined into a curve.
+
+    Example:
+        >>> written = tlt.generate(model, prompts[:4], max_new_tokens=4)
+        >>> axes = tlt.plot.text_scores(tlt.score_texts(written, length=lambda text, prompt: len(text)))
+    """
+    conditions = conditions_of(scored) or {"all": scored}
+    table = pd.concat(map(score_table, conditions.values()))
+    names = [*dict.fromkeys(name for own in conditions.values() for name in score_names(own)), "hit_limit_share"]
+    are_doses = all(isinstance(name, Real) for name in conditions)
+    x = np.array(list(conditions), float) if are_doses else np.arange(len(conditions))
+    order = x.argsort()
+    drawn, panels, _ = style.panels(ax, len(names), (2.6, 2.8))
+    for panel, name in zip(panels, names, strict=True):
+        estimate = table[list(with_intervals([name]))].to_numpy().T[:, order]
+        color = style.GREY if name == names[-1] else style.BLUE
+        panel.errorbar(x[order], estimate[0], style.whiskers(estimate), fmt="o-" if are_doses else "o", color=color)
+        if not are_doses:
+            panel.set_xticks(x, [literal(own, 20) for own in conditions], rotation=30, ha="right")
+            panel.set_xlim(-0.5, len(x) - 0.5)
+        panel.set_ylabel(f"Mean of “{literal(name)}”")
+    panels[-1].set(ylabel="Share of texts that hit the limit", ylim=(-0.05, 1.05))
+    return drawn

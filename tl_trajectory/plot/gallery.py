@@ -13,6 +13,7 @@ from matplotlib.figure import Figure
 
 from ..analysis.catalog import kind_of
 from ..analysis.causal.span_effects import best_effect
+from ..analysis.causal.texts import score_names
 from ..analysis.decisions.contest import has_traced_margin
 from ..analysis.decisions.decompose import decompose, has_terms
 from ..analysis.decisions.regimes import regimes
@@ -22,7 +23,7 @@ from ..errors import TrajectoryError
 from ..results.schema import Result
 from ..results.selection import conditions_of
 from ..stats.groups import By, Groups
-from . import decisions, geometry, interventions, patching, patterns, rows, text
+from . import decisions, directions, geometry, interventions, patching, patterns, rows, text
 
 MOST_PANELS = 16
 Plots = dict[str, partial[Any]]
@@ -113,6 +114,8 @@ def plots_of(result: Result, maps: tuple[geometry.MapKind, ...] = tuple(geometry
             plots[f"top_tokens_{number}"] = partial(text.top_tokens, result, group)
     if kind == "patch_sweep" and "exact_shift" in result:
         plots["gradient_audit"] = partial(patching.gradient_audit, result)
+    if kind == "completions" and score_names(result):
+        plots["text_scores"] = partial(directions.text_scores, result)
     if kind == "comparison" and "mean_margin_shift" in result:
         plots["margin_shift"] = partial(interventions.margin_shift, result)
     return plots

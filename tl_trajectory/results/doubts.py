@@ -26,7 +26,7 @@ def doubts_in(attrs: Mapping[str, Any], name: str = "doubts") -> list[str]:
 
 def lasting_doubts(attrs: Mapping[str, Any]) -> list[str]:
     """With those of the result's lens, of what was carried over from other weights, and of a comparison's other run."""
-    of_after = lasting_doubts(json.loads(attrs["after"])) if attrs.get("kind") == "comparison" else []
+    of_after = lasting_doubts(json.loads(attrs["after"])) if attrs.get("kind", "").endswith("comparison") else []
     doubts = [*doubts_in(attrs, LASTING), *doubts_in(attrs, "lens_doubts"), attrs.get("transfer"), *of_after]
     return [doubt for doubt in dict.fromkeys(doubts) if doubt]
 

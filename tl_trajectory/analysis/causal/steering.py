@@ -1,4 +1,4 @@
-"""The statistics of `find_direction` and `steering_sweep`, and the kind of `generate`'s result."""
+"""The statistics of `find_direction` and `steering_sweep`."""
 
 import json
 from collections.abc import Sequence
@@ -135,9 +135,11 @@ def steering_statistics(result: xr.Dataset) -> xr.Dataset:
     groups = groups_of(result)
     shift = result["shift"].transpose("prompt", *CELLS).values
     flipped = result["flipped"].transpose("prompt", *CELLS).values
-    controls = result["control_shift"].transpose("prompt", "control", *CELLS).values
     variables = with_bounds("mean_shift", CELLS, mean_interval(shift, groups))
     variables |= with_bounds("flip_share", CELLS, share_interval(flipped, groups))
+    if "control_shift" not in result:
+        return with_variables(result, variables)
+    controls = result["control_shift"].transpose("prompt", "control", *CELLS).values
     variables |= {"control_least": (CELLS, controls.mean(0).min(0)), "control_most": (CELLS, controls.mean(0).max(0))}
     cost = _costs(result).ravel()
     is_candidate = cost <= max(result.attrs["max_cost"], cost.min())  # the cheapest, where none is within the limit
@@ -205,6 +207,8 @@ def _obstacles(sweep: xr.Dataset) -> dict[str, str]:
 
 def steering_finding(sweep: xr.Dataset) -> str:
     """The best cell and the verdict on it, in words."""
+    if "control_shift" not in sweep:
+        return "Plain vectors have no controls, so there is no verdict. Any vector as long might do as much."
     sweep = restated(sweep)
     best = sweep.sel(layer=sweep["best_layer"], dose=sweep["best_dose"])
     shift, low, high = (float(best[name]) for name in with_intervals(["best_shift"]))
@@ -232,13 +236,6 @@ def steering_finding(sweep: xr.Dataset) -> str:
     return f"{effect} That is no finding, since {reason}."
 
 
-COMPLETIONS = Kind(
-    "completions",
-    rows=("prompt",),
-    details=(("prompt",),),
-    variables=tuple("completion n_new_tokens hit_limit log_probability top_log_probability new_id new_token".split()),
-    evidence=("top_log_probability", "new_id", "log_probability", "lead"),
-)
 DIRECTION = Kind(
     "direction",
     rows=("layer",),

@@ -15,6 +15,7 @@ from ...results.setups import require_one_setup
 from ...stats.independence import derived_from, groups_of
 from ...stats.intervals import mean_interval, nanmean, with_bounds
 from ...stats.shares import share_interval, shift_of_share
+from ..causal.texts import COMPLETIONS, compare_texts
 from .chance import Chance
 from .contest import Contest, has_target
 from .predictions import predictions_of
@@ -108,10 +109,17 @@ def compare(before: xr.Dataset, after: xr.Dataset, *, tail: int | None = None, f
     Without an answer, both margins follow the first run's choice. Plain texts give flips alone. If ``"vocabulary"``
     was kept they have margins too, and are refused where the top token changes, since each run follows its own.
 
+    Two results of `score_texts` are paired by prompt too. Each score gives `NAME_shift`, the change of a prompt's mean
+    over its samples, and `mean_NAME_shift` with its interval. `completion_before` and `completion_after` hold texts.
+
     Example:
         >>> change = tlt.compare(run, tlt.trace(model, prompts, edits=[tlt.SkipBlocks([1])]))
         >>> table = tlt.summary(change)
     """
+    if getattr(before, "attrs", {}).get("kind") == COMPLETIONS.name:
+        if (tail, floor) != (None, FLOOR):
+            raise TrajectoryError("tail= and floor= apply to runs, and these are completions. Leave them out.")
+        return compare_texts(before, after)
     before = require(before, "prediction")
     after = _paired(before, require(after, "prediction"))
     told = differences(before.attrs, after.attrs, TOLD)

@@ -17,6 +17,7 @@ from ...stats.independence import count, groups_of, split_by
 from ...stats.intervals import mean_interval, nanmean
 from ...stats.shares import share_interval
 from ..catalog import kind_of, restated
+from ..causal.texts import score_names, score_table
 from ..decisions.contest import has_traced_margin
 from ..decisions.decompose import decompose, has_terms
 from ..decisions.drift_regression import drift_regression
@@ -58,6 +59,8 @@ def summary(
     It warns, and keeps the warnings in ``attrs["warnings"]``, where a model is not doing the task, or its regimes are
     tied to the labels or lengths.
 
+    For completions it sets the texts side by side. After `score_texts` it gives each score's mean over prompts.
+
     The table is always that of the prompts that the result holds now, so it follows a selection.
 
     Example:
@@ -75,11 +78,13 @@ def summary(
     level = "condition" if conditions else "model"
     if kinds == {"run"}:
         table = _run_table(dict(zip(names, map(require, results), strict=True)), level, by, tail, floor)
-    elif kinds == {"completions"} and by is None:
+    elif kinds == {"completions"} and by is None and not any(map(score_names, results)):
         table = _side_by_side(dict(zip(["completion"] if is_one else names, results, strict=True)))
     else:
         if (tail, floor) != (None, FLOOR):
             raise TrajectoryError(f"tail= and floor= apply to runs. Pass them where this {kinds.pop()} is made.")
+        if len({bool(score_names(item)) for item in results}) > 1:
+            raise TrajectoryError("Only some of these completions have scores. Give all of them to score_texts.")
         parts = [_table(item, by) for item in results]
         table = parts[0] if is_one else _stacked(parts, names, level)
     for name, item in zip(names, results, strict=True):
@@ -154,8 +159,10 @@ def _table(result: Result, by: By) -> pd.DataFrame:
     kind = kind_of(result)
     if by is None:
         current = restated(result)
-        table = table_over(current, *(dim for dim in kind.rows if dim in current.coords or dim in current.dims))
-        if "n_groups" in current.attrs and any(name.endswith("_low") for name in table):
+        rows = [dim for dim in kind.rows if dim in current.coords or dim in current.dims]
+        is_scored = kind.name == "completions" and score_names(current)
+        table = score_table(current) if is_scored else table_over(current, *rows)
+        if "n_groups" in current.attrs and not is_scored and any(name.endswith("_low") for name in table):
             table["n_groups"] = current.attrs["n_groups"]
         doubts = doubts_in(current.attrs)
         table.attrs |= {"warnings": doubts, "caveats": [note for note in (*doubts, kind.caveat(result)) if note]}

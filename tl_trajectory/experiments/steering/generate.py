@@ -9,7 +9,7 @@ from typing import Unpack
 import numpy as np
 import xarray as xr
 
-from ...analysis.causal.steering import COMPLETIONS
+from ...analysis.causal.texts import ASKED, COMPLETIONS, asked_of
 from ...edits.base import Edit, Edits, as_edits
 from ...edits.plan import Plan
 from ...engine.generation import Writer, Written
@@ -23,7 +23,7 @@ from ...prompts.children import child_of, require_free
 from ...prompts.collection import Prompts, as_prompts
 from ...prompts.hashing import digest
 from ...prompts.prompt import Prompt, without_answer
-from ...results.schema import Array, Variables, objects
+from ...results.schema import Array, Variables, objects, with_variables
 from ...work.options import WritingOptions
 from ...work.settings import Settings, takes_options
 from ...work.tasks import Outline, Task, Tick, ignore
@@ -68,7 +68,7 @@ def generate(
 
     Args:
         model: A decoder or an encoder-decoder; see `trace`.
-        prompts: Their options and answers are ignored.
+        prompts: Their options and answers are not fed, but are kept for `score_texts`.
         edits: See `trace`.
         max_new_tokens: The most tokens that follow a prompt.
         stop: A completion ends before the first of these strings. Its `new_id`, `n_new_tokens` and `log_probability`
@@ -93,14 +93,20 @@ def generate(
     stops = list(stop) if isinstance(stop, Iterable) and not isinstance(stop, str) else [stop]
     if not all(isinstance(own, str) and own for own in stops):
         raise TrajectoryError(f"stop={stop!r} must be a string or a list of strings, none of them empty.")
-    openings = list(map(without_answer, as_prompts(prompts)))
+    prompts = as_prompts(prompts)
+    openings = list(map(without_answer, prompts))
     if n > 1:
         require_free(openings, ["sample"])
     edits = as_edits(edits)
     settings = Settings.of(options, openings)
 
     def build(model: Model) -> Task:
-        return writing_task(open_to_write(model, openings, settings, edits, max_new_tokens), sampling, n=n, stops=stops)
+        session = open_to_write(model, openings, settings, edits, max_new_tokens)
+        task = writing_task(session, sampling, n=n, stops=stops)
+        by_id = {prompt.id: asked_of(prompt) for prompt in prompts}
+        asked = objects(by_id[prompt.id] for prompt in session.prompts).repeat(n)
+        frame = with_variables(task.outline.frame, {ASKED: (("prompt",), asked)})
+        return replace(task, outline=replace(task.outline, frame=frame))
 
     return run_task(model, settings, build)
 
@@ -193,7 +199,7 @@ class Decoder:
 
     def without_end(self, ids: list[int]) -> list[int]:
         """The ids, less any token that ended the turn."""
-        return ids[:-1] if ids[-1] in self.end_ids else ids
+        return ids[:-1] if self.end_ids.intersection(ids[-1:]) else ids
 
     def has_stopped(self, ids: list[int]) -> bool:
         """Whether their text holds one of the stop strings."""
@@ -264,11 +270,20 @@ def writing_task(
         if not checks_whole:
             return {"top_log_probability": variables_of(texts_of(rows, 1, GREEDY, ignore))["top_log_probability"]}
         written = texts_of(rows, most, replace(sampling, rounding=session.noise), ignore)
-        return variables_of(written) | {"lead": (BY_TOKEN, _padded([own.leads for own in written], most, np.nan))}
+        return text_evidence(written, most) | variables_of(written)
 
     lengths = by_row.lengths()
     outline = Outline(frame, np.argsort(lengths, kind="stable"), (lengths / n + most) / 8, 8 * most + 100)
     return Task(outline, compute, evidence)
+
+
+def text_evidence(written: Sequence[Written], most: int) -> Variables:
+    """What shows whether these texts are the same work as stored ones; see `other_text`."""
+    return {
+        "new_id": (BY_TOKEN, _padded([own.ids for own in written], most, NO_TOKEN)),
+        "log_probability": (("prompt",), np.array([own.log_probability for own in written])),
+        "lead": (BY_TOKEN, _padded([own.leads for own in written], most, np.nan)),
+    }
 
 
 def _padded(rows: Sequence[Sequence[float]], width: int, filler: float) -> Array:

@@ -1,14 +1,15 @@
 """`steering_sweep`: a direction's effect and its cost, by layer and dose."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import product
-from typing import Unpack
+from typing import Any, Unpack
 
 import numpy as np
 import torch
 import xarray as xr
+from numpy.typing import ArrayLike
 
 from ...analysis.causal.steering import CELLS, STEERING_SWEEP, direction_at, verdict_variables
 from ...edits.base import plan_of
@@ -24,7 +25,7 @@ from ...prompts.prompt import without_answer
 from ...prompts.samples import sample_prompts
 from ...readout.metrics import Metric, MetricFunction, MetricName
 from ...results.doubts import doubts_in
-from ...results.schema import Array, Layers, Variables, objects, resolve_layers, with_variables
+from ...results.schema import Array, Layers, Variables, as_integers, objects, resolve_layers, with_variables
 from ...results.selection import require
 from ...stats.independence import group_numbers, held_out
 from ...stats.intervals import mean_interval, with_bounds
@@ -40,13 +41,14 @@ from .costs import cost_rows, cost_task
 from .generate import Decoder, open_to_write, write
 
 DEPTHS = (0.3, 0.5, 0.7)
+Vectors = torch.Tensor | ArrayLike | Mapping[int, torch.Tensor | ArrayLike]
 
 
 @takes_options
 def steering_sweep(
     model: ModelOrName,
     prompts: Prompts,
-    direction: xr.Dataset,
+    direction: xr.Dataset | Vectors,
     *,
     layers: Layers | None = None,
     doses: Iterable[float] = (-4, -3, -2, -1, 1, 2, 3, 4),
@@ -73,9 +75,11 @@ def steering_sweep(
     Args:
         model: A decoder; see `trace`.
         prompts: Those that are steered. They should not be the ones that gave the direction.
-        direction: From `find_direction`.
-        layers: The blocks after which it is added, one at a time. By default three, about the middle.
-        doses: In units of the direction, which is the difference of the two sets' means. A dose of 0 is added.
+        direction: From `find_direction`. Or plain vectors, which have no controls and so get no verdict: one for all
+            `layers`, one for each of them or for each block, or a dictionary or labelled array by layer.
+        layers: The blocks after which it is added, one at a time. By default three, about the middle, or those
+            for which there are plain vectors.
+        doses: In units of the direction, such as the difference of the two sets' means. A dose of 0 is added.
         metric: See `patch_sweep`.
         steer_at: Where it is added; any position of `Ablate`.
         texts: Ordinary text, of which at most 16 rows of 64 tokens are drawn. By default the built-in sample
@@ -90,11 +94,7 @@ def steering_sweep(
         >>> glad = tlt.find_direction(model, tlt.sample_prompts("reviews"), label="sentiment")
         >>> sweep = tlt.steering_sweep(model, prompts[:4], glad, layers=[1], doses=[-2, 2], max_new_tokens=4)
     """
-    direction = require(direction, "direction", "control_direction", kind="direction")
-    if not direction.sizes.get("control"):
-        raise TrajectoryError("The direction has lost its dimension `control`. Pass it with all of its controls.")
-    for doubt in doubts_in(direction.attrs):
-        warn(f"The direction: {doubt}")
+    found = _with_controls(direction) if isinstance(direction, xr.Dataset) else None
     refuse_mapping("doses", doses, "one number or a list of them")
     all_doses = [0.0, *(doses if isinstance(doses, Iterable) else [doses])]
     for dose in all_doses:
@@ -117,14 +117,15 @@ def steering_sweep(
         net = session.net
         if not net.causal:
             raise TrajectoryError(f"{net.name} is no decoder, so ordinary text has no loss. Use trace with Steer.")
-        require_own_direction(direction, net)
-        chosen = resolve_layers(
-            [int(depth * net.n_layers) for depth in DEPTHS] if layers is None else layers, net.n_layers
-        )
+        if found is None:
+            chosen, vectors = _plain_vectors(direction, layers, net.n_layers)
+        else:
+            require_own_direction(found, net)
+            chosen = resolve_layers(_middle_layers(net.n_layers) if layers is None else layers, net.n_layers)
+            at_layers = direction_at(found, chosen)
+            controls = at_layers["control_direction"].transpose("control", ...).values
+            vectors = np.stack([at_layers["direction"].values, *controls])
         cells = list(product(chosen, all_doses))
-        at_layers = direction_at(direction, chosen)
-        controls = at_layers["control_direction"].transpose("control", ...).values
-        vectors = np.stack([at_layers["direction"].values, *controls])
         steers = [
             Steer(own[chosen.index(layer)], layer, dose, position=position) for own in vectors for layer, dose in cells
         ]
@@ -141,8 +142,9 @@ def steering_sweep(
         }
         frame = frame_of(session, STEERING_SWEEP.name, STEERING_SWEEP.variables, **recorded)
         frame = frame.assign_coords(layer=list(chosen), dose=all_doses)
-        chooses = held_out(group_numbers(frame), 0.5, seed, [prompt.text for prompt in session.prompts])
-        frame = with_variables(frame, verdict_variables(at_layers) | {"chooses": (("prompt",), chooses)})
+        if found is not None:
+            chooses = held_out(group_numbers(frame), 0.5, seed, [prompt.text for prompt in session.prompts])
+            frame = with_variables(frame, verdict_variables(at_layers) | {"chooses": (("prompt",), chooses)})
         added = [(layer, dose * torch.from_numpy(vectors[0, chosen.index(layer)])) for layer, dose in cells]
         return _Steering(session, measure, frame, steers[: len(cells)], plans, added, *cost_rows(session, prose, seed))
 
@@ -150,6 +152,49 @@ def steering_sweep(
         costs = work.phase("costs", lambda own: cost_task(own.session, own.frame, own.prose, own.added))
         written = work.phase("examples", _Steering.writing) if n_examples else None
         return work.result(lambda own: own.sweeping(costs, written))
+
+
+def _with_controls(direction: xr.Dataset) -> xr.Dataset:
+    """A result of `find_direction` that is whole. Its doubts become the sweep's."""
+    direction = require(direction, "direction", "control_direction", kind="direction")
+    if not direction.sizes.get("control"):
+        raise TrajectoryError("The direction has lost its dimension `control`. Pass it with all of its controls.")
+    for doubt in doubts_in(direction.attrs):
+        warn(f"The direction: {doubt}")
+    return direction
+
+
+def _middle_layers(n_layers: int) -> list[int]:
+    return sorted({int(depth * n_layers) for depth in DEPTHS})
+
+
+def _stacked(vectors: Iterable[Any]) -> Array:
+    rows = [np.ravel(Steer(own, 0).vector) for own in vectors]
+    if len({len(row) for row in rows}) != 1:
+        raise TrajectoryError("direction= needs at least one vector, and all of the stream's width.")
+    return np.stack(rows)
+
+
+def _plain_vectors(vectors: Any, layers: Layers | None, n_layers: int) -> tuple[tuple[int, ...], Array]:
+    """The layers in order, and their vectors over (1, layer, hidden). `Steer` checks them, and matches any labels."""
+    if isinstance(vectors, Mapping):
+        blocks = [resolve_layers(layer, n_layers)[0] for layer in vectors]
+        vectors = xr.DataArray(_stacked(vectors.values()), {"layer": blocks}, ("layer", "hidden"))
+    elif isinstance(vectors, list | tuple) and vectors and np.ndim(vectors[0]):
+        vectors = _stacked(vectors)
+    labels = vectors.indexes.get("layer") if isinstance(vectors, xr.DataArray) else None
+    n_vectors = np.shape(vectors)[0] if np.ndim(vectors) > 1 else 1
+    if layers is None and labels is None and n_vectors not in (1, n_layers):
+        raise TrajectoryError(f"direction= has {n_vectors} vectors for {n_layers} blocks. Name theirs in layers=.")
+    if layers is None:
+        layers = labels.tolist() if labels is not None and len(labels) < n_layers else _middle_layers(n_layers)
+    given = [resolve_layers(layer, n_layers)[0] for layer in as_integers("layers", layers)]
+    if len(set(given)) < len(given):
+        raise TrajectoryError(f"layers={given} names a block twice. Name each once.")
+    if labels is None and n_vectors == n_layers != len(given):
+        vectors = np.asarray(Steer(vectors, range(n_layers)).vector)[given]
+    rows = torch.as_tensor(Steer(vectors, given).vector).expand(len(given), -1).numpy()
+    return tuple(sorted(given)), rows[None, np.argsort(given)]
 
 
 @dataclass(frozen=True)
@@ -220,8 +265,7 @@ class _Steering:
         is_steered = self.frame["dose"].values != 0
         shift = np.where(is_steered, self._by_cell(measured.shift.reshape(by_direction)), 0)
         flipped = is_steered & self._by_cell(measured.flipped.reshape(by_direction)[:, 0])
-        return {
-            "shift": (("prompt", *CELLS), shift[:, 0]),
-            "control_shift": (("prompt", "control", *CELLS), shift[:, 1:]),
-            "flipped": (("prompt", *CELLS), flipped.astype(float)),
-        }
+        variables: Variables = {"shift": (("prompt", *CELLS), shift[:, 0])}
+        if shift.shape[1] > 1:
+            variables["control_shift"] = (("prompt", "control", *CELLS), shift[:, 1:])
+        return variables | {"flipped": (("prompt", *CELLS), flipped.astype(float))}

@@ -19,6 +19,7 @@ from .texts import OF_A_TEXT, other_text
 LATER = (
     SETUP,
     INPUT,
+    "asked",
     "stage",
     "component",
     "question_start",

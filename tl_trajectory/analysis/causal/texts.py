@@ -1,0 +1,226 @@
+"""Written texts as evidence: their scores, and how those change between two conditions."""
+
+import json
+import numbers
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from ...errors import TrajectoryError, check_arguments, listing, warn
+from ...prompts.prompt import Prompt
+from ...results.kind import Kind, with_intervals
+from ...results.provenance import differences, provenance
+from ...results.schema import Array, Variables, objects, with_variables
+from ...results.selection import require, require_distinct, with_prompt_dimension
+from ...results.setups import require_one_setup
+from ...stats.independence import count, derived_from, group_numbers, groups_of
+from ...stats.intervals import mean_interval, nanmean, with_bounds
+from ...stats.shares import share_interval, shift_of_share
+
+ASKED = "asked"
+SIDES = ("before", "after")
+LIMIT = "hit_limit"
+# The attributes whose differences a comparison names.
+TOLD = "model revision weights dtype tokenization edits user_hooks max_new_tokens stop temperature top_p".split()
+
+
+def asked_of(prompt: Prompt) -> str:
+    """What a scoring function needs of a prompt besides its text and metadata, as JSON."""
+    options = dict(zip(prompt.options, prompt.word_sets, strict=True)) if prompt.word_sets else prompt.options
+    return json.dumps({"options": options, "answer": prompt.answer, "choices": prompt.choices}, default=int)
+
+
+def score_texts(completions: xr.Dataset, **functions: Callable[[str, Prompt], float]) -> xr.Dataset:
+    """Score each text that `generate` wrote. It needs no model, so a stored result serves too.
+
+    Each function adds a variable of its name. `summary` then gives its mean with an interval over prompts, `compare`
+    its paired change between two conditions, and `plot.text_scores` draws any number of them. A text that hit the limit
+    is scored as it stands, and `hit_limit_share` says how many did.
+
+    Args:
+        completions: From `generate`. Scores that it has already stay, unless one of that name is given again.
+        **functions: Each is called as ``function(text, prompt)``, and gives a number or a truth value. The prompt has
+            the `text`, `id`, `options`, `choices`, `answer` and `meta` that it was given.
+
+    Example:
+        >>> written = tlt.generate(model, prompts[:4], n=3, temperature=1, max_new_tokens=4)
+        >>> scored = tlt.score_texts(written, names_it=lambda text, prompt: prompt.answer in text)
+        >>> table = tlt.summary(scored)
+    """
+    completions = with_prompt_dimension(require(completions, "completion", kind=COMPLETIONS.name))
+    if not functions:
+        raise TrajectoryError('Name a function that scores, as in refuses=lambda text, prompt: "sorry" in text.')
+    earlier = score_names(completions)
+    names = list(dict.fromkeys([*earlier, *functions]))
+    taken = {*completions.variables, *COMPLETIONS.variables, "sample", "parent", "n", "n_groups"} - set(earlier)
+    taken |= {name + end for name in [*names, f"{LIMIT}_share"] for end in ("_low", "_high")} | {f"{LIMIT}_share"}
+    if clashing := taken.intersection(names):
+        raise TrajectoryError(
+            f"The result or its summary has a variable {listing(sorted(clashing))}. Rename the score."
+        )
+    prompts = _prompts(completions)
+    scores: Variables = {}
+    for name, function in functions.items():
+        check_arguments(name, function, "text", "prompt")
+        values = list(map(function, completions["completion"].values, prompts))
+        for value, id in zip(values, completions["prompt"].values, strict=True):
+            if not (isinstance(value, numbers.Real | np.bool_) and np.isfinite(float(value))):
+                raise TrajectoryError(f"{name}= gave {value!r} for text {id!r}. Return a finite number or a bool.")
+        scores[name] = (("prompt",), np.array(values, float))
+    return with_variables(completions, scores).assign_attrs(scores=json.dumps(names))
+
+
+def score_names(result: xr.Dataset) -> list[str]:
+    """Those of the scores that some completions, or a comparison of them, hold."""
+    return [
+        name for name in json.loads(result.attrs.get("scores", "[]")) if name in result or f"{name}_shift" in result
+    ]
+
+
+def _has_samples(completions: xr.Dataset) -> bool:
+    if "parent" not in completions or "sample" not in completions:
+        return False
+    ids = map("{}/{}".format, completions["parent"].values, completions["sample"].values)
+    return list(ids) == list(completions["prompt"].values)
+
+
+def _origins(completions: xr.Dataset) -> Array:
+    """The id of each text's prompt."""
+    return completions["parent" if _has_samples(completions) else "prompt"].values
+
+
+def _prompts(completions: xr.Dataset) -> list[Prompt]:
+    fields = {name: completions[name].values.tolist() for name in completions.attrs["metadata"] if name in completions}
+    all_asked = completions[ASKED].values if ASKED in completions else ["{}"] * completions.sizes["prompt"]
+    prompts = []
+    for row, (id, text, asked) in enumerate(
+        zip(_origins(completions), completions["text"].values, all_asked, strict=True)
+    ):
+        meta = {name.removeprefix("meta_"): own[row] for name, own in fields.items() if own[row] is not None}
+        prompts.append(Prompt(text, id=id, meta=meta, **json.loads(asked)))
+    return prompts
+
+
+def _by_prompt(completions: xr.Dataset) -> tuple[xr.Dataset, dict[str, Array]]:
+    """A row for each prompt, and the texts and scores over (prompt, sample), with NaN where a prompt has fewer."""
+    completions = with_prompt_dimension(require(completions, "completion", LIMIT, kind=COMPLETIONS.name))
+    require_distinct(completions)
+    require_one_setup(completions)
+    if not score_names(completions):
+        raise TrajectoryError("These completions have no scores. Give them some with score_texts.")
+    row, ids = pd.factorize(_origins(completions))
+    sample = pd.Series(row).groupby(row).cumcount().to_numpy()
+    tables = {}
+    for name in [*score_names(completions), LIMIT, "completion"]:
+        tables[name] = np.full((len(ids), sample.max() + 1), np.nan, object if name == "completion" else float)
+        tables[name][row, sample] = completions[name].values
+    firsts = completions.isel(prompt=sample == 0).drop_vars(["sample"] * _has_samples(completions))
+    return firsts.assign_coords(prompt=objects(ids)), tables
+
+
+def _is_truth(values: Array) -> bool:
+    return bool(np.isin(values[~np.isnan(values)], (0, 1)).all())
+
+
+def _estimate(scores: Array, groups: Array) -> Array:
+    """(mean, low, high) of scores over (prompt, sample)."""
+    means = nanmean(scores, 1)
+    of_a_mean = mean_interval(means, groups)
+    if not _is_truth(scores):
+        return of_a_mean
+    if scores.size == count(groups):
+        return share_interval(means)
+    # Wilson's alone is too narrow where a few prompts hold most cases, and the t interval where there are none.
+    share, low, high = share_interval(means, groups)
+    return np.clip([share, np.minimum(low, of_a_mean[1]), np.maximum(high, of_a_mean[2])], 0, 1)
+
+
+def score_table(completions: xr.Dataset) -> pd.DataFrame:
+    """One row, with the number of prompts, each score's mean over them, and the share of texts that hit the limit."""
+    prompts, tables = _by_prompt(completions)
+    groups = group_numbers(prompts)
+    row: dict[str, Any] = {"n": len(groups)} | ({"n_groups": count(groups)} if count(groups) < len(groups) else {})
+    for name in [*score_names(completions), LIMIT]:
+        columns = with_intervals([f"{LIMIT}_share" if name == LIMIT else name])
+        row |= zip(columns, _estimate(tables[name], groups), strict=True)
+    return pd.DataFrame(row, pd.Index([completions.attrs["model"]], name="model"))
+
+
+def compare_texts(before: xr.Dataset, after: xr.Dataset) -> xr.Dataset:
+    """Two sets of scored completions, prompt by prompt. They may have different numbers of samples."""
+    prompts, earlier = _by_prompt(before)
+    others, later = _by_prompt(after)
+    if odd := earlier.keys() ^ later.keys():
+        raise TrajectoryError(f"Only one condition has the score {listing(sorted(odd))}. Score both alike.")
+    ids = prompts["prompt"].values
+    if odd := set(ids) ^ set(others["prompt"].values):
+        raise TrajectoryError(
+            f"The conditions have different prompts: {len(odd)} ids are in one only ({listing(sorted(odd))}). "
+            "Select the shared ones, or give matching prompts the same id."
+        )
+    order = others.indexes["prompt"].get_indexer(ids)
+    told = differences(before.attrs, after.attrs, TOLD)
+    if changed := int((prompts["text"].values != others["text"].values[order]).sum()):
+        told.append(f"the text of {changed} prompt(s)")
+        if before.attrs["template"] == after.attrs["template"]:
+            warn(f"{changed} prompt(s) share an id but not their text, and are compared as pairs.")
+    n_samples = max(own[LIMIT].shape[1] for own in (earlier, later))
+    variables: Variables = {"text": (("prompt",), prompts["text"].values)}
+    for name in earlier:
+        for side, table in zip(SIDES, (earlier[name], later[name][order]), strict=True):
+            padded = pd.DataFrame(table).reindex(columns=range(n_samples))
+            values = padded.fillna("").to_numpy(object) if name == "completion" else padded.to_numpy(float)
+            variables[f"{name}_{side}"] = (("prompt", "sample"), values)
+    attrs = provenance(
+        TEXT_COMPARISON.name, before, differences="; ".join(told), after=json.dumps(after.attrs, default=str)
+    )
+    attrs["scores"] = json.dumps(score_names(before))
+    result = with_variables(xr.Dataset(coords={"prompt": ids}, attrs=attrs), variables)
+    return derived_from(prompts, result, _comparison_statistics)
+
+
+def _comparison_statistics(result: xr.Dataset) -> xr.Dataset:
+    groups = groups_of(result)
+    variables: Variables = {}
+    for name in [*json.loads(result.attrs["scores"]), LIMIT]:
+        before, after = (result[f"{name}_{side}"].transpose("prompt", "sample").values for side in SIDES)
+        shift = nanmean(after, 1) - nanmean(before, 1)
+        interval = shift_of_share if _is_truth(before) and _is_truth(after) else mean_interval
+        variables[f"{name}_shift"] = (("prompt",), shift)
+        variables |= with_bounds(f"mean_{name}_shift", (), interval(shift, groups))
+    return with_variables(result, variables)
+
+
+def changed_texts(comparison: xr.Dataset) -> pd.DataFrame:
+    """Both versions of each text of which a score changed, with their scores. The k-th samples of a prompt pair up."""
+    names = score_names(comparison)
+    columns = [f"{name}_{side}" for name in ["completion", *names] for side in SIDES]
+    table = with_prompt_dimension(comparison)[["text", *columns]].to_dataframe(["prompt", "sample"])
+    is_changed = [(table[f"{name}_after"] - table[f"{name}_before"]).abs() > 0 for name in names]
+    return table.loc[np.any(is_changed, 0), ["text", *columns]]
+
+
+def text_findings(comparison: xr.Dataset) -> list[str]:
+    """Each score's paired change, in words."""
+    sentences = []
+    for name in score_names(comparison):
+        shift, low, high = (float(comparison[own]) for own in with_intervals([f"mean_{name}_shift"]))
+        interval = "" if np.isnan(low) else f" [{low:+.3g}, {high:+.3g}]"
+        sentences.append(f"Over {comparison.sizes['prompt']} prompts, “{name}” changes by {shift:+.3g}{interval}.")
+    before, after = (float(comparison[f"{LIMIT}_{side}"].mean("sample").mean()) for side in SIDES)
+    return [*sentences, f"Before, {before:.0%} of the texts hit the limit, and afterwards {after:.0%}."]
+
+
+COMPLETIONS = Kind(
+    "completions",
+    rows=("prompt",),
+    details=(("prompt",),),
+    variables=(*"completion n_new_tokens log_probability top_log_probability new_id new_token".split(), LIMIT, ASKED),
+    evidence=("top_log_probability", "new_id", "log_probability", "lead"),
+)
+TEXT_COMPARISON = Kind(
+    "text_comparison", details=(("prompt",), ("prompt", "sample")), statistics=_comparison_statistics
+)
