@@ -10,6 +10,7 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import click
 import directions
@@ -17,6 +18,7 @@ import nulls
 import numpy as np
 import pandas as pd
 import populations
+import writing
 import xarray as xr
 from groupings import GROUPINGS, taken
 
@@ -161,8 +163,8 @@ class Study:
     """`truth` takes the population; by default it is the analysis itself. A study of tests needs none."""
 
     kind: str
-    analyse: Callable[[xr.Dataset], Values]
-    draw: Callable[[xr.Dataset, int, Rng], xr.Dataset] = prompts
+    analyse: Callable[[Any], Values]
+    draw: Callable[[xr.Dataset, int, Rng], Any] = prompts
     truth: Callable[[xr.Dataset], Values] | None = None
     prepare: Callable[[xr.Dataset], xr.Dataset] = lambda population: population
     of_tests: bool = False
@@ -284,6 +286,18 @@ STUDIES = {
 }
 for design in directions.DESIGNS:
     STUDIES |= of_directions(design)
+for n_samples in (1, 20):
+    STUDIES[f"score_texts, {n_samples} each"] = Study(
+        "leanings", writing.score_estimates, partial(writing.scored, n_samples=n_samples), writing.score_truth
+    )
+# Here the size is the number of rollouts of a cut.
+STUDIES["rollouts"] = Study(
+    "leanings", values_of, partial(writing.rolled_out, kind="varied", n_steps=5), writing.rollout_truth
+)
+for path_kind, n_steps in (("flat", 1), ("flat", 5), ("flat", 30), ("planted", 10)):
+    STUDIES[f"findings, {path_kind} chain of {n_steps}"] = Study(
+        "leanings", writing.sentence_claims, partial(writing.rolled_out, kind=path_kind, n_steps=n_steps), of_tests=True
+    )
 # These are also run on groups of prompts, and their size is then the number of groups.
 IN_GROUPS = (
     *"summary compare skip_sweep patch_sweep edge_sweep find_circuit".split(),
@@ -332,7 +346,8 @@ def simulated(shape: str, n: int = 4000) -> dict[str, xr.Dataset]:
     noise = populations.noise_of(shape)
     runs = {"letters": nulls.lettered(noise, n), "whole": nulls.whole(noise, n)}
     planted = {f"planted {name}": nulls.planted(run) for name, run in runs.items()}
-    return populations.simulated(shape, n) | runs | planted | {"null map": nulls.flat_map(noise, n)}
+    others = {"null map": nulls.flat_map(noise, n), "leanings": writing.leanings(noise, n)}
+    return populations.simulated(shape, n) | runs | planted | others
 
 
 def real(folder: Path) -> dict[str, xr.Dataset]:

@@ -14,6 +14,7 @@ from ..results.schema import Result
 from ..results.selection import require, require_distinct, with_prompt_dimension
 from ..results.setups import require_one_setup
 from ..stats.independence import with_group_count
+from .decisions.rollouts import has_rollouts, rollout_statistics
 from .reporting.doubts import with_readout_doubts
 
 # What an experiment stores on the way to its result.
@@ -45,7 +46,7 @@ def with_statistics(result: xr.Dataset) -> xr.Dataset:
     statistics = kind_of(result).statistics
     result = with_group_count(result)
     if result.attrs["kind"] == "run":
-        return with_readout_doubts(result)
+        return with_readout_doubts(rollout_statistics(result) if has_rollouts(result) else result)
     return with_doubts(result if statistics is None else warned(statistics(result)))
 
 

@@ -7,10 +7,14 @@ import xarray as xr
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
+from ..analysis.decisions.rollouts import has_rollouts
 from ..analysis.decisions.trace_steps import whole_chains
 from ..errors import TrajectoryError, check_choice
+from ..results.schema import Array
 from ..results.selection import require
 from ..results.setups import require_one_setup
+from ..stats.independence import group_numbers
+from ..stats.shares import share_interval
 from . import style
 from .labels import in_margin_units, literal, visible
 from .series import side_by_side
@@ -81,14 +85,19 @@ def token_grid(run: xr.Dataset, parent: str | None = None, *, ax: Axes | None = 
 def steps(run: xr.Dataset, parent: str | None = None, *, ax: Axes | None = None) -> Axes:
     """The margin by reasoning step and layer: of one prompt, or its mean over whole chains by the share that is read.
 
+    With rollouts, a second panel has the answer's probability: forced at once, and after the model has reasoned on. A
+    star marks a decisive sentence. Intervals are over the rollouts of one chain, or else over the chains.
+
     Example:
         >>> ax = tlt.plot.steps(tlt.trace_steps(model, prompts[0], "It is not A. It is not C."))
     """
     run = _rows_of(run, "steps", "trace_steps")
+    extra_width = 2.4 * has_rollouts(run)
     if parent is not None or len(set(run["parent"].values)) == 1:
         run = _one_parent(run, parent).sortby("step")
         margin = run["margin"].values
-        ax = style.axes(ax, (7.0, 1.6 + 0.19 * min(len(margin), 40)))
+        nearest = None
+        ax = style.axes(ax, (7.0 + extra_width, 1.6 + 0.19 * min(len(margin), 40)))
         most = 36 if style.inches(ax)[0] > style.NARROW else 12
         pairs = zip(run["step"].values, run["sentence"].values, strict=True)
         labels = [f"{literal(sentence, most) or '(no reasoning)'}  {step}" for step, sentence in pairs]
@@ -100,18 +109,37 @@ def steps(run: xr.Dataset, parent: str | None = None, *, ax: Axes | None = None)
         chains = whole_chains(run)
         if not chains:
             raise TrajectoryError("Every chain is empty, unfinished or lacks some steps. Draw one with parent=.")
-        nearest = [rows[np.round(SHARES * (len(rows) - 1)).astype(int)] for rows in chains]
+        nearest = np.array([rows[np.round(SHARES * (len(rows) - 1)).astype(int)] for rows in chains])
         margin = run["margin"].values[nearest].mean(0)
         labels = [f"{share:.0%}" for share in SHARES]
         n_left_out = len(set(run["parent"].values)) - len(chains)
         title = f"{len(chains)} whole chains, {n_left_out} left out" if n_left_out else f"{len(chains)} chains"
         texts = {"ylabel": "Share of the chain read", "title": title}
         quantity = "Mean margin"
-    ax = style.axes(ax, (4.8 + 0.06 * max(map(len, labels)), 1.6 + 0.19 * min(len(labels), 40)))
+    ax = style.axes(ax, (4.8 + extra_width + 0.06 * max(map(len, labels)), 1.6 + 0.19 * min(len(labels), 40)))
     image = ax.imshow(margin, aspect="auto", interpolation="nearest", **style.about_zero(margin))
     stride = math.ceil(len(labels) / 40)
     ax.set_yticks(range(0, len(labels), stride), labels[::stride], fontsize="small")
     ax.xaxis.set_major_locator(MaxNLocator("auto", integer=True))
     ax.set(xlabel="Layer", **texts)
     style.colorbar(image, ax, [ax], in_margin_units(quantity, run))
+    if has_rollouts(run):
+        _rollouts(ax.inset_axes((1.06, 0, 0.9, 1), sharey=ax), run, nearest)
     return ax
+
+
+def _rollouts(ax: Axes, run: xr.Dataset, rows: Array | None) -> None:
+    """Of one chain, or the mean of some `rows` over (chain, share that is read)."""
+    estimate = style.bounds(run, "rollout_probability")
+    forced = run["forced_probability"].values
+    if rows is not None:
+        estimate = share_interval(estimate[0][rows], group_numbers(run)[rows[:, 0]])
+        forced = forced[rows].mean(0)
+    y = np.arange(len(forced))
+    ax.plot(forced, y, ".--", color=style.GREY, label="forced")
+    ax.errorbar(estimate[0], y, xerr=style.whiskers(estimate), marker=".", color=style.GREEN, label="rollouts")
+    if rows is None and (is_decisive := run["is_decisive"].values.astype(bool)).any():
+        ax.scatter(estimate[0][is_decisive], y[is_decisive], 90, style.BLACK, marker="*", zorder=3, label="decisive")
+    ax.set(xlim=(-0.05, 1.05), xlabel="Probability of the answer")
+    ax.tick_params(labelleft=False)
+    ax.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=3, handlelength=1.2, columnspacing=0.8, borderpad=0)

@@ -35,6 +35,15 @@ def share_interval(values: Array, groups: Array | None = None) -> Array:
     return dependent_share(*mean_spread(values, groups))
 
 
+def difference_of_shares(first: Array, second: Array, n: int) -> Array:
+    """First − second, for independent shares of n trials each, with Newcombe's interval."""
+    _, first_low, first_high = wilson(first, np.array(n))
+    _, second_low, second_high = wilson(second, np.array(n))
+    below = np.hypot(first - first_low, second_high - second)
+    above = np.hypot(first_high - first, second - second_low)
+    return np.stack([first - second, first - second - below, first - second + above])
+
+
 def shift_of_share(changes: Array, groups: Array | None = None) -> Array:
     """The mean of changes of −1, 0 and 1, with Bonett and Price's interval, which adds one gain and one loss."""
     changes = np.asarray(changes, float)

@@ -188,4 +188,6 @@ def with_margins(run: xr.Dataset) -> xr.Dataset:
     return run
 
 
-RUN = Kind("run", evidence=("score", "final_lead"), decided=("mean_logit", "entropy"))
+RUN = Kind(
+    "run", evidence=("score", "final_lead", "new_id", "log_probability", "lead"), decided=("mean_logit", "entropy")
+)

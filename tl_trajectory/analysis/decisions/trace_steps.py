@@ -8,6 +8,7 @@ from ...stats.independence import count, group_numbers
 from ...stats.intervals import mean_interval, with_bounds
 from ...stats.shares import share_interval
 from .predictions import predictions_of
+from .rollouts import FEWEST, has_rollouts
 
 
 def whole_chains(run: xr.Dataset) -> list[np.ndarray]:
@@ -45,9 +46,12 @@ def step_summary(run: xr.Dataset) -> dict[str, float]:
 
     `settling_step` is the first cut from which the last cut's prediction holds, and `settling_share` that step over the
     chain's length. `agreement` is the share of the earlier cuts that predict what the last one does.
+    `decisive_share` is that of the chains in which rollouts name a sentence.
     """
     chains = whole_chains(run)
     counts = _broken_counts(run)
+    if has_rollouts(run):
+        counts["unfinished_rollout_share"] = run["n_unfinished"].values.mean() / run.sizes["rollout"]
     if not chains:
         return counts
     prediction = predictions_of(run)
@@ -65,5 +69,8 @@ def step_summary(run: xr.Dataset) -> dict[str, float]:
     if not np.isnan(correct).all():
         estimates["first_accuracy"] = share_interval(correct[firsts], groups)
         estimates["last_accuracy"] = share_interval(correct[[rows[-1] for rows in chains]], groups)
+    if has_rollouts(run) and run.sizes["rollout"] >= FEWEST:
+        has_decisive = np.array([run["is_decisive"].values[rows].any() for rows in chains])
+        estimates["decisive_share"] = share_interval(has_decisive, groups)
     bounded = [with_bounds(name, (), estimate) for name, estimate in estimates.items()]
     return counts | {name: float(value) for variables in bounded for name, (_, value) in variables.items()}
