@@ -1,6 +1,9 @@
 """Time patch_sweep against transformer_lens.patching on the same model and pairs, and show how it grows."""
 
 import random
+import tempfile
+import time
+import warnings
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -8,6 +11,7 @@ from typing import Any
 import click
 import numpy as np
 import torch
+import transformers
 from timing import hardware, print_race, race, require_agreement
 from torch import Tensor
 from transformer_lens import patching
@@ -120,6 +124,40 @@ def growth(name: str, sizes: list[int]) -> None:
     for n in sizes:
         measured = race({OURS: ours(model, "position", n)}, 1)[OURS]
         print(f"| {n} | {measured.seconds[0]:.1f} | {measured.megabytes[0]:.0f} |", flush=True)
+
+
+@main.command()
+@click.option("--pairs", "n", default=8, show_default=True)
+@click.option("--layers", default=4, show_default=True)
+@click.option("--width", default=256, show_default=True)
+def experts(n: int, layers: int, width: int) -> None:
+    """The exact map of 128 random experts, 8 a token, at the decision, against a bare pass for each cell."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained("openai-community/gpt2")
+    sizes = {"hidden_size": width, "moe_intermediate_size": width * 3 // 8, "head_dim": width // 4}
+    counts = {"num_hidden_layers": layers, "num_attention_heads": 4, "num_experts": 128, "num_experts_per_tok": 8}
+    warnings.simplefilter("ignore", tlt.TrajectoryWarning)  # random weights do not do the task
+    torch.manual_seed(0)
+    plain = transformers.Qwen3MoeForCausalLM(transformers.Qwen3MoeConfig(vocab_size=len(tokenizer), **sizes, **counts))
+    with tempfile.TemporaryDirectory() as folder:
+        plain.save_pretrained(folder)
+        tokenizer.save_pretrained(folder)
+        model = tlt.load_model(folder, device="cpu")
+    prompts, sources, _ = pairs(model, n)
+    ids = tlt.tokenize(model, prompts).ids
+    sweep = partial(tlt.patch_sweep, model, prompts, "experts", over="expert", positions="decision", progress=False)
+
+    def seconds(work: Callable[[], object]) -> float:
+        work()
+        began = time.process_time()
+        work()
+        return time.process_time() - began
+
+    of_passes = 128 * layers * seconds(partial(plain.model, ids, use_cache=False))
+    print(f"{hardware()}; {128 * layers} bare passes without the unembedding take {of_passes:.1f} s of process time")
+    print("| Source | Seconds | Share of those |\n|---|---|---|")
+    for name, source in {"zeros": "zeros", "pairs": sources}.items():
+        of_map = seconds(partial(sweep, sources=source))
+        print(f"| {name} | {of_map:.2f} | {of_map / of_passes:.3f} |")
 
 
 if __name__ == "__main__":

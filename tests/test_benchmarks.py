@@ -69,6 +69,7 @@ def test_replication(call, folder, monkeypatch):
 def test_patching_and_answers(call, folder):
     model = f"--model {folder('llama')}"
     assert call("patching.py", f"speed {model} --pairs 1 --repeats 1").count("TL, last logits only") == 2
+    assert "| pairs |" in call("patching.py", "experts --pairs 1 --layers 1 --width 32")
     assert "| 4 |" in call("patching.py", f"growth {model} --sizes 2,4")
     assert "lm-eval (batch 2)" in call(
         "answers.py", f"whole {model} --questions 3 --shots 1 --batch-sizes 2 --repeats 1"

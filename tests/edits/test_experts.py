@@ -190,6 +190,20 @@ def test_routing_and_terms_are_summarised_by_group(load, questions):
     assert tlt.summary(tlt.decompose(run, "experts")).index[0] == largest
 
 
+def test_in_16_bits_the_noise_covers_a_router_that_chooses_otherwise(folder):
+    oracle = oracle_of(folder("glm4_moe"))
+    before, _, own, _ = literal(oracle)
+    moves = []
+    for layer, weights in own.items():
+        weakest = int(weights[-1].where(weights[-1] > 0, 9).argmin())
+        for idle in np.flatnonzero(weights[-1] == 0):
+            other = weights.clone()
+            other[-1, [weakest, idle]] = weights[-1, [idle, weakest]]
+            moves.append(abs(literal(oracle, changes={layer: writing(other, ..., -1)})[0] - before))
+    run = tlt.trace(tlt.load_model(folder("glm4_moe"), dtype="bfloat16"), [PROMPT, SOURCE])
+    assert max(moves) < run.attrs["noise"] < 10 * max(moves)
+
+
 def test_what_cannot_be_done_is_refused_with_the_reason(load, model):
     with pytest.raises(tlt.TrajectoryError, match="none of its blocks has a module named `experts`"):
         tlt.trace(model, PROMPT, keep="experts")
