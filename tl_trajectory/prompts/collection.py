@@ -2,10 +2,9 @@
 
 import copy
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 
 from ..errors import TrajectoryError, listing
-from .hashing import digest
 from .prompt import Prompt
 
 Prompts = Prompt | str | Iterable[Prompt | str]
@@ -34,12 +33,3 @@ def as_prompts(prompts: Prompts) -> list[Prompt]:
     if repeated := [id for id, n in Counter(prompt.id for prompt in identified).items() if n > 1]:
         raise TrajectoryError(f"Prompt ids must be unique, but these repeat: {listing(repeated)}.")
     return identified
-
-
-def held_out(prompts: Sequence[Prompt], share: float, seed: int) -> list[bool]:
-    """Whether each prompt is in a random share of them. Prompts of one text stay together."""
-    texts = sorted({prompt.text for prompt in prompts}, key=lambda text: digest(seed, text))
-    if len(texts) < 2:
-        raise TrajectoryError("Some prompts are held out, so at least two different ones are needed.")
-    chosen = set(texts[: max(1, round(share * len(texts)))])
-    return [prompt.text in chosen for prompt in prompts]
