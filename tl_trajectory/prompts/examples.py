@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING
 
 from ..errors import TrajectoryError
 from .joining import joined
-from .rewriting import with_inserted
 from .turns import Turn, insert_after_system
 
 if TYPE_CHECKING:
@@ -23,7 +22,7 @@ def after_examples(prompt: "Prompt", examples: Sequence["Prompt"], as_turns: boo
     shots = "".join(example_text(example) + "\n\n" for example in examples)
     _, at = prompt.spans.get("instruction", (0, 0))
     own_spans = prompt.spans or ({"question": (0, len(prompt.text))} if prompt.text else {})
-    return with_inserted(prompt, at, shots, "examples", own_spans)
+    return prompt._with_inserted(at, shots, "examples", own_spans)
 
 
 def example_text(example: "Prompt") -> str:

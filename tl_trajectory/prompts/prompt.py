@@ -1,5 +1,6 @@
 """The `Prompt`."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, Literal
@@ -19,7 +20,6 @@ from .examples import after_examples, example_text
 from .frozen import FrozenDict, Options, SetNames, Spans, WordSet
 from .hashing import digest
 from .pairing import Paired
-from .rewriting import with_inserted, with_replaced
 from .template import Template, letters
 from .turns import Message, Tool, Turn, as_tools, as_turns
 
@@ -168,7 +168,21 @@ class Prompt:
             >>> prompt.replace_text("John", "Elizabeth").spans
             {'giver': (0, 9), 'gift': (19, 22)}
         """
-        return with_replaced(self, old, new)
+        starts = [match.start() for match in re.finditer(re.escape(old), self.text)]
+        if not old or not starts:
+            raise TrajectoryError(f"{self.name} does not hold {old!r}, so there is nothing to replace.")
+
+        def moved(name: str, edge: int) -> int:
+            if any(start < edge < start + len(old) for start in starts):
+                raise TrajectoryError(f"{self.name}: {old!r} crosses an edge of the span {name!r}. Replace less.")
+            return edge + (len(new) - len(old)) * sum(start < edge for start in starts)
+
+        spans = {name: (moved(name, start), moved(name, end)) for name, (start, end) in self.spans.items()}
+        kept = {name: (start, end) for name, (start, end) in spans.items() if start < end}
+        paired = self.paired_with
+        if isinstance(paired, Paired):
+            paired = Paired.of(paired.replace(old, new), paired.own.replace(old, new))
+        return replace(self, text=self.text.replace(old, new), spans=kept, paired_with=paired)
 
     def insert_text(self, text: str, *, before: str | None = None, span: str | None = None) -> "Prompt":
         """A copy with more text in front of the span `before`, or of everything. `span` names the new text.
@@ -184,7 +198,19 @@ class Prompt:
                 "before= must be one of them, and span= a new name."
             )
         at = 0 if before is None else self.spans[before][0]
-        return with_inserted(self, at, text, span, self.spans)
+        return self._with_inserted(at, text, span, self.spans)
+
+    def _with_inserted(self, at: int, text: str, span: str | None, old_spans: Mapping[str, Any]) -> "Prompt":
+        """A copy with `text` in front of the character `at`, as the span `span`."""
+        spans = {} if span is None else {span: (at, at + len(text))}
+        for name, (start, end) in old_spans.items():
+            spans[name] = (start + len(text), end + len(text)) if start >= at else (start, end)
+        in_order = dict(sorted(spans.items(), key=lambda item: item[1]))
+        longer = self.text[:at] + text + self.text[at:]
+        paired = self.paired_with
+        if isinstance(paired, Paired) and paired.own == self.text and (place := paired.moved(at)) is not None:
+            paired = Paired.of(paired[:place] + text + paired[place:], longer)
+        return replace(self, text=longer, spans=in_order, paired_with=paired)
 
     @classmethod
     def multiple_choice(
