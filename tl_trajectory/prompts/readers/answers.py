@@ -1,4 +1,4 @@
-"""Reading an answer column: letters, numbers from 0 or from 1, truth values, or the options' own texts."""
+"""Reading an answer column: letters, numbers from 0 or from 1, truth values, options' texts, or worked solutions."""
 
 import re
 from collections.abc import Sequence
@@ -26,6 +26,8 @@ FALSE = (
 NEGATION = re.compile(r"(?:not[ _-]|non[ _-]?|不)(.+)")
 TRUTH_VALUES = {"1": TRUE, "true": TRUE, "yes": TRUE, "0": FALSE, "false": FALSE, "no": FALSE}
 DECORATED = re.compile(r"[(\[]?\s*(\w+?)(?:\.0)?\s*[)\]]?[.:]?")
+BOXED = re.compile(r"\\boxed\{((?:[^{}]|\{(?:[^{}]|\{[^{}]*\})*\})+)\}")
+CONCLUSION = re.compile(r"[.!\n]\s?(?:So,? |Thus,? |Therefore,? )?[Tt]he (?:final )?answer is:? ([^\n]{1,40}?)\.?\Z")
 
 
 def bare(answer: object) -> str:
@@ -112,3 +114,16 @@ def resolve(answer: str, index_by_format: dict[str, int], formats: Sequence[str]
         raise BadRow(f"its key {answer!r} is none of its labels; if the keys are no labels, pass answer_format=")
     shown = listing((f"{choice!r:.30}" for choice in choices), 4)
     raise BadRow(f"the answer {answer!r:.60} is not exactly one of its {len(choices)} options ({shown})")
+
+
+def split_solution(text: str) -> tuple[str, str] | None:
+    """The chain and its result, if the text is a solution that marks its result. GSM8K writes ``#### 24``."""
+    text = text.strip()
+    chain, mark, result = text.rpartition("####")
+    if mark and chain.strip() and result.strip() and "\n" not in result:
+        return chain.rstrip(), result.strip()
+    if concluded := CONCLUSION.search(text):
+        boxed = BOXED.search(concluded[1])
+        return text, (boxed or concluded)[1]
+    last_box = BOXED.match(text, max(text.rfind("\\boxed{"), 0))
+    return (text, last_box[1]) if last_box and last_box.start() else None

@@ -1,5 +1,6 @@
 """From one file to its table."""
 
+import json
 import re
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
@@ -7,12 +8,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ...errors import TrajectoryError, listing
-from .content import decode, read_content
+from .content import decode, read_content, require_size
 from .delimited import split_cells
 from .headers import rows_of
 from .json_rows import json_rows, looks_like_json
-from .parquet import parquet_table
-from .rows import Line, Row, Table, field_name, most, row_of
+from .rows import Line, Row, Table, field_name, most, numbered_rows, row_of
 from .workbooks import sheet_lines
 
 KEY_BESIDE = "-labels.lst"
@@ -70,7 +70,7 @@ class FileReader:
         suffix = suffix_of(path)
         n_needed = self.n_rows and self.n_rows + SPARE_ROWS
         if suffix == ".parquet":
-            return parquet_table(path, n_needed)
+            return _parquet_table(path, n_needed)
         if suffix == ".xlsx":
             return Table(name, self._below_header(sheet_lines(path, self.sheet, n_needed), name))
         if suffix not in (*SUFFIXES, ""):
@@ -126,3 +126,24 @@ def read_answer_key(path: str | Path) -> list[str]:
 def suffix_of(path: Path) -> str:
     """In lower case, and without ``.gz``."""
     return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def _parquet_table(path: Path, n_rows: int | None) -> Table:
+    """At least `n_rows` rows if there are as many, with the class names that `datasets` stored beside them."""
+    import pyarrow.parquet
+
+    with pyarrow.parquet.ParquetFile(path) as file:
+        description = json.loads((file.schema_arrow.metadata or {}).get(b"huggingface", "{}"))
+        records: list[object] = []
+        size = 0
+        for batch in file.iter_batches(64):
+            size += batch.nbytes  # the size on disk says little of this
+            require_size(size, path)
+            records += batch.to_pylist()
+            if n_rows is not None and len(records) >= n_rows:
+                break
+    class_names = {}
+    for column, feature in description.get("info", {}).get("features", {}).items():
+        if isinstance(feature, dict) and feature.get("_type") == "ClassLabel":
+            class_names[field_name(column)] = feature["names"]
+    return Table(str(path), numbered_rows(f"{path}, row", records), class_names=class_names)

@@ -6,11 +6,11 @@ from collections.abc import Collection, Sequence
 from statistics import median
 
 from ...errors import TrajectoryError, listing, warn
+from .answers import split_solution
 from .columns import KEYS
 from .fields import is_missing
 from .items import Item
 from .rows import Table, most
-from .solutions import split_solution
 
 PASSAGE = re.compile(r"(.*[_ ])?(context|passage|article|premise|support|story|paragraph|background)s?")
 NUMBERED = re.compile(r"(.*(?:option|choice|ans|answer|sol|ending|distractor|op|candidate))[ _]?(?:\d|[a-e])")

@@ -6,13 +6,12 @@ from dataclasses import replace
 
 from ..joining import UNSPACED
 from ..template import letters
-from .answers import bare, readings
+from .answers import bare, readings, split_solution
 from .columns import Columns
 from .faults import Ambiguous, BadCall
 from .items import Item
 from .options import CARRIED_LABEL, carry_labels
 from .rows import most
-from .solutions import split_solution
 
 CLOSING_CUE = re.compile(r"(^|\n|[.?!] )(answer|a):\s*\Z", re.IGNORECASE)
 AUXILIARY = "(is|are|was|were|do|does|did|can|could|will|would|should|has|have)"

@@ -22,14 +22,13 @@ from ..template import Template
 from .answers import FORMATS
 from .columns import Columns, ScoreBy
 from .doubts import warn_of_doubtful_rows
-from .examples import examples_for
 from .faults import Ambiguous, Faults
 from .fields import Field, columns_in
 from .files import FileReader, read_answer_key
 from .items import Item
 from .layouts import header_names
 from .rows import field_name
-from .selection import Where, rotated, sample, shuffle_choices
+from .selection import Where, examples_for, rotated, sample, shuffle_choices
 from .sources import DataSource
 from .tables import TableReader
 from .wording import Wording, is_lettered

@@ -6,12 +6,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ...errors import TrajectoryError, listing
-from .files import SUFFIXES, FileReader, suffix_of
-from .folders import data_files
+from ...errors import TrajectoryError, listing, warn
+from .files import KEY_BESIDE, SUFFIXES, FileReader, suffix_of
 from .rows import Table, field_name, numbered_rows
 
 HUB_NAME = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
+NOT_DATA = re.compile(r"readme|licen[cs]e|[.~]", re.IGNORECASE)
+SPLIT = re.compile(r"(?<![a-z])(train|test|dev|validation|valid|val|eval)(?:ing|_?set)?(?![a-z])")
+VALIDATION = ("dev", "valid", "val")
 
 
 @dataclass(frozen=True)
@@ -62,7 +64,7 @@ class DataSource:
                 raise TrajectoryError(f"{path} is a file, so it has no config or split. Leave those out.")
             return [files.table(path, {})]
         is_folder = path and not (self.config or _is_saved_dataset(path) or (self.split and _has_dataset_card(path)))
-        if path and is_folder and (names := data_files(path, self.split)):
+        if path and is_folder and (names := _data_files(path, self.split)):
             return (files.table(path / name, {"file": name.as_posix()}) for name in names)
         return [self._dataset(self._loaded(), str(self.given))]
 
@@ -110,3 +112,28 @@ def _frame(frame: Any) -> Table:
     frame = frame.reset_index() if frame.index.name and frame.index.name not in frame else frame
     records = frame.astype(object).where(frame.notna(), float("nan")).to_dict("records")
     return Table("the table", numbered_rows("row", records))
+
+
+def _data_files(folder: Path, split: str | None) -> list[Path]:
+    """A folder's data files, relative to it. With `split`, those that are named for it, which may be none."""
+    paths = (path.relative_to(folder) for path in sorted(folder.rglob("*")) if path.is_file())
+    files = [path for path in paths if not any(map(NOT_DATA.match, path.parts))]
+    data = [path for path in files if suffix_of(path) in SUFFIXES]
+    splits = {path: names[-1] for path in data if (names := SPLIT.findall(path.as_posix().lower()))}
+    if split is not None:
+        wanted = split.split("+")
+        if "validation" in wanted and "validation" not in splits.values():
+            wanted += VALIDATION
+        return [path for path, name in splits.items() if name in wanted]
+    if not data:
+        raise TrajectoryError(f"{folder} holds no data files. They end in {listing(SUFFIXES)}.")
+    if len(names := sorted(set(splits.values()))) > 1:
+        raise TrajectoryError(
+            f"{folder} has the splits {listing(names)}. Choose one with split=, "
+            f"or pool them with split={'+'.join(names)!r}."
+        )
+    if others := [path.name for path in files if path not in data and not path.name.endswith(KEY_BESIDE)]:
+        warn(f"These files in {folder} are of no known format and are not read: {listing(others)}.")
+    if len(parents := dict.fromkeys((folder / path).parent.name for path in data)) > 1:
+        warn(f"The prompts come from several folders ({listing(parents)}). The field 'file' tells them apart.")
+    return data
