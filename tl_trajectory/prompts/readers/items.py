@@ -10,7 +10,7 @@ from .answers import readings
 from .columns import Columns, unnested
 from .faults import BadRow
 from .fields import Field, as_index, as_list, as_metadata, as_text, is_missing, parsed, value_of
-from .options import options_of
+from .options import read_options
 from .rows import Row, Table, Values
 
 
@@ -58,13 +58,7 @@ def item_of(row: Row, columns: Columns, table: Table, asked: set[str]) -> Item:
     item = Item(row.place, columns)
     held_back = _read_text(item, values)
     item.id = (_optional_text(columns.id, values, "id") or "").strip() or None
-    options = options_of(columns, values, item.text)
-    item.choices = options.texts
-    item.labels = options.labels
-    item.sets = options.sets
-    item.index = options.marked
-    if options.ends_in_nan:
-        item.notes.append("end in an option that is NaN, which pandas also makes of 'None' and 'NA'")
+    read_options(item, values)
     if columns.answer is None:
         _read_answer(item, held_back, table)
     elif (place := columns.place_of_answer(item.choices if item.sets else ())) is not None:

@@ -2,88 +2,71 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from ...errors import is_integer
 from ..checks import MAX_OPTIONS
 from ..template import letters
-from .columns import Columns
 from .faults import BadRow
 from .fields import as_list, as_text, is_missing, parsed, value_of
 from .rows import Values
+
+if TYPE_CHECKING:
+    from .items import Item
 
 CARRIED_LABEL = re.compile(r"\s*\(?([A-Za-z]{1,2})(?:\)\s*|[.:]\s+)(?=\S)")
 LISTED_LABEL = re.compile(r"^\s*\(?([A-Z])[).:] ", re.MULTILINE)
 
 
-@dataclass
-class Options:
-    """What a row's option fields hold.
-
-    Attributes:
-        texts: Of each option; for sets, their names.
-        labels: Those that the row itself gives them.
-        sets: The members of each, where they are sets.
-        marked: The place of the one that is marked as correct.
-    """
-
-    texts: list[str] = field(default_factory=list)
-    labels: list[str] = field(default_factory=list)
-    sets: list[list[str | int]] = field(default_factory=list)
-    marked: int | None = None
-    ends_in_nan: bool = False
-
-
-def options_of(columns: Columns, values: Values, text: str) -> Options:
-    """The options of a row that has this text."""
+def read_options(item: "Item", values: Values) -> None:
+    """Give an item that has its text its choices, their labels or sets, and any that is marked as correct."""
+    columns = item.columns
     if columns.words:
-        listed = set(LISTED_LABEL.findall(text))
+        listed = set(LISTED_LABEL.findall(item.text))
         own_words = [word for word in columns.words if word.strip() in listed]
         is_lettered = len(own_words) > 1 and all(len(word.strip()) == 1 for word in columns.words)
-        return Options(own_words if is_lettered else list(columns.words))
-    options = Options()
-    if not columns.option_fields:
-        return options
-    cells, labels = _cells(columns, values, options)
+        item.choices = own_words if is_lettered else list(columns.words)
+    if columns.words or not columns.option_fields:
+        return
+    cells, labels = _cells(item, values)
     if not 2 <= len(cells) <= MAX_OPTIONS:
         raise BadRow(f"it has {len(cells)} option(s), but needs from 2 to {MAX_OPTIONS}")
     if columns.options and columns.score_by != "texts":
         members = [_members(cell) for cell in cells]
         is_named = bool(columns.set_names or (labels and all(map(_is_list, cells))))
         if is_named or any(len(own) != 1 for own in members):
-            options.texts = [str(label) for label in labels or columns.option_names(len(cells))]
-            options.sets = [_as_set(own, name) for own, name in zip(members, options.texts, strict=True)]
-            return options
+            item.choices = [str(label) for label in labels or columns.option_names(len(cells))]
+            item.sets = [_as_set(own, name) for own, name in zip(members, item.choices, strict=True)]
+            return
         cells = [own[0] for own in members]
-    options.texts = [as_text(cell, f"option {number}") for number, cell in enumerate(cells, 1)]
-    if blank := [number for number, choice in enumerate(options.texts, 1) if not choice.strip()]:
+    item.choices = [as_text(cell, f"option {number}") for number, cell in enumerate(cells, 1)]
+    if blank := [number for number, choice in enumerate(item.choices, 1) if not choice.strip()]:
         raise BadRow(f"its option {blank[0]} is empty")
     own_labels = [str(label).strip() for label in labels[: len(cells)]]
-    options.labels = own_labels if len(set(own_labels) - {""}) == len(cells) else []
-    return options
+    item.labels = own_labels if len(set(own_labels) - {""}) == len(cells) else []
 
 
-def _cells(columns: Columns, values: Values, options: Options) -> tuple[list[Any], list[Any]]:
+def _cells(item: "Item", values: Values) -> tuple[list[Any], list[Any]]:
     """What stands for each option, and any labels."""
-    cells = [value_of(column, values) for column in columns.option_fields]
+    cells = [value_of(column, values) for column in item.columns.option_fields]
     if len(cells) > 1:
         while cells and is_missing(cells[-1]):
-            options.ends_in_nan |= isinstance(cells.pop(), float)
+            if isinstance(cells.pop(), float):
+                item.notes.append("end in an option that is NaN, which pandas also makes of 'None' and 'NA'")
         return cells, []
     cell = parsed(cells[0])
     labels: list[Any] = []
     if isinstance(cell, Mapping):
-        cell, labels = _from_mapping(cell, options)
+        cell, labels = _from_mapping(cell, item)
     cells = as_list(cell, "options")
     if cells and all(isinstance(choice, Mapping) and "text" in choice for choice in cells):
         return [choice["text"] for choice in cells], [choice.get("label", "") for choice in cells]
     return cells, labels
 
 
-def _from_mapping(cell: Mapping[str, Any], options: Options) -> tuple[Any, list[Any]]:
+def _from_mapping(cell: Mapping[str, Any], item: "Item") -> tuple[Any, list[Any]]:
     """Options as {text: […], label: […]}, as {option: 0 or 1}, as {label: option} or as {name: words}."""
     if "text" in cell and not isinstance(cell["text"], str | int | float):
         return cell["text"], list(cell.get("label", ()))
@@ -98,7 +81,7 @@ def _from_mapping(cell: Mapping[str, Any], options: Options) -> tuple[Any, list[
         return marks, texts
     if sum(marks) != 1:
         raise BadRow(f"{sum(marks):.0f} of its options are marked correct", "A prompt has one answer, so mark one")
-    options.marked = marks.index(1)
+    item.index = marks.index(1)
     return texts, []
 
 
