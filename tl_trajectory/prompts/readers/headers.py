@@ -7,15 +7,12 @@ from typing import Any
 from ...errors import TrajectoryError, listing, warn
 from ..template import letters
 from .answers import letter_index
+from .fields import is_missing
 from .rows import Line, Row, field_name, most, row_of
 
 
-def _is_blank(cell: object) -> bool:
-    return cell is None or (isinstance(cell, str) and not cell.strip())
-
-
 def _filled(cells: Sequence[Any]) -> list[int]:
-    return [i for i, cell in enumerate(cells) if not _is_blank(cell)]
+    return [i for i, cell in enumerate(cells) if not is_missing(cell)]
 
 
 def rows_of(
@@ -37,7 +34,7 @@ def rows_of(
             )
         start = _find_header(lines, text_names, certain=True) or 0
     header_line, header_cells = lines[start]
-    names = ["" if _is_blank(cell) else field_name(cell) for cell in header_cells]
+    names = ["" if is_missing(cell) else field_name(cell) for cell in header_cells]
     if twice := [item for item, n in Counter(names).items() if item and n > 1]:
         raise TrajectoryError(f"{name}, line {header_line}: the column {listing(twice)} occurs twice.")
     return [_row(f"{name}, line {line}", names, cells) for line, cells in lines[start + 1 :]]
@@ -84,6 +81,6 @@ def _row(place: str, names: Sequence[str], cells: Sequence[Any]) -> Row:
         return Row(place, {}, "it repeats the header")
     record = {}
     for number, (name, cell) in enumerate(zip(names, cells, strict=False), 1):
-        if name or not _is_blank(cell):
+        if name or not is_missing(cell):
             record[name or f"column_{number}"] = cell
     return row_of(place, record)
