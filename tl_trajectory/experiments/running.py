@@ -18,7 +18,7 @@ from ..work.execute import execute
 from ..work.phases import execute_phase, refuse_other_work
 from ..work.placement import WorkerNeeds
 from ..work.settings import Settings
-from ..work.tasks import Local, Pool, Task
+from ..work.tasks import Pool, Task
 from ..work.workers import ray_workers
 
 Prepared = TypeVar("Prepared")
@@ -61,7 +61,7 @@ def working(
         model = loaded(model, settings)
         with turn_on(model):
             prepared = prepare(model)
-            yield Work(settings, lambda build: Local(build(prepared)))
+            yield Work(settings, lambda build: build(prepared))
         return
     name, load, weights = worker_recipe(model, settings)
 

@@ -49,7 +49,7 @@ class Outline:
     unit: str = "prompts"
 
 
-@dataclass(frozen=True)
+@dataclass
 class Task:
     """Work for each row of an outline.
 
@@ -64,6 +64,14 @@ class Task:
     def run(self, rows: Array, tick: Tick, is_check: bool) -> Variables:
         """The variables of these rows, or their evidence."""
         return (self.evidence if is_check and self.evidence else self.compute)(rows, tick)
+
+    def results(self, chunks: "Chunks", tick: Tick) -> Iterator[tuple[Array, Variables]]:
+        """As a `Pool`, in this process."""
+        while (rows := chunks.take()) is not None:
+            began = time.perf_counter()
+            variables = self.run(rows, tick, chunks.is_check)
+            chunks.took(rows, time.perf_counter() - began)
+            yield rows, variables
 
 
 def progress_bar(total: int, unit: str, is_shown: bool) -> "tqdm[NoReturn]":
@@ -107,19 +115,3 @@ class Pool(Protocol):
 
     def results(self, chunks: Chunks, tick: Tick) -> Iterator[tuple[Array, Variables]]:
         """Each chunk's rows and variables, in any order."""
-
-
-class Local:
-    """Computes in this process."""
-
-    def __init__(self, task: Task) -> None:
-        self.task = task
-        self.outline = task.outline
-
-    def results(self, chunks: Chunks, tick: Tick) -> Iterator[tuple[Array, Variables]]:
-        """Each chunk's rows and variables."""
-        while (rows := chunks.take()) is not None:
-            began = time.perf_counter()
-            variables = self.task.run(rows, tick, chunks.is_check)
-            chunks.took(rows, time.perf_counter() - began)
-            yield rows, variables
