@@ -15,7 +15,8 @@ from torch import Tensor
 from ...analysis.catalog import warned
 from ...analysis.decisions.fit_lens import fit_statistics
 from ...engine.jobs import Job
-from ...engine.reading import Captured, Read, Reading
+from ...engine.layouts.tree_paths import shared_length
+from ...engine.recording import record
 from ...errors import TrajectoryError, check_choice, check_count, check_seed
 from ...lenses.belonging import identity_of
 from ...lenses.lens import Lens, require_published_weights
@@ -159,11 +160,6 @@ def _split(rows: list[Encoded], groups: dict[bytes, int], rng: np.random.Generat
     return [[row for row in rows if (groups[row.ids.tobytes()] in held_out) == is_held] for is_held in (False, True)]
 
 
-def _n_shared(first: Array, second: Array) -> int:
-    n = min(len(first), len(second))
-    return int(np.cumprod(first[:n] == second[:n]).sum())
-
-
 def _jobs(net: Network, rows_by_use: list[list[Encoded]], positions: Positions) -> list[list[Job]]:
     """Jobs that read each distinct stream once, so that none which is tested was fitted on."""
     seen: list[Array] = []
@@ -175,7 +171,8 @@ def _jobs(net: Network, rows_by_use: list[list[Encoded]], positions: Positions) 
             if any(np.array_equal(row.ids, other) for other in neighbours):
                 continue
             seen.insert(place, row.ids)
-            first = max([1, *(_n_shared(row.ids, other) for other in neighbours)]) if net.causal else 0
+            n_shared = [shared_length(row.ids[:, None], other[:, None]) for other in neighbours]
+            first = max([1, *n_shared]) if net.causal else 0
             reads = [row.position] if positions == "decision" or net.single_step else range(first, len(row.ids))
             if reads:
                 own_jobs.append(Job(row.ids, reads, name=row.prompt.name))
@@ -216,16 +213,8 @@ def _thinned(jobs: Sequence[Job], most: int, rng: np.random.Generator) -> list[J
 def _streams(session: Session, jobs: Sequence[Job]) -> Tensor:
     """The embeddings and every block's output, over (read, 1 + layer, d)."""
     sites = session.scope.wiring.sites
-    by_job: dict[int, Tensor] = {}
-
-    def consume(captured: Captured) -> None:
-        streams = torch.cat([captured.stack("embedding"), captured.stack("output")], 1)
-        for member, places in zip(captured.members, captured.places, strict=True):
-            by_job[member] = streams[places.tolist()]
-
-    reads = {"embedding": Read([sites.at("input", 0)]), "output": Read(sites.of("output"))}
-    session.runner.run(jobs, Reading(reads, consume))
-    return torch.cat([by_job[member] for member in range(len(jobs))])
+    recorded = record(session.runner, jobs, [(sites.at("input", 0),), sites.of("output")])
+    return torch.cat([torch.cat(tuple(stacks)).transpose(0, 1) for stacks in recorded]).to(session.net.device)
 
 
 def _fit(session: Session, lens: Lens, tested: list[Job], groups: Array, n_trained: int) -> xr.Dataset:
