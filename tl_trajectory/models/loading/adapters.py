@@ -5,7 +5,7 @@ import json
 import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import nn
@@ -16,13 +16,6 @@ from ...errors import TrajectoryError
 
 # Rounding errors of this size, relative to an adapter's change of the weights, leave about 98% of that change or more.
 MOST_ROUNDING = 0.15
-
-
-class Base(NamedTuple):
-    """The model on which an adapter was trained."""
-
-    name: str
-    revision: str | None
 
 
 def _is_a(item: object, *names: str) -> bool:
@@ -39,15 +32,15 @@ def has_adapters(model: nn.Module) -> bool:
     return is_marked or any(_is_a(module, "PeftModel", "BaseTunerLayer") for module in model.modules())
 
 
-def base_of(name: str, revision: str | None, token: str | None) -> Base | None:
-    """If a name is that of an adapter, its base model; else None."""
+def base_of(name: str, revision: str | None, token: str | None) -> tuple[str, str | None] | None:
+    """If a name is that of an adapter, the name and the revision of its base model; else None."""
     path = find_adapter_config_file(name, revision=revision, token=token)
     if path is None:
         return None
     config = json.loads(Path(path).read_bytes())
     if not config.get("base_model_name_or_path"):
         raise TrajectoryError(f"The adapter {name!r} names no base model. Load it with peft, and pass it as hf_model=.")
-    return Base(config["base_model_name_or_path"], config.get("revision"))
+    return config["base_model_name_or_path"], config.get("revision")
 
 
 def with_adapter(model: PreTrainedModel, adapter: str, revision: str | None, token: str | None) -> Any:

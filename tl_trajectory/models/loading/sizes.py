@@ -1,7 +1,6 @@
 """Saying before a load that a model cannot fit, since the operating system would end the process without a word."""
 
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import Any
 
 import psutil
@@ -43,33 +42,20 @@ def _is_unpacked(scheme: dict[str, Any]) -> bool:
     return bool(getattr(quantizer.quantization_config, "dequantize", False))
 
 
-@dataclass(frozen=True)
-class _Weights:
-    """How many weights take the model's dtype, and how many bytes the quantised ones take."""
-
-    n_plain: int = 0
-    quantised_bytes: float = 0
-
-    @classmethod
-    def of(cls, name: str, revision: str | None, token: str | None) -> "_Weights":
-        """From the configuration alone; none where that does not tell."""
-        with suppress(Exception), torch.device("meta"):  # the load itself reports a fault better
-            config = transformers.AutoConfig.from_pretrained(
-                name, revision=revision, token=token, trust_remote_code=False
-            )
-            model = transformers.AutoModelForCausalLM.from_config(config)
-            scheme = getattr(config, "quantization_config", None)
-            if not scheme or _is_unpacked(scheme):
-                return cls(model.num_parameters())
-            stated = 4 if scheme.get("load_in_4bit") else 8 if scheme.get("load_in_8bit") else scheme.get("bits")
-            bits = stated or BITS[scheme["quant_method"]]
-            ends = {model.get_input_embeddings().weight, model.get_output_embeddings().weight}
-            n_plain = sum(weights.numel() for weights in ends)
-            return cls(n_plain, (model.num_parameters() - n_plain) * bits / 8)
-        return cls()
-
-    def size(self, dtype: torch.dtype) -> float:
-        return self.n_plain * dtype.itemsize + self.quantised_bytes
+def _count_weights(name: str, revision: str | None, token: str | None) -> tuple[int, float]:
+    """By the configuration, if it tells: how many weights take the model's dtype, and the quantised ones' bytes."""
+    with suppress(Exception), torch.device("meta"):  # the load itself reports a fault better
+        config = transformers.AutoConfig.from_pretrained(name, revision=revision, token=token, trust_remote_code=False)
+        model = transformers.AutoModelForCausalLM.from_config(config)
+        scheme = getattr(config, "quantization_config", None)
+        if not scheme or _is_unpacked(scheme):
+            return model.num_parameters(), 0
+        stated = 4 if scheme.get("load_in_4bit") else 8 if scheme.get("load_in_8bit") else scheme.get("bits")
+        bits = stated or BITS[scheme["quant_method"]]
+        ends = {model.get_input_embeddings().weight, model.get_output_embeddings().weight}
+        n_plain = sum(weights.numel() for weights in ends)
+        return n_plain, (model.num_parameters() - n_plain) * bits / 8
+    return 0, 0
 
 
 def require_room(
@@ -79,12 +65,13 @@ def require_room(
     memory = _memory_of_all_gpus() if device is None else memory_of(device)
     if not memory:
         return
-    weights = _Weights.of(name, revision, token)
-    if weights.size(dtype) > memory:
+    n_plain, quantised_bytes = _count_weights(name, revision, token)
+    size = n_plain * dtype.itemsize + quantised_bytes
+    if size > memory:
         raise TrajectoryError(
-            f"{name} would run out of memory: its weights take {weights.size(dtype) / GB:.0f} GB in "
+            f"{name} would run out of memory: its weights take {size / GB:.0f} GB in "
             f"{str(dtype).removeprefix('torch.')}, and {device or 'the whole set of GPUs'} has {memory / GB:.0f} GB. "
-            + _remedy(weights.size(torch.bfloat16), memory)
+            + _remedy(2 * n_plain + quantised_bytes, memory)
         )
 
 
