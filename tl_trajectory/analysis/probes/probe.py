@@ -18,8 +18,7 @@ from ..geometry.aggregate import baseline_names
 from ..geometry.states import updates, with_states
 from ..limits import memory_limit
 from .design import Design, require_room
-from .folds import Label, Split, folds_of, held_out_labels
-from .held_out import HeldOutScores
+from .held_out import HeldOutScores, Label, Split, folds_of, held_out_labels
 
 STRENGTH = 10.0
 
