@@ -146,7 +146,7 @@ def test_restricted_vocabulary(traced, model, vocabulary):
 
 def test_sums_of_parts_equal_the_whole():
     values, cell = np.random.default_rng(0).normal(size=(30, 2, 3)), np.arange(30) % 4 - 1
-    sums = Sums.empty(3, 2, 3)
+    sums = Sums(3, 2, 3)
     for rows in np.array_split(np.arange(30)[::-1], 7):
         sums.add(cell[rows], values[rows])
     np.testing.assert_allclose(sums.mean, [values[cell == i].mean(0) for i in range(3)])

@@ -117,8 +117,8 @@ def aggregate(
 def _summed_updates(run: xr.Dataset, groups: Groups, center: bool) -> tuple[Sums, Sums, Array]:
     """Each group's sums of updates and of unit updates, and each update's length."""
     n_prompts, n_layers, n_axes = run["state"].shape
-    sums = Sums.empty(len(groups.names), n_layers - 1, n_axes + 1)
-    directions = Sums.empty(len(groups.names), n_layers - 1, n_axes + 1)
+    sums = Sums(len(groups.names), n_layers - 1, n_axes + 1)
+    directions = Sums(len(groups.names), n_layers - 1, n_axes + 1)
     size = np.empty((n_prompts, n_layers - 1))
     for rows, update in updates(run, center):
         sums.add(groups.index[rows], update)

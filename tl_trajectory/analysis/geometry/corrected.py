@@ -75,9 +75,9 @@ def _units(run: xr.Dataset, groups: Groups, center: bool) -> Iterator[_Units]:
     _, n_layers, n_axes = run["state"].shape
     for rows, place, states in _whole_units(run, unit):
         _, first_rows = np.unique(place, return_index=True)
-        totals = Sums.empty(len(first_rows), n_layers - 1, n_axes + 1)
-        directions = Sums.empty(len(first_rows), n_layers - 1, n_axes + 1)
-        counts = Sums.empty(len(first_rows), n_layers - 1)
+        totals = Sums(len(first_rows), n_layers - 1, n_axes + 1)
+        directions = Sums(len(first_rows), n_layers - 1, n_axes + 1)
+        counts = Sums(len(first_rows), n_layers - 1)
         for chunk in _units_of_rows(states, place, center):
             totals.add(chunk.group, chunk.total)
             directions.add(chunk.group, chunk.direction)
@@ -90,7 +90,7 @@ def with_own_unit(run: xr.Dataset, unit: Array, center: bool) -> Array:
     n_prompts, n_layers, n_axes = run["state"].shape
     products = np.empty((n_prompts, n_layers - 1))
     for rows, place, states in _whole_units(run, unit):
-        totals = Sums.empty(count(place), n_layers - 1, n_axes + 1)
+        totals = Sums(count(place), n_layers - 1, n_axes + 1)
         for chunk, update in updates(states, center):
             totals.add(place[chunk], update)
         for chunk, update in updates(states, center):
@@ -129,7 +129,7 @@ class _Jackknife:
 
     def __init__(self, estimate: Array) -> None:
         self.estimate = estimate
-        self.moments = Sums.empty(len(estimate), 2, *estimate.shape[1:])
+        self.moments = Sums(len(estimate), 2, *estimate.shape[1:])
 
     def add(self, group: Array, left_out: Array) -> None:
         change = left_out - self.estimate[group]
@@ -147,9 +147,9 @@ class _Jackknife:
 def corrected_geometry(run: xr.Dataset, groups: Groups, center: bool, total: Array, direction: Array) -> Corrected:
     """`total` and `direction` are each group's sums of updates and of unit updates, over (group, layer, axis)."""
     n_groups, n_updates, _ = total.shape
-    own_products = Sums.empty(n_groups, 3, n_updates)
-    own_grams = Sums.empty(n_groups, n_updates, n_updates)
-    counts = Sums.empty(n_groups, n_updates)
+    own_products = Sums(n_groups, 3, n_updates)
+    own_grams = Sums(n_groups, n_updates, n_updates)
+    counts = Sums(n_groups, n_updates)
     for units in _units(run, groups, center):
         own_products.add(units.group, units.own_products())
         own_grams.add(units.group, units.total @ units.total.mT)

@@ -168,9 +168,9 @@ def _reader(runs: list[xr.Dataset], center: bool, blocks: range | None = None, w
 def _measure(read: Reader, groups: Groups, splits: Splits) -> tuple[_Likeness, Array]:
     """Two passes over the vectors. The second result is each group's centroid."""
     shape = next(read())[1].shape[1:]
-    blocks = Sums.empty(2 * splits.n_groups * splits.n_blocks, *shape)
-    samples = Sums.empty(splits.sample.max() + 1, *shape)
-    energy = Sums.empty(splits.n_groups, shape[0])
+    blocks = Sums(2 * splits.n_groups * splits.n_blocks, *shape)
+    samples = Sums(splits.sample.max() + 1, *shape)
+    energy = Sums(splits.n_groups, shape[0])
     for rows, vectors in read():
         blocks.add(splits.block[rows], vectors)
         samples.add(splits.sample[rows], vectors)
@@ -226,8 +226,8 @@ def _of_curves(curves: Array, groups: Groups, splits: Splits) -> tuple[_Likeness
 
     measured, _ = _measure(reader(curves[:, None]), groups, splits)
     # For distances each layer is a column, and so has the same weight, as it has for the updates.
-    energy = Sums.empty(splits.n_groups, curves.shape[1])
-    blocks = Sums.empty(2 * splits.n_groups * splits.n_blocks, curves.shape[1], 1)
+    energy = Sums(splits.n_groups, curves.shape[1])
+    blocks = Sums(2 * splits.n_groups * splits.n_blocks, curves.shape[1], 1)
     energy.add(groups.index, curves**2)
     blocks.add(splits.block, curves[..., None])
     distances = separation(reader(curves[..., None]), groups, splits, blocks, energy.total).distances

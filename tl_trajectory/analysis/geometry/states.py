@@ -1,7 +1,6 @@
 """Streaming a run's compact logits, and the mergeable sums over them."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 import xarray as xr
@@ -59,17 +58,12 @@ def squares(vectors: Array) -> Array:
     return np.asarray(np.vecdot(vectors, vectors))
 
 
-@dataclass
 class Sums:
     """Float64 sums and counts of some cells. Sums over parts of the data add up to those over the whole."""
 
-    total: Array
-    count: Array
-
-    @classmethod
-    def empty(cls, n_cells: int, *shape: int) -> "Sums":
-        """No prompts yet."""
-        return cls(np.zeros((n_cells, *shape)), np.zeros(n_cells))
+    def __init__(self, n_cells: int, *shape: int) -> None:
+        self.total = np.zeros((n_cells, *shape))
+        self.count = np.zeros(n_cells)
 
     def add(self, cell: Array, values: Array) -> None:
         """Add each prompt's values to its cell; -1 is no cell."""
@@ -82,8 +76,7 @@ class Sums:
     @property
     def mean(self) -> Array:
         """Each cell's mean."""
-        mean: Array = self.total / along_first_axis(self.count, self.total.ndim)
-        return mean
+        return self.total / along_first_axis(self.count, self.total.ndim)
 
 
 def from_layer_zero(values: Array, missing: int = 1) -> Array:
