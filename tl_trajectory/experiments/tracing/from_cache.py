@@ -1,8 +1,8 @@
 """`from_cache`: a run from activations that the user has already cached."""
 
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Unpack
 
 import numpy as np
@@ -87,7 +87,7 @@ def from_cache(
     width = tokens.shape[-1]
     columns = [encoded.position + offset for encoded, offset in zip(session.encoded, offsets, strict=True)]
     inner = [*wiring.branches, *(name for name in MIDPOINTS if wiring.sites.has(name))]
-    captured = _captured(session, _CacheReader(session.net, cache, columns, width), inner)
+    captured = _captured(session, partial(_cached, session.net, cache, columns, width), inner)
     if not (is_finite := captured.stack("output").isfinite()).all():
         row, layer, _ = (~is_finite).nonzero()[0].tolist()
         raise TrajectoryError(f"{prompt_list[row].name} has NaN or infinite activations at layer {layer} of the cache.")
@@ -105,48 +105,34 @@ def from_cache(
     return with_setup(run.assign_attrs(layout="cache", layout_reason="", user_hooks=hooks))
 
 
-class _CacheReader:
-    """Finds a site in the cache under any of its names."""
-
-    def __init__(self, net: Network, cache: Mapping[str, Tensor], columns: Sequence[int], width: int) -> None:
-        self.net = net
-        self.cache = cache
-        self.columns = columns
-        self.width = width
-        self.names = defaultdict(list)
-        held = set(cache.keys())
-        for name, point in net.points.items():
-            if name in held:
-                self.names[point].append(name)
-
-    def read(self, site: Site) -> Tensor | None:
-        """Each prompt's activation at its decision position."""
-        names = self.names[self.net.points[str(site.point)]]
-        if not names:
-            return None
-        values = self.cache[names[0]].detach()
-        values = values[None] if values.ndim == 2 else values  # made with remove_batch_dim
-        n_rows = len(self.columns)
-        if len(values) != n_rows or (values.shape[1] != self.width and not self.net.single_step):
-            raise TrajectoryError(
-                f"The cache's {names[0]} has shape {tuple(values.shape)}, but tokens has {(n_rows, self.width)}. "
-                "Pass the tokens that filled it, and keep all positions."
-            )
-        picked: Tensor = values[range(n_rows), self.columns].to(self.net.device)
-        return picked * site.scale
+def _cached(net: Network, cache: Mapping[str, Tensor], columns: Sequence[int], width: int, site: Site) -> Tensor | None:
+    """Each prompt's activation at its decision position, under any of the site's names."""
+    aliases = (name for name, point in net.points.items() if point is net.points[str(site.point)])
+    name = next((name for name in aliases if name in cache.keys()), None)  # noqa: SIM118
+    if name is None:
+        return None
+    values = cache[name].detach()
+    values = values[None] if values.ndim == 2 else values  # made with remove_batch_dim
+    n_rows = len(columns)
+    if len(values) != n_rows or (values.shape[1] != width and not net.single_step):
+        raise TrajectoryError(
+            f"The cache's {name} has shape {tuple(values.shape)}, but tokens has {(n_rows, width)}. "
+            "Pass the tokens that filled it, and keep all positions."
+        )
+    return values[range(n_rows), columns].to(net.device) * site.scale
 
 
-def _captured(session: Session, reader: _CacheReader, inner: Sequence[str]) -> Captured:
+def _captured(session: Session, read: Callable[[Site], Tensor | None], inner: Sequence[str]) -> Captured:
     """Every component that the cache holds for all layers."""
     sites = session.scope.wiring.sites
     first_input = sites.at("input", 0)
-    if missing := [site.point for site in (first_input, *sites.of("output")) if reader.read(site) is None]:
+    if missing := [site.point for site in (first_input, *sites.of("output")) if read(site) is None]:
         raise TrajectoryError(f"The cache lacks {missing[0]}. It needs the input of block 0 and every block's output.")
     wanted = {"embedding": (first_input,)} | {name: sites.of(name) for name in ("output", "input", *inner)}
     rows = range(len(session.encoded))
     captured = Captured(list(rows), [np.array([row]) for row in rows])
     for name, own_sites in wanted.items():
-        by_layer = {site.layer: values for site in own_sites if (values := reader.read(site)) is not None}
+        by_layer = {site.layer: values for site in own_sites if (values := read(site)) is not None}
         if len(by_layer) == len(own_sites):
             captured.values[name] = by_layer
     if "input" not in captured.values:
