@@ -47,7 +47,7 @@ WORKS = {
 def test_killed_in_each_phase(model, tmp_path, monkeypatch, phases):
     work = WORKS[phases]
     out = tmp_path / "out"
-    results = tasks.Local.results
+    results = tasks.Task.results
     monkeypatch.setattr(tasks, "CHUNK_PROMPTS", 2)
     for phase in phases.split():
 
@@ -58,7 +58,7 @@ def test_killed_in_each_phase(model, tmp_path, monkeypatch, phases):
                     raise KeyboardInterrupt
 
         with monkeypatch.context() as patched, pytest.raises(KeyboardInterrupt):
-            patched.setattr(tasks.Local, "results", until_one_is_stored)
+            patched.setattr(tasks.Task, "results", until_one_is_stored)
             work(model, out=out)
         if phase in ("costs", "examples"):  # these do not depend on the metric
             continue
