@@ -10,7 +10,7 @@ import xarray as xr
 
 from ...analysis.causal.steering import DIRECTION, N_SHUFFLES, direction_variables
 from ...engine.recording import outputs
-from ...errors import TrajectoryError, check_count, check_text, listing, warn
+from ...errors import TrajectoryError, check_count, check_seed, check_text, listing, warn
 from ...models.loading.load_model import ModelOrName
 from ...models.network import turn_on
 from ...prompts.collection import Prompts, as_prompts
@@ -73,7 +73,7 @@ def find_direction(
         >>> run = tlt.trace(model, prompts, edits=tlt.Steer(glad, [2], scale=-2))
     """
     check_count("n_controls", n_controls, N_SHUFFLES)
-    check_count("seed", seed, 0)
+    check_seed(seed)
     check_text("label", label)
     if (others is None) == (label is None) or (label is None and positive is not None):
         raise TrajectoryError("Give a second set of prompts, or label= with any positive=, but not both.")

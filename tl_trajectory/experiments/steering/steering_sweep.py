@@ -16,7 +16,7 @@ from ...edits.base import plan_of
 from ...edits.directions import Steer, require_own_direction
 from ...edits.plan import Plan
 from ...edits.positions import Position, as_position
-from ...errors import TrajectoryError, check_count, check_number, refuse_mapping, warn
+from ...errors import TrajectoryError, check_count, check_number, check_seed, refuse_mapping, warn
 from ...models.loading.load_model import Model, ModelOrName
 from ...models.text.tokens import Encoded
 from ...prompts.collection import Prompts, as_prompts
@@ -105,7 +105,7 @@ def steering_sweep(
     check_number("max_cost", max_cost)
     check_count("n_examples", n_examples, 0)
     check_count("max_new_tokens", max_new_tokens)
-    check_count("seed", seed, 0)
+    check_seed(seed)
     position = as_position(steer_at, "steer_at")
     prompts = as_prompts(prompts)
     measure = Metric.of(metric, prompts)
