@@ -10,7 +10,8 @@ from torch.overrides import TorchFunctionMode
 from transformer_lens.hook_points import HookPoint
 
 import tl_trajectory as tlt
-from tl_trajectory.models.cache import Cache
+from tl_trajectory.engine import generation
+from tl_trajectory.engine.stepping import Cached
 
 OPENINGS = ["Mary is the one who, when asked, says", "John is a man who, if asked at all, just says"]
 TEXTS = [opening + ending for opening in OPENINGS for ending in ("", " no", " yes, and then", " yes, but")] + ["No"]
@@ -28,7 +29,7 @@ class Counted(TorchFunctionMode):
         self.n_reads = 0
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
-        if function is torch.nn.functional.embedding and len(args[1]) == tiny.IDS["vocab_size"]:
+        if function is torch.nn.functional.embedding:
             self.passes.append(tuple(args[0].shape))
         self.n_reads += getattr(function, "__name__", "") in READS
         return function(*args, **kwargs or {})
@@ -70,8 +71,7 @@ def test_samples_share_the_pass_over_their_prompt(model, batch_size):
 
 
 @pytest.mark.parametrize("edits", [[], STEER, tlt.Steer(VECTOR, [1], position="all")])
-def test_prompts_share_the_pass_over_their_beginning(load, edits):
-    model = load("gpt2")
+def test_prompts_share_the_pass_over_their_beginning(model, edits):
     texts = [4 * opening + "xyz"[: number % 4] + str(number) for opening in OPENINGS for number in range(10)]
     written, counts = counted(model, texts, max_new_tokens=3, edits=edits)
     assert sum(map(np.prod, counts.passes)) < 0.16 * written.n_tokens.sum()
@@ -99,12 +99,24 @@ def test_rows_that_share_part_and_finish_write_what_each_would_alone(load, folde
         close(found, logits.log_softmax(-1).gather(1, new.T).sum())
 
 
+@pytest.mark.parametrize("family", ["llama", "gemma4"])
+def test_edits_inside_attention_act_as_in_whole_passes(load, monkeypatch, family):
+    edits = [tlt.Ablate(component, [1]) for component in ("query", "key", "value")] + [
+        tlt.Ablate("attention", heads={1: [2]})
+    ]
+    found = [tlt.generate(load(family), TEXTS[1:3], edits=edit, max_new_tokens=3) for edit in edits]
+    monkeypatch.setattr(generation, "may_cache", lambda runner, jobs: False)
+    for edit, cached in zip(edits, found, strict=True):
+        whole = tlt.generate(load(family), TEXTS[1:3], edits=edit, max_new_tokens=3)
+        close(cached.log_probability, whole.log_probability)
+
+
 @pytest.mark.parametrize("seed", range(4))
 def test_texts_are_the_same_with_a_tiny_budget_and_when_memory_runs_out(model, monkeypatch, seed):
     arguments = dict(n=3, temperature=1, max_new_tokens=4, stop="e", edits=STEER)
     wanted, counts = counted(model, TEXTS[:5], **arguments)
     failing = np.random.default_rng(seed).integers(len(counts.passes)) if seed else None
-    passes, feed = iter(range(1000)), Cache.feed
+    passes, feed = iter(range(1000)), Cached._feed
 
     def running_out(*args):
         logits = feed(*args)
@@ -112,7 +124,7 @@ def test_texts_are_the_same_with_a_tiny_budget_and_when_memory_runs_out(model, m
             raise torch.OutOfMemoryError
         return logits
 
-    monkeypatch.setattr(Cache, "feed", running_out)
+    monkeypatch.setattr(Cached, "_feed", running_out)
     found = tlt.generate(model, TEXTS[:5], batch_tokens=None if seed else 2, **arguments)
     assert next(passes) > len(counts.passes) and found.new_id.equals(wanted.new_id)
     close(found.log_probability, wanted.log_probability)

@@ -119,16 +119,12 @@ class Writer:
         config = self.runner.net.model.cfg
         longest = max(len(job.ids) for job in jobs)
         held = COPIES_OF_THE_LOGITS * config.d_vocab_out
-        if not is_cached:
-            return max(1, min(budget.tokens, budget.numbers // held))
-        of_a_head = 2 * config.d_head * (longest + self.most)
-        n_key_heads = config.n_key_value_heads or config.n_heads
-        held += config.n_layers * n_key_heads * of_a_head
-        if not may_split(self.runner, jobs):
+        if is_cached:
+            n_key_heads = config.n_key_value_heads or config.n_heads
+            held += 2 * config.n_layers * n_key_heads * config.d_head * (longest + self.most)
+        if is_cached and not may_split(self.runner, jobs):
             held += longest * (COPIES_OF_A_PATTERN * config.n_heads * longest + COPIES_OF_THE_STREAM * config.d_model)
-        # Where heads share their keys and values, each step of a block copies those for every head.
-        copied = config.n_heads * of_a_head if n_key_heads < config.n_heads else 0
-        return max(1, min(budget.tokens, budget.numbers // held, budget.at_once(copied)))
+        return max(1, min(budget.tokens, budget.numbers // int(held)))
 
     def _batch(self, stepper: Whole, members: list[int], n_rows: int, tick: Tick) -> list[_Text]:
         """One pass over these jobs, and then their texts, at most `n_rows` at a time."""

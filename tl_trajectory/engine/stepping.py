@@ -22,13 +22,14 @@ from ..models.network import Network
 from ..models.unembedding import Unembedding
 from ..models.wiring.attention import packing_limit, rotary_limit, shortest_reach
 from ..models.wiring.capabilities import expect_equal, probe_ids
-from ..models.wiring.hooks import Tap, paused
+from ..models.wiring.hooks import Spliced, Tap, paused
 from ..models.wiring.sites import OVER_KEYS, Site, lies_in_a_block
 from ..results.schema import Array
 from .jobs import Job, Patch, Rewiring
 from .layouts.tree_paths import path_of, shared_length, sort_key
 from .recording import outputs, record
 from .runner import Runner
+from .shared_keys import SharedKeys
 from .writing import Placement, patch_taps, place_in_row, skip_taps
 
 PADDING = -1  # stands in a path where the mark of what is done to a token would
@@ -107,17 +108,18 @@ class Cached(Whole):
         patches = [patch for job in jobs for patch in job.effects.patches]
         self.on_whole_rows = {str(patch.sites[0].point) for patch in patches if patch.positions is None}
         self.is_steady = not any(_varies(patch, job, self.net) for job in jobs for patch in job.effects.patches)
-        self.cache = Cache(self.net)
+        self.cache: Cache | SharedKeys = Cache(self.net)
         self.sources: Array | None = None
         self.unfired: set[str] = set()
 
     def start(self) -> Tensor:
         jobs = self._grown()
-        self.cache = self._empty_cache(jobs)
+        self.cache = cache = self._empty_cache(jobs)
         is_split = may_split(self.runner, jobs)
         paths = self._paths(jobs, is_split)
         width = max(map(len, paths))
-        columns = _columns(paths, has_gaps=is_split and width + self.n_new <= shortest_reach(self.net))
+        sees_all = is_split and width + self.n_new <= shortest_reach(self.net)
+        columns = _columns(paths, has_gaps=sees_all)
         grid = np.full((len(jobs), width, 2), (paths[0][0, 0], PADDING))
         for row, own_columns, path in zip(grid, columns, paths, strict=True):
             row[own_columns] = path
@@ -126,13 +128,15 @@ class Cached(Whole):
         for piece in _pieces(self.runner, shared, width) if is_split else [range(width)]:
             is_distinct = shared < piece.stop
             if piece.start and is_distinct.sum() > sources[-1] + 1:
-                self.cache.select(self._on_device(sources[is_distinct]))
+                cache.select(sources[is_distinct])
             sources = is_distinct.cumsum() - 1
             fed = order[is_distinct]
             self._hook([(jobs[index], columns[index] - piece.start) for index in fed], len(piece))
             cells = grid[fed, piece.start : piece.stop]
             logits = self._feed(cells[..., 0], cells[..., 1] != PADDING)
         self.sources = sources[np.argsort(order)]
+        if sees_all and SharedKeys.can_follow(cache, self.runner.wiring):
+            self.cache = SharedKeys(cache, self.runner.wiring)
         return logits[self._on_device(self.sources).to(logits.device)]
 
     def select(self, rows: Array) -> None:
@@ -141,7 +145,7 @@ class Cached(Whole):
 
     def fork(self) -> Self:
         twin = super().fork()
-        twin.cache = copy.deepcopy(self.cache, {id(self.net): self.net})
+        twin.cache = copy.deepcopy(self.cache, {id(own): own for own in (self.net, self.runner.wiring.sites)})
         return twin
 
     def _after(self, newest: Array) -> Tensor:
@@ -153,7 +157,7 @@ class Cached(Whole):
             lengths = [self.net.n_positions(len(job.ids)) + n_steps for job in self.jobs]
             self._hook([(job, np.arange(1 - length, 1)) for job, length in zip(self.jobs, lengths, strict=True)], 1)
         if self.sources is not None:
-            self.cache.select(self._on_device(self.sources))
+            self.cache.select(self.sources)
             self.sources = None
         return self._feed(newest[:, None], np.ones((len(newest), 1)))
 
@@ -184,8 +188,10 @@ class Cached(Whole):
                 if (is_fed := (patched >= 0) & (patched < width)).any():
                     placements.append(Placement(order, patch, offsets[is_fed], own_rows[is_fed], patched[is_fed]))
         skipping = skip_taps(self.runner.wiring, self.jobs[0].effects.skipped)
+        attending = self.cache.taps() if isinstance(self.cache, SharedKeys) else []
+        taps = [*patch_taps(placements, self.unfired), *skipping, *attending, *self.taps]
         self.hooks.close()
-        self.hooks.enter_context(self.net.hooked([*patch_taps(placements, self.unfired), *skipping, *self.taps]))
+        self.hooks.enter_context(self.net.hooked(taps))
 
     def _feed(self, ids: Array, is_real: Array) -> Tensor:
         last_only = all(map(lies_in_a_block, self.on_whole_rows))
@@ -253,12 +259,17 @@ def may_split(runner: Runner, jobs: Sequence[Job]) -> bool:
 
 
 def may_cache(runner: Runner, jobs: Sequence[Job]) -> bool:
-    """A cache holds no pattern, and drops the keys that a window has left."""
+    """Whether the model's cache works, and these jobs' effects can act on just the tokens that are fed."""
     check_cache(runner)
-    patches = [patch for job in jobs for patch in job.effects.patches]
-    over_keys = any(patch.positions is not None and patch.sites[0].component in OVER_KEYS for patch in patches)
-    has_edges = any(isinstance(patch.action, Rewiring) for patch in patches)
-    return runner.wiring.supports("cache") and not (over_keys or has_edges or any(job.effects.masks for job in jobs))
+    needs_all = any(job.effects.masks or any(map(_needs_all_tokens, job.effects.patches)) for job in jobs)
+    return runner.wiring.supports("cache") and not needs_all
+
+
+def _needs_all_tokens(patch: Patch) -> bool:
+    """A cache holds no pattern and no edges, and a spliced point sees keys only once they have joined it."""
+    spliced = {site.point.part for site in patch.sites if isinstance(site.point, Spliced)}
+    over_keys = patch.sites[0].component in OVER_KEYS or bool(spliced & {"key", "value"})
+    return (over_keys and patch.positions is not None) or isinstance(patch.action, Rewiring)
 
 
 def check_cache(runner: Runner) -> None:
@@ -271,7 +282,7 @@ def check_cache(runner: Runner) -> None:
     shorter = np.array([longer[0], *probe_ids(net, 2, 3).tolist()])
     jobs = [Job(ids, [net.n_positions(len(ids)) - 1]) for ids in (longer, shorter)]
     plain = Runner(net, wiring)
-    in_pieces = replace(plain, layout="packed", tokens=6) if wiring.supports("packed layout") else plain
+    runners = [plain, replace(plain, layout="packed", tokens=6)] if wiring.supports("packed layout") else [plain]
 
     def logits_of(stepper: Whole) -> Tensor:
         with closing(stepper):
@@ -282,7 +293,9 @@ def check_cache(runner: Runner) -> None:
         return torch.cat([own.cpu() for own in logits])
 
     def compare(some: list[Job], otherwise: str) -> None:
-        expect_equal(net, logits_of(Cached(in_pieces, some, 2)), logits_of(Whole(plain, some)), otherwise)
+        wanted = logits_of(Whole(plain, some))
+        for own in runners:
+            expect_equal(net, logits_of(Cached(own, some, 2)), wanted, otherwise)
 
     with paused(net.modules), plain.ready():
         wiring.attempt("padded cache", lambda: compare(jobs, "padding changes its logits"), needs=["padding"])

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache
 
+from ..results.schema import Array
 from .network import Network
 
 
@@ -20,7 +21,7 @@ class Cache:
 
     def __init__(self, net: Network, mask: Tensor | None = None, prompts: Tensor | None = None) -> None:
         self.net = net
-        self.mask = mask
+        self.mask = torch.empty(0, dtype=torch.long, device=net.device) if mask is None else mask
         self.prompts = prompts
         self.state: dict[str, Any] = {}
 
@@ -51,20 +52,20 @@ class Cache:
         net = self.net
         if net.leftover_windows and not self.state:  # the usual cache would drop keys that the model attends to
             self.state["past_key_values"] = DynamicCache()
-        self.mask = is_real if self.mask is None else torch.cat([self.mask, is_real], 1)
+        self.mask = torch.cat([self.mask, is_real], 1) if len(self.mask) else is_real
         positions = (self.mask.cumsum(1) - 1).clamp(min=0)
         inputs: dict[str, Any] = {"input_ids": ids, "position_ids": positions[:, -ids.shape[1] :]}
         if last_only and not net.providers:  # Gemma 4 would cut its stream
             inputs["logits_to_keep"] = 1
         return {name: value for name, value in inputs.items() if name in net.arguments}
 
-    def select(self, rows: Tensor) -> None:
+    def select(self, kept: Array) -> None:
         """Keep just these rows, in this order. One that is named several times is copied."""
-        if self.mask is not None:
-            self.mask = self.mask[rows]
+        rows = torch.as_tensor(kept, device=self.net.device)
         if "encoder_outputs" in self.state:
             self.state["encoder_outputs"] = (_rows_of(self.state["encoder_outputs"][0], rows),)
         if self.net.is_bridge:
+            self.mask = self.mask[rows]
             self.state["past_key_values"].reorder_cache(rows)
             return
         held = self.state["past_kv_cache"]
