@@ -14,6 +14,7 @@ from ...errors import TrajectoryError, warn
 from ...prompts.hashing import digest
 from ...prompts.prompt import Prompt
 from ...prompts.turns import SYSTEM_ROLES
+from ...work.settings import Settings
 from ..loading.origins import is_tekken
 
 # Private characters that stand in for the two messages.
@@ -72,14 +73,8 @@ class Chat:
         answer: What it puts there before an answer that the assistant has written.
     """
 
-    def __init__(
-        self,
-        tokenizer: PreTrainedTokenizerBase,
-        model_name: str,
-        system: str | None,
-        arguments: Mapping[str, Any],
-        date: str | None,
-    ) -> None:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, model_name: str, settings: Settings) -> None:
+        arguments: Mapping[str, Any] = settings.chat_template_kwargs or {}
         if is_tekken(tokenizer):
             raise TrajectoryError(
                 f"{model_name} has a Tekken tokenizer, which takes no chat template. Pass tokenizer=AutoTokenizer"
@@ -92,7 +87,7 @@ class Chat:
             raise TrajectoryError(f"chat_template_kwargs cannot set {min(refused)}. End the prompt with a cue instead.")
         if unused := [name for name in arguments if name != "chat_template" and name not in template]:
             warn(f"The chat template of {model_name} does not use {unused[0]}, so that argument has no effect.")
-        day = datetime.date.fromisoformat(date or DEFAULT_DATE)
+        day = datetime.date.fromisoformat(settings.chat_date or DEFAULT_DATE)
         self.date = day.isoformat() if "strftime_now" in template else None
         self.tokenizer = tokenizer
         self.model_name = model_name
@@ -100,7 +95,7 @@ class Chat:
         if self.date:  # a template takes only plain data, so the date is written into it
             own_template = tokenizer.get_chat_template(arguments.get("chat_template"))
             self.arguments["chat_template"] = TODAY.sub(lambda call: json.dumps(day.strftime(call[2])), own_template)
-        self.system = [] if system is None else [{"role": "system", "content": system}]
+        self.system = [] if settings.system is None else [{"role": "system", "content": settings.system}]
         self.starts: dict[str, int] = {}
         asked = self._apply(USER)
         self.generation = asked[asked.rfind(USER) + 1 :]

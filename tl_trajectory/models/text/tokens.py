@@ -87,10 +87,7 @@ class Encoder:
         self.limit = settings.max_tokens or net.context
         if net.context and self.limit and self.limit > net.context:
             raise TrajectoryError(f"max_tokens={self.limit} is more than the {net.context} that {net.name} can take.")
-        self.chat: Chat | None = None
-        if settings.chat:
-            arguments = settings.chat_template_kwargs or {}
-            self.chat = Chat(tokenizer, net.name, settings.system, arguments, settings.chat_date)
+        self.chat = Chat(tokenizer, net.name, settings) if settings.chat else None
         for name in ("bos", "eos"):
             if getattr(settings, name) and getattr(tokenizer, f"{name}_token_id") is None:
                 raise TrajectoryError(f"{net.name} has no {name.upper()} token. Leave out {name}=True.")
