@@ -25,8 +25,7 @@ def final_margin(model, prompts, *edits):
 
 
 def edges_of(model):
-    from tl_trajectory.engine.edgecheck import checked_graph
-    from tl_trajectory.engine.selfcheck import checked
+    from tl_trajectory.engine.selfcheck import checked, checked_graph
     from tl_trajectory.models.network import Network
 
     net = Network(model, None)

@@ -11,8 +11,8 @@ import torch
 import xarray as xr
 
 from ..analysis.load import load
-from ..engine.edgecheck import checked_graph
 from ..engine.jobs import NO_EFFECTS, Effects, Patch, Rewiring
+from ..engine.selfcheck import checked_graph
 from ..errors import TrajectoryError, check_flags, listing
 from ..models.wiring.graph import Graph
 from ..models.wiring.sites import Site

@@ -4,9 +4,8 @@ from pathlib import Path
 
 import pandas as pd
 
-from ..engine.edgecheck import check_edges
 from ..engine.runner import Runner
-from ..engine.selfcheck import checked
+from ..engine.selfcheck import check_edges, checked
 from ..engine.stepping import check_cache
 from ..models.loading.load_model import ModelOrName, load_model
 from ..models.network import Network, Stack, taking_turns
