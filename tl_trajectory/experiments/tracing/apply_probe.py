@@ -4,7 +4,6 @@ import hashlib
 from collections.abc import Mapping
 from typing import Any, Unpack
 
-import numpy as np
 import torch
 import xarray as xr
 
@@ -12,8 +11,9 @@ from ...analysis.geometry.states import MEAN_IS_LOST
 from ...analysis.probes.design import Linear
 from ...analysis.probes.probe import PROBE_SCORES
 from ...edits.base import Edits, as_edits
+from ...engine.budget import COPIES
 from ...engine.jobs import Job
-from ...engine.reading import Captured, Read, Reading
+from ...engine.recording import record
 from ...errors import TrajectoryError
 from ...lenses.basis import basis_of
 from ...lenses.belonging import model_differences, transferred
@@ -72,28 +72,24 @@ def apply_probe(
         if basis.is_centered and not fitted["center"]:
             raise TrajectoryError(MEAN_IS_LOST)
         mean_weight = 0.0 if fitted["center"] else basis.size**0.5
-        reads = {"output": Read(session.scope.wiring.sites.over("output", range(fitted["k"] + 1)))}
+        sites = session.scope.wiring.sites.over("output", range(fitted["k"] + 1))
 
         def compute(rows: Array, tick: Tick) -> Variables:
-            probability = np.empty((len(rows), len(classes)))
-
-            def consume(captured: Captured) -> None:
-                change = session.scorer.lens.features(captured.stack("output")).diff(dim=1)
-                update = torch.cat([change @ basis.root, (change @ basis.mean_row)[..., None] * mean_weight], -1)
-                by_layer = update.cpu().numpy()[captured.first_places()].swapaxes(0, 1)
-                probability[captured.members] = linear.probabilities(list(by_layer))
-                tick(len(captured.members))
-
             encoded = session.rows(rows)
             pairs = zip(encoded, session.plan.effects(encoded, session.runner), strict=True)
             jobs = [Job(tokens.ids, [tokens.position], effects[0], tokens.prompt.name) for tokens, effects in pairs]
-            session.runner.run(jobs, Reading(reads, consume))
+            streams = torch.stack([outputs[:, 0] for (outputs,) in record(session.runner, jobs, [sites])])
+            change = session.scorer.lens.features(streams).diff(dim=1)
+            update = torch.cat([change @ basis.root, (change @ basis.mean_row)[..., None] * mean_weight], -1)
+            probability = linear.probabilities(list(update.cpu().numpy().swapaxes(0, 1)))
+            tick(len(rows))
             return {
                 "probability": (("prompt", "class"), probability),
                 "predicted": (("prompt",), classes[probability.argmax(1)]),
             }
 
-        return Task(Outline(frame, session.order(), session.lengths(), 8 * len(classes) + 60), compute)
+        outline = Outline(frame, session.order(), session.lengths(), 8 * len(classes) + 60)
+        return Task(outline, session.in_rounds(compute, lambda encoded: COPIES * session.runner.budget.stream))
 
     return run_task(model, settings, build)
 
