@@ -23,9 +23,8 @@ class Parameter(NamedTuple):
 
 @cache
 def _modules() -> dict[str, str]:
-    imports = [
-        node for node in ast.parse((PACKAGE / "__init__.pyi").read_bytes()).body if isinstance(node, ast.ImportFrom)
-    ]
+    stub = ast.parse((PACKAGE / "__init__.pyi").read_bytes())
+    imports = [node for node in stub.body if isinstance(node, ast.ImportFrom)]
     return {node.names[0].name: node.module or "" for node in imports} | {"Settings": "work.settings"}
 
 

@@ -136,9 +136,8 @@ def _taps_for_batch(
         if own_mask.layers is None and scope.wiring.masking != "scores":
             raise _discarded(edit, scope)
         taps += masking_taps(scope.wiring.sites.over("scores", own_mask.layers or range(net.n_layers)), hidden)
-    follows_decision = (
-        reach.generates and "decision" in Positions(reach.position or ()).names and net.stack == "decoder"
-    )
+    is_at_decision = "decision" in Positions(reach.position or ()).names
+    follows_decision = reach.generates and is_at_decision and net.stack == "decoder"
     later = _taps_for_any_batch(edit, plan, reach, watch, texts[0]) if follows_decision else []
     prompts_pass: list[Tensor] = []
     acting: set[int] = set()

@@ -112,9 +112,8 @@ class MaskSpan(Edit):
 
             def effects_on(encoded: Encoded) -> list[Effects]:
                 passes = keys.in_passes(net, encoded, keys.slots(net, encoded))
-                return knocked_out(
-                    net, encoded, sites, Positions(self.position), [[at for at, _ in own] for own in passes]
-                )
+                hidden = [[at for at, _ in own] for own in passes]
+                return knocked_out(net, encoded, sites, Positions(self.position), hidden)
 
             return for_each(effects_on) + footprint(self, [Unit(sites)])
         if layers is None:

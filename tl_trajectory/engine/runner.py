@@ -220,9 +220,8 @@ class Runner:
         one_pass = Pass(self.net, self.wiring, self.net.n_layers - 1, bypasses=False, to_the_end=False)
         remedy = "Check any hooks and edits; if the model is in float16, use bfloat16 or float32."
         for job in jobs:
-            alone = RowLayout(self.net, self.wiring, {0: job}, may_pad=False, shares_encoder=False).trunk(
-                0, self.budget, 1
-            )
+            layout = RowLayout(self.net, self.wiring, {0: job}, may_pad=False, shares_encoder=False)
+            alone = layout.trunk(0, self.budget, 1)
             outputs = one_pass.run(alone, {"output": Read(self.wiring.sites.of("output"))}).stack("output")
             is_finite = outputs.isfinite().all(-1).all(0).tolist()
             if not all(is_finite):

@@ -97,8 +97,7 @@ def question_start(prompt: Prompt) -> int:
     """The character at which the instruction and the worked examples end, if the text opens with them."""
     start = 0
     if getattr(prompt.spans, "text", None) == prompt.text:  # one token's row keeps the spans of its whole text
-        for span_start, end in sorted(
-            prompt.spans[name] for name in ("instruction", "examples") if name in prompt.spans
-        ):
+        opening = [prompt.spans[name] for name in ("instruction", "examples") if name in prompt.spans]
+        for span_start, end in sorted(opening):
             start = end if span_start == start else start
     return start if start < len(prompt.text) else 0

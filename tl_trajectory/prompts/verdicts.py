@@ -92,9 +92,8 @@ class Verdicts:
                 is_alone = CLOSE.fullmatch(after) and (name in self.labels or CLOSE.fullmatch(before))
                 if concludes or is_alone or ENDORSEMENT.match(after) or CHOICE.search(before):
                     return True
-                is_marked_out = (
-                    CLOSE.fullmatch(after) or after.startswith(" is the ") or (not before and after[0] == ",")
-                )
+                is_set_off = not before and after.startswith(",")
+                is_marked_out = CLOSE.fullmatch(after) or after.startswith(" is the ") or is_set_off
                 if is_last and (self.open_answer or (is_marked_out and not self._is_overruled(name))):
                     return True
         return False

@@ -42,10 +42,8 @@ def _into_folder(pool: Pool, folder: RunFolder, options: Settings) -> xr.Dataset
             size = len(todo) * outline.bytes_per_prompt
             writer.require_space(size)
             if options.progress:
-                note = (
-                    f"{len(todo)} of {len(own_rows)} {outline.unit} to run, about {size / 1e6:,.1f} MB in {folder.path}"
-                )
-                print(note, file=sys.stderr)
+                left = f"{len(todo)} of {len(own_rows)} {outline.unit}"
+                print(f"{left} to run, about {size / 1e6:,.1f} MB in {folder.path}", file=sys.stderr)
             for rows, variables in _work(pool, todo, options):
                 writer.add(rows, variables, outline.frame.attrs["layout"], collected())
         if count > 1:

@@ -58,8 +58,7 @@ def regime_labels(
     steadiness = np.where(unstable, "unstable", "stable").astype(object)
     leading, trailing = _outcomes(target)
     outcome = np.select([np.isnan(correct), correct == 0], ["", f"_{trailing}"], f"_{leading}").astype(object)
-    labels: Array = steadiness + outcome
-    return labels
+    return steadiness + outcome
 
 
 def count_flips(margin: Array) -> Array:
@@ -67,8 +66,7 @@ def count_flips(margin: Array) -> Array:
     sign = np.sign(margin)
     latest = np.maximum.accumulate(np.where(sign != 0, np.arange(sign.shape[1]), 0), axis=1)
     held = np.take_along_axis(sign, latest, 1)
-    flips: Array = (held[:, 1:] * held[:, :-1] < 0).sum(1)
-    return flips
+    return (held[:, 1:] * held[:, :-1] < 0).sum(1)
 
 
 def checked_tail(n_layers: int, tail: int | None, floor: float) -> int:

@@ -183,8 +183,7 @@ def _window(values: Array, width: int) -> Array:
         return np.zeros(values.shape, bool)
     means = np.nan_to_num(sliding_window_view(values, width, axis=1).mean(-1), nan=-np.inf)
     start = means.argmax(1)[:, None]
-    mask: Array = (start <= layer) & (layer < start + width) & (means.max(1, keepdims=True) > -np.inf)
-    return mask
+    return (start <= layer) & (layer < start + width) & (means.max(1, keepdims=True) > -np.inf)
 
 
 def _certainties(rotation: Array, without: list[Array], width: int, resamples: int, seed: int) -> Variables:

@@ -145,11 +145,8 @@ class Study:
         for part in prompts.parts:
             passes = by_prompt[part.row]
             alignments.append(passes[part.number % len(passes)].within(len(part.job.ids)))
-        own = (
-            own_recordings(prompts, pairing.groups, [alignment.positions for alignment in alignments])
-            if with_own
-            else []
-        )
+        positions = [alignment.positions for alignment in alignments]
+        own = own_recordings(prompts, pairing.groups, positions) if with_own else []
         prompts.run([*pairing.needs(prompts.encoded), *own])
         self._full[rows] = prompts.before
         activations = by_site(pairing.groups, [(recording, slice(None)) for recording in own])

@@ -129,10 +129,8 @@ def span_effects(
             return variables
 
         cost = session.lengths() * np.array([1 + len(of_prompt) for of_prompt in chosen])
-        return Task(
-            Outline(frame, session.order(), cost, 86 * len(names) + 20),
-            session.in_rounds(compute, n_changes=len(names)),
-        )
+        outline = Outline(frame, session.order(), cost, 86 * len(names) + 20)
+        return Task(outline, session.in_rounds(compute, n_changes=len(names)))
 
     effects = run_task(model, settings, build)
     if labelling and "threshold" not in effects.attrs:  # the folder was begun without it, and its numbers do not change

@@ -72,6 +72,5 @@ def cost_task(
 
     numbers = np.arange(len(texts))
     cost = np.full(len(texts), ROW_TOKENS * len(steers))
-    return Task(
-        Outline(phase_frame(frame, numbers), numbers, cost, 16 * len(steers), unit="texts for the cost"), compute
-    )
+    outline = Outline(phase_frame(frame, numbers), numbers, cost, 16 * len(steers), unit="texts for the cost")
+    return Task(outline, compute)

@@ -166,10 +166,8 @@ def _streams(session: Session, inputs: Array) -> Array:
 
 
 def _by_label(prompts: list[Prompt], label: str, positive: object) -> tuple[Array, object]:
-    values = [
-        prompt.answer if label == "answer" else prompt.meta.get(label, prompt.meta.get(label.lower()))
-        for prompt in prompts
-    ]
+    fields = [prompt.meta.get(label, prompt.meta.get(label.lower())) for prompt in prompts]
+    values = [prompt.answer for prompt in prompts] if label == "answer" else fields
     is_missing = pd.isna(objects(values))
     if is_missing.any():
         lacking = prompts[is_missing.argmax()]

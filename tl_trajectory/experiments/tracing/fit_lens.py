@@ -203,11 +203,8 @@ def _thinned(jobs: Sequence[Job], most: int, rng: np.random.Generator) -> list[J
     """The same jobs, with a random few of their reads."""
     ends = np.cumsum([len(job.reads) for job in jobs])
     is_kept = np.split(rng.permutation(ends[-1]) < most, ends[:-1])
-    return [
-        replace(job, reads=np.array(job.reads)[mask].tolist())
-        for job, mask in zip(jobs, is_kept, strict=True)
-        if mask.any()
-    ]
+    pairs = zip(jobs, is_kept, strict=True)
+    return [replace(job, reads=np.array(job.reads)[mask].tolist()) for job, mask in pairs if mask.any()]
 
 
 def _streams(session: Session, jobs: Sequence[Job]) -> Tensor:

@@ -128,10 +128,8 @@ def _load(
     weights_name, weights_revision = base or (name, revision)
     has_published_size = not (for_hugging_face or kwargs.keys() & {"hf_config_overrides", "n_devices"})
     if tokenizer is None and base and has_file(name, "tokenizer_config.json", revision=revision, token=token):
-        remote = kwargs["trust_remote_code"]
-        tokenizer = transformers.AutoTokenizer.from_pretrained(
-            name, revision=revision, token=token, trust_remote_code=remote
-        )
+        hub = {"revision": revision, "token": token, "trust_remote_code": kwargs["trust_remote_code"]}
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, **hub)
     if tokenizer is not None:
         kwargs["tokenizer"] = unchanging_copy(tokenizer)
     if weights_revision is not None:

@@ -43,11 +43,9 @@ def json_rows(text: str, name: str, is_lines: bool) -> Iterable[Row]:
         return rows
     if isinstance(document, dict) and not is_lines:
         document = _records(document, name)
-    return (
-        numbered_rows(f"{name}, item", document)
-        if isinstance(document, list)
-        else [row_of(f"{name}, line 1", document)]
-    )
+    if isinstance(document, list):
+        return numbered_rows(f"{name}, item", document)
+    return [row_of(f"{name}, line 1", document)]
 
 
 def _json_line(place: str, line: str) -> Row:

@@ -126,9 +126,8 @@ class PartWriter:
     def store_result(self, result: xr.Dataset) -> None:
         """Keep a finished experiment's statistics beside its shards; a run or a phase is its shards."""
         if result.attrs["kind"] not in ("run", "phase"):
-            large = [
-                name for name, own in result.items() if own.dims[:1] == ("prompt",) and is_large(str(name), own.shape)
-            ]
+            by_prompt = [name for name, own in result.items() if own.dims[:1] == ("prompt",)]
+            large = [name for name in by_prompt if is_large(str(name), result[name].shape)]
             write_bytes(self.folder.result, netcdf.encode(result.drop_vars(large)))
 
     def require_space(self, n_bytes: int) -> None:
