@@ -29,7 +29,7 @@ from tl_trajectory.analysis.decisions.fit_lens import fit_statistics
 from tl_trajectory.analysis.reporting.conclusions import conclusions
 from tl_trajectory.cli import flags
 from tl_trajectory.stats.independence import groups_of
-from tl_trajectory.stats.intervals import cosine, nanmean, power_sums
+from tl_trajectory.stats.intervals import POWERS, by_group, cosine, nanmean
 
 Rng = np.random.Generator
 Values = dict[str, np.ndarray]
@@ -193,6 +193,14 @@ def distinct_halves(population: xr.Dataset, n: int, rng: Rng) -> xr.Dataset:
 
 def drift_truth(run: xr.Dataset) -> Values:
     return dict.fromkeys(("r2", "cross_fitted_r2"), tlt.drift_regression(run)["cross_fitted_r2"].values)
+
+
+def power_sums(values: np.ndarray, groups: np.ndarray | None = None) -> np.ndarray:
+    """What `edge_sweep` keeps of some shifts over (prompt, edge)."""
+    totals = by_group(values, groups)
+    sizes = by_group(np.ones(len(values)), groups)
+    powers = POWERS[:4] if groups is None else POWERS
+    return np.stack([sizes**of_size @ totals**of_total for of_total, of_size in powers])
 
 
 def edge_scores(grid: xr.Dataset) -> Values:

@@ -29,7 +29,7 @@ def edges_of(model):
     from tl_trajectory.models.network import Network
 
     net = Network(model, None)
-    return checked_graph(net, checked(net)).names
+    return checked_graph(net, checked(net)).names().to_numpy()
 
 
 @pytest.mark.parametrize("family", [family for family in ALL_FAMILIES if family not in WITHOUT_EDGES])

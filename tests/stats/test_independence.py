@@ -3,10 +3,11 @@
 import numpy as np
 import pytest
 import scipy
+from intervals import power_sums
 
 import tl_trajectory as tlt
 from tl_trajectory.stats.independence import group_numbers, groups_of, groups_of_prompts, held_out
-from tl_trajectory.stats.intervals import interval_from_sums, mean_interval, power_sums, ratio_interval
+from tl_trajectory.stats.intervals import interval_from_sums, mean_interval, ratio_interval
 
 OPTIONS = ["A", "B"]
 LINKED = [

@@ -154,32 +154,17 @@ def mean_interval(values: Array, groups: Array | None = None) -> Array:
 POWERS = ((0, 0), (1, 0), (2, 0), (3, 0), (0, 1), (1, 1), (2, 1), (0, 2), (1, 2), (0, 3))
 
 
-def power_sums(values: Array, groups: Array | None = None) -> Array:
-    """Sums over the first axis, in 4 rows without `groups` and 10 with. Those of samples of whole groups add up."""
-    if groups is None:
-        return sums_of_totals(values, np.ones(len(values)), POWERS[:4])
-    return sums_of_totals(by_group(values, groups), by_group(np.ones(len(values)), groups))
-
-
-def sums_of_totals(totals: Array, sizes: Array, powers: tuple[tuple[int, int], ...] = POWERS) -> Array:
-    """`power_sums`, from each group's total over (group, ...) and its number of rows."""
-    totals = np.asarray(totals, float)
-    squares = totals * totals
-    of_totals = (np.ones_like(totals), totals, squares, squares * totals)
-    return np.stack([np.tensordot(sizes**of_size, of_totals[of_total], 1) for of_total, of_size in powers])
-
-
 def interval_from_sums(sums: Array) -> Array:
-    """What `mean_interval` gives, from `power_sums`."""
-    if len(sums) < len(POWERS):  # every size is 1
-        sums = sums[[of_total for of_total, _ in POWERS]]
-    of = dict(zip(POWERS, sums, strict=True))
+    """What `mean_interval` gives, from the sums of `POWERS` over groups. Without groups the first 4 do."""
+    has_sizes = len(sums) == len(POWERS)  # or else every size is 1
+    of = {power: sums[number if has_sizes else power[0]] for number, power in enumerate(POWERS)}
+    of |= {power: np.asarray(of[power]).flat[0] for power in POWERS if power[0] == 0}  # the same in every column
     n_groups = of[0, 0]
     n_rows = of[0, 1]
     mean = of[1, 0] / n_rows
     # The sums over groups of (total − mean · size)² and of its cube.
     squares = of[2, 0] - 2 * mean * of[1, 1] + mean**2 * of[0, 2]
-    cubes = of[3, 0] - 3 * mean * of[2, 1] + 3 * mean**2 * of[1, 2] - mean**3 * of[0, 3]
+    cubes = of[3, 0] - mean * (3 * of[2, 1] - mean * (3 * of[1, 2] - mean * of[0, 3]))
     variance = ratio(squares.clip(0) * n_groups, n_rows**2 * (n_groups - 1))
     skew = np.nan_to_num(ratio(cubes / n_rows**3, variance**1.5)).clip(-1, 1)  # beyond that it is rounding
     return allow_for_sizes(Spread(np.sqrt(variance), n_groups - 1, skew), n_rows, of[0, 2], of[0, 3]).around(mean)

@@ -11,11 +11,12 @@ LEVEL = 0.025
 TINY = 1e-200  # in place of a variance of 0
 
 
-def rank_interval(values: Array, groups: Array | None = None) -> Array:
+def rank_interval(values: Array, groups: Array | None = None, last: float = np.inf) -> Array:
     """The rank of each mean over the first axis by its size, from 1, with the best and the worst that it may have.
 
     Each cell is set against every other in paired t tests. From these come the least numbers of cells that are larger
     and smaller, each at 97.5%. Many weak differences can show that most cells are smaller without showing which.
+    Ranks beyond `last` get no interval.
     """
     flat = np.asarray(values, float).reshape(len(values), -1)
     is_defined = ~np.isnan(flat).all(0)
@@ -24,18 +25,19 @@ def rank_interval(values: Array, groups: Array | None = None) -> Array:
     estimate = np.full((3, flat.shape[1]), np.nan)
     estimate[0, is_defined] = scipy.stats.rankdata(-np.abs(mean), "min")
     if len(parts) > 1 and len(mean):
-        estimate[1:, is_defined] = _range_of_ranks(mean, parts)
+        is_wanted = estimate[0] <= last
+        estimate[1:, is_wanted] = _range_of_ranks(mean, parts, np.flatnonzero(is_wanted[is_defined]))
     return estimate.reshape(3, *values.shape[1:])
 
 
-def _range_of_ranks(mean: Array, parts: Array) -> Array:
+def _range_of_ranks(mean: Array, parts: Array, wanted: Array) -> Array:
     n_cells = len(mean)
     n_units = (~np.isnan(parts)).sum(0)
     size = np.abs(mean)
     parts = np.nan_to_num(parts * np.sqrt(ratio(n_units, n_units - 1)))
     variance = (parts**2).sum(0)
     ends = np.empty((2, n_cells))
-    for cells in np.array_split(np.arange(n_cells), 1 + n_cells**2 // PAIRS_AT_ONCE):
+    for cells in np.array_split(wanted, 1 + len(wanted) * n_cells // PAIRS_AT_ONCE):
         lead = size[cells, None] - size
         signs = np.sign(mean[cells, None] * mean)
         covariance = signs * (parts[:, cells].T @ parts)
@@ -47,7 +49,7 @@ def _range_of_ranks(mean: Array, parts: Array) -> Array:
         p_value = _tail(np.minimum(of_difference, of_sum), degrees)
         ends[0, cells] = 1 + _least_true(np.where(lead < 0, p_value, 1))
         ends[1, cells] = n_cells - _least_true(np.where(lead > 0, p_value, 1))
-    return ends
+    return ends[:, wanted]
 
 
 def _tail(t: Array, degrees: Array) -> Array:

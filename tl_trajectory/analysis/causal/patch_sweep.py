@@ -60,11 +60,11 @@ def map_ranks(shift: xr.DataArray, mean: Array, groups: Array | None) -> Array:
     """In a large map only the largest cells get an interval, from comparisons with a few thousand that come next."""
     is_compared = largest_cells(mean[None], MOST_RANKED) if mean.size > MOST_RANKED else np.ones(mean.shape, bool)
     ranks = np.full((3, *mean.shape), np.nan)
-    ranks[:, is_compared] = rank_interval(_at(shift, is_compared), groups)
+    last = MOST_RANKED / 10 if mean.size > MOST_RANKED else np.inf
+    ranks[:, is_compared] = rank_interval(_at(shift, is_compared), groups, last)
     if mean.size > MOST_RANKED:
         ranks[0] = scipy.stats.rankdata(-np.abs(mean), "min", nan_policy="omit").reshape(mean.shape)
         ranks[2, ranks[2] > 0.9 * is_compared.sum()] = np.nanmax(ranks[0])
-        ranks[1:, ranks[0] > MOST_RANKED / 10] = np.nan
     return ranks
 
 

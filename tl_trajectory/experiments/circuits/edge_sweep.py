@@ -14,7 +14,7 @@ from ...models.loading.load_model import Model, ModelOrName
 from ...prompts.collection import Prompts, as_prompts
 from ...prompts.hashing import digest
 from ...readout.metrics import Metric, MetricFunction, MetricName
-from ...results.schema import Array, Variables, objects, with_variables
+from ...results.schema import Array, Variables, with_variables
 from ...work.options import PoolingOptions
 from ...work.settings import Settings, takes_options
 from ...work.tasks import Outline, Task, Tick
@@ -106,7 +106,7 @@ def _auditing(study: Study, frame: xr.Dataset, scored: Array, means: Variables) 
         tick(len(rows))
         return variables | {"final_metric": (("prompt",), study.full(rows))}
 
-    frame = with_variables(frame.assign_coords(edge=study.graph.names[scored]), means)
-    frame = frame.assign_coords(audited=objects(study.graph.names[edges])) if len(edges) else frame
+    frame = with_variables(frame.assign_coords(edge=study.graph.names(scored)), means)
+    frame = frame.assign_coords(audited=study.graph.names(edges)) if len(edges) else frame
     outline = Outline(frame, session.order(), session.lengths() * (1 + len(edges)), 8 * len(edges) + 20)
     return Task(outline, session.in_rounds(compute, study.held, len(edges)))

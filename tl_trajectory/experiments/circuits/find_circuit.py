@@ -16,7 +16,7 @@ from ...models.loading.load_model import Model, ModelOrName
 from ...prompts.collection import Prompts, as_prompts
 from ...prompts.prompt import Prompt
 from ...readout.metrics import Metric, MetricFunction, MetricName
-from ...results.schema import Array, Variables, as_integers, objects, with_variables
+from ...results.schema import Array, Variables, as_integers, with_variables
 from ...stats.independence import groups_of_prompts, held_out
 from ...work.options import PoolingOptions
 from ...work.settings import Settings, takes_options
@@ -149,7 +149,7 @@ def find_circuit(
 
         def testing(own: _Studies) -> Task:
             frame = own.held.frame(CIRCUIT, chosen_size=chosen, rounding_floor=own.search.study.floor, **outcome)
-            frame = with_variables(frame.assign_coords(edge=own.held.graph.names, size=sorted(circuits)), by_edge)
+            frame = with_variables(frame.assign_coords(edge=own.held.graph.names(), size=sorted(circuits)), by_edge)
             return _testing(own.held, frame, circuits, among_random, seed)
 
         return work.result(testing)
@@ -248,6 +248,6 @@ def _testing(study: Study, frame: xr.Dataset, circuits: Circuits, among_random: 
         tick(len(rows))
         return variables
 
-    frame = frame.assign_coords(kept_edge=objects(study.graph.names[shown]))
+    frame = frame.assign_coords(kept_edge=study.graph.names(shown))
     outline = Outline(frame, session.order(), session.lengths() * len(rewirings), 8 * (len(rewirings) + len(shown)))
     return Task(outline, session.in_rounds(compute, partial(study.held, steps=steps), len(rewirings)))

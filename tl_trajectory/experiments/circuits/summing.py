@@ -48,7 +48,7 @@ def summing_task(study: Study, frame: xr.Dataset, edges: Array, steps: int | Non
 def summed_shifts(
     study: Study, bundles: Sequence[Array], edges: Array, steps: int | None, tick: Tick
 ) -> tuple[Array, Array]:
-    """For each bundle of whole groups, the `power_sums` of its shifts, and those of its first prompt in bins."""
+    """For each bundle of whole groups, the sums of `POWERS` of its shifts, and those of its first prompt in bins."""
     rows = np.concatenate([own[np.argsort(study.groups[own], kind="stable")] for own in bundles])
     bundle_of = np.repeat(np.arange(len(bundles)), list(map(len, bundles)))
     ends_group = np.diff(study.groups[rows], append=-1) != 0

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
+import pandas as pd
 import torch
 from torch import Tensor
 
@@ -227,11 +228,10 @@ class Graph:
         receivers, senders = np.nonzero(np.arange(len(self.senders)) < np.array(self.n_before)[:, None])
         return receivers, senders
 
-    @cached_property
-    def names(self) -> Array:
-        """Each edge's name."""
-        pairs = zip(*self.edges, strict=True)
-        return objects(f"{self.senders[sender]}->{self.receivers[receiver]}" for receiver, sender in pairs)
+    def names(self, edges: Array | slice = slice(None)) -> pd.Index:
+        """Those of some edges, or of all. As objects, a million strings need no conversion there and back."""
+        receivers, senders = (ends[edges] for ends in self.edges)
+        return pd.Index((objects(self.senders) + "->")[senders] + objects(self.receivers)[receivers], dtype=object)
 
     def numbers(self, names: Iterable[str]) -> Array:
         """The edges of these names, in the graph's order."""
@@ -242,7 +242,7 @@ class Graph:
         for name in names:
             sender, _, receiver = str(name).partition("->")
             if senders.get(sender, np.inf) >= len(receivers.get(receiver, ())):
-                examples = self.names[np.linspace(0, len(self.names) - 1, 6).astype(int)]
+                examples = self.names(np.linspace(0, self.n_edges - 1, 6).astype(int))
                 raise TrajectoryError(
                     f"{self.net.name} has no edge {name!r}. An edge joins a sender to a later receiver, as in "
                     f"{listing(examples)}."
