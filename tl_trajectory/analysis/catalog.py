@@ -30,7 +30,6 @@ def kinds() -> dict[str, Kind]:
 
 
 def kind_of(result: Result) -> Kind:
-    """The declaration of a result's kind."""
     if not isinstance(result, xr.Dataset | xr.DataArray):
         raise TrajectoryError(f"Expected a result, such as a run, but got a {type(result).__name__}.")
     if result.attrs.get("kind") not in kinds():

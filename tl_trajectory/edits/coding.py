@@ -61,7 +61,6 @@ class Coding:
         return rows - rows.mean(-1, keepdim=True) if self.centers else rows
 
     def encode(self, activation: Tensor) -> Tensor:
-        """The features of some activations."""
         rows = self._rows(activation)
         with _InFloat32():
             features = self.dictionary.encode(rows)

@@ -170,7 +170,6 @@ class Features:
 
 
 def feeds_bos(encoder: Encoder) -> bool:
-    """Whether texts begin with a BOS token."""
     tokens, _ = encoder.tokens_of(Prompt("any"))
     return bool(tokens[0][0] == encoder.tokenizer.bos_token_id)
 

@@ -62,7 +62,6 @@ class Runner:
 
     @property
     def budget(self) -> Budget:
-        """All sizes that follow from `tokens`."""
         return Budget(self.tokens, stream_size(self.net))
 
     def run(

@@ -111,7 +111,6 @@ class Round:
 
     @cached_property
     def encoded(self) -> list[Encoded]:
-        """Each prompt's tokens."""
         return [part.encoded for part in self.parts if part.number == 0]
 
     @cached_property

@@ -45,7 +45,6 @@ class Work(Generic[Prepared]):
         return execute_phase(self.pool_for(build), name, self.settings, survives)
 
     def result(self, build: Callable[[Prepared], Task]) -> xr.Dataset:
-        """The experiment's result."""
         return execute(self.pool_for(build), self.settings)
 
 
@@ -83,7 +82,6 @@ def working(
 
 
 def as_it_is(model: Model) -> Model:
-    """Prepares nothing."""
     return model
 
 

@@ -55,7 +55,6 @@ class Basis:
 
     @cached_property
     def inverse(self) -> Tensor:
-        """The root's pseudo-inverse."""
         inverse = torch.linalg.pinv(self.root.cpu().double(), rtol=1e-7, hermitian=True)
         return inverse.to(self.root.dtype).to(self.root.device)
 

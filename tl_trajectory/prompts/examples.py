@@ -13,7 +13,6 @@ if TYPE_CHECKING:
 
 
 def after_examples(prompt: "Prompt", examples: Sequence["Prompt"], as_turns: bool) -> "Prompt":
-    """The prompt behind these examples."""
     if "examples" in prompt.spans:
         raise TrajectoryError(f"{prompt.name} has examples already. Give all of them at once.")
     if as_turns:

@@ -32,7 +32,6 @@ class SetNames(tuple[str, ...]):
 
     @classmethod
     def of(cls, names: Iterable[str], sets: Iterable[WordSet]) -> "SetNames":
-        """These names, for these sets."""
         named = cls(names)
         named.sets = tuple(sets)
         return named

@@ -15,7 +15,6 @@ class Paired(str):
 
     @classmethod
     def of(cls, text: str, own: str) -> Self:
-        """`text`, as the pair of `own`."""
         paired = cls(text)
         paired.own = own
         return paired

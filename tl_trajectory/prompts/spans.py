@@ -16,7 +16,6 @@ WORD = regex.compile(rf" ?(?:[{UNSPACED}]|[\w--[{UNSPACED}]]+(?:['’-][\w--[{UN
 
 
 def span_of(prompt: Prompt, name: str) -> tuple[int, int]:
-    """The characters of a named span."""
     if name not in prompt.spans:
         raise TrajectoryError(f"{prompt.name} has no span {name!r}. Its spans are: {listing(prompt.spans, 12)}.")
     start, end = prompt.spans[name]
@@ -38,7 +37,6 @@ def _rewrite(prompt: Prompt, texts: Mapping[str, str]) -> tuple[str, dict[str, t
 
 
 def delete_spans(prompt: Prompt, names: Iterable[str]) -> Prompt:
-    """The prompt without the text of these spans."""
     gone = {name: "" for name in names if span_of(prompt, name)}
     text, spans = _rewrite(prompt, gone)
     if not text.strip() and prompt.answer_kind == "whole" and not prompt.is_chat:

@@ -36,7 +36,6 @@ class Decisions:
 
     @cached_property
     def outputs(self) -> Streams:
-        """Every block's output."""
         return self.captured.stack("output")
 
     @cached_property

@@ -11,7 +11,6 @@ from .measures import LAYERS, PROMPTS
 
 
 def token_texts(tokenizer: PreTrainedTokenizerBase, ids: Array) -> Array:
-    """The text of each token."""
     distinct, inverse = np.unique(ids, return_inverse=True)
     return objects(tokenizer.decode([int(id)]) for id in distinct)[inverse].reshape(ids.shape)
 

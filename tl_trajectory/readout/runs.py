@@ -38,7 +38,6 @@ class Readout:
     all_answered: bool
 
     def reads(self) -> dict[str, Read]:
-        """All that must be captured."""
         reads = {"output": Read(self.sites.of("output")), "embedding": Read([self.sites.at("input", 0)], True)}
         reads |= self.stages.reads() if self.stages else {}
         for measure in self.measures:
@@ -57,7 +56,6 @@ class Readout:
         return frame.assign_attrs(sizes=json.dumps(sizes | {"axis": n_axes}))
 
     def bytes_per_prompt(self, frame: xr.Dataset) -> int:
-        """About how much a prompt's variables take."""
         scores = frame.sizes.get("option", 0) * (1 + frame.sizes.get("stage", 0))
         numbers = 24 + scores + sum(measure.size() for measure in self.measures)
         return int(4 * numbers * self.sites.n_layers + 200)
@@ -76,11 +74,9 @@ class RunSheet:
 
     @property
     def reading(self) -> Reading:
-        """What fills the sheet."""
         return Reading(self.readout.reads(), self.consume)
 
     def consume(self, captured: Captured) -> None:
-        """Enter one batch."""
         parts = [self.parts[member] for member in captured.members]
         if self.readout.scorer.has_options:
             self._enter_scores(parts, captured)

@@ -122,7 +122,6 @@ class TokenScorer(Scorer):
         return self.table([part.encoded.prompt for part in parts]).log_masses(features)[:, 0] - normaliser
 
     def table(self, prompts: Sequence[Prompt]) -> "OptionTable":
-        """The options of these prompts."""
         return OptionTable(self, prompts)
 
 

@@ -42,7 +42,6 @@ class Sheet:
         self.columns: Columns = {}
 
     def reading(self, sites: Sites) -> Reading:
-        """What fills the sheet."""
         return Reading({LAST: Read(sites.last_output)}, self._consume)
 
     def _consume(self, captured: Captured) -> None:

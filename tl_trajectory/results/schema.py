@@ -38,7 +38,6 @@ def variable(dims: tuple[str, ...], values: Array) -> xr.Variable:
 
 
 def with_variables(result: xr.Dataset, variables: Variables) -> xr.Dataset:
-    """The result with these variables added."""
     return result.assign({name: variable(dims, values) for name, (dims, values) in variables.items()})
 
 

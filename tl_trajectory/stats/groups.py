@@ -90,7 +90,6 @@ class Groups:
 
     @property
     def sizes(self) -> Array:
-        """How many prompts each group has."""
         return np.bincount(self.index, minlength=len(self.names))
 
     def members(self) -> list[Array]:

@@ -98,7 +98,6 @@ def linked(*columns: Array) -> Array:
 
 
 def count(groups: Array) -> int:
-    """How many groups these rows belong to."""
     return len(np.unique(groups))
 
 

@@ -18,7 +18,6 @@ from .tasks import Chunks, Pool, progress_bar
 
 
 def execute(pool: Pool, options: Settings) -> xr.Dataset:
-    """The result of a pool's task."""
     if options.out is not None:
         return _into_folder(pool, RunFolder(options.out), options)
     outline = pool.outline

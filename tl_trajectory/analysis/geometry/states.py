@@ -75,7 +75,6 @@ class Sums:
 
     @property
     def mean(self) -> Array:
-        """Each cell's mean."""
         return self.total / along_first_axis(self.count, self.total.ndim)
 
 

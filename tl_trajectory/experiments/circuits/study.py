@@ -91,7 +91,6 @@ class Study:
 
     @cached_property
     def floor(self) -> float:
-        """See `rounding_floor`."""
         return rounding_floor(self.session, self.metric)
 
     def _alignments(self, encoded: Encoded) -> list[Alignment]:

@@ -70,7 +70,6 @@ class Substituter:
         return [self._pairing.recordings(target, [source]) for source in self.sources.prompts]
 
     def compute(self, rows: Array, tick: Tick) -> Variables:
-        """The variables of these targets."""
         source_run = self._source_run
         kind = _kinds(self.frame["answer"].values[rows], source_run, self.is_paired[rows], self.is_control)
         cells = np.nonzero(kind != "")

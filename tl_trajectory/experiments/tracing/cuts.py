@@ -63,7 +63,6 @@ class Reply:
 
     @classmethod
     def of(cls, tokenizer: PreTrainedTokenizerBase, ids: list[int], most: int) -> "Reply":
-        """The reply in these generated ids."""
         text = tokenizer.decode(ids)
         starts = (tokenizer.decode(ids[:end]) for end in range(len(ids) + 1))
         # A token that ends within a character decodes to �, and does not yet count for that character.

@@ -41,7 +41,6 @@ class Rendered:
 
     @classmethod
     def as_it_is(cls, text: str) -> "Rendered":
-        """A text with no template."""
         return cls(text, ((0, len(text), 0),))
 
     def in_prompt(self, start: int, end: int) -> tuple[int, int] | None:

@@ -95,7 +95,6 @@ class Encoder:
             raise TrajectoryError('The decoder is read at its first step. To choose a position, pass stack="encoder".')
 
     def seam(self, prompt: Prompt) -> Seam:
-        """Where the prompt's answers meet what is fed."""
         seam = self._loose_seam(prompt)
         is_one_token = prompt.answer_kind == "token" and not self.scores_whole
         return self.options.seam(prompt, seam) if is_one_token else seam

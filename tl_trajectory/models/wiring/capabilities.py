@@ -57,7 +57,6 @@ class Wiring:
         return [name for name in BRANCHES if self.block and self.sites.has(name)]
 
     def supports(self, feature: Feature) -> bool:
-        """Whether a feature passed its check."""
         return self.problems[feature] == ""
 
     def require(self, feature: Feature, net: Network) -> None:

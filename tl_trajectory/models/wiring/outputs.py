@@ -36,7 +36,6 @@ class OutputMap:
 
     @classmethod
     def of(cls, net: Network, unembedding: Unembedding, heads: Site) -> "OutputMap":
-        """The map of the heads at one site."""
         block = net.blocks[heads.layer]
         attention_name = attention_modules(net.single_step)[heads.component.removesuffix("heads")]
         if net.is_bridge:

@@ -192,7 +192,6 @@ def candidates(prefix: str, layer: int, single_step: bool) -> dict[str, list[Poi
 
 
 def looks_like_a_hook_point(name: object) -> bool:
-    """Whether a name could be one of TransformerLens's."""
     return isinstance(name, str) and "hook_" in name
 
 

@@ -80,7 +80,6 @@ class Columns:
 
     @property
     def fields(self) -> list[Field]:
-        """All that are read from a row."""
         texts = [self.text, self.passage, self.messages, self.tools, self.paired_with, self.ending]
         return [field for field in (*texts, self.answer, self.id, *self.option_fields) if field is not None]
 

@@ -115,7 +115,6 @@ class FileReader:
 
 
 def read_answer_key(path: str | Path) -> list[str]:
-    """The lines of a file of answers."""
     try:
         content, _ = read_content(Path(path).expanduser(), None, has_lines=True)
     except OSError as error:

@@ -35,7 +35,6 @@ class Layout:
     in_harness: bool = True
 
     def matches(self, names: Collection[str], rows: Sequence[Row], stated: Columns) -> bool:
-        """Whether a table is in this layout."""
         needed = set(self.needs.split(","))
         others = set(names) - needed - {ANSWER_KEY, *stated.ignored}
         if self.columns.passage in stated.ignored or self.only_for not in (None, stated.score_by):

@@ -19,7 +19,6 @@ class Number(float):
 
     @classmethod
     def parse(cls, text: str) -> "Number":
-        """From its JSON text."""
         number = cls(text)
         number.text = text
         return number
@@ -93,7 +92,6 @@ class Values(dict[str, Any]):
         return value
 
     def get(self, name: str, default: Any = None, /) -> Any:
-        """As for any dictionary."""
         return self[name] if name in self else default  # noqa: SIM401
 
 

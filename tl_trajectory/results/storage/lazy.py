@@ -50,5 +50,4 @@ class ShardedArray(xr.backends.BackendArray):
         return out.reshape(np.shape(self.rows[key[0]]) + tuple(part.size for part in rest if part.ndim))
 
     def as_variable(self, dims: tuple[str, ...]) -> xr.Variable:
-        """This array as a lazily indexed xarray variable."""
         return xr.Variable(dims, indexing.LazilyIndexedArray(self))

@@ -36,7 +36,6 @@ class Manifest:
         return manifest
 
     def write(self, path: Path) -> None:
-        """Store the manifest."""
         write_bytes(path, json.dumps({"format_version": FORMAT_VERSION, **asdict(self)}, indent=1).encode())
 
     def adopting(self, names: list[str]) -> "Manifest":

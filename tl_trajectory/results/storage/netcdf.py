@@ -86,7 +86,6 @@ def write(result: xr.Dataset, path: Path) -> None:
 
 
 def encode(result: xr.Dataset, sealed: bool = True) -> bytes:
-    """The bytes of a Dataset's file."""
     buffer = io.BytesIO()
     _write(result, buffer, sealed)
     if sealed:
