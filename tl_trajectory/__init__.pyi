@@ -26,6 +26,7 @@ from .edits.directions import ProjectOut as ProjectOut
 from .edits.directions import Steer as Steer
 from .edits.features import Features as Features
 from .edits.hook import Hook as Hook
+from .edits.sources import Source as Source
 from .edits.structure import DeleteSpan as DeleteSpan
 from .edits.structure import MaskSpan as MaskSpan
 from .edits.structure import SkipBlocks as SkipBlocks

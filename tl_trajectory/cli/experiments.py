@@ -9,7 +9,7 @@ import tl_trajectory as tlt
 
 from . import flags
 from .declared import parameters, purpose
-from .edits import by_layer, editing, edits_of
+from .edits import ELSEWHERE, by_layer, editing, edits_of, flagged_source, numbers_in
 from .flags import Decorator, Flags
 from .output import publish, save_and_publish
 
@@ -36,7 +36,7 @@ def experiment(
         seed = flags.take(dict(typed), ["seed"])
         arguments |= {"prompts": prompts, **(seed if "seed" in known else {})}
         if "edits" in known:
-            labelled = list(edits_of(arguments, prompts, seed.get("seed", 0)))
+            labelled = list(edits_of(arguments, prompts, seed.get("seed", 0), function == "patch_sweep"))
             arguments["edits"] = dict(labelled) if function == "sweep" else [edit for _, edit in labelled]
         if arguments.get("keep") == "none":
             arguments["keep"] = ()
@@ -80,8 +80,12 @@ def with_sources(arguments: Flags, typed: Flags) -> None:
 
 
 def _patching(arguments: Flags, typed: Flags) -> None:
-    if typed["component"] != "knockout":
+    is_elsewhere = any(typed[name] is not None for name in (*ELSEWHERE, "source_array"))
+    if typed["component"] != "knockout" and (typed["sources"] or typed["paired_with"] or not is_elsewhere):
         with_sources(arguments, typed)
+    arguments["sources"] = flagged_source(typed, arguments.get("sources"))
+    if typed["along"]:
+        arguments["along"] = numbers_in(typed["along"])
     if typed["over"] in ("layer", "None"):
         arguments["over"] = None
     if receivers := arguments.pop("receivers"):
@@ -154,7 +158,7 @@ COMMANDS = (
         sources,
         click.option("--receiver", "receivers", multiple=True, help="logits, or such as query:9.6; repeat."),
         adapt=_patching,
-        without="sources receivers reference",
+        without="sources receivers reference along",
         positions="--patch-at",
     ),
     experiment("sweep"),

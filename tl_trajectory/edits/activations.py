@@ -14,7 +14,20 @@ from .pairing import SourcePairing
 from .plain_hooks import Reach
 from .plan import Plan, Scope
 from .positions import Align, Position, Positions, as_position
-from .sources import Mean, Prompted, SourceRule, Sources, Zeros, described, is_word, source_of
+from .sources import (
+    AnySource,
+    Given,
+    Mean,
+    Prompted,
+    Source,
+    SourceRule,
+    Zeros,
+    any_source_of,
+    described,
+    is_word,
+    source_of,
+)
+from .subspaces import Along, Directions, require_whole
 from .units import COMPONENTS, OWNERS, ByLayer, Component, Members, Unit, footprint, members_of, units_of
 
 
@@ -32,6 +45,7 @@ class _Overwrite(Edit):
     position: Position = "decision"
     align: Align | None = None
     reference: Prompts | None = None
+    along: Directions | Along | None = None
     _source: SourceRule = field(default=Zeros(), init=False)
 
     def __post_init__(self) -> None:
@@ -54,6 +68,8 @@ class _Overwrite(Edit):
         object.__setattr__(self, name, members)
         if not layers or members == ():
             raise TrajectoryError(f"{type(self).__name__} has no layers or no {name}, so it would never fire.")
+        object.__setattr__(self, "along", Along.of(self.along))
+        require_whole(self.along, self.component, members is not None)
 
     def _hold(self, source: SourceRule) -> None:
         """Keep the source, and its references in place of an argument that may be read only once."""
@@ -69,10 +85,12 @@ class _Overwrite(Edit):
         members = getattr(self, self._member_name)
         shown = "" if members is None else f", {self._member_name}={members}"
         where = f"position={self.position!r}" + (f", align={self.align!r}" if self.align else "")
-        return f"{type(self).__name__}({self.component!r}, {self.layers}{shown}, {where}{source})"
+        along = "" if self.along is None else f", along={self.along}"
+        return f"{type(self).__name__}({self.component!r}, {self.layers}{shown}, {where}{source}{along})"
 
     def _reach(self) -> Reach:
-        is_for_any_prompt = self._source == Zeros() or (self.position == "decision" and self.component != "pattern")
+        is_alike_anywhere = isinstance(self._source, Zeros | Given)
+        is_for_any_prompt = is_alike_anywhere or (self.position == "decision" and self.component != "pattern")
         return Reach(self.position if is_for_any_prompt and self._source.is_fixed and not self.align else None)
 
     def _units(self, scope: Scope) -> list[Unit]:
@@ -80,7 +98,9 @@ class _Overwrite(Edit):
 
     def _resolve(self, scope: Scope) -> Plan:
         units = self._units(scope)
-        pairing = SourcePairing(scope, self._source, Positions(self.position, self.align), units, edit=self)
+        along = self.along.at(scope, units[0].sites) if isinstance(self.along, Along) else None
+        positions = Positions(self.position, self.align)
+        pairing = SourcePairing(scope, self._source, positions, units, edit=self, along=along)
         return footprint(self, units) + pairing.plan(lambda alignment: alignment.effects(units))
 
 
@@ -124,6 +144,8 @@ class Ablate(_Overwrite):
             Or the name of a source, as for `Substitute`: ``"mean"`` is that of the prompts that are run.
         align: How tokens correspond under ``"all"``, where lengths differ: from the ``"end"``, or by ``"spans"``.
             ``"pooled"`` writes one mean of all tokens but the first, which keeps its own.
+        along: Overwrite only the part in the span of these directions, over (k, width), which need not be orthogonal.
+            Or a dictionary of those by layer, or a result of `find_direction` or of TransformerLens's ``fit_das``.
 
     Example:
         >>> edit = tlt.Ablate("attention", {1: [3], 2: [0, 1]}, reference=prompts[:8])
@@ -145,12 +167,14 @@ class Ablate(_Overwrite):
 
 @dataclass(frozen=True, repr=False)
 class Substitute(_Overwrite):
-    """Replace a component's output with what it is on a source prompt; later layers react.
+    """Replace a component's output with what it is in a source; later layers react.
 
     Attributes:
         source: One prompt for all targets. Or one for each (activation patching): a list in the targets' order,
             a mapping from their ids, or ``"paired"`` for each one's `paired_with`. Or ``"zeros"``, or
             ``"mean"``. A text of one word must be a `Prompt`. Sources run without the other edits.
+            A `Source` reads another layer, position or model. A tensor or an array holds one token's activation, and
+            is written as it is; with labels, each block and prompt gets the entry of its `layer` and `prompt`.
         reference: The prompts of the mean; by default those that are run.
         align: Each named position takes the source's tokens of that name, of which there must be as many. Otherwise
             pair tokens from the ``"end"`` of the text, or from the end of their ``"spans"``.
@@ -162,13 +186,15 @@ class Substitute(_Overwrite):
         >>> patched = tlt.trace(model, prompts, edits=[edit])
     """
 
-    source: Sources = ()
+    source: AnySource | SourceRule = ()
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        source = source_of(self.source, self.reference, argument="source")
+        source = any_source_of(self.source, self.reference, argument="source")
         self._hold(source)
-        if isinstance(source, Prompted):
+        if isinstance(source, Given):
+            object.__setattr__(self, "source", source)
+        elif isinstance(source, Prompted) and not isinstance(self.source, Source):
             object.__setattr__(self, "source", source.given or "paired")
 
     def __repr__(self) -> str:

@@ -18,7 +18,7 @@ from ..work.settings import Settings, takes_options
 from .dictionaries import dictionaries_in, encoder_for, examined, gradient_guard
 from .plain_hooks import ANY_PROMPT, Reach, plain_hooks
 from .plan import Plan, Scope
-from .sources import Zeros
+from .sources import Mean, Prompted
 
 
 class Edit:
@@ -72,7 +72,7 @@ class Edit:
             texts = prompt_list or map(without_answer, sample_prompts("facts", limit=16))
             encoded = [encoder.encode(prompt) for prompt in texts]
             examined(scope, Runner(net, scope.wiring, most=1), encoded, [features], tokens)
-            if getattr(self, "_source", Zeros()) != Zeros():
+            if isinstance(getattr(self, "_source", None), Mean | Prompted):
                 hooks.append(gradient_guard(scope, features))
         return hooks
 

@@ -27,6 +27,7 @@ from ..models.wiring.hooks import unwrapped
 from ..prompts.hashing import prompt_rng
 from ..results.schema import Layers, as_integers
 from ..results.selection import require
+from .arrays import as_numbers, in_order
 from .base import Edit
 from .features import Features
 from .plain_hooks import Reach
@@ -39,21 +40,16 @@ Stream = Literal["residual", "residual_pre", "attention", "mlp", "experts"] | Fe
 
 def _as_vectors(name: str, values: Tensor | ArrayLike, layers: tuple[int, ...]) -> Tensor:
     """A private copy, over (1 or layer, d)."""
-    try:
-        tensor = values.detach() if isinstance(values, Tensor) else torch.from_numpy(np.array(values, float))
-    except (TypeError, ValueError):
-        raise TrajectoryError(f"{name}= takes a tensor or an array of numbers, not {type(values).__name__}.") from None
-    vectors = torch.atleast_2d(tensor).cpu().to(torch.float64, copy=True)
+    tensor = as_numbers(name, values)
+    vectors = torch.atleast_2d(tensor)
     if not layers or vectors.ndim != 2 or len(vectors) not in (1, len(layers)):
         raise TrajectoryError(
             f"{name}= has shape {tuple(tensor.shape)} for {len(layers)} layer(s). Give one vector, or one each."
         )
-    if not vectors.isfinite().all():
-        raise TrajectoryError(f"{name}= holds NaN or infinite values.")
     return vectors
 
 
-def _in_order(name: str, array: xr.DataArray) -> xr.DataArray:
+def _by_layer(name: str, array: xr.DataArray) -> xr.DataArray:
     """A labelled array over (d) or (layer, d), with any labels of d ascending from 0."""
     array = array.squeeze([dim for dim in array.dims if dim != "layer" and array.sizes[dim] == 1])
     within = [dim for dim in array.dims if dim != "layer"]
@@ -63,14 +59,7 @@ def _in_order(name: str, array: xr.DataArray) -> xr.DataArray:
             'Choose one with .sel(), or take their mean, as in .mean("prompt").'
         )
     (dim,) = within
-    if dim in array.indexes:
-        array = array.sortby(dim)
-        if array[dim].values.tolist() != list(range(array.sizes[dim])):
-            raise TrajectoryError(
-                f"{name}= has the {dim} labels {listing(array[dim].values)}, but needs each number from 0 once. "
-                f"Fill in the others with .reindex({dim}=range(width), fill_value=0)."
-            )
-    return array.transpose(..., dim)
+    return in_order(name, array, dim).transpose(..., dim)
 
 
 def _labels_of(name: str, array: xr.DataArray, layers: Sequence[int], n_layers: int | None) -> list[int]:
@@ -125,7 +114,7 @@ class _Directed(Edit):
         elif isinstance(values, pd.DataFrame | pd.Series) and any(axis.name for axis in values.axes):
             values = xr.DataArray(values)
         if isinstance(values, xr.DataArray):
-            values = _in_order(name, values)
+            values = _by_layer(name, values)
             if layers and "layer" in values.indexes:
                 object.__setattr__(self, "_labels", _labels_of(name, values, layers, n_layers))
                 values = values.sel(layer=self._labels)

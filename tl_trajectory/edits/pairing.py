@@ -6,57 +6,71 @@ from dataclasses import dataclass, replace
 from itertools import takewhile
 from typing import NamedTuple
 
-from ..engine.jobs import Effects, Job
+from ..engine.jobs import Effects, Job, Subspace
 from ..engine.layouts.tree_paths import shared_length
 from ..engine.recording import Recording, by_shape, width_of
 from ..errors import TrajectoryError, listing, warn
 from ..models.text.tokens import Encoded
+from ..models.wiring.graph import working_dtype
+from ..models.wiring.sites import Site
 from ..prompts.prompt import Prompt
+from ..results.schema import resolve_layers
 from .plan import Plan, Scope
 from .positions import Positions, Slots
-from .sources import Mean, SourceRule, Zeros
+from .source_model import SourceModel
+from .sources import HERE, Given, Mean, Own, SourceRule, Zeros
 from .units import Unit
+
+ANY = "any token"  # the slot of a source that is written at every patched token
 
 
 class Alignment(NamedTuple):
-    """The positions of one pass that are overwritten, and the rows of a recording that they get; zeros without one."""
+    """The positions of one pass that are overwritten, and the rows of a recording that they get; zeros without one.
+
+    Attributes:
+        along: The subspace to which the writing is confined.
+    """
 
     positions: list[int]
     rows: list[int]
     recording: Recording | None
+    along: Subspace | None = None
 
     @classmethod
-    def of(cls, slots: Slots, recording: Recording | None) -> "Alignment":
+    def of(cls, slots: Slots, recording: Recording | None, along: Subspace | None = None) -> "Alignment":
         """Those of the slots that the recording has."""
         if recording is None:
-            return cls([at for at, _ in slots], [], None)
+            return cls([at for at, _ in slots], [], None, along)
+        if ANY in recording.row_of:
+            return cls([at for at, _ in slots], [0] * len(slots), recording, along)
         matched = [(at, recording.row_of[slot]) for at, slot in slots if slot in recording.row_of]
-        return cls([at for at, _ in matched], [row for _, row in matched], recording)
+        return cls([at for at, _ in matched], [row for _, row in matched], recording, along)
 
     def within(self, length: int) -> "Alignment":
         """Those of its positions that a pass of this length has."""
         n = bisect_left(self.positions, length)
-        return Alignment(self.positions[:n], self.rows[:n], self.recording)
+        return self._replace(positions=self.positions[:n], rows=self.rows[:n])
 
     def differing(self, encoded: Encoded, first_edited: int) -> "Alignment":
         """Without the tokens that a decoder computes just as in a lone source, since all up to them is the same."""
-        if not (self.recording and self.recording.is_lone):
+        if not (self.recording and self.recording.is_lone) or self.recording.read_at:
             return self
         job = self.recording.jobs[0]
         n_same = min(first_edited, shared_length(encoded.ids[:, None], job.ids[:, None]))
         pairs = zip(self.positions, self.rows, strict=True)
         n_alike = len(list(takewhile(lambda pair: pair[0] == job.reads[pair[1]] < n_same, pairs)))
-        return Alignment(self.positions[n_alike:], self.rows[n_alike:], self.recording)
+        return self._replace(positions=self.positions[n_alike:], rows=self.rows[n_alike:])
 
     def effects(self, units: Sequence[Unit]) -> Effects:
         """What overwrites these units. The recording must have been made."""
+        action = self.along or "write"
         if self.recording is None or not self.positions:
-            return Effects(tuple(unit.patch(self.positions, None, key="zeros") for unit in units if self.positions))
-        is_run = self.rows == list(range(self.rows[0], self.rows[-1] + 1))
+            return Effects(tuple(unit.patch(self.positions, None, action, "zeros") for unit in units if self.positions))
+        is_run = len(set(self.rows)) == 1 or self.rows == list(range(self.rows[0], self.rows[-1] + 1))
         rows = slice(self.rows[0], self.rows[-1] + 1) if is_run else self.rows  # a slice copies nothing
         key = (self.recording, str(rows))
         return Effects(
-            tuple(unit.patch(self.positions, self.recording.values(unit.sites, rows), key=key) for unit in units)
+            tuple(unit.patch(self.positions, self.recording.values(unit.sites, rows), action, key) for unit in units)
         )
 
 
@@ -66,6 +80,7 @@ class SourcePairing:
 
     Attributes:
         edit: What asks for this, for messages.
+        along: The subspace to which the writing is confined.
         asks: Whether a source always takes its prompt's options and answer, and not only where its passes need them.
     """
 
@@ -75,6 +90,7 @@ class SourcePairing:
     units: Sequence[Unit]
     asks: bool = False
     edit: object = None
+    along: Subspace | None = None
 
     def __post_init__(self) -> None:
         self.is_mean = isinstance(self.source, Mean)
@@ -83,26 +99,75 @@ class SourcePairing:
         self.by_id = self.source.of(self.scope.prompts)
         self.sites = {site for unit in self.units for site in unit.sites}
         self.groups = by_shape(self.sites)
-        self._shapes: dict[Recording | None, list[Encoded]] = {None: []}  # a source for each length and set of spans
+        self._shapes: dict[Recording | None, list[Encoded]] = {}  # a source for each length and set of spans
         self._recordings: dict[Hashable, Recording] = {}
         self._held: set[Recording] = set()
         self._has_warned = False
+        place = self.source.place
+        is_alike_anywhere = isinstance(self.source, Given) or place.position is not None
+        if is_alike_anywhere and (self.groups[0][0].component == "pattern" or self.positions.align == "pooled"):
+            raise TrajectoryError(
+                'A pattern, and a mean under align="pooled", are read where they are written. Give source prompts '
+                "without a position= of their own."
+            )
+        self.read = self.positions if place.position is None else Positions(place.position)
+        if place.model is not None and place.model not in self.scope.source_models:
+            self.scope.source_models[place.model] = SourceModel(place.model, self.scope.encoder)
+        self.model = None if place.model is None else self.scope.source_models[place.model]
+        self._read_at = {} if place == HERE else {site: self._site_read_for(site) for site in self.sites}
+        self._given = []
+        if isinstance(self.source, Given):
+            net = self.scope.net
+            self._given = [self.source.at(group, net.n_layers).to(working_dtype(net)) for group in self.groups]
+
+    def _site_read_for(self, site: Site) -> Site:
+        layer = self.source.place.layer
+        if layer is None and self.model is None:
+            return site
+        if site.component == "features":
+            raise TrajectoryError("A dictionary belongs to one block of one model. Leave out layer= and model=.")
+        owner = self.model or self.scope
+        if self.model and layer is None:
+            depths = (owner.net.n_layers, self.scope.net.n_layers)
+            self.model.require_same("depth", *depths, "Say which block is read, with layer=.")
+        owner.wiring.require("stream edits" if site.component in ("input", "output") else "branch edits", owner.net)
+        read = owner.wiring.sites.at(
+            site.component, *resolve_layers(site.layer if layer is None else layer, owner.net.n_layers)
+        )
+        if read.shape != site.shape:
+            raise TrajectoryError(
+                f"Block {read.layer} of {owner.net.name} has {site.component} of the shape {read.shape}, which do not "
+                f"fit the {site.shape} of block {site.layer} of {self.scope.net.name}. Patch another component."
+            )
+        return read
 
     def recordings(self, target: Encoded, sources: Sequence[Prompt] | None = None) -> Sequence[Recording | None]:
         """One for all of a prompt's passes, or one for each where they need different values. None stands for zeros."""
-        sources = self.by_id[target.prompt.origin] if sources is None else sources
+        if isinstance(self.source, Given):
+            row = self.source.row_of(target.prompt)
+            if row not in self._recordings:
+                self._recordings[row] = Recording([], self.groups, [[ANY]], given=[own[row] for own in self._given])
+            return [self._recordings[row]]
+        sources = self._sources_of(target) if sources is None else sources
         if not sources:
             return [None]
         answers = self._answers(target)
         asked = [_asking(sources[0], target.prompt)] if self.asks and not self.is_mean else sources
-        keys = [(id(sources) if self.is_mean else asked[0], answer) for answer in answers or [None]]
+        written = None if self.read is self.positions else self.positions.in_order(self.scope.net, target)
+        keys = [(id(sources) if self.is_mean else asked[0], answer, written) for answer in answers or [None]]
         for number, key in enumerate(keys):
             if key not in self._recordings:
                 prompts = [_asking(source, target.prompt) for source in sources] if answers else asked
                 self._recordings[key] = self._recording(
-                    [self.encode(prompt) for prompt in prompts], number if answers else None
+                    [self.encode(prompt) for prompt in prompts], number if answers else None, written
                 )
         return [self._recordings[key] for key in keys]
+
+    def _sources_of(self, target: Encoded) -> Sequence[Prompt]:
+        if isinstance(self.source, Own) and target.prompt.origin != target.prompt.id:  # a row must not see its future
+            self.scope.encoded_sources[target.prompt] = target
+            return [target.prompt]
+        return self.by_id[target.prompt.origin]
 
     def _answers(self, target: Encoded) -> list[Hashable]:
         """What sets each pass apart, where a source must be fed the same answer to stand for it."""
@@ -112,7 +177,7 @@ class SourcePairing:
         if net.kind == "encoder":  # the whole text sees how many masks there are
             return [*n_added] if any(n_added) else []
         has_tokens = any(n_added) or any(answer.steps for answer in target.continuations)
-        takes_answers = has_tokens and "all" in self.positions.names and not self.is_mean
+        takes_answers = has_tokens and "all" in self.read.names and not self.is_mean
         text_sees_answers = bool(net.single_step and prompt.ending) or not prompt.text
         texts = prompt.choices or prompt.options or [str(prompt.answer)]
         return [(text, prompt.ending, prompt.join) for text in texts] if takes_answers or text_sees_answers else []
@@ -122,36 +187,62 @@ class SourcePairing:
         known = self.scope.encoded_sources
         if source not in known:
             known[source] = self.scope.encoder.encode(source)
+        if self.model:
+            self.model.require_fit(known[source])
         return known[source]
 
     def scored(self, target: Encoded) -> Encoded:
         """A prompt's lone source, with its id, options and answer."""
-        source = self.encode(_asking(self.by_id[target.prompt.origin][0], target.prompt))
+        source = self.encode(_asking(self._sources_of(target)[0], target.prompt))
         return replace(source, prompt=replace(source.prompt, id=target.prompt.id))
 
-    def _recording(self, sources: Sequence[Encoded], number: int | None) -> Recording:
-        """`number` is the answer whose pass is recorded; None for the text alone."""
+    def _recording(
+        self, sources: Sequence[Encoded], number: int | None, written: Sequence[Hashable] | None
+    ) -> Recording:
+        """`number` is the answer whose pass is recorded, if any. A source's own position goes to `written` slots."""
         net = self.scope.net
         jobs = []
         all_slots = []
         for source in sources:
-            slots = self.positions.offered(net, source)
+            slots = self.read.offered(net, source)
+            if written is not None:
+                slots = self._renamed(slots, written)
             job = Job(source.ids, (), name=source.prompt.name)
             if number is not None:
-                slots = self.positions.in_passes(net, source, slots, apart=True)[number]
+                slots = self.read.in_passes(net, source, slots, apart=True)[number]
                 job = replace(job, ids=source.continuations[number].ids, steps=source.continuations[number].steps)
             jobs.append(replace(job, reads=[at for at, _ in slots] or [0]))
             all_slots.append(slots or [(0, None)])  # it lacks every name, and so offers what nothing asks for
-        recording = Recording(jobs, self.groups, [[slot for _, slot in slots] for slots in all_slots])
-        self._shapes[recording] = list({(len(source.ids), *source.spans): source for source in sources}.values())
+        names = [[slot for _, slot in slots] for slots in all_slots]
+        if len({ANY in own for own in names}) > 1:
+            raise TrajectoryError(
+                f"Some references have one token at {self.read.given!r}, and others several. Name one."
+            )
+        groups = by_shape(set(self._read_at.values())) or self.groups
+        recording = Recording(jobs, groups, names, read_at=self._read_at, model=self.model)
+        if self.read is self.positions:
+            self._shapes[recording] = list({(len(source.ids), *source.spans): source for source in sources}.values())
         return recording
+
+    def _renamed(self, slots: Slots, written: Sequence[Hashable]) -> Slots:
+        """The tokens at a source's own position, with the slots to which they go."""
+        if len(slots) == 1 and "all" not in self.read.names:
+            return [(slots[0][0], ANY)]
+        if len(slots) != len(written) or self.positions.is_lenient:
+            raise TrajectoryError(
+                f"The source has {len(slots)} tokens at {self.read.given!r}, to write at {self.positions.given!r}. "
+                'Name one token, as in "subject[-1]", or as many as are patched. A list in over= takes one.'
+            )
+        return [(at, slot) for (at, _), slot in zip(slots, written, strict=True)]
 
     def alignments(
         self, target: Encoded, slots: Slots, recordings: Sequence[Recording | None], positions: Positions | None = None
     ) -> list[Alignment]:
         """For each pass, or for all at once, what some slots of a prompt's text get. `positions` chose those."""
         passes = (positions or self.positions).in_passes(self.scope.net, target, slots, apart=len(recordings) > 1)
-        return [Alignment.of(own, recordings[number % len(recordings)]) for number, own in enumerate(passes)]
+        return [
+            Alignment.of(own, recordings[number % len(recordings)], self.along) for number, own in enumerate(passes)
+        ]
 
     def whole_alignments(self, target: Encoded) -> list[Alignment]:
         """Those of all its positions, from the prompt's own source."""
@@ -182,18 +273,20 @@ class SourcePairing:
         net = self.scope.net
         has_pattern = self.units[0].sites[0].component == "pattern" and not net.single_step
         is_for_any_token = self.is_mean and ("all" not in self.positions.names or self.positions.align == "pooled")
-        writes_at_new_tokens = targets[0].n_new and self.positions.goes_on and self.source != Zeros()
+        writes_at_new_tokens = (
+            targets[0].n_new and self.positions.goes_on and not isinstance(self.source, Zeros | Given)
+        )
         if writes_at_new_tokens and (has_pattern or not is_for_any_token):
             raise TrajectoryError(
                 f"{self.edit} has no meaning for new tokens, since its source has no counterpart for them. Name a "
-                "span or an index as its position=. Zeros go on, and so does a mean at the decision or with "
+                "span or an index as its position=. Zeros and arrays go on, and so does a mean at the decision or with "
                 'align="pooled".'
             )
         partly = []
         for target in targets:
             slots = self.positions.slots(net, target)
             recordings = self.recordings(target)
-            for source in self._shapes[recordings[0]]:
+            for source in self._shapes.get(recordings[0], ()):
                 self.positions.require_fit(net, target, source, self.is_mean)
                 if has_pattern and len(source.ids) != len(target.ids):
                     raise TrajectoryError(

@@ -9,11 +9,13 @@ from ..engine.jobs import NO_EFFECTS, Effects, Patch
 from ..engine.recording import Recording, run_recordings
 from ..engine.runner import Runner
 from ..errors import TrajectoryError, listing
+from ..models.loading.load_model import ModelOrName
 from ..models.network import Network
 from ..models.text.tokens import Encoded, Encoder
 from ..models.wiring.capabilities import Wiring
 from ..prompts.prompt import Prompt
 from .positions import Positions, Slots
+from .source_model import SourceModel
 
 # Gives a prompt's effects, once its sources are recorded: one for each of its passes, or one for all.
 Maker = Callable[[Encoded], list[Effects]]
@@ -39,6 +41,7 @@ class Scope:
     Attributes:
         prompts: Those that will be edited, in order, as the user gave them.
         encoded_sources: Edits share these tokens, and so the passes over them.
+        source_models: Likewise the other models that sources name.
     """
 
     net: Network
@@ -46,6 +49,7 @@ class Scope:
     encoder: Encoder
     prompts: Sequence[Prompt]
     encoded_sources: dict[Prompt, Encoded] = field(default_factory=dict)
+    source_models: dict[ModelOrName, SourceModel] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

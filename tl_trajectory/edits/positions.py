@@ -62,6 +62,11 @@ class Positions:
         """Those of a prompt's text, in order. A token that two names choose belongs to the first."""
         return sorted(dict(reversed(self._named(net, encoded))).items())
 
+    def in_order(self, net: Network, encoded: Encoded) -> tuple[Hashable, ...]:
+        """Its slots alone, in the order in which they are named."""
+        chosen = set(self.slots(net, encoded))
+        return tuple(slot for at, slot in dict.fromkeys(self._named(net, encoded)) if (at, slot) in chosen)
+
     def offered(self, net: Network, source: Encoded) -> Slots:
         """Those of a source's text."""
         is_by_name = self.align in (None, "pooled")

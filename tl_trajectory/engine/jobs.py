@@ -1,6 +1,6 @@
 """What the engine is asked to run: jobs, their variants, and the effects on both."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal
@@ -12,7 +12,20 @@ from ..models.wiring.graph import Graph
 from ..models.wiring.sites import Site
 from ..results.schema import Array
 
-Action = Literal["write", "add", "project_out"]
+
+@dataclass(frozen=True, eq=False)
+class Subspace:
+    """As the action of a patch, it writes only within the span of each site's orthonormal rows."""
+
+    bases: Mapping[Site, Tensor]
+
+    def part_of(self, values: Tensor, site: Site) -> Tensor:
+        """The projection of values over (..., width)."""
+        basis = self.bases[site].to(values.device)
+        return values.to(basis.dtype) @ basis.T @ basis
+
+
+Action = Literal["write", "add", "project_out"] | Subspace
 
 
 @dataclass(frozen=True)

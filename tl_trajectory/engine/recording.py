@@ -6,11 +6,13 @@ from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from itertools import groupby
+from typing import Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from ..models.network import Network, turn_on
 from ..models.unembedding import wide_dtype
 from ..models.wiring.sites import OVER_KEYS, Site
 from ..results.schema import Array
@@ -33,6 +35,15 @@ def width_of(sites: Iterable[Site], length: int) -> int:
     return sum(math.prod(site.shape) * (length if site.component in OVER_KEYS else 1) for site in sites)
 
 
+class OtherModel(Protocol):
+    """A model that runs some recordings in the place of the one that is studied."""
+
+    net: Network
+
+    def runner(self, jobs: Iterable[Job]) -> Runner:
+        """One for these jobs."""
+
+
 class Recording:
     """What some jobs have at some sites. Each read has a name, and the reads of one name are averaged.
 
@@ -40,15 +51,28 @@ class Recording:
         row_of: Each name's row among the values.
         is_lone: Whether nothing is averaged.
         stacks: For each group, its values over (site, row, ...), once they are recorded.
+        read_at: For each site that gets the values of another, that one.
+        model: The one that runs the jobs, if it is another.
+        given: What takes the place of `stacks` where there is no job.
     """
 
     def __init__(
-        self, jobs: Sequence[Job], groups: Sequence[SiteGroup], names: Sequence[Sequence[Hashable]] | None = None
+        self,
+        jobs: Sequence[Job],
+        groups: Sequence[SiteGroup],
+        names: Sequence[Sequence[Hashable]] | None = None,
+        *,
+        read_at: Mapping[Site, Site] | None = None,
+        model: OtherModel | None = None,
+        given: Sequence[Tensor] = (),
     ) -> None:
         """By default a job's reads are named by their order."""
         names = names or [range(len(job.reads)) for job in jobs]
         self.jobs = jobs
         self.groups = groups
+        self.read_at = read_at or {}
+        self.model = model
+        self.given = given
         self.row_of = {name: row for row, name in enumerate(dict.fromkeys(name for own in names for name in own))}
         self.is_lone = len(jobs) == 1 and len(self.row_of) == len(names[0])
         self.stacks: Sequence[Tensor] = ()
@@ -58,8 +82,9 @@ class Recording:
 
     def values(self, sites: SiteGroup, rows: slice | list[int] = slice(None)) -> Tensor:
         """Those of consecutive sites of one group, over (site, row, ...)."""
-        number, first = self._places[sites[0]]
-        return self.stacks[number][first : first + len(sites), rows]
+        (number, first), (_, last) = (self._places[self.read_at.get(site, site)] for site in (sites[0], sites[-1]))
+        values = self.stacks[number][first : last + 1, rows]
+        return values.expand(len(sites), *values.shape[1:])
 
     @cached_property
     def _places(self) -> dict[Site, tuple[int, int]]:
@@ -126,7 +151,18 @@ def run_recordings(
     runner: Runner, recordings: Iterable[Recording], jobs: Sequence[Job] = (), reading: Reading = NOTHING
 ) -> None:
     """Record those that have no values yet. Further jobs, with a reading of their own, share the passes."""
-    wanted = [recording for recording in dict.fromkeys(recordings) if not recording.stacks]
+    wanted = []
+    elsewhere = defaultdict(list)
+    for recording in [recording for recording in dict.fromkeys(recordings) if not recording.stacks]:
+        if recording.given:
+            recording.stacks = [values.to(runner.net.device) for values in recording.given]
+        elif recording.model and recording.model.net is not runner.net:
+            elsewhere[recording.model].append(recording)
+        else:
+            wanted.append(recording)
+    for model, own in elsewhere.items():
+        with turn_on(model.net.model):
+            run_recordings(model.runner(job for recording in own for job in recording.jobs), own)
     recorded_jobs = [job for recording in wanted for job in recording.jobs]
     recorder = _reading_into(runner, wanted)
 

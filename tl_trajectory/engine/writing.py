@@ -12,7 +12,7 @@ from ..models.wiring.capabilities import Wiring
 from ..models.wiring.hooks import Tap
 from ..models.wiring.sites import OVER_KEYS, Site
 from ..results.schema import Array
-from .jobs import Action, Call, Effects, Patch
+from .jobs import Action, Call, Effects, Patch, Subspace
 from .reading import OnDevice, by_position, side_by_side, with_keys
 
 
@@ -60,7 +60,7 @@ def patch_taps(placements: Iterable[Placement], unfired: set[str]) -> list[Tap]:
         if isinstance(patch.action, Call):
             unfired.add(patch.action.label)
             taps.append(_calling_tap(patch.sites[0], patch.action, alike, unfired))
-        elif isinstance(patch.action, str):
+        elif isinstance(patch.action, str | Subspace):
             taps += _writing_taps(patch.sites, patch.action, alike)
     return taps
 
@@ -90,7 +90,7 @@ def _writing_taps(sites: Sequence[Site], action: Action, placements: Sequence[Pl
                 new = with_keys(new, activation.shape[-1])
             edited = activation.clone()
             view = by_position(edited, site)
-            wanted = _combined(action, view, cells, new, site.scale).to(edited.dtype)
+            wanted = _combined(action, view, cells, new, site).to(edited.dtype)
             view[cells] = wanted if share == 1 else torch.lerp(view[cells], wanted, share)
             return edited
 
@@ -114,12 +114,14 @@ def _joined_values(placements: Sequence[Placement]) -> Tensor | None:
     return side_by_side(parts)
 
 
-def _combined(action: Action, view: Tensor, cells: tuple[Tensor, ...], new: Tensor, scale: float) -> Tensor:
+def _combined(action: Action, view: Tensor, cells: tuple[Tensor, ...], new: Tensor, site: Site) -> Tensor:
     if action == "write":
-        return new if scale == 1 else new / scale
+        return new if site.scale == 1 else new / site.scale
     old = view[cells]
     if action == "add":
-        return old + new / scale
+        return old + new / site.scale
+    if isinstance(action, Subspace):
+        return old + (action.part_of(new.expand_as(old), site) / site.scale - action.part_of(old, site))
     return old - (old * new).sum(-1, keepdim=True) * new
 
 

@@ -88,6 +88,8 @@ def _model_attrs(session: Session) -> dict[str, Any]:
         "lens": lens.name,
         **session.dictionary_attrs,
     }
+    if others := session.scope.source_models.values():
+        attrs["source_models"] = json.dumps([[other.net.name, other.net.fingerprint] for other in others])
     if lens.doubts:
         attrs["lens_doubts"] = json.dumps(lens.doubts)
     if transfer := f"{lens.transfer} {session.dictionary_attrs.get('transfer', '')}".strip():

@@ -110,7 +110,13 @@ class _Divergence(_OfLogits):
     name = "kl"
 
     def of_logits(self, bound: "BoundMetric", parts: Sequence[Part], logits: Tensor) -> Tensor:
-        log_p = bound.log_probabilities([bound.unedited[part.encoded.prompt.id, part.number] for part in parts])
+        log_p = (bound.of_target or bound).log_probabilities(
+            [bound.unedited[part.encoded.prompt.id, part.number] for part in parts]
+        )
+        if log_p.shape != logits.shape:
+            raise TrajectoryError(
+                "The source model's vocabulary has another size, so it has no KL. Use another metric."
+            )
         return (log_p.exp() * (log_p - logits.to(log_p).log_softmax(-1))).sum(-1)
 
 
@@ -141,6 +147,7 @@ class BoundMetric:
         last: The last block.
         prompts: As the user gave them, by id.
         unedited: For the KL, the last stream at the decision of each prompt's unedited passes, by id and pass.
+        of_target: Where the model is a source's, the metric on the one whose streams those are.
     """
 
     metric: Metric
@@ -148,6 +155,7 @@ class BoundMetric:
     last: int
     prompts: Mapping[str | None, Prompt]
     unedited: Mapping[tuple[str | None, int], Tensor]
+    of_target: "BoundMetric | None" = None
 
     def logits(self, streams: Streams) -> Float[Tensor, "row vocabulary"]:
         """From the last block's outputs."""

@@ -21,14 +21,17 @@ AnyResult = TypeVar("AnyResult", bound=Result)
 # The attribute that says which hash the attributes stand for. An array holds its hashes in a coordinate of this name.
 OWN = "setup"
 
+READ_AT = ", as "  # parts the prompts of a source from the layer, position or model at which they are read
+
 _settings_by_hash: dict[str, dict[str, Any]] = {}  # of the results that were made or opened, to name what differs
 
 
 def settings_of(attrs: Mapping[str, Any]) -> dict[str, Any]:
     """The attributes on which each prompt's numbers depend."""
     settings = {name: value for name, value in attrs.items() if ROLES[name].is_setting}
-    if "sources" in settings and not settings["sources"].startswith(("zeros", "mean")):
-        settings["sources"] = "prompts"  # which, like the prompts themselves, may differ between the parts of a study
+    if "sources" in settings and not settings["sources"].startswith(("zeros", "mean", "array")):
+        # The source prompts, like the prompts themselves, may differ between the parts of a study.
+        settings["sources"] = "prompts" + settings["sources"].partition(READ_AT)[2]
     return settings
 
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ...edits.pairing import Alignment, SourcePairing
 from ...edits.units import Unit
+from ...engine.jobs import Subspace
 from ...engine.reading import OnDevice, with_keys
 from ...engine.recording import by_shape, run_recordings, width_of
 from ...models.text.tokens import Encoded
@@ -62,7 +63,7 @@ class Estimator:
         grid = self.grid
         groups = grid.pairing.groups
         columns = [grid.of_part(all_columns[part.row], part) for part in prompts.parts]
-        joined = [_union(own) for own in columns]
+        joined = [_union(own)._replace(along=grid.pairing.along) for own in columns]
         positions = [alignment.positions for alignment in joined]
         shape = (3, len(all_columns), len(grid.windows), len(grid.columns))
         totals = torch.zeros(shape, dtype=torch.float32, device=grid.session.net.device)
@@ -84,7 +85,8 @@ class Estimator:
             sites = list({site: None for row in rows for site in windows[row]})
             for site, slope in route.slopes(prompts, sites, positions).items():
                 own = activations.get(site, slope.activation[0])
-                products = _products(site, own, sources.get(site), slope.gradient.float().mean(0), entries)
+                gradient = slope.gradient.float().mean(0)
+                products = _products(site, own, sources.get(site), gradient, entries, grid.pairing.along)
                 for row in (row for row in rows if site in windows[row]):
                     self._add(totals[:, :, row], products.to(totals.device), entries)
         return totals
@@ -132,7 +134,9 @@ def _entries(
     return OnDevice(*np.array(entries).T)
 
 
-def _products(site: Site, activation: Tensor, source: Tensor | None, gradient: Tensor, entries: OnDevice) -> Tensor:
+def _products(
+    site: Site, activation: Tensor, source: Tensor | None, gradient: Tensor, entries: OnDevice, along: Subspace | None
+) -> Tensor:
     """One site's part of the three sums, over (3, entry, ...). The source is over entries, and None for zeros."""
     places = entries.like(gradient)[0]
     own = activation.to(gradient)[places]
@@ -140,7 +144,7 @@ def _products(site: Site, activation: Tensor, source: Tensor | None, gradient: T
     if site.component in OVER_KEYS:
         own = with_keys(own, gradient.shape[-1])
         source = with_keys(source, gradient.shape[-1])
-    difference = source - own
+    difference = along.part_of(source - own, site).to(own) if along else source - own
     return torch.stack([difference * gradient[places], difference.square(), own.square()])
 
 

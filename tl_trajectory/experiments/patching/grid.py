@@ -182,8 +182,8 @@ class Grid:
     def _alignments(
         self, part: Part, positions: Positions, slots: Slots, recordings: Sequence[Recording | None]
     ) -> list[Alignment] | None:
-        recording = recordings[0]
-        slots = [(at, slot) for at, slot in slots if recording is None or slot in recording.row_of]
+        matched = set(Alignment.of(slots, recordings[0]).positions)
+        slots = [(at, slot) for at, slot in slots if at in matched]
         if not slots:
             return None
         if self.session.net.causal:

@@ -1,17 +1,22 @@
 """Filling the maps of some prompts."""
 
 from collections.abc import Sequence
+from copy import copy
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from ...edits.plan import Plan
-from ...edits.sources import Mean, Prompted, Zeros
+from ...edits.source_model import SourceModel
+from ...edits.sources import Mean, Zeros
 from ...edits.units import Unit
 from ...engine.jobs import NO_EFFECTS, Effects, Mask
+from ...lenses.lens import Lens
+from ...models.network import turn_on
 from ...models.text.tokens import Encoded
 from ...prompts.hashing import prompt_rng
 from ...readout.metrics import Metric
+from ...readout.scorers import Part
 from ...readout.sheets import Columns
 from ...results.schema import Array, Variables
 from ...work.tasks import Tick, share_of
@@ -82,11 +87,14 @@ class Mapper:
         return variables | {name: (("prompt",), values) for name, values in means.items()}
 
     def _record(self, prompts: Round) -> Columns:
-        """Record what is written, and read the sources; NaN unless they are prompts."""
+        """Record what is written, and read the sources; NaN unless they have a pass of their own."""
         pairing = self.grid.pairing
         scorer = self.grid.session.scorer
-        scored = list(map(pairing.scored, prompts.encoded)) if isinstance(pairing.source, Prompted) else []
-        read = prompts.read(scorer.parts(scored, [[NO_EFFECTS]] * len(scored)), pairing.needs(prompts.encoded))
+        scored = list(map(pairing.scored, prompts.encoded)) if pairing.source.has_gap else []
+        parts = scorer.parts(scored, [[NO_EFFECTS]] * len(scored))
+        reader = _on_model(prompts, pairing.model, parts) if pairing.model and parts else prompts
+        with turn_on(reader.session.net.model):
+            read = reader.read(parts, pairing.needs(prompts.encoded))
         return read or dict.fromkeys(("score", "terms"), np.full((len(prompts.encoded), scorer.width), np.nan))
 
     def _moved_experts(self, prompts: Round, columns: Sequence[ColumnAlignments]) -> Array:
@@ -157,3 +165,15 @@ class Mapper:
         n_positions = sum(len(own.positions) for own in columns[0] or ())
         n_running = self.grid.session.scope.wiring.experts_a_token * n_positions * (1 if source == Zeros() else 2)
         return 1 if isinstance(source, Mean) else min(1, n_running / len(self.grid.columns))
+
+
+def _on_model(prompts: Round, model: SourceModel, parts: Sequence[Part]) -> Round:
+    """A round that reads these passes on another model, through that one's own final norm and unembedding."""
+    session = prompts.session
+    scorer = copy(session.scorer)
+    scorer.lens = Lens.of(model.net, "raw" if scorer.lens.name == "raw" else "norm")
+    scope = replace(session.scope, net=model.net, wiring=model.wiring)
+    other = replace(session, scope=scope, scorer=scorer, runner=model.runner(part.job for part in parts))
+    return Round(
+        other, replace(prompts.metric, scorer=scorer, last=model.net.n_layers - 1, of_target=prompts.metric), []
+    )

@@ -14,7 +14,8 @@ from ...edits.directions import Noise
 from ...edits.features import Features
 from ...edits.pairing import SourcePairing
 from ...edits.positions import Align, Position, Positions, as_position
-from ...edits.sources import Prompted, SourceRule, Sources, source_of
+from ...edits.sources import HERE, AnySource, Prompted, SourceRule, any_source_of
+from ...edits.subspaces import Along, Directions, require_whole
 from ...edits.units import COMPONENTS, OWNERS, Component, Unit, members_of
 from ...engine.choosing import Needs
 from ...errors import TrajectoryError, check_choice, check_count, listing, warn
@@ -48,7 +49,7 @@ def patch_sweep(
     prompts: Prompts,
     component: Component | Features | Literal["knockout"],
     *,
-    sources: Sources | Literal["zeros", "mean", "paired"] | None = None,
+    sources: AnySource | Literal["zeros", "mean", "paired"] | None = None,
     over: Over = "position",
     metric: MetricName | MetricFunction = "margin",
     method: Literal["exact", "gradient", "integrated"] = "exact",
@@ -58,6 +59,7 @@ def patch_sweep(
     positions: Position | None = None,
     align: Align | None = None,
     reference: Prompts | None = None,
+    along: Directions | None = None,
     receivers: Receivers | None = None,
     audit: int = 20,
     draws: int = 10,
@@ -79,7 +81,7 @@ def patch_sweep(
         prompts: Those that are patched, such as the corrupt ones.
         component: See `Ablate`. Or ``"knockout"``, which takes no sources: a cell then keeps the tokens at
             `positions` from attending to those of its column.
-        sources: As for `Substitute`, such as the clean prompts. Or ``"zeros"``, or ``"mean"``.
+        sources: As for `Substitute`: the clean prompts, a `Source`, an array, ``"zeros"`` or ``"mean"``.
         over: The map's columns: ``"position"``, ``"span"``, ``"head"``, ``"neuron"``, ``"expert"``, ``"feature"``,
             or None for whole layers. A list of positions, such as ``["subject[0]", "subject[-1]", "decision"]``,
             lines up prompts of any length.
@@ -93,6 +95,7 @@ def patch_sweep(
         positions: Patch only here; any position of `Ablate`. By default ``"all"``.
         align: See `Ablate`. Under ``"end"`` positions are counted from the end, −1 being the last.
         reference: The prompts of the mean, which is taken for each aligned token; by default `prompts`.
+        along: See `Ablate`. By default the map's rows are the layers that have directions.
         receivers: Patches paths: the change passes through the stream and MLPs, but no other head, to the ``"logits"``
             or to inputs of some heads, such as ``{"query": {9: [6, 9], 10: [0]}}``.
         audit: How many estimated cells of each prompt are also patched exactly. Their true shifts are in `exact_shift`,
@@ -122,7 +125,9 @@ def patch_sweep(
     is_everywhere_by_default = positions is None
     positions = as_position("all" if positions is None else positions, "positions")
     layers = None if layers is None else as_integers("layers", layers)
-    source = source_of("zeros" if sources is None else sources, reference, prompts)
+    source = any_source_of("zeros" if sources is None else sources, reference, prompts)
+    directions = Along.of(along)
+    require_whole(directions, component, over in MEMBERS)
     queries = Positions(positions) if component == "knockout" else None
     where = _positions(over, "all" if queries else positions, align, source, prompts)
     by_input = None if receivers is None else as_receivers(receivers)
@@ -148,17 +153,24 @@ def patch_sweep(
         "draws": n_draws,
         "seed": seed,
     } | ({"steps": steps} if integrated else {})
+    recorded |= {"along": str(directions)} if directions else {}
 
     def prepare(model: Model) -> tuple[Mapper, xr.Dataset]:
         needs = Needs(rows="patterns are patched" if component in ("pattern", "knockout") else "")
         session = open_session(model, prompts, settings, edits, needs=needs, components=[component])
         windows = windows_of(session, component, over, layers, width)
-        units = [Unit((site,)) for window in windows.values() for site in window]
-        pairing = SourcePairing(session.scope, source, where, units, asks=True)
+        if directions and layers is None:
+            windows = {first: own for first, own in windows.items() if directions.serves(session.scope, own)} or windows
+        sites = [site for window in windows.values() for site in window]
+        units = [Unit((site,)) for site in sites]
+        subspace = directions.at(session.scope, sites) if directions else None
+        pairing = SourcePairing(session.scope, source, where, units, asks=True, along=subspace)
         grid = Grid(session, pairing, over, windows, queries)
         reserved = [*PATCH_SWEEP.variables, grid.dim or "layer"]
         frame = _with_axes(frame_of(session, "patch_sweep", reserved, **recorded), grid)
         pairing.check(session.encoded)
+        if pairing.model and source.has_gap:
+            pairing.model.require_tokens(token for groups in session.groups for group in groups for token in group)
         _warn_of_equal_sources(session, pairing)
         redrawn = [[edit._redrawn(draw) for edit in edits] for draw in range(1, n_draws)]
         plans = [plan_of(own_edits, session.scope) for own_edits in redrawn]
@@ -209,11 +221,14 @@ def _check_choices(component: str | Features, over: Over, method: str, sources: 
 def _embeddings(pairing: SourcePairing, steps: int, align: Align | None) -> SourcePairing | None:
     """The sources' embeddings, if gradients are integrated from those.
 
-    A decoder's start token has the same in all, and a router's choice jumps on the way from one to another.
+    A decoder's start token has the same in all, and a router's choice jumps on the way from one to another. No
+    embeddings lead to a source from elsewhere, or keep to a subspace.
     """
     scope = pairing.scope
     are_experts = pairing.groups[0][0].component == "experts"
     if not (steps and isinstance(pairing.source, Prompted)) or scope.net.single_step or are_experts:
+        return None
+    if pairing.source.place != HERE or pairing.along:
         return None
     positions = Positions("all", align or pairing.positions.align)
     return SourcePairing(scope, pairing.source, positions, [Unit(scope.wiring.sites.of("embedding"))], asks=True)
@@ -256,7 +271,7 @@ def _positions(
 
 
 def _warn_of_equal_sources(session: Session, pairing: SourcePairing) -> None:
-    if session.edits or not isinstance(pairing.source, Prompted):
+    if session.edits or not isinstance(pairing.source, Prompted) or pairing.source.place != HERE:
         return
     if equal := [own.prompt.id for own in session.encoded if np.array_equal(own.ids, pairing.scored(own).ids)]:
         warn(f"{len(equal)} source(s) equal their prompts, so patching them changes nothing: {listing(equal)}.")
