@@ -12,30 +12,31 @@ from typing import Any, ParamSpec, TypeVar, cast
 import xarray as xr
 
 from ..errors import collecting
+from .record import Record
 from .setups import AnyResult
 
-LASTING = "lasting_doubts"
 Arguments = ParamSpec("Arguments")
 Made = TypeVar("Made")
 
 
-def doubts_in(attrs: Mapping[str, Any], name: str = "doubts") -> list[str]:
-    """Those that an attribute lists."""
-    return list(json.loads(attrs.get(name, "[]")))
+def doubts_in(attrs: Mapping[str, Any]) -> list[str]:
+    """Those that the attributes list."""
+    return list(Record(attrs).doubts)
 
 
 def lasting_doubts(attrs: Mapping[str, Any]) -> list[str]:
     """With those of the result's lens, of what was carried over from other weights, and of a comparison's other run."""
-    of_after = lasting_doubts(json.loads(attrs["after"])) if attrs.get("kind", "").endswith("comparison") else []
-    doubts = [*doubts_in(attrs, LASTING), *doubts_in(attrs, "lens_doubts"), attrs.get("transfer"), *of_after]
+    record = Record(attrs)
+    of_after = lasting_doubts(record.after) if record.kind.endswith("comparison") else []
+    doubts = [*record.lasting_doubts, *record.lens_doubts, record.transfer, *of_after]
     return [doubt for doubt in dict.fromkeys(doubts) if doubt]
 
 
 def with_doubts(result: AnyResult, said: Iterable[str] = ()) -> AnyResult:
     """The result with all of its doubts listed. What was `said` and is not listed yet becomes lasting."""
     listed = doubts_in(result.attrs)
-    lasting = [*doubts_in(result.attrs, LASTING), *(doubt for doubt in said if doubt not in listed)]
-    by_name = {LASTING: lasting, "doubts": [*listed, *lasting_doubts(result.attrs), *lasting]}
+    lasting = [*Record(result).lasting_doubts, *(doubt for doubt in said if doubt not in listed)]
+    by_name = {"lasting_doubts": lasting, "doubts": [*listed, *lasting_doubts(result.attrs), *lasting]}
     texts = {name: json.dumps(list(dict.fromkeys(own)), ensure_ascii=False) for name, own in by_name.items() if own}
     doubted: Any = result.assign_attrs(texts)
     return doubted

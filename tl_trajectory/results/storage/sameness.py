@@ -8,26 +8,14 @@ import xarray as xr
 
 from ...errors import listing
 from ..kind import Kind
-from ..provenance import differences, other_joins
-from ..schema import INPUT, SETUP, Array, Variables, with_variables
-from ..variables import FED_TEXT
+from ..provenance import differences
+from ..record import Record
+from ..schema import SETUP, Array, Variables, with_variables
 from . import netcdf
 from .folder import ROW, Shard, variables_of
 from .texts import OF_A_TEXT, other_text
+from .upgrades import ADDED_LATER
 
-# A folder may lack these: the first release recorded no setup, and split the blocks of fewer families.
-LATER = (
-    SETUP,
-    INPUT,
-    "asked",
-    "stage",
-    "component",
-    "question_start",
-    "source_group",
-    FED_TEXT,
-    "window_rotation",
-    "window_update_size",
-)
 # The noise bounds single values. The root mean square of many of them stays well below it.
 LARGEST = 1.5
 TYPICAL = 0.5
@@ -50,7 +38,7 @@ def mismatches(stored: xr.Dataset, wanted: xr.Dataset) -> list[str]:
         return [f"prompts: {len(ids)} against {len(wanted_ids)} ({detail})"]
     lines = differences(stored.attrs, wanted.attrs)
     for name, values in wanted.variables.items():
-        if name == SETUP or (name in LATER and name not in stored.variables):
+        if name == SETUP or (name in ADDED_LATER and name not in stored.variables):
             continue
         if name not in stored.variables:
             lines.append(f"{name}: new")
@@ -66,8 +54,7 @@ def mismatches(stored: xr.Dataset, wanted: xr.Dataset) -> list[str]:
             rows = zip(ids, stored[name].values, values.values, strict=True)
             if changed := [id for id, old, new in rows if netcdf.to_json(old) != netcdf.to_json(new)]:
                 lines.append(f"{name} of prompt {listing(changed)}")
-    cause = other_joins(stored.attrs, wanted.attrs)
-    return [cause, *lines] if cause and lines else lines
+    return lines
 
 
 def _is_measured(frame: xr.Dataset, name: Hashable) -> bool:
@@ -96,7 +83,7 @@ class Evidence:
         """The evidence for work of one kind, at the largest noise that any of its descriptions gives."""
         first = frames[0]
         is_precise = first.attrs["dtype"] in ("float32", "float64")
-        metric = first.attrs.get("metric", "margin")
+        metric = Record(first).metric
         # A prompt without an answer follows its own choice, so a tie can move its shift far. A function follows none.
         follows_choices = first.attrs.get("n_unanswered") or np.any(first.get("answer") == "")
         is_steady = "<" in metric or not follows_choices
@@ -104,7 +91,8 @@ class Evidence:
         names = (*kind.evidence, *decided)
         in_margins = [] if metric != "margin" or kind.name == "phase" else names if is_precise else kind.evidence
         scaled = tuple(name for name in IN_METRIC if name not in in_margins)
-        noise, floor = (max(frame.attrs.get(name, 0) for frame in frames) for name in ("noise", "rounding_floor"))
+        noise = max(Record(frame).noise for frame in frames)
+        floor = max(Record(frame).rounding_floor for frame in frames)
         return cls(names, scaled, noise, floor, first["prompt"].values)
 
     def sample(self, rows: Array, variables: Variables) -> xr.Dataset:
