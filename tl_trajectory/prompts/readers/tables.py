@@ -9,10 +9,10 @@ from ...errors import TrajectoryError
 from ..hashing import digest
 from .answers import formats_of, resolve
 from .columns import ANSWER_KEY, Columns, names_of
+from .doubts import check_left_out
 from .faults import Faults
 from .items import Item, item_of, require_agreement
 from .layouts import one_for_each_question, with_layout
-from .left_out import check_left_out
 from .meanings import settle_meanings
 from .rows import Row, Table
 from .selection import Where, passes
