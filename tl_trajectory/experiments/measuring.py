@@ -8,10 +8,11 @@ from itertools import cycle, islice
 from typing import NamedTuple, TypeVar
 
 import numpy as np
+import torch
 
 from ..analysis.decisions.contest import Contest, answer_places, final_margin
 from ..edits.plan import Plan, effects_of
-from ..engine.jobs import Effects, Job, Variant
+from ..engine.jobs import Effects, Job, Patch, Variant
 from ..engine.reading import NOTHING, Reading
 from ..engine.recording import Recording, record, run_recordings
 from ..models.text.tokens import Encoded
@@ -19,11 +20,17 @@ from ..readout.metrics import BoundMetric, Metric
 from ..readout.objectives import Loss, Objective
 from ..readout.scorers import Part
 from ..readout.sheets import Columns, Reader, Sheet
-from ..results.schema import Array
+from ..results.schema import NOTICEABLE, Array
+from ..stats.intervals import mean_spread
 from ..work.tasks import Tick, ignore, share_of
 from .session import Session
 
 Item = TypeVar("Item")
+
+# For the rounding floor:
+FEWEST_PROMPTS = 4  # where rounding is far below any effect
+MOST_PROMPTS = 64
+STEP = 1 / 3  # of the dtype's precision, which moves about a third of the numbers to their neighbours
 
 
 class Change(NamedTuple):
@@ -242,3 +249,24 @@ def in_batches(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
 
 def _joined(pieces: Sequence[Columns]) -> Columns:
     return {name: np.concatenate([piece[name] for piece in pieces]) for name in pieces[0]}
+
+
+def rounding_floor(session: Session, metric: Metric) -> float:
+    """The size of the mean move plus two standard errors, when some prompts' inputs are moved by a rounding step.
+
+    After that step every later number rounds anew, as it does in another batch or under a patch that cannot matter.
+    """
+    net = session.net
+    sites = session.scope.wiring.sites
+    is_precise = session.noise < NOTICEABLE and net.dtype.itemsize >= 4
+    n_prompts = len(session.encoded)
+    rows = np.unique(np.linspace(0, n_prompts - 1, FEWEST_PROMPTS if is_precise else MOST_PROMPTS).round().astype(int))
+    encoded = session.rows(rows)
+    inputs = sites.of("embedding") or (sites.at("input", 0),)
+    share = STEP * torch.finfo(net.dtype).eps
+    patches = [Patch(inputs, range(net.n_positions(len(own.ids))), share=share, key="a step") for own in encoded]
+    changes = [Change(row, [Effects((patch,))]) for row, patch in enumerate(patches)]
+    moves = Round.of(session, metric, rows).measure(changes).shift
+    mean, spread = mean_spread(moves)
+    error = abs(mean) if np.isnan(spread.error) else spread.error
+    return float(np.nan_to_num(abs(mean) + 2 * error))

@@ -18,8 +18,7 @@ from ..work.options import AllOptions
 from ..work.settings import Settings, takes_options
 from ..work.tasks import Outline, Task, Tick, share_of
 from .frames import frame_of
-from .measuring import Round, choices_in
-from .rounding import rounding_floor
+from .measuring import Round, choices_in, rounding_floor
 from .running import run_task
 from .session import open_session
 

@@ -27,8 +27,7 @@ from ...stats.independence import groups_of_prompts
 from ...work.settings import Settings
 from ..frames import frame_of
 from ..integrating import by_site, own_recordings
-from ..measuring import Change, Round
-from ..rounding import rounding_floor
+from ..measuring import Change, Round, rounding_floor
 from ..session import open_session
 
 

@@ -28,8 +28,7 @@ from ...work.settings import Settings, takes_options
 from ...work.tasks import Outline, Task, Tick, share_of
 from ..baselines import require_own_run, traced_first
 from ..frames import frame_of
-from ..measuring import Change, Round, choices_in
-from ..rounding import rounding_floor
+from ..measuring import Change, Round, choices_in, rounding_floor
 from ..running import as_it_is, working
 from ..session import Session, open_session
 

@@ -22,8 +22,7 @@ from ...work.options import AllOptions
 from ...work.settings import Settings, takes_options
 from ...work.tasks import Outline, Task, Tick, share_of
 from ..frames import frame_of
-from ..measuring import Change, Measured, Round
-from ..rounding import rounding_floor
+from ..measuring import Change, Measured, Round, rounding_floor
 from ..running import run_task
 from ..session import Session, open_session
 

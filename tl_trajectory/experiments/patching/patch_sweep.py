@@ -31,7 +31,7 @@ from ...work.settings import Settings, takes_options
 from ...work.tasks import Outline, Task, Tick
 from ..frames import frame_of
 from ..integrating import n_steps
-from ..rounding import rounding_floor
+from ..measuring import rounding_floor
 from ..running import working
 from ..session import Session, open_session
 from .estimates import Estimator

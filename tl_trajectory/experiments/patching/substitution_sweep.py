@@ -29,7 +29,7 @@ from ...work.settings import Settings, takes_options
 from ...work.tasks import Outline, Task
 from ..baselines import require_own_run, traced_first
 from ..frames import frame_of
-from ..rounding import rounding_floor
+from ..measuring import rounding_floor
 from ..running import as_it_is, working
 from ..session import open_session, require_options
 from .substituting import Substituter
