@@ -16,15 +16,7 @@ from ..models.loading.origins import origin_of
 from ..models.text.option_tokens import option_words
 from ..prompts.prompt import Prompt
 from ..results.provenance import provenance
-from ..results.schema import (
-    Array,
-    Variables,
-    by_label,
-    labels_of,
-    objects,
-    prompt_frame,
-    with_variables,
-)
+from ..results.schema import Array, Variables, by_label, labels_of, objects, prompt_frame, with_variables
 from ..results.setups import with_setup
 from ..results.variables import FED_TEXT, RESERVED, RESERVED_FOR_TEXTS
 from ..stats.independence import with_group_count
