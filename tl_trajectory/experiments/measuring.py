@@ -16,8 +16,7 @@ from ..engine.jobs import Effects, Job, Patch, Variant
 from ..engine.reading import NOTHING, Reading
 from ..engine.recording import Recording, record, run_recordings
 from ..models.text.tokens import Encoded
-from ..readout.metrics import BoundMetric, Metric
-from ..readout.objectives import Loss, Objective
+from ..readout.metrics import BoundMetric, Loss, Metric, Objective
 from ..readout.scorers import Part
 from ..readout.sheets import Columns, Reader, Sheet
 from ..results.schema import NOTICEABLE, Array
