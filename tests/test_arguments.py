@@ -51,7 +51,7 @@ def test_a_report_shows_only_its_own_runs_effects(load, model, questions):
             tlt.report(run, effects=effects)
 
 
-@pytest.mark.parametrize("seed", [-1, 1.5])
+@pytest.mark.parametrize("seed", [-1, 1.5, 2**63])
 def test_every_seed_is_checked(model, questions, run, seed):
     given = {"model": model, "run": run, "component": "mlp", "sources": "zeros", "n": 2, "layers": [1]}
     reviews = tlt.sample_prompts("reviews")

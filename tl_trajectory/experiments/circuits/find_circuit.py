@@ -92,8 +92,7 @@ def find_circuit(
     check_flags(control=control)
     for name, number in {"max_size": max_size, "steps": steps, "n_batches": n_batches}.items():
         check_count(name, number)
-    for name, number in {"repeats": repeats, "seed": seed}.items():
-        check_count(name, number, 0)
+    check_count("repeats", repeats, 0)
     sizes = _sizes(size, faithfulness, max_size)
     prompts = as_prompts(prompts)
     settings = Settings.of(options, prompts)

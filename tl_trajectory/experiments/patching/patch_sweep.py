@@ -18,7 +18,7 @@ from ...edits.sources import HERE, AnySource, Prompted, SourceRule, any_source_o
 from ...edits.subspaces import Along, Directions, require_whole
 from ...edits.units import COMPONENTS, OWNERS, Component, Unit, members_of
 from ...engine.choosing import Needs
-from ...errors import TrajectoryError, check_choice, check_count, listing, warn
+from ...errors import TrajectoryError, check_choice, check_count, check_seed, listing, warn
 from ...models.loading.load_model import Model, ModelOrName
 from ...prompts.collection import Prompts, as_prompts
 from ...prompts.prompt import Prompt
@@ -117,7 +117,7 @@ def patch_sweep(
     integrated = n_steps(method, steps, metric)
     _check_choices(component, over, method, sources, width, audit)
     check_count("draws", draws)
-    check_count("seed", seed, 0)
+    check_seed(seed)
     prompts = as_prompts(prompts)
     measure = Metric.of(metric, prompts)
     edits = as_edits(edits)
