@@ -213,9 +213,10 @@ def _split(
     if not (isinstance(test, tuple) and len(test) == 2):
         raise TrajectoryError("test= takes a pair in round brackets: the held-out prompts, and their sources.")
     tested = as_prompts(test[0])
-    is_mean = isinstance(test[1], str) and test[1] == "mean"
-    held_reference = (prompts if reference is None else reference) if is_mean else None
-    return [(prompts, source_of(sources, reference, prompts)), (tested, source_of(test[1], held_reference, tested))]
+    held_source = source_of(test[1], None, tested)
+    if isinstance(held_source, Mean):
+        held_source = source_of("mean", reference, prompts)
+    return [(prompts, source_of(sources, reference, prompts)), (tested, held_source)]
 
 
 def _testing(study: Study, frame: xr.Dataset, circuits: Circuits, among_random: Array | None, seed: int) -> Task:
