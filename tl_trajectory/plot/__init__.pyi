@@ -29,6 +29,8 @@ from .interventions import replay as replay
 from .interventions import skip_sweep as skip_sweep
 from .interventions import span_effects as span_effects
 from .interventions import substitution as substitution
+from .mixtures import experts as experts
+from .mixtures import routing as routing
 from .patching import gradient_audit as gradient_audit
 from .patching import patch_map as patch_map
 from .patching import top_cells as top_cells
