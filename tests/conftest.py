@@ -78,12 +78,12 @@ def stand_in(tmp_path_factory):
 
 
 @pytest.fixture
-def names(model, prompts, run, tmp_path, monkeypatch):
+def names(model, load, prompts, run, tmp_path, monkeypatch):
     """What the manual's examples take as given."""
     monkeypatch.chdir(tmp_path)
     find_circuit = tlt.find_circuit
     monkeypatch.setattr(tlt, "find_circuit", lambda *args, **kwargs: find_circuit(*args, **kwargs | {"n_batches": 2}))
-    return {"tlt": tlt, "model": model, "prompts": prompts, "run": run}
+    return {"tlt": tlt, "model": model, "mixture": load("olmoe"), "prompts": prompts, "run": run}
 
 
 @pytest.fixture(scope="session")

@@ -47,7 +47,7 @@ def test_the_reference_has_every_function_argument_and_flag():
 @pytest.mark.parametrize("name", RECIPES)
 def test_a_recipe_is_short_and_stands_alone(name, names, stand_in, monkeypatch):
     assert len(RECIPES[name].splitlines()) <= 10 and set(re.findall(r"\bfor (\w+) in\b", RECIPES[name])) <= {"place"}
-    manual.run_recipe(name, RECIPES[name], stand_in, monkeypatch)
+    manual.run_recipe(name, RECIPES[name], names["mixture"] if "mixture" in name else stand_in, monkeypatch)
 
 
 def test_the_schema_names_every_kind_and_variable(model, prompts, run):

@@ -5,12 +5,14 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
+from click.testing import CliRunner
 from oracle import close, first_of, margin, oracle_of
 from scipy.stats import binomtest
 from tiny import MIXTURES
 from torch.nn.functional import silu
 
 import tl_trajectory as tlt
+from tl_trajectory.cli import main
 from tl_trajectory.engine.runner import Runner
 
 EIGHT = ["mixtral", "qwen3_moe", "gpt_oss", *MIXTURES]
@@ -202,6 +204,31 @@ def test_in_16_bits_the_noise_covers_a_router_that_chooses_otherwise(folder):
             moves.append(abs(literal(oracle, changes={layer: writing(other, ..., -1)})[0] - before))
     run = tlt.trace(tlt.load_model(folder("glm4_moe"), dtype="bfloat16"), [PROMPT, SOURCE])
     assert max(moves) < run.attrs["noise"] < 10 * max(moves)
+
+
+@pytest.mark.filterwarnings("ignore::tl_trajectory.TrajectoryWarning")
+def test_the_figures_show_a_planted_expert_and_not_those_that_luck_chose(load):
+    prompts = [tlt.Prompt(f"{i} is", ["yes", "no"], "yes", meta={"kind": "ab"[i % 2]}) for i in range(60)]
+    run = tlt.trace(load("olmoe"), prompts, keep="experts").reindex(expert=range(500))
+    rng = np.random.default_rng(0)
+    run["expert_direct_term"][:] = rng.normal(size=run.expert_weight.shape)
+    run["expert_direct_term"][:, 2, 7] += 2
+    run["expert_weight"][:] = rng.random(run.expert_weight.shape) < 0.3
+    run["expert_weight"][:, 1, 9] = run["kind"] == "a"
+    terms, routing = tlt.plot.experts(run, 101), tlt.plot.routing(run, 21, by="kind")
+    assert [ax.get_yticklabels()[0].get_text() for ax in (terms, routing)] == ["2.7", "1.9"]
+    assert sum(bar.get_facecolor()[3] == 1 for bar in terms.patches[1:]) <= 12  # 5 are expected
+    first, second = (np.array(bars.lines[0].get_xdata(), float) for bars in routing.containers)
+    assert (first[0], second[0]) == (100, 0) and np.abs(first - second)[1:].mean() < 25
+
+
+def test_the_flags_equal_the_edits(load, folder, tmp_path):
+    flags = "--data sample:questions --limit 2 --keep experts --ablate experts:1.2 --steer experts:2.0,2.5:0.5"
+    result = CliRunner().invoke(main, ["trace", "--model", folder("olmoe"), "--out", str(tmp_path), *flags.split()])
+    assert result.exit_code == 0, result.output
+    edits = [tlt.Ablate("experts", {1: [2]}), tlt.Steer({0: 0.5, 5: 0.5}, [2], component="experts")]
+    wanted = tlt.trace(load("olmoe"), tlt.sample_prompts(limit=2), keep="experts", edits=edits)
+    close(tlt.load(tmp_path).expert_weight, wanted.expert_weight)
 
 
 def test_what_cannot_be_done_is_refused_with_the_reason(load, model):

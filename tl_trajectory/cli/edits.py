@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import click
 
@@ -65,7 +65,8 @@ editing = together(
         "--steer",
         multiple=True,
         type=place,
-        help="Add a vector times a scale, such as vector.npy:15:-2. A result of find-direction serves as the file.",
+        help="Add a vector times a scale, such as vector.npy:15:-2. A result of find-direction serves as the file. "
+        "experts:3.5:0.2 adds to an expert's weight.",
     ),
 )
 
@@ -108,6 +109,9 @@ def edits_of(flags: Flags, prompts: "list[tlt.Prompt]", seed: int, is_map: bool)
         for text, what, where in flags.pop(name):
             if "scale" in where and name != "steer":
                 raise click.UsageError("Only --steer takes a scale.")
+            if (name, what) == ("steer", "experts"):
+                yield f"steer {text}", _raising_experts(**where)
+                continue
             first = numbers_in(what) if name in ("project_out", "steer") else what
             yield f"{name.replace('_', '-')} {text}", make(first, **arguments, **where)
 
@@ -118,6 +122,13 @@ def edits_of(flags: Flags, prompts: "list[tlt.Prompt]", seed: int, is_map: bool)
         yield f"circuit {flags['circuit']}", tlt.Circuit(flags.pop("circuit"), "paired", align=align)
     yield from placed("project_out", tlt.ProjectOut)
     yield from placed("steer", tlt.Steer)
+
+
+def _raising_experts(layers: list[int] | dict[int, list[int]], **where: Any) -> "Edit":
+    if not isinstance(layers, dict) or len(layers) > 1:
+        raise click.UsageError("--steer takes the experts of one block, such as experts:3.5,3.6:0.2. Repeat it.")
+    ((layer, experts),) = layers.items()
+    return tlt.Steer(dict.fromkeys(experts, 1), layer, component="experts", **where)
 
 
 def numbers_in(path: str) -> "ArrayLike":

@@ -45,8 +45,9 @@ def trace(
         keep: What to store beside the scores. ``"states"``: compact logits, for geometry and probes.
             ``"residual"``: the raw stream and each branch's output. ``"vocabulary"``: top tokens,
             entropy and KL. ``"heads"``: the attention term by head and by span. ``"patterns"``: where each
-            head attends. `Features`: their activations, and their direct parts in the margin. Or the name of any hook
-            point, whose activation at the decision position becomes the variable of that name.
+            head attends. ``"experts"``, of a mixture, or `Features`: their weights or activations, and their direct
+            parts in the margin. Or the name of any hook point, whose activation at the decision position becomes the
+            variable of that name.
         vocabulary: Restricts geometry and distributions to these tokens, or to the K most
             frequent in the prompts.
         top_tokens: How many ``"vocabulary"`` stores for each layer. Giving it keeps ``"vocabulary"``.
