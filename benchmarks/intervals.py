@@ -26,7 +26,7 @@ import tl_trajectory as tlt
 from tl_trajectory.analysis.catalog import restated
 from tl_trajectory.analysis.causal.edge_sweep import edge_means
 from tl_trajectory.analysis.decisions.fit_lens import fit_statistics
-from tl_trajectory.analysis.reporting.conclusions import conclusions
+from tl_trajectory.analysis.reporting.conclusions import account_of
 from tl_trajectory.cli import flags
 from tl_trajectory.stats.independence import groups_of
 from tl_trajectory.stats.intervals import POWERS, by_group, cosine, nanmean
@@ -211,7 +211,11 @@ def edge_scores(grid: xr.Dataset) -> Values:
 
 def edge_claims(grid: xr.Dataset) -> Values:
     scores = edge_scores(grid)
-    return {"a clear edge": ((scores["mean_shift_low"] <= 0) & (scores["mean_shift_high"] >= 0)).astype(float)}
+    holds_zero = (scores["mean_shift_low"] <= 0) & (scores["mean_shift_high"] >= 0)
+    sweep = grid.drop_dims(["layer", "head"]).assign({name: ("edge", own) for name, own in scores.items()})
+    sweep = sweep.assign_coords(edge=[f"m{number}->logits" for number in range(len(holds_zero))])
+    sweep = sweep.assign_attrs(kind="edge_sweep", n_prompts=grid.sizes["prompt"])
+    return {"a clear edge": holds_zero.astype(float), "an edge in the findings": none_passes(sweep)}
 
 
 def circuit_claim(circuit: xr.Dataset) -> Values:
@@ -224,8 +228,11 @@ def with_random_answers(run: xr.Dataset) -> xr.Dataset:
 
 
 def map_claim(grid: xr.Dataset) -> Values:
-    ((_, sentences),) = conclusions({"": grid}, pd.DataFrame())
-    return {"a clear cell": np.array(float("largest clear" not in sentences[0]))}
+    return {"a clear cell": none_passes(grid)}
+
+
+def none_passes(sweep: xr.Dataset) -> np.ndarray:
+    return np.array(float(not any(finding.is_clear for finding in account_of(sweep).findings)))
 
 
 def steering_claim(sweep: xr.Dataset) -> Values:

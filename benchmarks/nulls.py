@@ -6,7 +6,7 @@ import xarray as xr
 
 import tl_trajectory as tlt
 from tl_trajectory.analysis.decisions.contest import SCORES, decision_variables
-from tl_trajectory.analysis.reporting.findings import contrasts, findings
+from tl_trajectory.analysis.reporting.conclusions import account_of
 from tl_trajectory.results.schema import objects, with_variables
 
 Rng = np.random.Generator
@@ -74,10 +74,10 @@ def claims(run: xr.Dataset) -> dict[str, bool]:
     summary's excess terms have an interval that leaves 0 out.
     """
     row = tlt.summary(run).iloc[0]
-    told = " ".join(findings(run, row))
+    told = " ".join(account_of(run, row).sentences)
     made = {name: words in told for name, words in CLAIMS.items()}
     halved = rescored(run.assign({name: run[name] / 2 for name in SCORES}))
-    (contrast,) = contrasts({"plain": run, "halved": halved})
+    contrast = " ".join(account_of(tlt.compare(run, halved)).sentences)
     made |= {"any of these": any(made.values()), "contrast": "margin moves by" in contrast}
     excesses = [name.removesuffix("_low") for name in row.index if name.startswith("excess") and name.endswith("_low")]
     return made | {name: row[f"{name}_low"] > 0 or row[f"{name}_high"] < 0 for name in excesses}

@@ -10,7 +10,7 @@ from oracle import close
 
 import tl_trajectory as tlt
 from tl_trajectory.analysis.catalog import restated
-from tl_trajectory.analysis.reporting.conclusions import conclusions
+from tl_trajectory.analysis.reporting.conclusions import account_of
 from tl_trajectory.analysis.reporting.doubts import is_at_chance
 from tl_trajectory.stats.independence import shuffled
 
@@ -90,12 +90,12 @@ def test_repeats_make_neither_a_tie_to_the_label_nor_an_accuracy_above_chance():
 def test_findings_and_pages_say_how_many_groups_they_rest_on():
     once, fivefold = once_and_fivefold(populations.run(noise(), N).drop_dims("axis"))
     assert tlt.summary(fivefold)["n_groups"].item() == N
-    assert "24 group" in conclusions({"": fivefold}, tlt.summary(fivefold))[0][1][-1]
-    assert "group" not in " ".join(conclusions({"": once}, tlt.summary(once))[0][1])
+    assert "24 group" in account_of(fivefold, tlt.summary(fivefold).iloc[0]).sentences[0]
+    assert "group" not in " ".join(account_of(once, tlt.summary(once).iloc[0]).sentences)
     heads = taken(nulls.flat_map(noise(), N), COPIES, COPIES)
-    told = " ".join(conclusions({"": heads}, None)[0][1])
+    told = " ".join(account_of(heads).sentences)
     assert "too few" in told and "24 group" in told
-    assert "rest on 24 group" in tlt.report(tlt.compare(fivefold, fivefold)).html
+    assert "120 prompts in 24 group" in tlt.report(tlt.compare(fivefold, fivefold)).html
 
 
 def test_an_item_that_is_the_label_links_nothing():

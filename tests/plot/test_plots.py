@@ -165,9 +165,9 @@ def test_a_dot_shows_on_a_dark_cell_and_on_a_pale_one(model, questions):
     run = tlt.trace(model, questions, keep="heads")
     run["head_direct_term"][:] = 0
     run["head_direct_term"][0, 0, :2] = [10, 1]  # one prompt alone, so both intervals hold 0
-    sweep = tlt.patch_sweep(model, questions, "mlp", sources="zeros", over=None)
+    sweep = tlt.patch_sweep(model, questions, "attention", sources="zeros", over="head")
     sweep["shift"][:] = 0
-    sweep["shift"][0, :2] = [-10, 1]
+    sweep["shift"][0, :2, 0] = [-10, 1]
     paled, _ = tlt.plot.heads({"small": run, "large": run.assign(head_direct_term=100 * run.head_direct_term)})
     for ax in (tlt.plot.heads(run), tlt.plot.patch_map(sweep, "mean_shift"), paled):
         ax.figure.set_dpi(200)

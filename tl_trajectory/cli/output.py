@@ -41,18 +41,18 @@ def tell(results: "dict[Any, Any]", table: "pd.DataFrame", is_grouped: bool) -> 
 
     is_of_runs = next(iter(results.values())).attrs["kind"] == "run"
     told = conclusions(results, tlt.summary(results) if is_of_runs and is_grouped else table)
-    for name, sentences in told:
-        if sentences:
-            echo(textwrap.fill((f"{name}: " if name else "") + " ".join(sentences), 100) + "\n")
+    for name, account in told:
+        if account.sentences:
+            echo(textwrap.fill((f"{name}: " if name else "") + " ".join(account.sentences), 100) + "\n")
     shown = _main_columns(table) if is_of_runs else table.copy()
-    said = tuple(sentence for _, sentences in told for sentence in sentences)
+    said = tuple(sentence for _, account in told for sentence in account.sentences)
     shown.attrs = {"caveats": [note for note in table.attrs.get("caveats", ()) if not note.endswith(said)]}
     show(shown)
 
 
 def _main_columns(table: "pd.DataFrame") -> "pd.DataFrame":
     """Of the summary of runs, those that are read first, under plain names."""
-    names = {"n": "prompts", "accuracy": "accuracy", "commitment_layer": "median commitment layer"}
+    names = {"n": "prompts", "accuracy": "accuracy", "leading_commitment_layer": "median commitment layer, if leading"}
     for column in table.columns:
         if column.endswith("_share") and "stable" in column:
             names[column] = f"share that is {column.removesuffix('_share').replace('_', ' and ')}"

@@ -16,7 +16,7 @@ from ..results.kind import with_intervals
 from ..results.selection import conditions_of, require
 from . import style
 from .labels import in_margin_units, literal
-from .series import Look, Pen, overlaid, side_by_side
+from .series import Look, Pen, condition_colors, overlaid, side_by_side
 
 
 @overlaid
@@ -36,7 +36,7 @@ def direction(found: xr.Dataset, *, ax: Axes | None = None, **look: Unpack[Look]
 
 @side_by_side
 def steering(sweep: xr.Dataset, *, ax: Axes | None = None) -> Axes:
-    """The effect against its cost, with a line for each layer and the dose beside each point.
+    """The mean shift by dose, with a curve and its intervals for each layer. A dose that costs too much is hollow.
 
     Grey bars span the controls, which come from shuffled labels and are as long as the direction. A ring marks the
     best layer and dose, if any costs at most `max_cost`. A sweep of plain vectors has neither.
@@ -46,35 +46,24 @@ def steering(sweep: xr.Dataset, *, ax: Axes | None = None) -> Axes:
         >>> ax = tlt.plot.steering(tlt.steering_sweep(model, prompts[:4], glad, doses=[-1, 1], n_examples=0))
     """
     sweep = current(sweep, kind="steering_sweep")
-    ax = style.axes(ax, (6.6, 4.2))
-    costs = sweep["loss_rise"].values.ravel()
+    ax = style.axes(ax, (6.6, 3.8))
+    doses = sweep["dose"].values
+    limit = sweep.attrs["max_cost"]
     if has_fair_controls(sweep):
-        least, most = (sweep[name].values.ravel() for name in ("control_least", "control_most"))
-        ax.vlines(costs, least, most, color=style.GREY, alpha=0.35, linewidth=4, label="shuffled labels")
-    for index, layer in enumerate(sweep["layer"].values):
+        least, most = sweep["control_least"].min("layer"), sweep["control_most"].max("layer")
+        ax.vlines(doses, least, most, color=style.GREY, alpha=0.35, linewidth=6, label="shuffled labels")
+    layers = sweep["layer"].values.tolist()
+    names = [f"layer {layer}" for layer in layers]
+    for layer, name, color in zip(layers, names, condition_colors(names), strict=True):
         own = sweep.sel(layer=layer)
-        estimate = style.bounds(own, "mean_shift")
-        look: dict[str, Any] = style.line(None, index) | {"marker": "o", "markersize": 3, "elinewidth": 0.8}
-        ax.errorbar(own["loss_rise"], estimate[0], style.whiskers(estimate), label=f"layer {layer}", **look)
-        font: dict[str, Any] = {"fontsize": "small", "color": look["color"], "ha": "center", "va": "center"}
-        font["bbox"] = {"color": "white", "alpha": 0.8, "pad": 0}
-        aside = (12, -9) if index % 2 else (-12, 9)  # the points of two layers often lie close together
-        for dose, cost, shift in zip(own["dose"].values, own["loss_rise"].values, estimate[0], strict=True):
-            text = f"{dose:+g}".replace("-", "−") if dose else ""
-            ax.annotate(text, (cost, shift), aside, textcoords="offset points", **font)
+        style.band(ax, doses, style.bounds(own, "mean_shift"), label=name, color=color)
+        faces = [color if cost <= limit else "white" for cost in own["loss_rise"].values]
+        ax.scatter(doses, own["mean_shift"], 22, facecolors=faces, edgecolors=color, zorder=3)
+    ax.scatter([], [], 22, "white", edgecolors=style.GREY, label=f"costs more than {limit:g}")
     if "best_layer" in sweep and is_affordable(sweep):
         best = sweep.sel(layer=sweep["best_layer"], dose=sweep["best_dose"])
-        ax.scatter(
-            best["loss_rise"], best["mean_shift"], 110, "none", edgecolors=style.BLACK, label="best within the limit"
-        )
-    ax.axvline(sweep.attrs["max_cost"], color=style.GREY, linewidth=0.8, linestyle=":", label="limit of the cost")
-    ax.set_xscale("symlog", linthresh=0.1)
-    ticks = np.array([-0.1, 0, 0.1, 0.3, 1, 3, 10])
-    low, high = ax.set_xlim(min(0, costs.min()) - 0.02, 1.4 * max(costs.max(), sweep.attrs["max_cost"]))
-    ax.set_xticks(shown := ticks[(low <= ticks) & (ticks <= high)], [f"{tick:g}" for tick in shown])
-    return style.finish(
-        ax, in_margin_units("Mean shift", sweep), "Rise of the loss on ordinary text (nats a token)", zero=True
-    )
+        ax.scatter(best["dose"], best["mean_shift"], 130, "none", edgecolors=style.BLACK, label="best within that")
+    return style.finish(ax, in_margin_units("Mean shift", sweep), "Dose (multiples of the direction)", zero=True)
 
 
 @style.styled

@@ -39,7 +39,7 @@ def _groups(geometry: xr.Dataset) -> list[xr.Dataset]:
 
 
 def _estimate(name: str, results: list[xr.Dataset], corrected: bool | None, kind: str = "geometry") -> str:
-    """The variable to draw. By default it is the corrected one, which one prompt and the first release's files lack."""
+    """The variable to draw. By default it is the corrected one, unless the result lacks that."""
     better = name.replace("gap", "corrected_gap") if "gap" in name else f"corrected_{name}"
     if corrected is None:
         is_stored = all(better in result for result in results)

@@ -5,9 +5,11 @@ from typing import Unpack
 import numpy as np
 import xarray as xr
 from matplotlib.axes import Axes
+from matplotlib.colors import to_rgba_array
 from matplotlib.ticker import MaxNLocator
 
 from ..analysis.catalog import current
+from ..analysis.causal.shifts import floor_of, is_clear
 from ..analysis.causal.span_effects import best_effect
 from ..analysis.decisions.contest import require_traced_margin
 from ..errors import check_choice
@@ -117,20 +119,24 @@ def replay(result: xr.Dataset, *, ax: Axes | None = None, **look: Unpack[Look]) 
 
 @overlaid
 def margin_shift(comparison: xr.Dataset, *, ax: Axes | None = None, **look: Unpack[Look]) -> Axes:
-    """The mean shift of the margin by layer from `compare`, with its paired interval.
+    """The mean shift of the margin by layer from `compare`, with its paired interval and the parting layer.
 
     Example:
         >>> ax = tlt.plot.margin_shift(tlt.compare(run, tlt.trace(model, prompts, edits=tlt.SkipBlocks([1]))))
     """
     comparison = current(comparison, "mean_margin_shift", kind="comparison")
     ax = style.axes(ax)
-    band(ax, comparison["layer"], bounds(comparison, "mean_margin_shift"), **Pen.on(ax, **look)(None))
+    series = Pen.on(ax, **look)(None)
+    band(ax, comparison["layer"], bounds(comparison, "mean_margin_shift"), **series)
+    if not np.isnan(parting := float(comparison.get("parting_layer", np.nan))):
+        name = None if "parting layer" in ax.get_legend_handles_labels()[1] else "parting layer"
+        ax.axvline(parting, color=series["color"], linestyle=":", linewidth=1, label=name)
     return finish(ax, in_margin_units("Shift of the margin", comparison), zero=True)
 
 
 @side_by_side
 def span_effects(result: xr.Dataset, *, centered: bool = True, ax: Axes | None = None) -> Axes:
-    """The effects of spans by role: every span, and the mean with its interval.
+    """The effects of spans by role: every span, and the mean as a bar, blue where it supports the answer.
 
     They are the centred effects, and with ``centered=False`` the paper's.
 
@@ -141,8 +147,9 @@ def span_effects(result: xr.Dataset, *, centered: bool = True, ax: Axes | None =
     name = best_effect(result) if centered else "effect"
     mean = "role_" + name.replace("effect", "mean")
     n_roles = result.sizes["role"]
-    sureness = np.nan_to_num(np.abs(result[mean]) - (result[f"{mean}_high"] - result[f"{mean}_low"]) / 2, nan=-np.inf)
-    result = result.isel(role=np.lexsort([-np.abs(result[mean]), -sureness])[:MOST_ROLES]).sortby(mean)
+    is_sure = is_clear(bounds(result, mean), floor_of(result))
+    shown = np.lexsort([-np.abs(result[mean]), ~is_sure])[:MOST_ROLES]
+    result = result.isel(role=shown).sortby(mean)
     roles = result["role"].values
     estimate = bounds(result, mean)
     rng = np.random.default_rng(0)
@@ -150,22 +157,16 @@ def span_effects(result: xr.Dataset, *, centered: bool = True, ax: Axes | None =
     for y, role in enumerate(roles):
         effects = result[name].values[result["span_role"].values == role]
         jitter = y + rng.uniform(-0.25, 0.25, len(effects))
-        ax.scatter(
-            effects, jitter, 7, style.SKY, alpha=0.5, linewidths=0, rasterized=True, label=None if y else "one span"
-        )
-    ax.errorbar(
-        estimate[0],
-        range(len(roles)),
-        xerr=style.whiskers(estimate),
-        fmt="o",
-        color=style.BLACK,
-        markersize=4,
-        label="mean",
-    )
+        ax.scatter(effects, jitter, 7, style.GREY, linewidths=0, rasterized=True, label=None if y else "one span")
+    is_pale = ~is_clear(estimate, floor_of(result))
+    faces = to_rgba_array(np.where(estimate[0] >= 0, style.BLUE, style.RED), np.where(is_pale, style.PALE, 1))
+    bars = {"color": faces, "xerr": style.whiskers(estimate), "error_kw": {"linewidth": 1}, "zorder": 0}
+    ax.barh(range(len(roles)), estimate[0], 0.7, **bars)
     ax.axvline(0, color=style.BLACK, linewidth=0.6)
     ax.set_yticks(range(len(roles)), [label(role) for role in roles])
-    ax.set_title(f"The {len(roles)} clearest of {n_roles}" if n_roles > len(roles) else "")
-    return finish(ax, "", in_margin_units(f"Lost by removal: {label(name)}", result))
+    if n_roles > len(roles):
+        ax.set_title(f"{len(roles)} of {n_roles}: the largest, with intervals beyond 0 first")
+    return finish(ax, "", in_margin_units(f"Lost by removal: {label(name)}", result) + style.pale_note(is_pale))
 
 
 @side_by_side

@@ -10,6 +10,7 @@ from matplotlib import font_manager, rcParams
 from matplotlib.font_manager import FontProperties
 
 from ..analysis.decisions.contest import margin_unit
+from ..results.record import Record
 from ..results.schema import Result
 from ..stats.groups import Groups
 
@@ -26,7 +27,6 @@ METRIC_UNITS = {
     "probability_difference": "probability difference",
     "kl": "KL, nats",
 }
-METHODS = {"gradient": ", by the gradient", "integrated": ", by integrated gradients"}
 LAST_LATIN_MARK = "\u036f"
 # matplotlib takes each character from the first of these that has it. The last one comes with matplotlib-fontja.
 FALLBACK_FONTS = (
@@ -84,7 +84,7 @@ def label(name: object) -> str:
 
 def in_margin_units(quantity: str, result: Result) -> str:
     """The label of an axis that shows margins or a sweep's metric, or changes of them."""
-    metric = result.attrs.get("metric", "margin")
+    metric = Record(result).metric
     unit = margin_unit(result) if metric == "margin" else METRIC_UNITS.get(metric, literal(metric.rpartition(" ")[0]))
     return f"{quantity} ({unit})"
 
@@ -107,11 +107,3 @@ def visible(token: str) -> str:
 def model_name(result: xr.Dataset) -> str:
     """A result's model, without its organisation or folder."""
     return literal(str(result.attrs["model"]).rstrip("/").rsplit("/", 1)[-1])
-
-
-def map_title(sweep: Result) -> str:
-    """What a result of `patch_sweep` patches, and how."""
-    action = "Paths from" if sweep.attrs["receivers"] else "Patching"
-    method = METHODS.get(sweep.attrs["method"], "")
-    component = "features" if sweep.attrs["component"].startswith("Features") else sweep.attrs["component"]
-    return "Attention knockout" if component == "knockout" else f"{action} {label(component)}{method}"

@@ -10,12 +10,13 @@ from matplotlib.colors import to_rgba_array
 from matplotlib.ticker import MaxNLocator
 
 from ..analysis.catalog import current, kind_of
-from ..analysis.causal.patch_sweep import map_dims
+from ..analysis.causal.patch_sweep import map_dims, map_title
 from ..analysis.causal.shifts import floor_of, is_doubtful
+from ..analysis.reporting.cells import cells_of, is_unsure, sides_of
 from ..errors import TrajectoryError, check_choice, check_count
 from ..results.schema import Array
 from . import style
-from .labels import in_margin_units, literal, map_title
+from .labels import in_margin_units, literal
 from .series import side_by_side
 from .style import bounds, finish
 
@@ -33,7 +34,23 @@ def _value(sweep: xr.Dataset, value: Value | None) -> str:
 
 
 def _scale_label(sweep: xr.Dataset, name: str) -> str:
-    return "Recovery (1 = the source)" if name == "recovery" else in_margin_units("Mean shift", sweep)
+    if name == "recovery":
+        return "Recovery (1 = the source)"
+    return in_margin_units("Mean shift" if sweep.attrs.get("method", "exact") == "exact" else "Estimated shift", sweep)
+
+
+def _sign(sweep: xr.Dataset, name: str) -> int:
+    """That of the values which are blue."""
+    return 1 if name == "recovery" else sides_of(sweep).sign
+
+
+def _colors(sweep: xr.Dataset, name: str, values: Array) -> Array:
+    return np.where(_sign(sweep, name) * values >= 0, *style.palette_of(sides_of(sweep)).colors)
+
+
+def _legend(sweep: xr.Dataset) -> str:
+    sides = sides_of(sweep)
+    return style.palette_of(sides).legend(sides)
 
 
 def _doubtful(sweep: xr.Dataset) -> Array:
@@ -74,10 +91,10 @@ def _layer_labels(sweep: xr.Dataset) -> list[str]:
 
 @side_by_side
 def patch_map(sweep: xr.Dataset, value: Value | None = None, *, ax: Axes | None = None) -> Axes:
-    """The map, blue where a patch raises the value. A dot marks a visible cell that chance or rounding explains.
+    """The map, blue where a part supports the answer. A dot marks a visible cell that chance or rounding explains.
 
     `value` is by default the recovery, where there is one. A column that at most half of the prompts have is hatched,
-    and does not set the colour scale.
+    and does not set the colour scale. A map of whole layers is a curve with its intervals.
 
     Example:
         >>> ax = tlt.plot.patch_map(tlt.patch_sweep(model, prompts[:4], "attention", sources="zeros", over="head"))
@@ -85,14 +102,16 @@ def patch_map(sweep: xr.Dataset, value: Value | None = None, *, ax: Axes | None 
     sweep = current(sweep, kind="patch_sweep")
     name = _value(sweep, value)
     dims = map_dims(sweep)
-    estimate = sweep[name].values.reshape(sweep.sizes["layer"], -1)
+    if len(dims) == 1:
+        return _by_layer(sweep, name, style.axes(ax))
+    estimate = sweep[name].values
     if estimate.shape[1] > MOST_COLUMNS:
         return _scattered(sweep, name, style.axes(ax))
     n_rows, n_columns = estimate.shape
     ax = style.axes(ax, (float(np.clip(2.6 + 0.24 * n_columns, 3.6, 11)), 4.2))
     ax.set_facecolor("#E4E4E4")  # shows through where no prompt has a cell
     thin = list(_thin_columns(sweep))
-    scale = style.about_zero(np.delete(estimate, thin, 1))
+    scale = style.about_zero(np.delete(estimate, thin, 1), _sign(sweep, name))
     image = ax.imshow(estimate, aspect="auto", origin="lower", interpolation="nearest", **scale)
     for column in thin:
         ax.axvspan(column - 0.5, column + 0.5, fill=False, hatch="////", edgecolor=style.GREY, linewidth=0)
@@ -101,22 +120,19 @@ def patch_map(sweep: xr.Dataset, value: Value | None = None, *, ax: Axes | None 
     most_rows = min(16, max(2, int(4 * height)))
     step = math.ceil(n_rows / most_rows)
     ax.set_yticks(range(0, n_rows, step), _layer_labels(sweep)[::step])
-    ax.set(ylabel="Layer", title=map_title(sweep), xticks=[])
+    ax.set(ylabel="Layer", title=literal(map_title(sweep), 60))
     notes = ["· within chance or rounding"] if has_dots else []
     if thin:
         notes.append("hatched: few prompts")
-    x_label = ""
-    if len(dims) > 1:
-        label_width = 0.2 if dims[1] == "head" else 0.12
-        most_columns = max(2, int((width - 1.2) / label_width))
-        step = math.ceil(n_columns / most_columns)
-        labels = _column_labels(sweep, dims[1])
-        ax.set_xticks(range(0, n_columns, step), labels[::step], rotation=0 if dims[1] == "head" else 90)
-        x_label = dims[1].capitalize()
-        if dims[1] == "position" and any("* " in text for text in labels):
-            notes.insert(0, "* varies")
-    ax.set_xlabel(f"{x_label}\n{';  '.join(notes)}".strip())
-    style.colorbar(image, ax, [ax], _scale_label(sweep, name))
+    are_numbers = dims[1] in ("head", "expert")
+    label_width = 0.2 if are_numbers else 0.12
+    step = math.ceil(n_columns / max(2, int((width - 1.2) / label_width)))
+    labels = _column_labels(sweep, dims[1])
+    ax.set_xticks(range(0, n_columns, step), labels[::step], rotation=0 if are_numbers else 90)
+    if dims[1] == "position" and any("* " in text for text in labels):
+        notes.insert(0, "* varies")
+    ax.set_xlabel(f"{dims[1].capitalize()}\n{';  '.join(notes)}".strip())
+    style.colorbar(image, ax, [ax], f"{_scale_label(sweep, name)}\n{_legend(sweep)}")
     return ax
 
 
@@ -126,14 +142,28 @@ def _scattered(sweep: xr.Dataset, name: str, ax: Axes) -> Axes:
     n_columns = values.shape[1]
     x = sweep["layer"].values[:, None] + 0.7 * (np.arange(n_columns) / n_columns - 0.5)
     # Pale points would add up to a full colour where they overlap.
-    colors = np.select([_doubtful(sweep).ravel(), values.ravel() >= 0], [style.GREY, style.BLUE], style.RED)
+    colors = np.where(_doubtful(sweep), style.GREY, _colors(sweep, name, values)).ravel()
     ax.scatter(x, values, 6, colors, linewidths=0, rasterized=True)
     for cell in np.argsort(-np.abs(np.nan_to_num(values)), None)[:6]:
         text = f" {sweep['layer'].values[cell // n_columns]}.{sweep[map_dims(sweep)[1]].values[cell % n_columns]}"
         ax.text(x.flat[cell], values.flat[cell], text, fontsize="x-small", va="center")
-    ax.set_title(f"{map_title(sweep)}: each {map_dims(sweep)[1]}")
-    x_label = "Layer\ngrey: within chance or rounding" if _doubtful(sweep).any() else "Layer"
-    return finish(ax, _scale_label(sweep, name), x_label, zero=True)
+    ax.set_title(f"{literal(map_title(sweep), 60)}: each {map_dims(sweep)[1]}")
+    finish(ax, _scale_label(sweep, name), zero=True)
+    ax.set_xlabel(f"Layer\n{_legend(sweep)}" + ("\ngrey: within chance or rounding" if _doubtful(sweep).any() else ""))
+    return ax
+
+
+def _by_layer(sweep: xr.Dataset, name: str, ax: Axes) -> Axes:
+    estimate = bounds(sweep, name)
+    is_pale = _doubtful(sweep).ravel()
+    places = np.arange(len(is_pale))
+    style.band(ax, places, estimate, color=style.GREY)
+    faces = to_rgba_array(_colors(sweep, name, estimate[0]), np.where(is_pale, style.PALE, 1))
+    ax.scatter(places, estimate[0], 30, faces, linewidths=0, zorder=3)
+    step = math.ceil(len(places) / (12 if sweep.attrs["width"] == 1 else 8))
+    ax.set_xticks(places[::step], _layer_labels(sweep)[::step])
+    ax.set_title(literal(map_title(sweep), 60))
+    return finish(ax, _scale_label(sweep, name), f"Layer\n{_legend(sweep)}{style.pale_note(is_pale)}", zero=True)
 
 
 @side_by_side
@@ -147,40 +177,33 @@ def top_cells(sweep: xr.Dataset, n: int = 10, value: Value | None = None, *, ax:
     is_of_edits = kind_of(sweep).name == "sweep"
     sweep = current(sweep, kind="sweep" if is_of_edits else "patch_sweep")
     name = _value(sweep, value)
-    dims = ("edit",) if is_of_edits else map_dims(sweep)
-    rank, best, worst = bounds(sweep, "rank").reshape(3, -1)
-    cells = np.argsort(rank, kind="stable")[: min(n, int((~np.isnan(rank)).sum()))]
-    estimate = bounds(sweep, name).reshape(3, -1)[:, cells]
-    columns = _column_labels(sweep, dims[1]) if len(dims) > 1 else [""]
-    joint = {"position": ", ", "span": ", ", "layer": "", "edit": ""}.get(dims[-1], ".")
-    rows = map(literal, sweep["edit"].values) if is_of_edits else _layer_labels(sweep)
-    names = [f"{row}{joint}{column}" for row in rows for column in columns]
-    ax = style.axes(ax, (5.6, 1.2 + 0.24 * len(cells)))
-    colors = np.where(estimate[0] >= 0, style.BLUE, style.RED)
-    is_pale = _doubtful(sweep).ravel()[cells]
-    faces = to_rgba_array(colors, np.where(is_pale, style.PALE, 1))
-    ax.barh(range(len(cells)), estimate[0], 0.7, color=faces, xerr=style.whiskers(estimate), error_kw={"linewidth": 1})
-    is_confirmed = "confirmed_shift" in sweep and name == "mean_shift"
-    if is_confirmed:
-        confirmed = bounds(sweep, "confirmed_shift").reshape(3, -1)[:, cells]
-        look: dict[str, Any] = {
-            "fmt": "D",
-            "color": style.ORANGE,
-            "markersize": 3.5,
-            "linewidth": 1,
-            "label": "held out",
-        }
-        ax.errorbar(confirmed[0], np.arange(len(cells)) + 0.2, xerr=style.whiskers(confirmed), **look)
+    if (cells := cells_of(sweep, n)) is None:
+        raise TrajectoryError("No cell of this selection has a value. Select others.")
+    places = tuple(indices[:n] for indices in cells.places.values())
+    estimate = bounds(sweep, name)[:, *places]
+    rows = np.arange(estimate.shape[1])
+    ax = style.axes(ax, (5.8, 1.6 + 0.24 * len(rows)))
+    is_pale = np.array([is_unsure(mean, sweep) for mean in cells.means[:n]])
+    faces = to_rgba_array(_colors(sweep, name, estimate[0]), np.where(is_pale, style.PALE, 1))
+    ax.barh(rows, estimate[0], 0.7, color=faces, xerr=style.whiskers(estimate), error_kw={"linewidth": 1})
+    if "confirmed_shift" in sweep and name == "mean_shift":
+        confirmed = bounds(sweep, "confirmed_shift")[:, *places]
+        look: dict[str, Any] = {"fmt": "D", "color": style.BLACK, "markerfacecolor": "white", "markersize": 4}
+        ax.errorbar(confirmed[0], rows + 0.25, xerr=style.whiskers(confirmed), linewidth=1, label="confirmed", **look)
         ax.legend(loc="best")
     ax.axvline(0, color=style.BLACK, linewidth=0.6)
-    ax.set_yticks(range(len(cells)), [names[cell] for cell in cells])
+    names = [literal(mean.subject, 40) for mean in cells.means[:n]]
+    if (dim := list(cells.places)[-1]) in ("position", "span"):  # those show their token, and any small count
+        layers, columns = _layer_labels(sweep), _column_labels(sweep, dim)
+        names = [f"layer {layers[row]}, {columns[column]}" for row, column in zip(*places, strict=True)]
+    ax.set_yticks(rows, names)
     ax.invert_yaxis()
-    if not np.isnan(best[cells]).any():
-        ranges = [f"{best[cell]:.0f}" + (f"–{worst[cell]:.0f}" if worst[cell] > best[cell] else "") for cell in cells]
-        beside = ax.secondary_yaxis("right", ylabel="Rank (95%)")
-        beside.set_yticks(range(len(cells)), ranges)
-    ax.set_title("" if is_of_edits else map_title(sweep))
-    return finish(ax, joint.join(dims).capitalize(), _scale_label(sweep, name) + style.pale_note(is_pale), legend=False)
+    _, best, worst = bounds(sweep, "rank")[:, *places]
+    if not np.isnan(best).any():
+        ranges = [f"{low:.0f}" + (f"–{high:.0f}" if high > low else "") for low, high in zip(best, worst, strict=True)]
+        ax.secondary_yaxis("right", ylabel="Rank (95%)").set_yticks(rows, ranges)
+    ax.set_title("" if is_of_edits else literal(map_title(sweep), 60))
+    return finish(ax, "", f"{_scale_label(sweep, name)}\n{_legend(sweep)}{style.pale_note(is_pale)}", legend=False)
 
 
 @side_by_side

@@ -10,6 +10,7 @@ from matplotlib.ticker import MaxNLocator
 from ..analysis.decisions.rollouts import has_rollouts
 from ..analysis.decisions.trace_steps import whole_chains
 from ..errors import TrajectoryError, check_choice
+from ..results.record import Record
 from ..results.schema import Array
 from ..results.selection import require
 from ..results.setups import require_one_setup
@@ -26,7 +27,7 @@ SHARES = np.linspace(0, 1, 11)
 
 def _rows_of(run: xr.Dataset, rows: str, maker: str) -> xr.Dataset:
     run = require(run)
-    if run.attrs.get("rows") != rows:
+    if Record(run).rows != rows:
         raise TrajectoryError(f"This figure draws the result of {maker}.")
     require_one_setup(run)
     return run

@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
-from matplotlib.collections import Collection
+from matplotlib.collections import Collection, PolyCollection
 from matplotlib.ticker import MultipleLocator
 from matplotlib.transforms import Affine2D
 from matplotlib.typing import ColorType
@@ -60,10 +60,12 @@ class Pen:
 
 
 def condition_colors(names: list[Any]) -> list[ColorType]:
-    """From dark to light in the order of the names, where all are numbers; else the usual colours."""
+    """From dark to light in the order of the names, where all are numbers; else the usual colours, while they last."""
     numbers = pd.to_numeric(pd.Series(list(map(str, names))), errors="coerce")
     if numbers.isna().any() or len(names) < 2:
-        return [style.line(None, index)["color"] for index in range(len(names))]
+        usual = [style.line(None, index)["color"] for index in range(len(names))]
+        many = mpl.colormaps["tab20" if len(names) <= 20 else "turbo"].resampled(max(20, len(names)))
+        return usual if len(set(usual)) == len(usual) else list(map(many, range(len(names))))
     return [mpl.colormaps["viridis"](0.85 * (rank - 1) / (len(names) - 1)) for rank in numbers.rank()]
 
 
@@ -100,6 +102,8 @@ def overlaid(plot: Callable[Concatenate[T, P], R]) -> Callable[Concatenate[T | M
             y_labels.add(np.ravel(ax)[0].get_ylabel())
             for panel in np.ravel(ax) if is_relative else ():
                 _to_relative_depth(panel, depth)
+        for band in (own for panel in np.ravel(ax) for own in panel.findobj(PolyCollection)):
+            band.set_alpha(min(style.BAND, 4 * style.BAND / len(conditions)))  # many would hide the lines
         if len(y_labels) > 1:
             quantity, _, _ = min(y_labels).partition(" (")
             np.ravel(ax)[0].set_ylabel(f"{quantity} (units differ)")

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, ParamSpec, TypeVar, cast
+from typing import Any, NamedTuple, ParamSpec, TypeVar, cast
 
 import matplotlib as mpl
 import matplotlib.pyplot as plt
@@ -16,6 +16,7 @@ from matplotlib.transforms import offset_copy
 from numpy.typing import ArrayLike
 
 from ..analysis.decisions.regimes import as_of_an_answer
+from ..analysis.reporting.cells import Sides
 from ..errors import TrajectoryError
 from ..results.schema import Array
 from ..results.selection import require
@@ -30,6 +31,7 @@ GREEN = "#009E73"
 PINK = "#CC79A7"
 BLACK = "#222222"
 PALE = 0.3  # the opacity of what chance or rounding could explain
+BAND = 0.18  # the opacity of an interval
 GREY = "#888888"
 CYCLE = (BLUE, ORANGE, GREEN, RED, SKY, PINK, BLACK)
 NAMED = {
@@ -46,6 +48,24 @@ NARROW = 4.5  # inches, below which a legend no longer fits beside its axes
 Panels = Axes | Sequence[Axes] | Array | None
 P = ParamSpec("P")
 R = TypeVar("R")
+
+
+class Palette(NamedTuple):
+    """The colours of the two `Sides` of a shift, and their names."""
+
+    colors: tuple[str, str]
+    names: tuple[str, str]
+
+    def legend(self, sides: Sides, joint: str = "\n") -> str:
+        """What each colour means."""
+        return joint.join(f"{name} {does}" for name, does in zip(self.names, sides.words, strict=True))
+
+
+def palette_of(sides: Sides) -> Palette:
+    """Blue and red say what a part does for the answer. An edit that raises it may well remove a red part."""
+    if sides.is_of_parts:
+        return Palette((BLUE, RED), ("blue", "red"))
+    return Palette((GREEN, PINK), ("green", "pink"))
 
 
 def _is_users(setting: Any) -> bool:
@@ -168,7 +188,7 @@ def _add_legend(ax: Any) -> None:
 def band(ax: Axes, x: ArrayLike, estimate: Sequence[Array] | Array, **style: Any) -> None:
     """A line and its interval, from (value, low, high)."""
     ax.plot(x, estimate[0], **style)
-    ax.fill_between(x, estimate[1], estimate[2], color=style["color"], alpha=0.18, linewidth=0)
+    ax.fill_between(x, estimate[1], estimate[2], color=style["color"], alpha=BAND, linewidth=0)
 
 
 def bounds(result: xr.Dataset, name: str) -> Array:
@@ -202,10 +222,10 @@ def colorbar(image: ScalarMappable, drawn: Any, axs: Sequence[Axes], name: str, 
     bar.outline.set_visible(False)
 
 
-def about_zero(values: ArrayLike) -> dict[str, Any]:
-    """A colour scale that is white at 0, blue above it and red below."""
+def about_zero(values: ArrayLike, sign: int = 1) -> dict[str, Any]:
+    """A colour scale that is white at 0, blue on the side of `sign`, and red on the other."""
     extent = float(np.abs(np.nan_to_num(np.asarray(values))).max()) or 1.0
-    return {"cmap": "RdBu", "vmin": -extent, "vmax": extent}
+    return {"cmap": "RdBu" if sign > 0 else "RdBu_r", "vmin": -extent, "vmax": extent}
 
 
 def pale_note(is_pale: Array) -> str:

@@ -7,24 +7,27 @@ from typing import Any
 import xarray as xr
 
 Dims = tuple[str, ...]
+Text = str | Callable[[Any], str]  # the same for all results of a kind, or a function of the result
 
 
 @dataclass(frozen=True)
 class Kind:
-    """All that storage, `summary` and the command line need to know of one kind of result.
+    """All that storage, `summary`, the report and the command line need to know of one kind of result.
 
-    Any module of `analysis` may declare one, at its top level.
+    Any module of `analysis` may declare one, at its top level. Its figures are declared in `plot/gallery.py`.
 
     Attributes:
         name: What the result's ``attrs["kind"]`` says.
         rows: The dimensions of the rows of its headline table, of which a result may lack some.
         ranked_by: The variable by which that table is sorted, if any.
         details: Those of each further table.
-        figures: The functions of `tlt.plot` that draw it.
+        title: That of its part of a report; by default its name.
+        method: What was done, for a reader who lacks the manual.
+        tell: Gives its findings in sentences, from the restated result and the `Account` in which it cites them.
         variables: Its own variables and dimensions, whose names a metadata field cannot take.
         statistics: Adds all that follows from the values for each prompt. It runs again on a selection.
         caveat: What must be known to read its table rightly, if anything.
-        effects: Variables over `prompt` and its cells. The first that is there says which prompts drive a cell.
+        effects: Variables over `prompt` and its cells, beside their `mean_`. The first that is there ranks the cells.
         check: Refuses a selection that the result cannot follow.
         over: For a dimension besides `prompt`, the variables of it that `statistics` reads.
         evidence: Variables over `prompt` that are recomputed and compared before a folder is resumed.
@@ -35,7 +38,9 @@ class Kind:
     rows: Dims = ()
     ranked_by: str = ""
     details: tuple[Dims, ...] = ()
-    figures: tuple[str, ...] = ()
+    title: Text = ""
+    method: Text = ""
+    tell: Callable[[Any, Any], Iterable[str]] = lambda result, account: ()
     variables: tuple[str, ...] = ()
     statistics: Callable[[Any], xr.Dataset] | None = None
     caveat: Callable[[Any], str] = lambda result: ""

@@ -10,7 +10,7 @@ import pytest
 from oracle import close
 
 import tl_trajectory as tlt
-from tl_trajectory.analysis.reporting.findings import findings
+from tl_trajectory.analysis.reporting.conclusions import account_of
 
 
 @pytest.fixture
@@ -25,7 +25,7 @@ def terms_by_option(run, options):
 
 
 def told(run):
-    return " ".join(findings(run, tlt.summary(run).iloc[0]))
+    return " ".join(account_of(run, tlt.summary(run).iloc[0]).sentences)
 
 
 def test_letters_follow_the_definition(run):

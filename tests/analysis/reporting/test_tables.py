@@ -63,4 +63,4 @@ def test_the_command_line_writes_tables_and_vector_figures(folder, tmp_path):
     assert "Kept your own summary.md" in call(trace) and (tmp_path / "summary.md").read_text() == "my notes"
     assert "\nb & 3 &" in call(f"summary {tmp_path} {tmp_path} --name a --name b --table latex")
     call(f"report {tmp_path} {tmp_path} --name a --name b --out {tmp_path}/both.html")
-    assert "From a to b, 0%" in (tmp_path / "both.html").read_text("utf-8")
+    assert "From a to b:</b> 0%" in (tmp_path / "both.html").read_text("utf-8")

@@ -7,7 +7,7 @@ import pytest
 
 import tl_trajectory as tlt
 from tl_trajectory.analysis.catalog import restated
-from tl_trajectory.analysis.reporting.conclusions import conclusions
+from tl_trajectory.analysis.reporting.conclusions import account_of
 from tl_trajectory.plot.report.choosers import chooser_data
 
 FLOOR = 1e-4
@@ -19,7 +19,7 @@ def noise():
 
 
 def told(result):
-    return " ".join(conclusions({"": result}, None)[0][1])
+    return " ".join(account_of(result).sentences)
 
 
 def heads(real):
@@ -36,7 +36,7 @@ def heads(real):
 def test_a_map_names_and_leaves_unmarked_only_what_is_beyond_rounding():
     assert told(heads(0)).startswith("No cell moves the KL divergence by more than rounding can")
     one = heads(2 * FLOOR)
-    assert told(one).count("head ") == 1 and "clear shifts of the KL divergence are at head 2.3" in told(one)
+    assert told(one).count("head ") == 1 and "supports the model's output most: head 2.3" in told(one)
     assert len(tlt.plot.patch_map(one).collections[0].get_offsets()) == one["shift"][0].size - 1
     assert [bar.get_facecolor()[3] == 1 for bar in tlt.plot.top_cells(one, 3).patches] == [True, False, False]
     assert chooser_data(one)["doubtful"][:3] == [0, 1, 1]

@@ -11,7 +11,8 @@ from click.testing import CliRunner
 from oracle import close
 
 import tl_trajectory as tlt
-from tl_trajectory.analysis.decisions.rollouts import rollout_findings
+from tl_trajectory.analysis.decisions.rollouts import tell_rollouts
+from tl_trajectory.analysis.reporting.finding import Account
 from tl_trajectory.cli import main, output
 from tl_trajectory.engine.generation import Writer, Written
 
@@ -71,7 +72,7 @@ def test_the_probability_is_the_exact_expectation_and_its_jumps_are_named(narrow
     assert np.isnan(run.sentence_effect[0]) and not run.is_decisive[0]
     assert ((run.sentence_effect_low[1:] <= effects) & (effects <= run.sentence_effect_high[1:])).all()
     assert run.is_decisive[1:][abs(effects) > 0.4].all()
-    assert SENTENCES[abs(effects).argmax()] in " ".join(rollout_findings(run))
+    assert SENTENCES[abs(effects).argmax()] in " ".join(tell_rollouts(run, Account()))
     assert (run.n_unfinished == (run.rollout_text.str.len() == 2).sum("rollout")).all()
 
 

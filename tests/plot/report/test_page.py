@@ -153,7 +153,7 @@ def test_every_kind_of_result_is_shown(page, kinds):
     assert all(re.fullmatch(r"\S+ \d+%", cell) for cell in page.locator("#top td").all_text_contents())
     page.goto(kinds["whole"])
     assert legend("scores") == ["A. tin foil (answer)", "B. oak bark"] and "whole text" in page.inner_text(
-        "#definitions"
+        "#findings .terms"
     )
     assert page.locator("#choices li").all_text_contents() == ["A. tin foil (answer)", "B. oak bark"]
     page.goto(kinds["steps"])
@@ -190,7 +190,7 @@ def test_a_report_takes_arrays_and_named_results_of_any_kind(model, questions, r
     assert page.count('alt="Patching map"') == 1 and "<td>attention, 0</td>" in page and "<td>mlp, 0</td>" in page
     page = tlt.report(grids["mlp"], results=tlt.decompose(run, "net")).html
     assert (
-        re.findall("<h2>(.*)</h2>", page) == ["Patching MLP, by layer, with zeros", "Terms"]
+        re.findall("<h2>(.*)</h2>", page) == ["Findings", "Patching MLP, by layer, with zeros", "Terms"]
         and 'alt="What moves the margin"' in page
     )
     for wrong, message in ((grids | {"run": run}, "one kind"), ("run.nc", "Expected a result")):

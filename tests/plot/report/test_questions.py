@@ -30,7 +30,7 @@ def drivers(page):
 
 def test_a_cell_of_a_map_leads_to_its_prompts(page, published, grid):
     page.goto(published("map", lambda: grid))
-    assert "largest mean shifts" in page.inner_text(".findings")
+    assert "supports the answer" in page.inner_text(".findings")
     page.click("[data-cell='head 2.1']")
     cell = grid.sel(layer=2, head=1)
     wanted = [float(cell[f"mean_shift{end}"]) for end in ("", "_low", "_high")]
@@ -69,7 +69,9 @@ def test_an_edge_of_a_circuit_leads_to_its_prompts(page, published, model):
         model, PAIRS, sources=SOURCES, size=12, method="ranked", metric="kl", test=(PAIRS, SOURCES)
     )
     page.goto(published("circuit", lambda: found))
-    assert set(page.locator("path title").all_text_contents()) == set(found.edge.values[found.kept])
+    assert set(page.eval_on_selector_all("path", "all => all.map(path => path.dataset.cell)")) == set(
+        found.edge.values[found.kept]
+    )
     edge = found.kept_edge.values[3]
     page.locator(f"[data-cell='{edge}']").dispatch_event("click")
     assert shown_numbers(page, ".value")[0] == pytest.approx(float(found.mean_shift.sel(edge=edge)), rel=0.05)
@@ -142,15 +144,15 @@ def test_a_chain_shows_its_predictions_and_stays_whole(page, published, model, q
 def test_each_map_is_named_for_what_it_is(page, published, model, prompts, grid):
     from_sources = tlt.patch_sweep(model, PAIRS, "mlp", sources=SOURCES, over=None)
     page.goto(published("maps", lambda: grid, results=[from_sources, from_sources], by="subject"))
-    of_mlps = "Patching MLP, by layer, from source prompts"
+    of_mlps = "Patching MLP, by layer, with a source's activation"
     titles = ["Patching attention, by head, with zeros", f"{of_mlps} (1)", f"{of_mlps} (2)"]
-    assert page.locator("h2").all_inner_texts() == titles
+    assert page.locator("h2").all_inner_texts() == ["Findings", *titles]
     subjects = sorted(set(grid.subject.values))
-    assert sorted(page.locator("h3").all_inner_texts()) == subjects and len(subjects) > 1
+    assert sorted(page.locator("#result1 h3").all_inner_texts()) == subjects and len(subjects) > 1
     table = page.locator("details table.numbers").first.text_content()
     assert all(subject in table for subject in subjects)
-    caption = page.locator("figcaption").first.inner_text()
-    assert "to zero" in caption and "source" not in caption
+    method = page.locator(".method").first.inner_text()
+    assert "with zeros" in method and "source" not in method
 
 
 def test_two_models_are_both_named_and_share_relative_depth(page, published, load, questions):

@@ -11,6 +11,8 @@ from ...results.kind import Kind, with_intervals
 from ...results.schema import Array, Variables, with_variables
 from ...stats.independence import groups_of
 from ...stats.intervals import interval_from_sums, mean_interval, with_bounds
+from ..reporting.finding import source_words
+from ..reporting.largest import tell_largest
 from .patch_sweep import audit
 from .shifts import SHIFT_VARIABLES, marked
 
@@ -41,10 +43,13 @@ def _require_all_prompts(result: xr.Dataset) -> None:
 
 EDGE_SWEEP = Kind(
     "edge_sweep",
+    title="Edges",
+    method=lambda sweep: f"Each edge in turn carries {source_words(sweep)} in place of the prompt's own activation.",
+    tell=tell_largest,
+    effects=("shift",),
     rows=("edge",),
     ranked_by="rank",
     details=(("prompt",), ("prompt", "audited")),
-    figures=("circuit",),
     variables=(
         *"edge audited exact_shift final_metric audit_correlation audit_error".split(),
         *SHIFT_VARIABLES,

@@ -1,14 +1,16 @@
 """The statistics of `find_circuit`, on its held-out prompts."""
 
 import json
+from collections.abc import Iterator
 
 import numpy as np
 import xarray as xr
 
 from ...results.kind import Kind, with_intervals
 from ...results.schema import Result, Variables, along_first_axis, with_variables
-from ...stats.independence import groups_of
+from ...stats.independence import group_numbers, groups_of
 from ...stats.intervals import ratio_interval, with_bounds
+from ..reporting.finding import Account, Count, metric_of, source_words
 from .shifts import SHIFT_VARIABLES, floor_of, marked
 
 OF_METRICS = {
@@ -72,21 +74,41 @@ def _doubts(result: xr.Dataset) -> list[str]:
 
 
 def _caveat(result: xr.Dataset) -> str:
-    caveat = (
+    return (
         f"The kept circuit has {result.attrs['chosen_size']:,} edges. Faithfulness and error are of "
-        f"{tested_on(result)} prompts. The edges' mean shifts are of the prompts that chose them."
+        f"{result['prompt'].size:,} {tested_on(result)} prompts. The edges' mean shifts are of those that chose them."
     )
-    if "random_search_faithfulness" not in result:
-        return caveat
-    mean, low, high = (f"{float(result[name]):z.2f}" for name in with_intervals(["random_search_faithfulness"]))
-    return f"{caveat} The same search among random edges reaches {mean} [{low}, {high}]."
+
+
+def _method(circuit: xr.Dataset) -> str:
+    return (
+        f"The circuit is {circuit.attrs['chosen_size']:,} of the model's {circuit.sizes['edge']:,} edges, and all "
+        f"others carry {source_words(circuit)}. Its faithfulness is the share that it keeps of the gap in "
+        f"{metric_of(circuit)} between the whole model and one with no edge left."
+    )
+
+
+def _tell(result: xr.Dataset, account: Account) -> Iterator[str]:
+    size = result.attrs["chosen_size"]
+    if size not in result.indexes["size"] or np.isnan((row := result.sel(size=size))["faithfulness"]):
+        return
+    tested = Count.of(group_numbers(result), f"{tested_on(result)} prompts")
+    names = ("faithfulness", "error", "random_faithfulness", "complement_faithfulness")
+    kept, error, random, rest = (account.cite(row, name, tested, "z.0%", subject=f"{size:,} edges") for name in names)
+    yield f"On {tested}, the circuit keeps {kept} of the gap. A single prompt is off by {error} of it on average."
+    yield f"As many random edges keep {random}, and the model without the circuit keeps {rest}."
+    if "random_search_faithfulness" in result:
+        reached = account.cite(row, "random_search_faithfulness", tested, "z.0%")
+        yield f"The same search among random edges reaches {reached}."
 
 
 CIRCUIT = Kind(
     "circuit",
+    method=_method,
+    tell=_tell,
+    effects=("shift",),
     rows=("size",),
-    details=(("edge",), ("prompt",), ("prompt", "size")),
-    figures=("circuit", "faithfulness"),
+    details=(("edge",), ("prompt",), ("prompt", "size"), ()),
     variables=(
         *"edge size kept kept_share kept_edge shift final_metric empty_metric".split(),
         *OF_METRICS.values(),

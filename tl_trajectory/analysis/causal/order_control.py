@@ -13,6 +13,7 @@ from ...stats.independence import groups_of
 from ...stats.intervals import with_bounds
 from ...stats.shares import share_interval
 from ..decisions.contest import choice_leads, decision_variables
+from ..reporting.largest import tell_peak
 
 AVERAGED = {f"averaged_{name}": name for name in ("score", "embedding_score", "stage_score")}
 SHARES = ("same_choice_always", "same_choice_share", "same_regime_always", "same_regime_share", "label_preference")
@@ -51,8 +52,9 @@ def averaged_run(result: xr.Dataset) -> xr.Dataset:
 
 ORDER_CONTROL = Kind(
     "order_control",
+    method="Each question is asked with its options in every rotation.",
+    tell=tell_peak("same_choice_always", "The share of questions with one choice in all of them", ".0%"),
     details=(("prompt", "rotation"), ("layer", "option")),
-    figures=("label_preference",),
     variables=(
         *"rotation choice regime rotated_margin lead_share choice_survives regime_survives".split(),
         *with_intervals(SHARES),

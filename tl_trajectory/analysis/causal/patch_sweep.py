@@ -12,10 +12,13 @@ from ...results.schema import Array, Variables, with_variables
 from ...stats.independence import among, groups_of
 from ...stats.intervals import cosine, mean_interval, nanmean, ratio, ratio_interval, with_bounds
 from ...stats.ranks import rank_interval
+from ..reporting.finding import metric_of, source_words
+from ..reporting.largest import tell_largest
 from .shifts import SHIFT_VARIABLES, floor_of, marked
 
 MEMBERS = ("head", "neuron", "expert", "feature")
 COLUMNS = ("position", "span", *MEMBERS)
+METHODS = {"gradient": ", by the gradient", "integrated": ", by integrated gradients"}
 N_TOP = 20
 MOST_RANKED = 2500
 NUMBERS_AT_ONCE = 1 << 17
@@ -151,12 +154,40 @@ def audit(estimates: Array, exact: Array, remedy: str) -> tuple[Variables, list[
     return variables, [doubt] if correlation < LEAST_CORRELATION or error > LARGEST_ERROR else []
 
 
+def map_title(sweep: xr.Dataset) -> str:
+    """What a map patches, and how."""
+    component = sweep.attrs["component"]
+    if component == "knockout":
+        return "Attention knockout"
+    part = "features" if component.startswith("Features") else component.replace("_", " ").replace("mlp", "MLP")
+    return f"{'Paths from' if sweep.attrs['receivers'] else 'Patching'} {part}{METHODS.get(sweep.attrs['method'], '')}"
+
+
+def _title(sweep: xr.Dataset) -> str:
+    column = next((dim for dim in COLUMNS if dim in sweep.coords), "layer")
+    source = "" if sweep.attrs["component"] == "knockout" else f", with {source_words(sweep)}"
+    metric = "" if sweep.attrs["metric"] == "margin" else f", in {metric_of(sweep)}"
+    return f"{map_title(sweep)}, by {column}{source}{metric}"
+
+
+def _method(sweep: xr.Dataset) -> str:
+    positions = sweep.attrs["positions"]
+    where = {"'all'": "", "'decision'": " at the token where the answer is read"}.get(positions, f" at {positions}")
+    done = f"replaces one activation{where} with {source_words(sweep)}"
+    if sweep.attrs["component"] == "knockout":
+        done = f"keeps the tokens{where} from attending to those of its column"
+    receivers = f" The change reaches only {sweep.attrs['receivers']}." if sweep.attrs["receivers"] else ""
+    return f"Each cell {done}, and measures the shift of {metric_of(sweep)}.{receivers}"
+
+
 PATCH_SWEEP = Kind(
     "patch_sweep",
+    title=_title,
+    method=_method,
+    tell=tell_largest,
     rows=("layer", *COLUMNS),
     ranked_by="rank",
     details=(("prompt",), ("prompt", "layer"), *(("prompt", "layer", dim) for dim in COLUMNS[:3])),
-    figures=("patch_map", "top_cells"),
     variables=(
         *"""shift exact_shift final_margin source_margin final_metric source_metric decision_position token n chooses
         audit_correlation audit_error""".split(),

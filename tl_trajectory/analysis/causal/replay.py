@@ -165,4 +165,9 @@ def bias_of_terms(result: xr.Dataset) -> str:
     return BIASED if result.attrs["method"] == "step" else ""
 
 
-REPLAY = Kind("replay", details=(("layer",),), figures=("replay",), caveat=bias_of_terms)
+REPLAY = Kind(
+    "replay",
+    method="A component's recorded terms are exchanged or removed. No model is run.",
+    details=(("layer",),),
+    caveat=bias_of_terms,
+)

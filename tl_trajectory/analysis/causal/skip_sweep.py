@@ -1,17 +1,19 @@
 """The statistics of `skip_sweep`."""
 
 import json
+from collections.abc import Iterator
 
 import numpy as np
 import xarray as xr
 
 from ...results.kind import Kind, with_intervals
 from ...results.schema import Array, Variables, objects, with_variables
-from ...stats.independence import groups_of
+from ...stats.independence import group_numbers, groups_of
 from ...stats.intervals import mean_interval, nanmean, ratio, with_bounds
 from ...stats.ranks import rank_interval
 from ...stats.shares import share_interval, shift_of_share
 from ..decisions.compare import borderline, flip_statistics
+from ..reporting.finding import Account, Count
 from .shifts import floor_of, is_clear
 
 MASKS = ("fragile", "critical", "random")
@@ -112,11 +114,24 @@ def _overlap(result: xr.Dataset) -> list[str]:
     ]
 
 
+def _tell(result: xr.Dataset, account: Account) -> Iterator[str]:
+    count = Count.of(group_numbers(result))
+    ends = []
+    for window in (result["flip_share"].idxmin().item(), result["flip_share"].idxmax().item()):
+        share = account.cite(result.sel(window=window), "flip_share", count, ".0%", subject=f"block {window:g}")
+        ends.append(f"{share}, starting at block {window:g}")
+    yield f"Of the choices of {count}, skipping changes from {ends[0]}, to {ends[1]}."
+
+
 SKIP_SWEEP = Kind(
     "skip_sweep",
+    title="Skipping blocks",
+    method=lambda sweep: (
+        f"A window of {sweep.attrs['width']} block(s) is left out of the model, at each depth in turn."
+    ),
+    tell=_tell,
     rows=("window",),
     details=(("prompt", "window"), ("window_kind",), ("adjusted_for",)),
-    figures=("skip_sweep",),
     variables=(
         *"window fragile critical random flipped choice_shift choice_margin borderline median_choice_shift".split(),
         *with_intervals(

@@ -1,13 +1,16 @@
 """Statistics of span effects: by role, and by the paper's effect-based labels."""
 
+from collections.abc import Iterator
+
 import numpy as np
 import pandas as pd
 import xarray as xr
 
-from ...results.kind import Kind
+from ...results.kind import Kind, with_intervals
 from ...results.schema import Array, objects, with_variables
 from ...stats.independence import group_numbers
 from ...stats.intervals import mean_spread, nanmean
+from ..reporting.finding import Account, Count, in_units
 from .shifts import beyond, floor_of
 
 LABELS = ("evidence", "distractor", "neutral")
@@ -120,11 +123,32 @@ def _caveat(result: xr.Dataset) -> str:
     return " ".join(caveats)
 
 
+def _tell(result: xr.Dataset, account: Account) -> Iterator[str]:
+    """The three largest roles that pass Bonferroni's correction, or else the largest of all."""
+    quantity = best_effect(result).replace("effect", "mean")
+    by_size = result.isel(role=np.argsort(-np.abs(result[f"role_{quantity}"].values)))
+    passes = by_size["role_p_value"].values < 0.05 / len(by_size["role"])
+    correction = f"corrected for {len(passes):,} roles"
+    groups = group_numbers(result)
+    for place in np.flatnonzero(passes)[:3] if passes.any() else [0]:
+        role = by_size["role"].values[place]
+        row = {name: by_size[f"role_{name}"][place] for name in with_intervals([quantity])}
+        count = Count.of(groups[np.nonzero(result["span_role"].values == role)[0]], "spans")
+        effect = account.cite(row, quantity, count, subject=role, correction=correction, is_clear=bool(passes[place]))
+        does = "supports" if effect.value > 0 else "works against"
+        claim = f"“{role}” {does} the answer" if passes.any() else f"No role passes the test. The largest is “{role}”"
+        yield f"{claim}, with an effect of {effect} over {count}{in_units(result)}."
+    yield f"The tests are {correction}."
+
+
 SPAN_EFFECTS = Kind(
     "span_effects",
+    method="Each span, a named part of a prompt, is removed in turn, and those of one role are pooled. "
+    "Its effect is the answer's lead with it, minus that without it. "
+    "The centred effect takes the lead over the mean of the other options.",
+    tell=_tell,
     rows=("role",),
     details=(("prompt", "span"), ("deleted_option",), ("effect_based",), ("control",)),
-    figures=("span_effects",),
     variables=tuple(
         """shift effect span_role span_start span_end final_margin effect_based_label role effect_based control role_n
         role_mean role_mean_low role_mean_high role_median role_p_value effect_based_n effect_based_mean

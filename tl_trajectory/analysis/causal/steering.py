@@ -1,7 +1,7 @@
 """The statistics of `find_direction` and `steering_sweep`."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import xarray as xr
@@ -9,11 +9,13 @@ import xarray as xr
 from ...errors import TrajectoryError, listing
 from ...results.kind import Kind, with_intervals
 from ...results.schema import Array, Variables, with_variables
-from ...stats.independence import groups_of
+from ...stats.independence import group_numbers, groups_of
 from ...stats.intervals import mean_interval, nanmean, ratio, t_quantile, with_bounds
 from ...stats.shares import Z, auc_interval, auc_parts, placements, share_interval
 from ...stats.shuffles import balanced_shuffle, folds, free_shuffles, mean_weights
 from ..catalog import restated
+from ..reporting.finding import Account, Count, in_units, metric_of
+from ..reporting.largest import tell_largest
 
 CELLS = ("layer", "dose")
 BY_CELL = ("shift", "control_shift", "flipped", *with_intervals(["loss_rise", "kl"]))
@@ -162,7 +164,14 @@ def steering_statistics(result: xr.Dataset) -> xr.Dataset:
         "is_finding": is_finding,
     }
     variables |= {name: ((), np.array(value)) for name, value in scalars.items()}
-    variables |= with_bounds("best_shift", (), mean_interval(held[:, 0], groups))
+    confirmed = mean_interval(held[:, 0], groups)
+    variables |= with_bounds("best_shift", (), confirmed)
+    # The same in the best cell's row, so that the table holds what the findings say.
+    in_its_row = np.full((4, *shift.shape[1:]), np.nan)
+    in_its_row[:, layer, dose] = [*confirmed, np.max(others)]
+    variables |= with_bounds("confirmed_shift", CELLS, in_its_row[:3]) | {
+        "confirmed_control_shift": (CELLS, in_its_row[3])
+    }
     return with_variables(result, variables).assign_attrs(doubts=json.dumps(doubts))
 
 
@@ -205,42 +214,62 @@ def _obstacles(sweep: xr.Dataset) -> dict[str, str]:
     return remedies
 
 
-def steering_finding(sweep: xr.Dataset) -> str:
-    """The best cell and the verdict on it, in words."""
+def _method(sweep: xr.Dataset) -> str:
+    return (
+        f"What is added to the model's stream, after one block at a time, is {sweep.attrs.get('steered', 'a vector')}. "
+        "A dose is the multiple of it that is added. Its cost is the rise of the loss on ordinary text, in nats a "
+        f"token. A dose that costs more than {sweep.attrs['max_cost']:g} cannot be the best."
+    )
+
+
+def _tell(sweep: xr.Dataset, account: Account) -> Iterator[str]:
+    """The best cell and the verdict on it."""
     if "control_shift" not in sweep:
-        return "Plain vectors have no controls, so there is no verdict. Any vector as long might do as much."
-    sweep = restated(sweep)
+        yield from tell_largest(sweep, account)
+        yield "Plain vectors have no controls, so there is no verdict. Any vector as long might do as much."
+        return
     best = sweep.sel(layer=sweep["best_layer"], dose=sweep["best_dose"])
-    shift, low, high = (float(best[name]) for name in with_intervals(["best_shift"]))
-    effect = (
-        f"A dose of {float(best['best_dose']):g} after block {int(best['best_layer'])} moves the metric of held-out "
-        f"prompts by {shift:+.2f} [{low:+.2f}, {high:+.2f}], and the loss on ordinary text by "
-        f"{float(best['loss_rise']):+.2f}."
+    cell = f"layer {int(best['layer'])}, dose {float(best['dose']):g}"
+    held = Count.of(group_numbers(sweep)[~sweep["chooses"].values.astype(bool)], "held-out prompts")
+    tested = f"against {sweep.sizes['control']} controls"
+    shift = account.cite(
+        best, "confirmed_shift", held, subject=cell, correction=tested, is_clear=bool(best["is_finding"])
     )
-    controls = (
-        f"all {sweep.sizes['control']} directions from shuffled labels, which are as long as the real one, and whose "
-        f"best reaches {float(best['best_control_shift']):.2f}"
-    )
-    if best["is_finding"]:
-        return f"{effect} That exceeds {controls}."
+    n_texts = int(sweep.get("n_texts", 0))
+    cost = account.cite(best, "loss_rise", Count(n_texts, n_texts, "ordinary texts"), subject=cell)
+    yield f"The best is {cell}. It shifts {metric_of(sweep)} of {held} by {shift}{in_units(sweep)}, and costs {cost}."
     if obstacles := _obstacles(sweep):
-        reason = ", and ".join(obstacles)
+        yield f"That is no finding, since {', and '.join(obstacles)}."
     elif not _is_long(best):
-        reason = (
-            f"the two sets differ no more there than by chance: the direction's length is "
-            f"{float(best['direction_length']):.3g}, and unscaled directions from shuffled labels reach "
-            f"{float(best['shuffled_length']):.3g}"
-        )
+        yield "That is no finding, since the two sets differ no more there than by chance."
     else:
-        reason = f"it does not exceed {controls}, by the factor {float(best['control_factor']):.2f} that chance allows"
-    return f"{effect} That is no finding, since {reason}."
+        controls = (
+            f"all {sweep.sizes['control']} directions from shuffled labels, which are as long as the real one, and "
+            f"whose best shift has a size of {account.cite(best, 'confirmed_control_shift', held, '.2f')}"
+        )
+        failure = f"That is no finding, since it does not exceed {controls}, by the factor that chance allows."
+        yield f"That exceeds {controls}." if best["is_finding"] else failure
+
+
+def steering_finding(sweep: xr.Dataset) -> str:
+    """The verdict, which no reader of the table may miss."""
+    return " ".join(_tell(restated(sweep), Account()))
+
+
+def _tell_direction(found: xr.Dataset, account: Account) -> Iterator[str]:
+    if "layer" in found.dims and "prompt" in found.dims:
+        middle = found.isel(layer=found.sizes["layer"] // 2)  # the best layer would be favoured by luck
+        layer = f"layer {int(middle['layer'])}"
+        auc = account.cite(middle, "auc", Count.of(group_numbers(found)), ".2f", subject=layer)
+        yield f"At {layer}, halfway, the direction has a held-out AUC of {auc}, over {auc.count}."
 
 
 DIRECTION = Kind(
     "direction",
+    method="The direction is the difference of the mean streams of two sets of prompts.",
+    tell=_tell_direction,
     rows=("layer",),
     details=(("layer", "rank"), ("prompt", "layer")),
-    figures=("direction",),
     variables=(
         *"""direction control_direction control length shuffled_length is_first contrast_group projection promoted
         suppressed""".split(),
@@ -249,14 +278,16 @@ DIRECTION = Kind(
 )
 STEERING_SWEEP = Kind(
     "steering_sweep",
+    title="Steering",
+    method=_method,
+    tell=_tell,
     rows=CELLS,
     details=(("example", *CELLS), ("prompt", *CELLS)),
-    figures=("steering",),
     variables=(
-        *"""dose control example shift control_shift flipped chooses completion plain_loss control_least control_most
-        best_layer best_dose best_control_shift is_finding""".split(),
+        *"""dose control example shift control_shift flipped chooses completion plain_loss n_texts control_least
+        control_most best_layer best_dose best_control_shift confirmed_control_shift is_finding""".split(),
         *FOR_THE_VERDICT,
-        *with_intervals(["mean_shift", "flip_share", "loss_rise", "kl", "best_shift"]),
+        *with_intervals(["mean_shift", "flip_share", "loss_rise", "kl", "best_shift", "confirmed_shift"]),
     ),
     statistics=steering_statistics,
     over={"layer": (*BY_CELL, *FOR_THE_VERDICT), "dose": BY_CELL},

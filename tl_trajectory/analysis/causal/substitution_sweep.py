@@ -163,9 +163,11 @@ def _against_sources(cells: _PairCells, live: Array, weight: Array) -> Array:
 
 SUBSTITUTION_SWEEP = Kind(
     "substitution_sweep",
+    title="Substitution",
+    method="Each target gets a source's outputs. The live shift is from running the model, and the replayed one from "
+    "adding up recorded terms.",
     rows=("pairs",),
     details=(("prompt", "source"), ("contrast",)),
-    figures=("substitution",),
     variables=(
         *"source source_group pairs pair live_shift replay_shift final_margin n_pairs".split(),
         *"frozen_shift source_lead letter_free_shift contrast contrast_control_shift".split(),

@@ -8,6 +8,7 @@ from ...stats.independence import groups_of
 from ...stats.intervals import mean_interval, with_bounds
 from ...stats.ranks import rank_interval
 from ...stats.shares import share_interval
+from ..reporting.largest import tell_largest
 from .shifts import SHIFT_VARIABLES, marked
 
 BY_EDIT = ("shift", "flipped", "choice_lead")
@@ -26,10 +27,12 @@ def sweep_statistics(result: xr.Dataset) -> xr.Dataset:
 
 SWEEP = Kind(
     "sweep",
+    title="Edits",
+    method="Each edit is tried on its own, and compared with the unedited prompt.",
+    tell=tell_largest,
     rows=("edit",),
     ranked_by="rank",
     details=(("prompt", "edit"),),
-    figures=("top_cells",),
     variables=("edit", "final_metric", *BY_EDIT, *SHIFT_VARIABLES, *with_intervals(["flip_share", "rank"])),
     statistics=sweep_statistics,
     effects=("shift",),

@@ -2,7 +2,7 @@
 
 import json
 import numbers
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -19,6 +19,7 @@ from ...results.setups import require_one_setup
 from ...stats.independence import count, derived_from, group_numbers, groups_of
 from ...stats.intervals import mean_interval, nanmean, with_bounds
 from ...stats.shares import share_interval, shift_of_share
+from ..reporting.finding import Account, Count
 
 ASKED = "asked"
 SIDES = ("before", "after")
@@ -203,24 +204,37 @@ def changed_texts(comparison: xr.Dataset) -> pd.DataFrame:
     return table.loc[np.any(is_changed, 0), ["text", *columns]]
 
 
-def text_findings(comparison: xr.Dataset) -> list[str]:
-    """Each score's paired change, in words."""
-    sentences = []
+def _tell_changes(comparison: xr.Dataset, account: Account) -> Iterator[str]:
+    prompts = Count.of(group_numbers(comparison))
     for name in score_names(comparison):
-        shift, low, high = (float(comparison[own]) for own in with_intervals([f"mean_{name}_shift"]))
-        interval = "" if np.isnan(low) else f" [{low:+.3g}, {high:+.3g}]"
-        sentences.append(f"Over {comparison.sizes['prompt']} prompts, “{name}” changes by {shift:+.3g}{interval}.")
-    before, after = (float(comparison[f"{LIMIT}_{side}"].mean("sample").mean()) for side in SIDES)
-    return [*sentences, f"Before, {before:.0%} of the texts hit the limit, and afterwards {after:.0%}."]
+        yield f"Over {prompts}, “{name}” changes by {account.cite(comparison, f'mean_{name}_shift', prompts)}."
+    cut_off = account.cite(comparison, f"mean_{LIMIT}_shift", prompts, "+.0%")
+    yield f"The share of texts that hit the limit changes by {cut_off}."
+
+
+def _tell_scores(completions: xr.Dataset, account: Account) -> Iterator[str]:
+    if not score_names(completions):
+        return
+    row = score_table(completions).iloc[0]
+    prompts = Count(int(row["n"]), int(row.get("n_groups", row["n"])))
+    for name in score_names(completions):
+        yield f"Over {prompts}, the mean of “{name}” is {account.cite(row, name, prompts, '.3g')}."
+    yield f"{account.cite(row, f'{LIMIT}_share', prompts, '.0%')} of the texts hit the limit."
 
 
 COMPLETIONS = Kind(
     "completions",
+    method="The model continues each prompt.",
+    tell=_tell_scores,
     rows=("prompt",),
     details=(("prompt",),),
     variables=(*"completion n_new_tokens log_probability top_log_probability new_id new_token".split(), LIMIT, ASKED),
     evidence=("top_log_probability", "new_id", "log_probability", "lead"),
 )
 TEXT_COMPARISON = Kind(
-    "text_comparison", details=(("prompt",), ("prompt", "sample")), statistics=_comparison_statistics
+    "text_comparison",
+    method="The scores of two sets of texts are paired by prompt. Every change is the later minus the first.",
+    tell=_tell_changes,
+    details=(("prompt",), ("prompt", "sample")),
+    statistics=_comparison_statistics,
 )

@@ -1,6 +1,7 @@
 """Two runs, prompt by prompt."""
 
 import json
+from collections.abc import Iterator
 
 import numpy as np
 import xarray as xr
@@ -9,19 +10,22 @@ from ...errors import TrajectoryError, listing, warn
 from ...results.doubts import keeps_doubts
 from ...results.kind import Kind
 from ...results.provenance import differences, other_joins, provenance
+from ...results.record import Record
 from ...results.schema import Array, Variables, objects, with_variables
 from ...results.selection import require, require_distinct
 from ...results.setups import require_one_setup
-from ...stats.independence import derived_from, groups_of
+from ...stats.independence import derived_from, group_numbers, groups_of
 from ...stats.intervals import mean_interval, nanmean, with_bounds
 from ...stats.shares import share_interval, shift_of_share
 from ..causal.texts import COMPLETIONS, compare_texts
+from ..reporting.finding import SMALLEST, Account, Count
 from .chance import Chance
-from .contest import Contest, has_target
+from .contest import Contest, has_target, margin_unit
 from .predictions import predictions_of
 from .regimes import FLOOR, regime_names, skipped_in_tail, stability
 
 BORDERLINE = 0.2
+PARTED = 0.1  # of the largest mean distance between two runs' margins
 # The attributes whose differences a comparison names.
 TOLD = """model revision weights dtype weight_processing stack lens answers option_tokens template tokenization edits
 user_hooks""".split()
@@ -103,7 +107,8 @@ def compare(before: xr.Dataset, after: xr.Dataset, *, tail: int | None = None, f
     For each prompt: `flipped` (the final choice changed), `choice_margin` (the earlier choice's lead),
     `borderline` (in the fifth nearest a flip), `choice_shift`, `correct_shift`, `final_shift`, its part beyond
     chance as `excess_shift`, both regimes and `commitment_shift`; and `margin_shift` by layer where the depths agree.
-    Over prompts: their shares and means with paired intervals, `accuracy_shift`, and `regime_moves`.
+    Over prompts: their shares and means with paired intervals, `accuracy_shift`, and `regime_moves`. The
+    `parting_layer` is the first at which the mean size of the shift exceeds a tenth of its largest.
     ``attrs["differences"]`` says what differs. See `stability` for `tail` and `floor`.
 
     Without an answer, both margins follow the first run's choice. Plain texts give flips alone. If ``"vocabulary"``
@@ -216,6 +221,10 @@ def comparison_statistics(result: xr.Dataset) -> xr.Dataset:
         if name in result:
             dims = tuple(map(str, result[name].dims[1:]))
             variables |= with_bounds(f"mean_{name}", dims, mean_interval(result[name].values, groups))
+    if "margin_shift" in result:
+        distance = nanmean(np.abs(result["margin_shift"].values))
+        apart = result["layer"].values[distance > max(PARTED * distance.max(), Record(result).noise, SMALLEST)]
+        variables["parting_layer"] = ((), np.array(apart[0] if len(apart) else np.nan, float))
     if "regime_before" in result:
         earlier = result["regime_before"].values
         later = result["regime_after"].values
@@ -266,8 +275,28 @@ def _warn_of_skipped_tail(run: xr.Dataset, tail: int) -> None:
         )
 
 
+def _tell(change: xr.Dataset, account: Account) -> Iterator[str]:
+    count = Count.of(group_numbers(change))
+    yield f"{account.cite(change, 'flip_share', count, '.0%')} of the choices change, in {count}."
+    unit = margin_unit(change)
+    if unit != margin_unit(xr.Dataset(attrs=Record(change).after)):
+        return
+    if not np.isnan(change.get("mean_excess_shift_low", np.nan)):
+        stands = bool(change["mean_excess_shift_low"] > SMALLEST or change["mean_excess_shift_high"] < -SMALLEST)
+        excess = account.cite(change, "mean_excess_shift", count, "+.2f", is_clear=stands)
+        verdict = "moves by" if stands else "does not clearly move:"
+        yield f"Beyond chance, the final margin {verdict} {excess} {unit}."
+    elif not np.isnan(change.get("mean_final_shift", np.nan)):
+        shift = account.cite(change, "mean_final_shift", count, "+.2f")
+        yield f"The final margin differs by {shift} {unit}, which is not tested against any baseline."
+    if not np.isnan(change.get("parting_layer", np.nan)):
+        yield f"As a whole, the margins part at layer {account.cite(change, 'parting_layer', count, 'g')}."
+
+
 COMPARISON = Kind(
     "comparison",
+    method="Two runs are paired prompt by prompt. Every change is the later minus the first.",
+    tell=_tell,
     details=(("prompt",), ("layer",), ("from_regime", "to_regime")),
     statistics=comparison_statistics,
     over={"layer": ("margin_shift",)},

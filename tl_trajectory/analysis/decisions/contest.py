@@ -189,5 +189,9 @@ def with_margins(run: xr.Dataset) -> xr.Dataset:
 
 
 RUN = Kind(
-    "run", evidence=("score", "final_lead", "new_id", "log_probability", "lead"), decided=("mean_logit", "entropy")
+    "run",
+    title="Decisions by layer",
+    method="The margin is read after every layer, as if the model stopped there.",
+    evidence=("score", "final_lead", "new_id", "log_probability", "lead"),
+    decided=("mean_logit", "entropy"),
 )

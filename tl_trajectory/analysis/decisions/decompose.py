@@ -16,6 +16,7 @@ from ...stats.independence import groups_of, prompt_coords
 from ...stats.intervals import mean_interval, with_bounds
 from ...stats.shares import share_interval
 from ..causal.patch_sweep import map_ranks
+from ..reporting.largest import tell_peak
 from .chance import Chance
 from .contest import SCORES, Contest, require_traced_margin, with_options
 
@@ -226,7 +227,20 @@ def _caveat(terms: xr.DataArray) -> str:
     return " ".join(caveats).strip()
 
 
-TERMS = Kind("terms", rows=("layer", "component"), figures=("contributions",), statistics=_mean_terms, caveat=_caveat)
-HEAD_TERMS = Kind("head_terms", rows=("layer", "head"), ranked_by="rank", statistics=_mean_terms)
+TERMS = Kind(
+    "terms",
+    method="The margin is split into a term for each part of each block.",
+    rows=("layer", "component"),
+    statistics=_mean_terms,
+    caveat=_caveat,
+)
+HEAD_TERMS = Kind(
+    "head_terms",
+    method="The margin is split into what each head writes.",
+    tell=tell_peak("mean_term", "The largest mean term"),
+    rows=("layer", "head"),
+    ranked_by="rank",
+    statistics=_mean_terms,
+)
 EXPERT_TERMS = Kind("expert_terms", rows=("layer", "expert"), ranked_by="rank", statistics=_mean_terms)
 ROUTING = Kind("routing", rows=("layer", "expert"), statistics=_mean_routing)

@@ -13,6 +13,7 @@ from ...results.setups import require_one_setup
 from ...stats.independence import derived_from, groups_of
 from ...stats.intervals import nanmean, with_bounds
 from ...stats.shares import auc_interval, auc_parts, placements, share_interval
+from ..reporting.largest import tell_peak
 from .contest import best, with_options
 from .regimes import checked_tail
 
@@ -133,9 +134,10 @@ def _auc(confidence: Array, is_right: Array, groups: Array | None) -> Array:
 
 EARLY_EXIT = Kind(
     "early_exit",
+    method="The option that leads at a layer is taken as the choice, as if the model stopped there.",
+    tell=tell_peak("accuracy", "The best accuracy", ".0%"),
     rows=("layer",),
     details=((*BY_PREDICTOR, "coverage"),),
-    figures=("early_exit", "risk_coverage"),
     statistics=exit_statistics,
     over={"layer": ("exit_correct", "exit_agrees", "confidence"), "predictor": ("confidence",)},
 )

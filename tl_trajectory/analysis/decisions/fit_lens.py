@@ -18,4 +18,9 @@ def fit_statistics(kl: Array, plain_kl: Array, groups: Array) -> Variables:
     return variables | with_bounds("plain_kl", ("layer",), np.maximum(mean_interval(plain_kl, groups), 0))
 
 
-LENS_FIT = Kind("lens_fit", rows=("layer",), figures=("lens_fit",), caveat=lambda result: PROBE)
+LENS_FIT = Kind(
+    "lens_fit",
+    method="A map from each layer to the last is fitted, and judged on other text.",
+    rows=("layer",),
+    caveat=lambda result: PROBE,
+)

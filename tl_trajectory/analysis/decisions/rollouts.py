@@ -1,5 +1,7 @@
 """Where a chain of thought was heading at each cut, and which sentences changed that."""
 
+from collections.abc import Iterator
+
 import numpy as np
 import pandas as pd
 import scipy
@@ -10,6 +12,7 @@ from ...results.schema import Array, with_variables
 from ...results.storage.texts import OF_A_TEXT
 from ...stats.intervals import ratio, with_bounds
 from ...stats.shares import difference_of_shares, wilson
+from ..reporting.finding import Account, Count
 
 FEWEST = 8  # rollouts, below which no sentence is named
 ROLLOUT_VARIABLES = (
@@ -57,25 +60,26 @@ def _rows_at(run: xr.Dataset, steps: Array) -> Array:
     return np.asarray(cuts.get_indexer(pd.MultiIndex.from_arrays([parents, steps])))
 
 
-def rollout_findings(run: xr.Dataset) -> list[str]:
-    """In words, which sentences are decisive."""
+def tell_rollouts(run: xr.Dataset, account: Account) -> Iterator[str]:
+    """Which sentences are decisive: all of one chain, and the few strongest of several."""
     n = run.sizes["rollout"]
     n_chains = len(set(run["parent"].values))
-    decisive = run.isel(prompt=run["is_decisive"].values.astype(bool))
-    unfinished = (
-        f"{run['n_unfinished'].values.mean() / n:.0%} of the rollouts hit the limit, and are read as they stand."
-    )
+    decisive = np.flatnonzero(run["is_decisive"].values)
     if n < FEWEST:
-        return [f"{n} rollouts a cut are too few to name a sentence, which takes {FEWEST}.", unfinished]
-    if not decisive.sizes["prompt"]:
-        return [f"In {n} rollouts a cut, no sentence clearly changes where the reasoning leads.", unfinished]
-    if n_chains > 1:
-        n_turning = len(set(decisive["parent"].values))
-        count = f"{n_turning} of {n_chains} chains have a decisive sentence, by {n} rollouts a cut."
-        return [f"{count} Chance alone gives one in about 5% of chains.", unfinished]
-    names = ("step", "sentence", *with_intervals(["sentence_effect"]))
-    return [
-        f"Sentence {step}, “{sentence}”, changes the probability that the reasoning ends in the answer by "
-        f"{effect:+.2f} [{low:+.2f}, {high:+.2f}], in {n} rollouts a cut."
-        for step, sentence, effect, low, high in zip(*(decisive[name].values for name in names), strict=True)
-    ] + [unfinished]
+        yield f"{n} rollouts a cut are too few to name a sentence, which takes {FEWEST}."
+    elif not len(decisive):
+        yield f"In {n} rollouts a cut, no sentence clearly changes where the reasoning leads."
+    elif n_chains > 1:
+        n_turning = len(set(run["parent"].values[decisive]))
+        yield f"{n_turning} of {n_chains} chains have a decisive sentence. Chance alone gives one in about one of 20."
+        decisive = decisive[np.argsort(-np.abs(run["sentence_effect"].values[decisive]))[:3]]
+    for cut in (run.isel(prompt=row) for row in decisive):
+        name = f"{cut['step'].item()} of {cut['parent'].item()}"
+        tested = {"correction": f"corrected for {cut['n_steps'].item()} sentences", "is_clear": True}
+        effect = account.cite(cut, "sentence_effect", Count(n, n, "rollouts a cut"), "+.2f", subject=name, **tested)
+        yield (
+            f"Sentence {name}, “{cut['sentence'].item()}”, changes the probability that the reasoning ends in the "
+            f"answer by {effect}, in {effect.count}."
+        )
+    if n_unfinished := int(run["n_unfinished"].sum()):
+        yield f"{n_unfinished:,} of the {n * run.sizes['prompt']:,} rollouts hit the limit, and are read as they stand."

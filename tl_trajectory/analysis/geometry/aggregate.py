@@ -225,9 +225,9 @@ def _require_all_prompts(geometry: xr.Dataset) -> None:
 
 GEOMETRY = Kind(
     "geometry",
+    method="Each block's change of all logits, its update, is compared between prompts and between layers.",
     rows=BY_GROUP,
     details=(BY_SPAN, ("group",)),
-    figures=("baselines", "rotation"),
     check=_require_all_prompts,
 )
 TOKEN_SPAN_MAP = Kind("token_span_map", rows=BY_SPAN)

@@ -253,7 +253,7 @@ def _by_metric(metrics: dict[str, _Likeness], groups: Groups, splits: Splits) ->
 
 SIMILARITY = Kind(
     "similarity",
+    method="The mean trajectories of two samples of prompts are compared by their cosine.",
     rows=("metric",),
     details=(("layer",), ("metric", "layer"), ("metric", "group", "other_group")),
-    figures=("similarity", "similarity_matrix", "layer_gap"),
 )

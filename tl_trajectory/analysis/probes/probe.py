@@ -221,7 +221,13 @@ def _weight_sizes(probe: xr.Dataset) -> xr.Dataset:
 
 
 PROBE = Kind("probe", rows=("class", "layer"), details=(("class",),), statistics=_weight_sizes)
-PROBE_SWEEP = Kind("probe_sweep", rows=("features", "k"), details=(("k",),), figures=("probe",))
+PROBE_SWEEP = Kind(
+    "probe_sweep",
+    title="Probe",
+    method="A linear classifier reads the label of held-out prompts from the first k blocks' changes of the logits.",
+    rows=("features", "k"),
+    details=(("k",),),
+)
 PROBE_SCORES = Kind(
     "probe_scores",
     rows=("prompt", "class"),

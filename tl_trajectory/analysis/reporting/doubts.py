@@ -10,6 +10,7 @@ import xarray as xr
 
 from ...errors import warn
 from ...results.doubts import with_doubts
+from ...results.record import Record
 from ...stats.independence import groups_of
 from ...stats.intervals import design_effect, mean_interval, nanmean
 from ..decisions.chance import Chance
@@ -28,10 +29,10 @@ def task_warnings(run: xr.Dataset) -> list[str]:
     n_options = (run["option_rank"].values >= 0).sum(1)
     if not n_options.any():
         return []
-    if run.attrs.get("answers") == "open":  # it has no labels to prefer, and no level of chance
+    if Record(run).answers == "open":  # it has no labels to prefer, and no level of chance
         return readout_warnings(run)
     notes = [_low_mass(run), _within_noise(run)]
-    if run.attrs.get("rows") != "steps":  # a chain's cuts are no independent tries at the task
+    if Record(run).rows != "steps":  # a chain's cuts are no independent tries at the task
         notes.append(_one_label(run, n_options))
     if is_at_chance(run):
         notes.append("accuracy is not clearly above chance, so the model may not be doing the task.")
@@ -64,7 +65,7 @@ def _named(run: xr.Dataset) -> list[str]:
 
 
 def _is_edited(run: xr.Dataset) -> bool:
-    return bool(json.loads(run.attrs["edits"]))
+    return bool(Record(run).edits)
 
 
 def _low_mass(run: xr.Dataset) -> str:
@@ -112,7 +113,7 @@ def _cause(token: str, text: str, options: np.ndarray) -> str:
 def _advice(run: xr.Dataset) -> str:
     texts = run["text"].values
     is_templated = any(TEMPLATED.search(text) for text in texts)
-    if json.loads(run.attrs["tokenization"])["chat"]:
+    if Record(run).tokenization["chat"]:
         return "The texts are already templated; leave out chat=True." if is_templated else "End them with a cue."
     if is_templated:
         return "The texts are already templated; end them where the assistant writes its answer."
@@ -141,10 +142,10 @@ def _one_label(run: xr.Dataset, n_options: np.ndarray) -> str:
 
 def is_at_chance(run: xr.Dataset) -> bool:
     """Whether enough prompts have answers to tell, and guessing or a liking for some options explains the accuracy."""
-    if "score" not in run or run.attrs.get("answers") == "open":
+    if "score" not in run or Record(run).answers == "open":
         return False
     is_try = (run["answer"].values != "") & (run["option_rank"].values >= 0).any(1)
-    if run.attrs.get("rows") == "steps":
+    if Record(run).rows == "steps":
         is_try &= run["step"].values == run["n_steps"].values
     if is_try.sum() < 2 * ENOUGH:
         return False

@@ -8,7 +8,12 @@ import xarray as xr
 from ...results.kind import Kind
 from ...results.schema import Array
 
-UNITS = Kind("units", rows=("unit",), details=(("unit", "rank"),), figures=("units",))
+UNITS = Kind(
+    "units",
+    method="Some neurons or features are watched while the model reads texts.",
+    rows=("unit",),
+    details=(("unit", "rank"),),
+)
 
 
 class Described(xr.Dataset):

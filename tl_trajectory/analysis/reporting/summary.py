@@ -9,6 +9,7 @@ import xarray as xr
 
 from ...errors import TrajectoryError, listing, warn
 from ...results.doubts import doubts_in, lasting_doubts
+from ...results.record import Record
 from ...results.schema import NOTICEABLE, Result
 from ...results.selection import conditions_of, require, with_prompt_dimension
 from ...results.setups import is_described
@@ -52,6 +53,8 @@ def summary(
     - `excess_attention`, `excess_mlp` and so on: what each component adds to the mean margin from layer 1, beyond
       chance. Where chance is undefined they are NaN, and ``attrs["caveats"]`` says why;
     - `net_attention`, `net_mlp` and so on: the same totals with chance left in;
+    - `n_leading` prompts whose final margin is above 0, with their median `leading_commitment_layer` and the
+      `n_leading_uncommitted` that have none;
     - each regime's `_fewest` and `_most` prompts under the settings of `regime_sensitivity`;
     - `label_tie`, from 0 to 1, which says how far the regime goes with the answer's label, and its p-value. The counts
       are in ``attrs["regime_by_label"]``. For whole answers, `length_tie` does the same for the answer's length.
@@ -199,7 +202,7 @@ def tables(result: xr.Dataset, by: By = None) -> dict[str, pd.DataFrame]:
         return named | _tables_of_run(result)
     for dims in kind_of(result).details:
         if any(values.dims == dims for values in result.values()):
-            named["_".join(dims)] = table_over(result, *dims)
+            named["_".join(dims) or "overall"] = table_over(result, *dims)
     return named
 
 
@@ -241,13 +244,16 @@ def _row(run: xr.Dataset, tail: int | None, floor: float, is_by_outcome: bool) -
     groups = groups_of(run)
     if groups is not None:
         row["n_groups"] = count(groups)
-    if run.attrs.get("rows") == "steps":
+    if Record(run).rows == "steps":
         row |= step_summary(run)
     if not np.isnan(run["correct"].values.astype(float)).all():
         row |= _bounded("accuracy", share_interval(run["correct"].values, groups))
     if not np.isnan(run["margin"].values).any():
-        shares = regime_shares(stability(run, tail=tail, floor=floor))
-        row |= {str(name): values.item() for name, values in shares.items()}
+        settled = stability(run, tail=tail, floor=floor)
+        row |= {str(name): values.item() for name, values in regime_shares(settled).items()}
+        layers = settled["commitment_layer"].to_series()[run["margin"].values[:, -1] > 0]
+        row |= {"n_leading": len(layers), "n_leading_uncommitted": int(layers.isna().sum())}
+        row["leading_commitment_layer"] = layers.dropna().median()
         for regime, sizes in counts_by_setting(run).items():
             row |= {f"{regime}_fewest": sizes.min(), f"{regime}_most": sizes.max()}
         for trait, counts in regime_counts(run, tail, floor).items():
@@ -256,6 +262,8 @@ def _row(run: xr.Dataset, tail: int | None, floor: float, is_by_outcome: bool) -
         excess = decompose(run, "excess")
         row |= _totals(excess.where(not is_by_outcome)) | _totals(decompose(run, "net"))
         caveat = BY_OUTCOME if is_by_outcome else excess.attrs["caveat"]
+    elif has_terms(run):
+        row |= _totals(decompose(run))
     if has_terms(run) and row.get("n_groups", row["n"]) >= ENOUGH and run.sizes["layer"] > 1:
         fit = drift_regression(run)
         row |= _bounded("drift_r2", (float(fit[name]) for name in ("r2", "r2_low", "r2_high")))

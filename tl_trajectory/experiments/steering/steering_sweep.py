@@ -27,7 +27,7 @@ from ...readout.metrics import Metric, MetricFunction, MetricName
 from ...results.doubts import doubts_in
 from ...results.schema import Array, Layers, Variables, as_integers, objects, resolve_layers, with_variables
 from ...results.selection import require
-from ...stats.independence import group_numbers, held_out
+from ...stats.independence import count, group_numbers, held_out
 from ...stats.intervals import mean_interval, with_bounds
 from ...work.options import PoolingOptions
 from ...work.phases import phase_frame
@@ -134,6 +134,7 @@ def steering_sweep(
         recorded = {
             "metric": measure.name,
             "steers": digest(list(map(repr, steers))),
+            "steered": f"{'a given vector' if found is None else _contrast(found)}, at position {position!r}",
             "texts": digest([own.text for own in prose]),
             "max_cost": max_cost,
             "max_new_tokens": max_new_tokens,
@@ -197,6 +198,12 @@ def _plain_vectors(vectors: Any, layers: Layers | None, n_layers: int) -> tuple[
     return tuple(sorted(given)), rows[None, np.argsort(given)]
 
 
+def _contrast(found: xr.Dataset) -> str:
+    if "label" not in found.attrs:
+        return "the difference of two sets' means"
+    return f"the direction toward {found.attrs['label']} “{found.attrs['positive']}”"
+
+
 @dataclass(frozen=True)
 class _Steering:
     """What the phases of a sweep share.
@@ -247,6 +254,7 @@ class _Steering:
         session = self.session
         frame = self.frame
         known: Variables = {"plain_loss": ((), costs["loss"].values.mean()[...])}
+        known["n_texts"] = ((), np.array(count(self.prose_groups)))
         for name in ("loss_rise", "kl"):
             by_row = np.where(frame["dose"].values != 0, self._by_cell(costs[name].values), 0)
             known |= with_bounds(name, CELLS, mean_interval(by_row, self.prose_groups))

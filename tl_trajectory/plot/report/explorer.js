@@ -25,6 +25,7 @@ for (const name of Object.keys(orders)) element("option", name, $("sort"));
 const hasEffects = all.map((i) => (spansOf(i).length ? "measured" : "not measured"));
 const others = data.conditions.slice(1).filter(({ changed }) => changed);
 const changeOf = (i) => (others.some(({ changed }) => changed[i]) ? "changed" : others.some(({ changed }) => changed[i] == null) ? "missing" : "same");
+const partings = (i) => others.map(({ parts }) => parts[i]).filter((layer) => layer != null);
 const fields = [
   ...(others.length ? [["answers", all.map(changeOf)]] : []),
   ...(data.regime ? [["regime", data.regime]] : []),
@@ -50,29 +51,34 @@ const filters = fields.map(([key, name, values]) => {
   return { key, keeps: (i) => input.selectedIndex === 0 || values[i] === get(), get, set };
 });
 
-function writeAddress() {
-  remember([
-    ["prompt", data.prompt[selected]],
-    ["search", $("search").value || null],
-    ["sort", $("sort").selectedIndex ? $("sort").value : null],
-    ...filters.map(({ key, get }) => [key, get()]),
-  ]);
+function writeAddress(isStep) {
+  const entries = [["search", $("search").value || null], ["sort", $("sort").selectedIndex ? $("sort").value : null]];
+  entries.push(...filters.map(({ key, get }) => [key, get()]), ["prompt", data.prompt[selected]]);
+  remember(entries, isStep || latest() !== "prompt");
 }
 
-function follow(state) {
-  $("search").value = state.get("search") ?? "";
-  $("sort").selectedIndex = Math.max(0, Object.keys(orders).indexOf(state.get("sort")));
-  for (const { key, set } of filters) set(state.get(key));
+function isKept(i) {
+  const query = $("search").value.toLowerCase().split(/\s+/);
+  return query.every((word) => haystack[i].includes(word)) && filters.every(({ keeps }) => keeps(i));
+}
+
+// A prompt that is asked for is shown, even if the filters must give way.
+function showState() {
+  const setFilters = (wishes) => {
+    $("search").value = wishes.get("search") ?? "";
+    for (const { key, set } of filters) set(wishes.get(key));
+  };
   const wanted = data.prompt.indexOf(state.get("prompt"));
-  const isMissing = state.has("prompt") && wanted < 0;
-  update(wanted, wanted >= 0);
-  if (isMissing) {
+  $("sort").selectedIndex = Math.max(0, Object.keys(orders).indexOf(state.get("sort")));
+  setFilters(state);
+  if (wanted >= 0 && !isKept(wanted)) setFilters(new Map());
+  update(wanted);
+  if (state.has("prompt") && wanted < 0) {
     $("missing").textContent = `The prompt “${state.get("prompt")}” is not on this page.`;
     $("missing").hidden = false;
     $("detail").hidden = true;
     $("rows").firstChild?.setAttribute("aria-pressed", false);
   }
-  if (state.has("prompt")) $("controls").scrollIntoView();
 }
 
 // The cuts of one chain share their question, so each later one shows the last sentence that it has read.
@@ -88,30 +94,33 @@ function addRows() {
     element("span", rowText(i).slice(0, 160), row);
     const notes = data.regime ? [words(data.regime[i]), `margin ${signed(data.final[i])}`] : [];
     if (data.step) notes.unshift(`after ${data.step[i]} sentence(s): ${data.prediction[i]}`);
+    if (partings(i).length) notes.unshift(`parts at layer ${Math.min(...partings(i))}`);
     if (changeOf(i) === "changed") notes.unshift(`changed: ${data.conditions.map(({ prediction }) => prediction?.[i] ?? "–").join(" → ")}`);
     if (hasEffects[i] === "measured") notes.push("span effects");
-    element("small", [...notes, data.prompt[i]].join(" · "), row).className = "note";
+    element("small", [...notes, data.prompt[i]].join(" · "), row, "note");
     if (data.regime) row.style.borderLeftColor = data.colors[data.regime[i]];
     row.dataset.index = i;
     row.tabIndex = -1;
-    row.onclick = () => select(i);
+    row.onclick = () => {
+      select(i);
+      writeAddress(true);
+    };
   }
   $("more").hidden = shown + PAGE >= matches.length;
 }
 
-function update(wanted, isChosen) {
-  const query = $("search").value.toLowerCase().split(/\s+/);
-  matches = all.filter((i) => query.every((word) => haystack[i].includes(word)) && filters.every(({ keeps }) => keeps(i)));
+function update(wanted) {
+  matches = all.filter(isKept);
   matches.sort(orders[$("sort").value]);
   $("count").textContent = `${matches.length} of ${all.length} ${data.rows}`;
   $("rows").replaceChildren();
   $("list").scrollTop = 0;
   addRows();
-  select(matches.includes(wanted) ? wanted : matches[0], isChosen);
+  select(matches.includes(wanted) ? wanted : matches[0]);
 }
 
 // All charts have the same margins and range, so that a layer is at one place in each. They leave swipes to the page.
-function draw(id, traces, yaxis, isRelative) {
+function draw(id, traces, yaxis, isRelative, marked = []) {
   $(id).hidden = !traces.length;
   if (!traces.length) return;
   const entryWidth = 50 + 6.5 * Math.max(...traces.map(({ name }) => name.length)); // Plotly makes all equally wide
@@ -128,6 +137,8 @@ function draw(id, traces, yaxis, isRelative) {
       dtick: isRelative ? 0.2 : Math.ceil(data.layers / 12),
       fixedrange: true,
     },
+    shapes: marked.map((x) => ({ type: "line", x0: x, x1: x, yref: "paper", y0: 0, y1: 1, line: { dash: "dot", width: 1.5 } })),
+    annotations: marked.slice(0, 1).map((x) => ({ x, y: 1, yref: "paper", text: "parts", xanchor: "right", showarrow: false })),
     yaxis: { ...yaxis, title: { text: yaxis.title }, fixedrange: true },
   };
   Plotly.react($(id), traces, layout, { displayModeBar: false, responsive: true });
@@ -182,7 +193,7 @@ function showTerms(i) {
   for (const { name, color, margin, layers } of !data.margin ? [] : data.conditions.length ? data.conditions : alone) {
     traces.push({ y: margin[i] ?? [], ...along(layers, 0), mode: "lines+markers", name: plain(shortened(name, 22)), line: { color } });
   }
-  draw("terms", traces, { title: "Margin, and its changes" }, isRelative);
+  draw("terms", traces, { title: "Margin, and its changes" }, isRelative, isRelative ? [] : partings(i));
 }
 
 function showChain(i) {
@@ -210,7 +221,7 @@ function showConditions(i) {
     line.append(facts.filter(Boolean).join(" · "));
     if (!text[i]) continue;
     const read = element("details", "", $("conditions"));
-    element("summary", `What the model read under ${name}`, read).className = "note";
+    element("summary", `What the model read under ${name}`, read, "note");
     element("pre", text[i], read);
   }
 }
@@ -229,9 +240,8 @@ function showTopTokens(i) {
   }
 }
 
-function select(i, isChosen = true) {
-  selected = i ?? selected;
-  if (isChosen) writeAddress();
+function select(i) {
+  selected = i;
   $("missing").hidden = true;
   $("detail").hidden = i === undefined;
   if (i === undefined) return;
@@ -261,14 +271,17 @@ function onKey(event) {
   event.preventDefault();
   const next = Math.max(0, Math.min(moves[event.key], matches.length - 1));
   select(matches[next]);
+  writeAddress();
   $("rows").children[next].focus({ preventScroll: true });
   $("rows").children[next].scrollIntoView({ block: "nearest" });
 }
 
-$("controls").oninput = (event) => update(event.target === $("search") ? selected : undefined);
+$("controls").oninput = (event) => {
+  update(event.target === $("search") ? selected : undefined);
+  writeAddress();
+};
 $("controls").onsubmit = (event) => event.preventDefault();
 $("more").onclick = addRows;
 document.onkeydown = onKey;
-addEventListener("hashchange", () => follow(address()));
-window.explorer = { has: (id) => data.prompt.includes(id), open: (prompt) => follow(new URLSearchParams({ prompt })) };
-follow(address());
+followers.push(showState);
+landings.set("prompt", () => land($($("missing").hidden ? "explorer" : "missing"), $("rows").querySelector("[aria-pressed=true]") ?? $("search")));

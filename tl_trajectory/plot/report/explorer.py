@@ -14,6 +14,7 @@ from ...analysis.decisions.regimes import as_of_an_answer, stability
 from ...analysis.decisions.trace_steps import settling, whole_chains
 from ...errors import TrajectoryError, listing
 from ...results.provenance import differences
+from ...results.record import Record
 from ...results.schema import Array
 from ...results.variables import FED_TEXT
 from ...stats.independence import row_name
@@ -73,7 +74,7 @@ def explorer_data(run: xr.Dataset, conditions: dict[Any, xr.Dataset], effects: x
         data |= {name: numbers(settled[name].values) for name in ("tail_boundary", "tail_flips", "commitment_layer")}
         data["colors"] = style.NAMED | {name: style.NAMED[as_of_an_answer(name)] for name in set(data["regime"])}
         data["final"] = numbers(run["margin"].values[:, -1], EXACT)
-        if run.attrs.get("rows") == "steps":
+        if Record(run).rows == "steps":
             data |= {name: _texts(run[name]) for name in ("parent", "step", "sentence")}
             data["settles"] = _settling_steps(run)
     data["conditions"] = _conditions(run, conditions)
@@ -127,7 +128,7 @@ def _conditions(run: xr.Dataset, conditions: dict[Any, xr.Dataset]) -> list[dict
 
 def _leaders(run: xr.Dataset) -> Array:
     """What leads, over (prompt, layer)."""
-    if "score" in run and run.attrs.get("answers") != "open":
+    if "score" in run and Record(run).answers != "open":
         return np.asarray(run["option"].values[np.nan_to_num(run["score"].values, nan=-np.inf).argmax(-1)])
     followed = np.where(run["answer"].values != "", run["answer"].values, run["prediction"].values)
     leaders = np.where(run["margin"].values > 0, followed[:, None], run["competitor"].values)
@@ -159,7 +160,7 @@ def _scores(run: xr.Dataset) -> list[Any]:
 
 
 def _question_starts(run: xr.Dataset) -> list[int]:
-    """A run of the first release does not say, but its templates put a blank line before the question."""
+    """Where the run does not say, its template's last blank line comes before the question."""
     if "question_start" in run:
         return [int(start) for start in run["question_start"].fillna(0).values]
     return [text.rfind("\n\n") + 2 if run.attrs["template"] and "\n\n" in text else 0 for text in run["text"].values]

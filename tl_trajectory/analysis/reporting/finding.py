@@ -1,0 +1,126 @@
+"""A finding: the one value that a sentence, a table and a chooser show."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from ...results.record import Record
+from ...results.schema import Array, Result
+from ..decisions.contest import margin_unit
+
+ENDS = ("", "_low", "_high")
+FEW = 32  # groups of prompts, below which intervals are not shown to cover
+SMALLEST = 0.005  # a change of the margin that would print as 0.00 is no finding
+METRICS = {
+    "margin": "the margin",
+    "probability": "the probability",
+    "log_probability": "the log-probability",
+    "probability_difference": "the probability difference",
+    "kl": "the KL divergence",
+}
+
+
+@dataclass(frozen=True)
+class Count:
+    """How many rows an estimate rests on, how many independent groups they are, and what a reader calls them."""
+
+    n: int
+    n_groups: int
+    rows: str = "prompts"
+
+    @classmethod
+    def of(cls, groups: Array, rows: str = "prompts") -> "Count":
+        """From each row's group."""
+        return cls(len(groups), len(np.unique(groups)), rows)
+
+    def __str__(self) -> str:
+        if not self.n:  # the result does not say
+            return self.rows
+        rows = self.rows.removesuffix("s") if self.n == 1 else self.rows
+        return f"{self.n:,} {rows}" + (f" in {self.n_groups:,} group(s)" if self.n_groups < self.n else "")
+
+
+@dataclass(frozen=True)
+class Finding:
+    """It prints as ``value [low, high]``.
+
+    Attributes:
+        quantity: The name of its column in the result's tables.
+        estimate: Its value, and the ends of its 95% interval or NaN.
+        style: The format of those. By default a signed number, with more digits for a small one.
+        subject: The row of that table, in words.
+        is_clear: Whether it differs from 0 after the `correction`; None where that is not tested.
+        is_estimated: Whether a gradient gave it, in place of the edit itself.
+    """
+
+    quantity: str
+    estimate: tuple[float, ...]
+    count: Count
+    style: str = ""
+    subject: str = ""
+    correction: str = "uncorrected"
+    is_clear: bool | None = None
+    is_estimated: bool = False
+
+    @property
+    def value(self) -> float:
+        """Without its interval."""
+        return self.estimate[0]
+
+    @property
+    def name(self) -> str:
+        """The quantity, for a reader."""
+        return ("estimated " if self.is_estimated else "") + self.quantity.replace("_", " ")
+
+    @property
+    def verdict(self) -> str:
+        """What a test says of it, and under which correction."""
+        return {True: "passes, ", False: "fails, ", None: "none, "}[self.is_clear] + self.correction
+
+    def __str__(self) -> str:
+        value, low, high = self.estimate
+        style = self.style or ("+.2f" if abs(value) >= 0.1 else "+#.2g")  # a probability or a KL may be tiny
+        return f"{value:{style}}" + ("" if np.isnan(low) else f" [{low:{style}}, {high:{style}}]")
+
+
+@dataclass
+class Account:
+    """What one result says: its sentences, and the findings that they cite."""
+
+    sentences: list[str] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)
+
+    def cite(self, row: Any, quantity: str, count: Count, style: str = "", **fields: Any) -> Finding:
+        """Read a finding from a row of a table, or from a result at one row. See `Finding` for its `fields`."""
+        estimate = tuple(float(row.get(quantity + end, np.nan)) for end in ENDS)
+        return self.add(Finding(quantity, estimate, count, style, **fields))
+
+    def add(self, finding: Finding) -> Finding:
+        """List a finding that a sentence is about to show."""
+        self.findings.append(finding)
+        return finding
+
+
+def metric_of(result: Result) -> str:
+    """What a sweep measures, in words."""
+    return METRICS.get(Record(result).metric, "the metric")
+
+
+def in_units(result: Result) -> str:
+    """The words that give the unit of a sweep's metric, if it has one."""
+    units = {"margin": margin_unit(result), "log_probability": "nats", "kl": "nats"}
+    unit = units.get(Record(result).metric)
+    return f", in {unit}" if unit else ""
+
+
+def is_from_prompts(sweep: Result) -> bool:
+    """Whether a map or a circuit writes what another pass gave."""
+    return not sweep.attrs["sources"].startswith(("zeros", "mean"))
+
+
+def source_words(sweep: Result) -> str:
+    """What it writes."""
+    if is_from_prompts(sweep):
+        return "a source's activation"
+    return "zeros" if sweep.attrs["sources"] == "zeros" else "the mean over prompts"
