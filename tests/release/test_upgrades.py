@@ -1,8 +1,10 @@
 """What opening a file of an earlier format adds to it, and what it then refuses."""
 
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
+import frozen
 import pytest
 
 import tl_trajectory as tlt
@@ -45,3 +47,15 @@ def test_a_folder_gets_that_floor_but_the_checks_of_resuming_do_not(tmp_path):
 def test_a_stored_verdict_is_withdrawn(reopened):
     sweep = reopened(released(3, "steering_sweep").assign(is_finding=True))
     assert not sweep.is_finding and "stored as a finding" in sweep.attrs["doubts"]
+
+
+def test_a_run_of_the_earlier_joins_is_compared_only_on_equal_tokens(reopened, tmp_path):
+    model = frozen.load("llama", tmp_path)
+    prompts = frozen.QUESTIONS[:4]
+    other = tlt.trace(model, [replace(own, text=own.text + "\n") for own in prompts], keep=())
+    for old in (released(2, "run"), reopened(released(1, "run"))):
+        assert not tlt.compare(old, tlt.trace(model, prompts, keep=())).flipped.any()
+        for pair in ((old, other), (other, old)):
+            with pytest.raises(tlt.TrajectoryError, match="Trace the earlier one again"):
+                tlt.compare(*pair)
+    assert "tokenization" in tlt.compare(released(1, "run"), released(2, "chat_run")).attrs["differences"]

@@ -12,8 +12,6 @@ from .record import ROLES
 from .schema import FORMAT_VERSION
 
 UNFITTED = ("norm", "raw")  # the lenses that a name alone gives
-# Names the prompts whose answers are joined otherwise than up to release 0.2. Results of those releases lack it.
-REJOINED = "rejoined"
 IN_WORDS = {
     "tokens": "the tokens that are fed (by other texts, another tokenizer or chat template, or another release's rule "
     "for where the cue and the answers go)",
@@ -48,11 +46,3 @@ def differences(first: Mapping[str, Any], second: Mapping[str, Any], names: Iter
         for name in names
         if first.get(name) != second.get(name)
     ]
-
-
-def other_joins(first: Mapping[str, Any], second: Mapping[str, Any]) -> str:
-    """In words, if one result is of an earlier release that joined some of the other's answers otherwise; else ""."""
-    recorded = [attrs[REJOINED] for attrs in (first, second) if REJOINED in attrs]
-    if len(recorded) != 1 or not recorded[0]:
-        return ""
-    return f"the join of the answers to their text, which has changed since release 0.2 for prompt {recorded[0]}"

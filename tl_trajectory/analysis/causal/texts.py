@@ -13,6 +13,7 @@ from ...errors import TrajectoryError, check_arguments, listing, warn
 from ...prompts.prompt import Prompt
 from ...results.kind import Kind, with_intervals
 from ...results.provenance import differences, provenance
+from ...results.record import Record
 from ...results.schema import Array, Variables, objects, with_variables
 from ...results.selection import require, require_distinct, with_prompt_dimension
 from ...results.setups import require_one_setup
@@ -76,9 +77,7 @@ def score_texts(completions: xr.Dataset, **functions: Callable[[str, Prompt], fl
 
 def score_names(result: xr.Dataset) -> list[str]:
     """Those of the scores that some completions, or a comparison of them, hold."""
-    return [
-        name for name in json.loads(result.attrs.get("scores", "[]")) if name in result or f"{name}_shift" in result
-    ]
+    return [name for name in Record(result).scores if name in result or f"{name}_shift" in result]
 
 
 def _has_samples(completions: xr.Dataset) -> bool:
@@ -186,7 +185,7 @@ def compare_texts(before: xr.Dataset, after: xr.Dataset) -> xr.Dataset:
 def _comparison_statistics(result: xr.Dataset) -> xr.Dataset:
     groups = groups_of(result)
     variables: Variables = {}
-    for name in [*json.loads(result.attrs["scores"]), LIMIT]:
+    for name in [*Record(result).scores, LIMIT]:
         before, after = (result[f"{name}_{side}"].transpose("prompt", "sample").values for side in SIDES)
         shift = nanmean(after, 1) - nanmean(before, 1)
         interval = shift_of_share if _is_truth(before) and _is_truth(after) else mean_interval

@@ -9,11 +9,12 @@ import xarray as xr
 from ...errors import TrajectoryError, listing, warn
 from ...results.doubts import keeps_doubts
 from ...results.kind import Kind
-from ...results.provenance import differences, other_joins, provenance
+from ...results.provenance import differences, provenance
 from ...results.record import Record
 from ...results.schema import Array, Variables, objects, with_variables
 from ...results.selection import require, require_distinct
 from ...results.setups import require_one_setup
+from ...results.storage.upgrades import keeps_its_statistics, require_same_joins
 from ...stats.independence import derived_from, group_numbers, groups_of
 from ...stats.intervals import mean_interval, nanmean, with_bounds
 from ...stats.shares import share_interval, shift_of_share
@@ -63,8 +64,7 @@ def _paired(before: xr.Dataset, after: xr.Dataset) -> xr.Dataset:
     for run in (before, after):
         require_distinct(run)
         require_one_setup(run)
-    if cause := other_joins(before.attrs, after.attrs):
-        raise TrajectoryError(f"The runs differ in {cause}. Trace the earlier one again.")
+    require_same_joins(before, after)
     ids = before["prompt"].values
     if odd := set(ids) ^ set(after["prompt"].values):
         raise TrajectoryError(
@@ -169,7 +169,7 @@ def _trajectory_shifts(before: xr.Dataset, after: xr.Dataset, tail: int | None, 
     _warn_of_skipped_tail(after, settled_after.attrs["tail"])
     margin = before["margin"].values
     later = margin_of_same_target(before, after)
-    if before.attrs.get("rows") == "tokens" and np.isnan(later).any():
+    if Record(before).rows == "tokens" and np.isnan(later).any():
         warn("The last token of a text has no next one to follow, so those rows are left out of the margin's shifts.")
         later = np.where(has_target(before)[:, None], later, np.nan)
     elif len(lost := before["prompt"].values[np.isnan(later).any(1)]):
@@ -206,8 +206,8 @@ def _under_each_answer(before: xr.Dataset, after: xr.Dataset) -> dict[str, xr.Da
 
 def comparison_statistics(result: xr.Dataset) -> xr.Dataset:
     """Shares and means over the prompts of a comparison."""
-    if "choice_margin" not in result:
-        return _unselected(result)
+    if keeps_its_statistics(result):
+        return result
     is_borderline = borderline(result["choice_margin"].values)
     groups = groups_of(result)
     if "shift_if_answer" in result:
@@ -236,16 +236,6 @@ def comparison_statistics(result: xr.Dataset) -> xr.Dataset:
     return with_variables(result, dict(sorted(variables.items())))
 
 
-def _unselected(result: xr.Dataset) -> xr.Dataset:
-    """A comparison of the first release lacks values that its statistics need, so it must still be whole."""
-    lower_end = share_interval(result["flipped"].values)[1]
-    mean_shift = nanmean(result["choice_shift"].values)
-    stored = (result["flip_share_low"], result["mean_choice_shift"])
-    if stored[0].ndim or not np.allclose([lower_end, mean_shift], stored, equal_nan=True):
-        raise TrajectoryError("An earlier release made this comparison. Select from the runs, and compare them again.")
-    return result
-
-
 def margin_of_same_target(before: xr.Dataset, after: xr.Dataset) -> Array:
     """Without an answer each run follows its own choice; a shift must follow the earlier run's in both.
 
@@ -256,7 +246,7 @@ def margin_of_same_target(before: xr.Dataset, after: xr.Dataset) -> Array:
     if not moved.any():
         return margin
     margin = np.where(moved[:, None], np.nan, margin)
-    if "score" not in after or after.attrs.get("answers") == "open":
+    if "score" not in after or Record(after).answers == "open":
         return margin
     moved &= (after["option_rank"].values >= 0).any(1)
     if moved.any():

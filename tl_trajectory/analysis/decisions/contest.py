@@ -9,6 +9,7 @@ from scipy.special import logsumexp
 from ...errors import TrajectoryError, listing
 from ...prompts.prompt import Prompt
 from ...results.kind import Kind
+from ...results.record import Record
 from ...results.schema import OPEN_OPTIONS, Array, Result, Variables, answer_place
 from ...results.selection import require
 
@@ -85,7 +86,7 @@ def margin_unit(result: Result) -> str:
         return "standard deviations"
     if length := result.attrs.get("normalize"):
         return f"nats per {length.removesuffix('s')}"
-    return "nats" if result.attrs.get("answers") == "whole" else "logits"
+    return "nats" if Record(result).answers == "whole" else "logits"
 
 
 def answer_places(prompts: Iterable[Prompt]) -> Array:
@@ -100,7 +101,7 @@ def final_margin(score: Array, target: Array) -> Array:
 
 def _targets(result: xr.Dataset) -> Array:
     """What each prompt's margin follows; "" for its final choice."""
-    targets: Array = result["followed" if result.attrs.get("target") else "answer"].values
+    targets: Array = result["followed" if Record(result).target else "answer"].values
     return targets
 
 
@@ -111,7 +112,7 @@ def has_target(run: xr.Dataset) -> Array:
 
 def answer_index(result: xr.Dataset) -> Array:
     """Each prompt's answer, or other target, as an index into `option`; -1 where there is none."""
-    if result.attrs.get("answers") == "open":
+    if Record(result).answers == "open":
         return np.where(has_target(result), result.indexes["option"].get_loc(OPEN_OPTIONS[0]), -1)
     index = {label: i for i, label in enumerate(result["option"].values)} | {"": -1}
     if lost := set(_targets(result)) - index.keys():
@@ -160,7 +161,7 @@ def decision_variables(run: xr.Dataset, noise: Array | float) -> Variables:
 
 def has_traced_margin(run: xr.Dataset) -> bool:
     """Whether the margin still follows what it was traced along."""
-    return not (run.attrs.get("target") or run.attrs.get("calibrate"))
+    return not (Record(run).target or run.attrs.get("calibrate"))
 
 
 def require_traced_margin(run: xr.Dataset, what: str) -> None:

@@ -8,6 +8,7 @@ import scipy
 import xarray as xr
 
 from ...results.kind import with_intervals
+from ...results.record import Record
 from ...results.schema import Array, with_variables
 from ...results.storage.texts import OF_A_TEXT
 from ...stats.intervals import ratio, with_bounds
@@ -34,7 +35,7 @@ def rollout_statistics(run: xr.Dataset) -> xr.Dataset:
     last_prediction = np.append(run["prediction"].values, "")[_rows_at(run, n_steps)]
     followed = np.where(run["answer"].values != "", run["answer"].values, last_prediction)
     is_followed = run["option"].values == followed[:, None]
-    if run.attrs.get("answers") == "open":
+    if Record(run).answers == "open":
         is_followed = run["option_rank"].values == 0
 
     def of_the_answer(shares: xr.DataArray) -> Array:
