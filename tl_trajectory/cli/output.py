@@ -66,7 +66,7 @@ def files_of(result: "xr.Dataset", tables: "dict[str, pd.DataFrame]") -> dict[st
     from ..analysis.reporting.tables import IntervalTable
     from ..plot.gallery import figures, picture, plots_of
     from ..results.storage import circuit_json
-    from ..results.storage.export import as_csv
+    from ..results.storage.outputs import as_csv
 
     files = {f"{name}.csv": as_csv(table) for name, table in tables.items()}
     if result.attrs["kind"] == "circuit":
@@ -144,9 +144,8 @@ def _record_released_outputs(out: Path) -> None:
 
 def save_and_publish(result: "xr.Dataset", out: Path | None, overwrite: bool) -> None:
     """Store an analysis as ``result.nc``, and publish it."""
-    from ..results.storage.folder import RunFolder
+    from ..results.storage.folder import RunFolder, refuse_sharing
     from ..results.storage.outputs import remove_outputs
-    from ..results.storage.sharing import refuse_sharing
 
     if out:
         if RunFolder(out).is_started():

@@ -17,8 +17,8 @@ from ..errors import TrajectoryError
 from ..models.network import short_hash
 from ..results.storage.atomic import refuse_existing, write_bytes
 from ..results.storage.files import read, save
+from ..results.storage.folder import PARAMETERS, refuse_sharing
 from ..results.storage.outputs import remove_outputs
-from ..results.storage.sharing import PARAMETERS, refuse_sharing
 
 CONFIG = "config.json"
 FIT = "fit.nc"

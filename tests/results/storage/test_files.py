@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import tl_trajectory as tlt
 from tl_trajectory.results.schema import column, with_variables
-from tl_trajectory.results.storage.export import as_csv
+from tl_trajectory.results.storage.outputs import as_csv
 
 FIXTURES = Path(__file__).parents[2] / "fixtures"
 text = st.text(st.characters(), max_size=8)

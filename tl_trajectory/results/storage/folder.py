@@ -5,23 +5,26 @@ corrupt finished work. What is finished is always worked out from the shards the
 """
 
 import hashlib
+import json
 import math
 import re
+import uuid
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, field
 from itertools import chain
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 import xarray as xr
 
 from ...errors import TrajectoryError
 from ..doubts import doubts_in, with_doubts
-from ..schema import Array, Variables, fill, with_variables
+from ..schema import FORMAT_VERSION, Array, Variables, fill, with_variables
 from ..variables import LARGE, MAY_BE_LARGE
 from . import netcdf
+from .atomic import write_bytes
 from .lazy import ShardedArray
-from .manifest import Manifest
 from .upgrades import partly_stored, with_floor
 
 ROW = "prompt_row"
@@ -29,6 +32,41 @@ HASH_LENGTH = 24
 MANY = 8192
 SHARD_NAME = re.compile(rf"[0-9a-f]{{{HASH_LENGTH}}}\.nc")
 OPEN_PARTLY = "To open the finished prompts, load it with partial=True."
+PARAMETERS = "params.pt"  # of a lens
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """The contents of ``manifest.json``, which says that a folder is ours and which shards belong to it.
+
+    Attributes:
+        run: A random name that every shard of this folder carries; "" until nameless shards are checked.
+        adopted: Shards with another name or none, which were checked when they were merged or resumed.
+    """
+
+    kind: str
+    n_prompts: int
+    run: str = field(default_factory=lambda: uuid.uuid4().hex)
+    adopted: tuple[str, ...] = ()
+
+    @classmethod
+    def read(cls, path: Path) -> "Manifest | None":
+        """None if there is no such file, or if it is damaged or another program's."""
+        try:
+            stored = json.loads(path.read_bytes())
+            manifest = cls(stored["kind"], stored["n_prompts"], stored.get("run", ""), tuple(stored.get("adopted", ())))
+            netcdf.check_version(stored["format_version"], path)
+        except (OSError, ValueError, KeyError, TypeError):
+            return None
+        return manifest
+
+    def write(self, path: Path) -> None:
+        write_bytes(path, json.dumps({"format_version": FORMAT_VERSION, **asdict(self)}, indent=1).encode())
+
+    def adopting(self, names: list[str]) -> "Manifest":
+        """This manifest, with a name for its run, and with these shards as its own too."""
+        adopted = tuple(sorted({*self.adopted, *names}))
+        return Manifest(self.kind, self.n_prompts, self.run or uuid.uuid4().hex, adopted)
 
 
 @dataclass(frozen=True)
@@ -157,3 +195,17 @@ class RunFolder:
             result[name] = ShardedArray(name, like, paths, shard_of, row_of).as_variable(dims)
         result = with_floor(result.drop_vars(lacking))
         return result if rows is None else result.isel(prompt=rows)
+
+
+def refuse_sharing(path: Path, work: Literal["a run", "an analysis", "a lens"], overwrite: bool | None) -> None:
+    """Each sort of work has tables of the same names. `overwrite` is None where the user has no such argument."""
+    folder = RunFolder(path)
+    holds = {
+        "a run": folder.is_started(),
+        "an analysis": folder.result.exists() and not folder.is_started(),
+        "a lens": (folder.path / PARAMETERS).exists(),
+    }
+    others = [other for other, is_there in holds.items() if is_there and other != work]
+    if others and not overwrite:
+        remedy = "" if overwrite is None else ", or pass overwrite=True to write beside it and replace its tables"
+        raise TrajectoryError(f"{folder.path} holds {others[0]}. Give {work} a folder of its own{remedy}.")

@@ -16,10 +16,8 @@ from ..doubts import doubts_in
 from ..schema import Array, Variables, with_variables
 from . import netcdf
 from .atomic import PARTIAL, write_bytes
-from .folder import HASH_LENGTH, ROW, RunFolder, Shard, is_intact, is_large, variables_of
-from .manifest import Manifest
+from .folder import HASH_LENGTH, ROW, Manifest, RunFolder, Shard, is_intact, is_large, refuse_sharing, variables_of
 from .outputs import remove_outputs
-from .sharing import refuse_sharing
 
 PartOfSplit = tuple[int, int]  # i of n
 WHOLE: PartOfSplit = (0, 1)
