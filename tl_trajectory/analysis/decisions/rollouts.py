@@ -10,7 +10,7 @@ import xarray as xr
 from ...results.kind import with_intervals
 from ...results.record import Record
 from ...results.schema import Array, with_variables
-from ...results.storage.texts import OF_A_TEXT
+from ...results.storage.sameness import OF_A_TEXT
 from ...stats.intervals import ratio, with_bounds
 from ...stats.shares import difference_of_shares, wilson
 from ..reporting.finding import Account, Count

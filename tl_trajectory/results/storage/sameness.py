@@ -13,7 +13,6 @@ from ..record import Record
 from ..schema import SETUP, Array, Variables, with_variables
 from . import netcdf
 from .folder import ROW, Shard, variables_of
-from .texts import OF_A_TEXT, other_text
 from .upgrades import ADDED_LATER
 
 # The noise bounds single values. The root mean square of many of them stays well below it.
@@ -26,6 +25,10 @@ ROUNDING = 1e-4  # or by this share of the values
 IN_METRIC = ("shift", "exact_shift", "live_shift", "final_metric", "empty_metric", "circuit_metric")
 SHARE = 0.01
 FLOORS = 30  # about seven deviations of one prompt's rounding
+# A text is compared by these together. Only one that was written as a check has a `lead`: for each of its tokens,
+# by how many logits it came ahead of the next best.
+OF_A_TEXT = ("new_id", "log_probability", "lead")
+HEADROOM = 2.0  # the noise was measured on prompts, not on the many tokens that follow them
 
 
 def mismatches(stored: xr.Dataset, wanted: xr.Dataset) -> list[str]:
@@ -111,7 +114,7 @@ class Evidence:
         rows = np.intersect1d(first["prompt"].values, second["prompt"].values)
         if not len(rows):
             return ""
-        if found := other_text(first, second, LARGEST * self.noise + LEAST):
+        if found := _other_text(first, second, LARGEST * self.noise + LEAST):
             return f"the text of prompt {self.ids[found[0]]!r} {found[1]}"
         shared = [name for name in self.names if name in first and name in second and name not in OF_A_TEXT]
         for name in shared:
@@ -133,3 +136,30 @@ class Evidence:
                 worst = rows[errors.max(1).argmax()]
                 return f"{name} of prompt {self.ids[worst]!r} differs by {errors.max():.3g}"
         return ""
+
+
+def _other_text(first: xr.Dataset, second: xr.Dataset, noise: float) -> tuple[int, str] | None:
+    """A row whose two texts come from different work, and what shows that.
+
+    Rounding can decide a near tie either way, and then all that follows differs. So where two texts part, that step
+    must have been such a tie. Where they do not part, they must be equally likely.
+    """
+    leads = first.get("lead", second.get("lead"))
+    if leads is None or "new_id" not in first or "new_id" not in second:
+        return None
+    bound = HEADROOM * noise
+    rows: Array = np.intersect1d(first["prompt"].values, second["prompt"].values)
+    for row in rows:
+        one = first.sel(prompt=row)
+        other = second.sel(prompt=row)
+        lead = leads.sel(prompt=row).values
+        parting = np.flatnonzero(one["new_id"].values != other["new_id"].values)
+        if len(parting):
+            if not lead[parting[0]] <= bound:
+                return row, f"has another new token {parting[0]}"
+            continue
+        change = abs(float(one["log_probability"] - other["log_probability"]))
+        n_tokens = np.count_nonzero(~np.isnan(lead))
+        if change > bound * n_tokens**0.5:
+            return row, f"differs in log_probability by {change:.3g}"
+    return None
