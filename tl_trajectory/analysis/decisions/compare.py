@@ -21,8 +21,7 @@ from ...stats.shares import share_interval, shift_of_share
 from ..causal.texts import COMPLETIONS, compare_texts
 from ..reporting.finding import SMALLEST, Account, Count
 from .chance import Chance
-from .contest import Contest, has_target, margin_unit
-from .predictions import predictions_of
+from .contest import Contest, has_target, margin_unit, predictions_of
 from .regimes import FLOOR, regime_names, skipped_in_tail, stability
 
 BORDERLINE = 0.2

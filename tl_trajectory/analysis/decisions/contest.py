@@ -196,3 +196,12 @@ RUN = Kind(
     evidence=("score", "final_lead", "new_id", "log_probability", "lead"),
     decided=("mean_logit", "entropy"),
 )
+
+
+def predictions_of(run: xr.Dataset, *others: xr.Dataset) -> Array:
+    """For each row, a value that is equal where the prediction is, in this run and in the `others`."""
+    texts: Array = run["prediction"].values
+    if not all("prediction_id" in each for each in (run, *others)):
+        return texts
+    # Tokens that hold part of a character all print as �, so their ids decide.
+    return texts + "/" + run["prediction_id"].values.astype(str).astype(object)

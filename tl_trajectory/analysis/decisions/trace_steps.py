@@ -7,7 +7,7 @@ import xarray as xr
 from ...stats.independence import count, group_numbers
 from ...stats.intervals import mean_interval, with_bounds
 from ...stats.shares import share_interval
-from .predictions import predictions_of
+from .contest import predictions_of
 from .rollouts import FEWEST, has_rollouts
 
 

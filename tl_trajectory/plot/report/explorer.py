@@ -7,9 +7,8 @@ import xarray as xr
 from matplotlib.colors import to_hex
 
 from ...analysis.causal.span_effects import best_effect
-from ...analysis.decisions.contest import margin_unit
+from ...analysis.decisions.contest import margin_unit, predictions_of
 from ...analysis.decisions.decompose import decompose, has_terms
-from ...analysis.decisions.predictions import predictions_of
 from ...analysis.decisions.regimes import as_of_an_answer, stability
 from ...analysis.decisions.trace_steps import settling, whole_chains
 from ...errors import TrajectoryError, listing
