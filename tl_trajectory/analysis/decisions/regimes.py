@@ -1,7 +1,7 @@
 """Whether a trajectory has settled, and on what."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from itertools import product
 
 import numpy as np
@@ -163,13 +163,7 @@ def regime_sensitivity(
     Example:
         >>> table = tlt.regime_sensitivity(run, tails=[2, 3])
     """
-    return counts_by_setting(with_margins(run), tails, list(floors))
-
-
-def counts_by_setting(
-    run: xr.Dataset, tails: Iterable[int] | None = None, floors: Sequence[float] = FLOORS
-) -> pd.DataFrame:
-    """The table of `regime_sensitivity`."""
+    run = with_margins(run)
     n_layers = run.sizes["layer"]
     usual = default_tail(n_layers)
     tails = sorted({max(1, usual // 2), usual, min(n_layers, usual * 3 // 2)}) if tails is None else tails

@@ -22,7 +22,7 @@ from ..causal.texts import score_names, score_table
 from ..decisions.contest import has_traced_margin
 from ..decisions.decompose import decompose, has_terms
 from ..decisions.drift_regression import drift_regression
-from ..decisions.regimes import FLOOR, counts_by_setting, regime_sensitivity, regime_shares, stability
+from ..decisions.regimes import FLOOR, regime_sensitivity, regime_shares, stability
 from ..decisions.ties import regime_counts, tie_strength, tie_warning
 from ..decisions.trace_steps import step_summary
 from .doubts import ENOUGH, task_warnings
@@ -254,7 +254,7 @@ def _row(run: xr.Dataset, tail: int | None, floor: float, is_by_outcome: bool) -
         layers = settled["commitment_layer"].to_series()[run["margin"].values[:, -1] > 0]
         row |= {"n_leading": len(layers), "n_leading_uncommitted": int(layers.isna().sum())}
         row["leading_commitment_layer"] = layers.dropna().median()
-        for regime, sizes in counts_by_setting(run).items():
+        for regime, sizes in regime_sensitivity(run).items():
             row |= {f"{regime}_fewest": sizes.min(), f"{regime}_most": sizes.max()}
         for trait, counts in regime_counts(run, tail, floor).items():
             row[f"{trait}_tie"], row[f"{trait}_tie_p_value"] = tie_strength(counts)
