@@ -74,6 +74,7 @@ class Record:
     metric = Attribute("margin")
     rounding_floor = Attribute(0.0, NOTE)
     target = Attribute("")
+    scores = Attribute[Sequence[str]]((), is_json=True)
     vocabulary = Attribute[list[int] | None](None, is_json=True)
     sizes = Attribute[Mapping[str, int]]({}, OPTIONAL_FACT, is_json=True)
     graph = Attribute[Mapping[str, int]]({}, is_json=True)
