@@ -15,6 +15,7 @@ nav:
   - Start:
       - index.md
       - guide.md
+      - questions.md
       - recipes.md
       - glossary.md
   - Methods:

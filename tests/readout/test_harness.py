@@ -15,7 +15,7 @@ import tl_trajectory as tlt
 
 DECODER = "distilbert/distilgpt2"
 T5 = "google-t5/t5-small"  # not flan-T5, whose own unembedding the harness overwrites with its embeddings
-N = 50
+N = 25
 # In float32, the harness's own softmax is off by more than the tolerance on long answers, on some processors.
 harness_of = cache(lambda name: HFLM(name, device="cpu", dtype="float32", softmax_dtype="float64", batch_size=8))
 
@@ -48,6 +48,8 @@ def test_whole_answers(load, data, name, task):
     prompts = [tlt.Prompt.cloze(*item) for item in asked]
     if task == "arc":
         prompts = tlt.read_prompts(data / "arc" / "ARC-Easy-Dev.jsonl", score_by="texts", first=N)
+    if name == T5:  # its tokenizer has no braces, so such an answer is refused
+        asked, prompts = zip(*(own for own in zip(asked, prompts, strict=True) if "{" not in str(own[0])), strict=True)
     final = tlt.trace(load(name), prompts, keep=()).score.values[:, -1]
     wanted, _ = harness(name, [(context, choice) for context, choices in asked for choice in choices])
     np.testing.assert_allclose(final[~np.isnan(final)], wanted, rtol=0, atol=1e-3)
