@@ -87,6 +87,7 @@ def text_scores(scored: xr.Dataset | Mapping[Any, xr.Dataset], *, ax: style.Pane
         estimate = table[list(with_intervals([name]))].to_numpy().T[:, order]
         color = style.GREY if name == names[-1] else style.BLUE
         panel.errorbar(x[order], estimate[0], style.whiskers(estimate), fmt="o-" if are_doses else "o", color=color)
+        panel.set_xlabel("Condition")
         if not are_doses:
             panel.set_xticks(x, [literal(own, 20) for own in conditions], rotation=30, ha="right")
             panel.set_xlim(-0.5, len(x) - 0.5)

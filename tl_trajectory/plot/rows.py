@@ -1,6 +1,7 @@
 """Figures of runs whose rows are the positions, or the reasoning steps, of their parents."""
 
 import math
+from typing import Any
 
 import numpy as np
 import xarray as xr
@@ -83,7 +84,7 @@ def token_grid(run: xr.Dataset, parent: str | None = None, *, ax: Axes | None = 
 
 
 @side_by_side
-def steps(run: xr.Dataset, parent: str | None = None, *, ax: Axes | None = None) -> Axes:
+def steps(run: xr.Dataset, parent: str | None = None, *, ax: Axes | None = None) -> Any:
     """The margin by reasoning step and layer: of one prompt, or its mean over whole chains by the share that is read.
 
     With rollouts, a second panel has the answer's probability: forced at once, and after the model has reasoned on. A
@@ -93,13 +94,11 @@ def steps(run: xr.Dataset, parent: str | None = None, *, ax: Axes | None = None)
         >>> ax = tlt.plot.steps(tlt.trace_steps(model, prompts[0], "It is not A. It is not C."))
     """
     run = _rows_of(run, "steps", "trace_steps")
-    extra_width = 2.4 * has_rollouts(run)
     if parent is not None or len(set(run["parent"].values)) == 1:
         run = _one_parent(run, parent).sortby("step")
         margin = run["margin"].values
         nearest = None
-        ax = style.axes(ax, (7.0 + extra_width, 1.6 + 0.19 * min(len(margin), 40)))
-        most = 36 if style.inches(ax)[0] > style.NARROW else 12
+        most = 36 if ax is None or style.inches(ax)[0] > style.NARROW * (1 + has_rollouts(run)) else 12
         pairs = zip(run["step"].values, run["sentence"].values, strict=True)
         labels = [f"{literal(sentence, most) or '(no reasoning)'}  {step}" for step, sentence in pairs]
         status = run["chain_status"].values[0] if "chain_status" in run else ""
@@ -117,16 +116,21 @@ def steps(run: xr.Dataset, parent: str | None = None, *, ax: Axes | None = None)
         title = f"{len(chains)} whole chains, {n_left_out} left out" if n_left_out else f"{len(chains)} chains"
         texts = {"ylabel": "Share of the chain read", "title": title}
         quantity = "Mean margin"
-    ax = style.axes(ax, (4.8 + extra_width + 0.06 * max(map(len, labels)), 1.6 + 0.19 * min(len(labels), 40)))
+    width = 4.8 + 0.06 * max(map(len, labels))
+    height = 1.6 + 0.19 * min(len(labels), 40)
+    if has_rollouts(run):
+        drawn, (ax, beside), _ = style.panels(ax, 2, (width / 2 + 0.6, height), columns=2)
+        beside.sharey(ax)
+        _rollouts(beside, run, nearest)
+    else:
+        drawn = ax = style.axes(ax, (width, height))
     image = ax.imshow(margin, aspect="auto", interpolation="nearest", **style.about_zero(margin))
     stride = math.ceil(len(labels) / 40)
     ax.set_yticks(range(0, len(labels), stride), labels[::stride], fontsize="small")
     ax.xaxis.set_major_locator(MaxNLocator("auto", integer=True))
     ax.set(xlabel="Layer", **texts)
-    style.colorbar(image, ax, [ax], in_margin_units(quantity, run))
-    if has_rollouts(run):
-        _rollouts(ax.inset_axes((1.06, 0, 0.9, 1), sharey=ax), run, nearest)
-    return ax
+    style.colorbar(image, drawn, [ax], in_margin_units(quantity, run))
+    return drawn
 
 
 def _rollouts(ax: Axes, run: xr.Dataset, rows: Array | None) -> None:
@@ -141,6 +145,14 @@ def _rollouts(ax: Axes, run: xr.Dataset, rows: Array | None) -> None:
     ax.errorbar(estimate[0], y, xerr=style.whiskers(estimate), marker=".", color=style.GREEN, label="rollouts")
     if rows is None and (is_decisive := run["is_decisive"].values.astype(bool)).any():
         ax.scatter(estimate[0][is_decisive], y[is_decisive], 90, style.BLACK, marker="*", zorder=3, label="decisive")
-    ax.set(xlim=(-0.05, 1.05), xlabel="Probability of the answer")
+    is_narrow = ax.get_position().width * ax.figure.bbox.width / ax.figure.dpi < 2
+    ax.set(xlim=(-0.05, 1.05), xlabel="P(answer)" if is_narrow else "Probability of the answer")
     ax.tick_params(labelleft=False)
-    ax.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=3, handlelength=1.2, columnspacing=0.8, borderpad=0)
+    ax.legend(
+        loc="lower center",
+        bbox_to_anchor=(0.5, 1),
+        ncols=1 if is_narrow else 3,
+        handlelength=1.2,
+        columnspacing=0.8,
+        borderpad=0,
+    )

@@ -9,7 +9,7 @@ from click.testing import CliRunner
 from oracle import close
 
 import tl_trajectory as tlt
-from tl_trajectory.analysis.causal.texts import changed_texts
+from tl_trajectory.analysis.causal.texts import _estimate, changed_texts
 from tl_trajectory.cli import main
 
 ASKED = [
@@ -55,6 +55,16 @@ def test_copies_of_a_text_do_not_narrow_an_interval(written):
         [6, 2.5, 2.5 - half_width, 2.5 + half_width],
     )
     assert table.hit_limit_share.item() == written.hit_limit.mean()
+
+
+@pytest.mark.parametrize("n_samples", [1, 20])
+def test_a_behaviour_of_a_few_prompts_is_covered(n_samples):
+    """One prompt in 25 always has it and the others rarely, so a quarter of all samples hold none of the former."""
+    rng = np.random.default_rng(0)
+    leanings = np.where(rng.random((300, 32, 1)) < 0.04, 1, 0.01)
+    drawn = (rng.random((300, 32, n_samples)) < leanings).astype(float)
+    _, low, high = np.array([_estimate(scores, np.arange(32)) for scores in drawn]).T
+    assert ((low <= 0.0496) & (high >= 0.0496)).mean() >= 0.9
 
 
 def test_conditions_pair_by_prompt_whatever_their_samples(plain, steered, tmp_path):

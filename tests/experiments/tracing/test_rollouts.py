@@ -178,6 +178,6 @@ def test_the_flag_and_the_figure(folder, tmp_path, monkeypatch):
     assert result.exit_code == 0, result.output
     run = tlt.load(tmp_path)
     assert "seed 3" in run.attrs["rollouts"]
-    (panel,) = tlt.plot.steps(run, run.parent.values[0]).child_axes
+    _, panel = tlt.plot.steps(run, run.parent.values[0])
     for line, name in zip(panel.lines, ("forced_probability", "rollout_probability"), strict=False):
         close(line.get_xdata(), run[name][:2])

@@ -19,7 +19,7 @@ from ...results.selection import require, require_distinct, with_prompt_dimensio
 from ...results.setups import require_one_setup
 from ...stats.independence import count, derived_from, group_numbers, groups_of
 from ...stats.intervals import mean_interval, nanmean, with_bounds
-from ...stats.shares import share_interval, shift_of_share
+from ...stats.shares import share_interval, shift_of_share, wilson
 from ..reporting.finding import Account, Count
 
 ASKED = "asked"
@@ -128,14 +128,15 @@ def _is_truth(values: Array) -> bool:
 def _estimate(scores: Array, groups: Array) -> Array:
     """(mean, low, high) of scores over (prompt, sample)."""
     means = nanmean(scores, 1)
-    of_a_mean = mean_interval(means, groups)
     if not _is_truth(scores):
-        return of_a_mean
+        return mean_interval(means, groups)
     if scores.size == count(groups):
         return share_interval(means)
-    # Wilson's alone is too narrow where a few prompts hold most cases, and the t interval where there are none.
+    # A few prompts may hold most cases, and be missed. So one that always has the score is added, and one that never.
     share, low, high = share_interval(means, groups)
-    return np.clip([share, np.minimum(low, of_a_mean[1]), np.maximum(high, of_a_mean[2])], 0, 1)
+    _, *widest = wilson(share, np.array(count(groups)))  # as with one text a group
+    padded = share_interval(np.r_[means, 0, 1], np.r_[groups, -1, -2]).clip(*widest)
+    return np.array([share, min(low, padded[1]), max(high, padded[2])])
 
 
 def score_table(completions: xr.Dataset) -> pd.DataFrame:

@@ -211,6 +211,21 @@ function showChain(i) {
   });
 }
 
+// The scale is fixed, so that a chain in which nothing matters stays pale.
+function showSentences(i) {
+  $("sentences").replaceChildren();
+  if (!data.sentence_effect) return;
+  const note = "How each sentence changes the probability that the reasoning ends in the answer (blue raises it, red lowers it). Only a bold one is decisive.";
+  element("small", note, $("sentences"), "note");
+  for (const cut of all.filter((other) => data.parent[other] === data.parent[i] && data.sentence[other])) {
+    const [effect, low, high] = data.sentence_effect[cut];
+    const sentence = element(data.is_decisive[cut] ? "b" : "span", data.sentence[cut], $("sentences"));
+    sentence.style.background = `rgba(${effect > 0 ? "0,114,178" : "213,94,0"},${0.6 * Math.abs(effect)})`;
+    sentence.title = `${signed(effect)} [${signed(low)}, ${signed(high)}]`;
+    element("sup", ` ${signed(effect)} `, $("sentences"), "note");
+  }
+}
+
 function showConditions(i) {
   $("conditions").replaceChildren();
   for (const { name, prediction, final, changed, parts, text } of data.conditions) {
@@ -259,7 +274,7 @@ function select(i) {
   if (data.step) facts.push(["the chain settles after sentence", data.settles[i]]);
   facts.push(...data.fields.map(([name, values]) => [name, values[i]]));
   $("facts").textContent = facts.filter(([, value]) => (value ?? "") !== "").map((fact) => fact.join(": ")).join(" · ");
-  for (const show of [showText, showConditions, showScores, showTerms, showChain, showTopTokens]) show(i);
+  for (const show of [showText, showSentences, showConditions, showScores, showTerms, showChain, showTopTokens]) show(i);
 }
 
 function onKey(event) {

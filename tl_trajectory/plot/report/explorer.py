@@ -10,6 +10,7 @@ from ...analysis.causal.span_effects import best_effect
 from ...analysis.decisions.contest import margin_unit, predictions_of
 from ...analysis.decisions.decompose import decompose, has_terms
 from ...analysis.decisions.regimes import as_of_an_answer, stability
+from ...analysis.decisions.rollouts import has_rollouts
 from ...analysis.decisions.trace_steps import settling, whole_chains
 from ...errors import TrajectoryError, listing
 from ...results.provenance import differences
@@ -76,6 +77,9 @@ def explorer_data(run: xr.Dataset, conditions: dict[Any, xr.Dataset], effects: x
         if Record(run).rows == "steps":
             data |= {name: _texts(run[name]) for name in ("parent", "step", "sentence")}
             data["settles"] = _settling_steps(run)
+        if has_rollouts(run):
+            data["sentence_effect"] = numbers(style.bounds(run, "sentence_effect").T)
+            data["is_decisive"] = run["is_decisive"].values.astype(bool).tolist()
     data["conditions"] = _conditions(run, conditions)
     if "answer_rank" in run:
         data["rank"] = numbers(run["answer_rank"].values + 1)

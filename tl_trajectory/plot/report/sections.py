@@ -18,6 +18,7 @@ from ...results.schema import Result
 from ...results.selection import with_prompt_dimension
 from ...stats.groups import By, Groups
 from ..gallery import MOST_PANELS, View, figures, picture, plots_of, plots_of_conditions
+from .changes import changes_of
 from .choosers import chooser_data
 from .terms import terms_of
 
@@ -32,6 +33,7 @@ class Section:
     Attributes:
         results: By name; "" for a single one.
         warnings, cautions: What to distrust: beside the findings, and further down.
+        changes: Lists of the texts whose score changed, each under a note.
         rows: The table's header and rows. `extent` says which they are, if not all.
         figures: Each one's view, content, and width in inches.
     """
@@ -43,6 +45,7 @@ class Section:
     warnings: list[str]
     cautions: list[str]
     choosers: list[tuple[str, dict[str, Any]]]
+    changes: list[tuple[str, list[Any]]]
     rows: list[Any]
     extent: str
     figures: list[tuple[View, str, float]]
@@ -77,6 +80,7 @@ def section_of(named: dict[Any, Any], by: By = None) -> Section:
         warnings=whole.attrs["warnings"] if is_run else caveats,
         cautions=caveats if is_run else [],
         choosers=[(name, data) for name, data in choosers.items() if data],
+        changes=changes_of(named),
         rows=list(zip(*_cells(shown), strict=True)) if is_run else _cells(shown),
         extent=extent,
         figures=[
