@@ -19,7 +19,7 @@ ODD = ["$x^$", "_猫 \\frac", "नमस्ते \U00013000", "a\tb"]
 
 
 @pytest.fixture(scope="module")
-def arguments(model):
+def arguments(model, load):
     """For every plot, arguments with hostile text wherever text can be."""
     prompts = [
         tlt.Prompt.multiple_choice(
@@ -38,6 +38,7 @@ def arguments(model):
     geometry, similar = tlt.aggregate(run, by="g", width=1), tlt.similarity(run, by="g", permutations=20)
     effects, by = tlt.span_effects(model, prompts[:4]), {"by": "g"}
     grid = tlt.patch_sweep(model, prompts[:4], "mlp", sources="zeros", over="span", method="gradient")
+    routed = tlt.trace(load("olmoe"), prompts, keep="experts")
     glad = tlt.find_direction(model, prompts[:8], prompts[8:16])
     found = tlt.find_circuit(model, prompts, sources="zeros", metric="kl", size=16, method="ranked", steps=1)
     return {
@@ -53,6 +54,8 @@ def arguments(model):
         "lens_fit": ((tlt.fit_lens(model, prompts),), {}),
         **dict.fromkeys(["heads", "attention"], ((run,), {})),
         **dict.fromkeys(["circuit", "faithfulness"], ((found,), {})),
+        "experts": ((routed,), {}),
+        "routing": ((routed,), by),
         "direction": ((glad,), {}),
         "steering": ((tlt.steering_sweep(model, prompts[:4], glad, doses=[-1, 1], n_examples=0),), {}),
         "units": ((tlt.describe_units(model, prompts[:4], "mlp", {1: [2, 3]}),), {}),

@@ -25,7 +25,7 @@ from ..results.record import Record
 from ..results.schema import Result
 from ..results.selection import conditions_of
 from ..stats.groups import By, Groups
-from . import circuits, decisions, depth, directions, geometry, interventions, patching, patterns, rows, text
+from . import circuits, decisions, depth, directions, geometry, interventions, mixtures, patching, patterns, rows, text
 
 MOST_PANELS = 16
 
@@ -87,6 +87,18 @@ HEADS = View(
     "Heads",
     "The part of the final margin that each head writes itself. Blue supports the answer, and red works against it.",
 )
+EXPERTS = View(
+    mixtures.experts,
+    "Experts",
+    "The part of the final margin that an expert writes itself, with its 95% interval. Blue supports the answer, and "
+    "red works against it. Half of the prompts chose these experts, and the other half are shown.",
+)
+ROUTING = View(
+    mixtures.routing,
+    "Routing",
+    "The share of the prompts in which the router chooses an expert. Where groups are compared, these are the experts "
+    "in which they differ most, with 95% intervals.",
+)
 ATTENTION = View(patterns.attention, "Attention", "Where the heads that rest least on the first token attend.")
 MARGIN_SHIFT = View(
     interventions.margin_shift,
@@ -135,6 +147,10 @@ def _of_run(run: xr.Dataset, by: By) -> Iterator[View]:
         yield View(decisions.trajectory, name="first_trajectory", drawn=first)
     if "head_term" in run and has_traced_margin(run):
         yield HEADS
+    if "expert_direct_term" in run and has_traced_margin(run):
+        yield EXPERTS
+    if "expert_weight" in run:
+        yield ROUTING.of(run, by=by if len(Groups.of(run, by).names) <= MOST_PANELS else None)
     if "pattern" in run:
         yield ATTENTION
     yield View(text.top_tokens, needs="top_token", name="first_top_tokens", drawn=first)

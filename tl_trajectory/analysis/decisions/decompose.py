@@ -242,5 +242,16 @@ HEAD_TERMS = Kind(
     ranked_by="rank",
     statistics=_mean_terms,
 )
-EXPERT_TERMS = Kind("expert_terms", rows=("layer", "expert"), ranked_by="rank", statistics=_mean_terms)
-ROUTING = Kind("routing", rows=("layer", "expert"), statistics=_mean_routing)
+EXPERT_TERMS = Kind(
+    "expert_terms",
+    method="The margin is split into what each routed expert writes.",
+    rows=("layer", "expert"),
+    ranked_by="rank",
+    statistics=_mean_terms,
+)
+ROUTING = Kind(
+    "routing",
+    method="A router chooses a few experts for each token. These are its choices at the decision.",
+    rows=("layer", "expert"),
+    statistics=_mean_routing,
+)

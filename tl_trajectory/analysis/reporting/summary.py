@@ -138,7 +138,7 @@ def _run_table(runs: dict[Any, xr.Dataset], level: str, by: By, tail: int | None
     ties: dict[str, dict[Any, Any]] = {"regime_by_label": {}, "regime_by_length": {}}
     for model, run in runs.items():
         groups = Groups.to_pool(run, by)
-        small = split_by(run.drop_dims(["axis", "hidden", "head", "feature"], errors="ignore"), groups.fields)
+        small = split_by(run.drop_dims(["axis", "hidden", "head", "expert", "feature"], errors="ignore"), groups.fields)
         is_by_outcome = not OUTCOME_FIELDS.isdisjoint(groups.fields)
         for group, members in zip(groups.names, groups.members(), strict=True):
             rows[model, group], caveat = _row(small.isel(prompt=members), tail, floor, is_by_outcome)
@@ -219,6 +219,10 @@ def _tables_of_run(run: xr.Dataset) -> dict[str, pd.DataFrame]:
         run = run.assign({name: values for name, values in stability(run).items() if name not in run})
     if "head_direct_term" in run and has_traced_margin(run):
         named["head_ranking"] = summary(decompose(run, "heads"))
+    if "expert_direct_term" in run and has_traced_margin(run):
+        named["expert_ranking"] = summary(decompose(run, "experts"))
+    if "expert_weight" in run:
+        named["routing"] = summary(decompose(run, "routing"))
     if "head_term" in run and has_traced_margin(run):
         named["heads"] = run["head_term"].mean("prompt").to_dataframe("mean_local_term")
     return named | {"prompt": table_over(run, "prompt").assign(margin=run["margin"].values[:, -1])}

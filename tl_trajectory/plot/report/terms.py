@@ -26,6 +26,7 @@ TERMS = {
     "corrected for": ("corrected for", "tested more strictly, since one of many may be large by luck (Bonferroni)."),
     r"(head|neuron|feature|expert) \d+\.\d": ("L.N", "number N of layer L. Both are counted from 0."),
     r"MLP": ("MLP", "a layer's feed-forward part, which follows its attention."),
+    r"\b[Ee]xperts?\b": ("expert", "one of a layer's many small MLPs, of which a router chooses a few for each token."),
     r"\bedges?\b": (
         "edge",
         "carries the output of the embeddings (input), a head or an MLP to a later MLP, to the logits, or to the "
