@@ -201,6 +201,7 @@ def open_session(
     runner = runner_for(
         net, wiring, Job(longest.longest, [longest.position], name=longest.prompt.name), settings, needs
     )
+    lens = replace(lens, unembedding=replace(lens.unembedding, room=runner.budget.numbers))
     scorer = _scorer(lens, encoder, [tokens.prompt for tokens in encoded], runner.budget)
     attrs = examined(scope, runner, encoded, dictionaries)
     return Session(

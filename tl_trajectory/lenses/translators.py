@@ -14,7 +14,6 @@ from .lens import Lens, Streams
 PENALTIES = [10 ** (power / 2) for power in range(-10, 7)]  # as shares of an input's variance
 CAUTION = 1.4  # by which cross-validation counts a degree of freedom more, since a text's tokens are alike
 LEARNING_RATE = 0.03
-TOKENS_AT_ONCE = 128
 MEMORY_SHARE = 1 / 16
 UNKNOWN_MEMORY = 16e9
 
@@ -134,11 +133,8 @@ def _with_change(translator: Translator, change: Tensor) -> Translator:
 
 def divergences(lens: Lens, outputs: Streams) -> Tensor:
     """KL(final ‖ lens) in nats, over (token, layer), from every block's output."""
-    chunks = []
-    for chunk in outputs.split(TOKENS_AT_ONCE):
-        features = lens.features(chunk)
-        final = lens.unembedding.logits(features[:, -1]).log_softmax(-1)
-        probabilities = final.exp()
-        by_layer = (lens.unembedding.logits(of_layer).log_softmax(-1) for of_layer in features.unbind(1))
-        chunks.append(torch.stack([(probabilities * (final - log_p)).sum(-1) for log_p in by_layer], 1))
-    return torch.cat(chunks)
+    features = lens.features(outputs)
+    final = lens.unembedding.logits(features[:, -1]).log_softmax(-1)
+    probabilities = final.exp()
+    by_layer = (lens.unembedding.logits(of_layer).log_softmax(-1) for of_layer in features.unbind(1))
+    return torch.stack([(probabilities * (final - log_p)).sum(-1) for log_p in by_layer], 1)

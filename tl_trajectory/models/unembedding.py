@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -52,7 +53,8 @@ class Norm:
         with paused(module.modules()), torch.no_grad():
             wanted = module(probe).to(device, wide)
         forms = [cls(gain + offset, shift, eps, centers) for offset in (0, 1) for centers in (True, False)]
-        return min(forms, key=lambda form: float((form(probe.to(device, wide)) - wanted).norm()))
+        errors = torch.stack([(form(probe.to(device, wide)) - wanted).norm() for form in forms])
+        return forms[int(errors.argmin())]
 
     def centered(self, x: Tensor) -> Tensor:
         return x - x.mean(-1, keepdim=True) if self.centers else x
@@ -78,6 +80,7 @@ class Unembedding:
     Attributes:
         transform: The dense layer and activation that open a masked language model's head.
         projection: A linear map between the norm and W, as in OPT-350m.
+        room: How many numbers the work may hold on the device.
     """
 
     weight: Float[Tensor, "vocabulary features"]
@@ -87,6 +90,7 @@ class Unembedding:
     norm: Norm | None
     transform: Callable[[Tensor], Tensor] | None
     projection: Tensor | None
+    room: int = 0
 
     @classmethod
     def of(cls, net: Network) -> "Unembedding":
@@ -148,9 +152,13 @@ class Unembedding:
         """Apply the model's soft cap, if it has one."""
         return logits if self.cap is None else self.cap * torch.tanh(logits / self.cap)
 
+    def _step(self, on_cpu: int) -> int:
+        """How many rows of W are taken at a time. On a CPU they are few enough to stay in its cache."""
+        return on_cpu if self.weight.device.type == "cpu" else max(1, 16 * CHUNK // self.weight.shape[1])
+
     def chunks(self, tokens: Tensor | None = None) -> Iterator[tuple[Tensor, Tensor]]:
         """The scaled W and the bias in wide precision, a few rows at a time."""
-        step = max(1, CHUNK // 8 // self.weight.shape[1])  # small enough to stay in the processor's cache
+        step = self._step(on_cpu=max(1, CHUNK // 8 // self.weight.shape[1]))
         whole = [slice(start, start + step) for start in range(0, len(self.weight), step)]
         for part in whole if tokens is None else tokens.split(step):
             yield self.rows(part), self.bias[part]
@@ -166,17 +174,26 @@ class Unembedding:
         rates = torch.cat([directions @ rows.T for rows, _ in self.chunks()], 1)
         return (rates - rates.mean(1, keepdim=True)).float().cpu()
 
-    def logit_slices(self, features: Float[Tensor, "row features"], width: int) -> Iterator[tuple[int, Tensor]]:
-        """The logits of `width` tokens at a time, in float32 or better, each with its first token."""
+    @cached_property
+    def _matrix(self) -> Tensor:
+        """W in float32 or better, unless the copy would take over half of the room. Then slices are cast in turn."""
+        has_room = 4 * self.weight.numel() <= self.room
+        return self.weight.to(torch.promote_types(self.weight.dtype, torch.float32)) if has_room else self.weight
+
+    def logit_slices(self, features: Float[Tensor, "row features"], width: int = 0) -> Iterator[tuple[int, Tensor]]:
+        """The logits of some tokens at a time, in float32 or better, each with its first token."""
+        width = width or self._step(on_cpu=1024)
         dtype = torch.promote_types(self.weight.dtype, torch.float32)
         scaled = (features * self.scale).to(dtype)
         bias = self.bias.to(dtype)
         product = fastest_linear(scaled)
         for first in range(0, len(self.weight), width):
             tokens = slice(first, first + width)
-            yield first, self.capped(product(scaled, self.weight[tokens].to(dtype), bias[tokens]))
+            yield first, self.capped(product(scaled, self._matrix[tokens].to(dtype), bias[tokens]))
 
     def logits(self, features: Float[Tensor, "*batch features"]) -> Float[Tensor, "*batch vocabulary"]:
         """Logits over the whole vocabulary, in float32 or better."""
-        slices = self.logit_slices(features.flatten(0, -2), max(1, CHUNK // self.weight.shape[1]))
-        return torch.cat([logits for _, logits in slices], -1).unflatten(0, features.shape[:-1])
+        is_cast = self._matrix.itemsize < 4
+        width = self._step(on_cpu=max(1, CHUNK // self.weight.shape[1])) if is_cast else len(self.weight)
+        slices = [logits for _, logits in self.logit_slices(features.flatten(0, -2), width)]
+        return (torch.cat(slices, -1) if is_cast else slices[0]).unflatten(0, features.shape[:-1])

@@ -14,11 +14,6 @@ from ..results.schema import Array
 from .scorers import Part, Scorer, Scores
 
 
-def _slices(unembedding: Unembedding, features: Float[Tensor, "row features"]) -> Iterator[tuple[int, Tensor]]:
-    """On a CPU, slices are small enough to stay in its cache."""
-    return unembedding.logit_slices(features, 1024 if features.device.type == "cpu" else 32768)
-
-
 def _log_sum_exp(logits: Tensor) -> Tensor:
     """It overwrites the logits, which saves most of its time."""
     largest = logits.detach().amax(-1, keepdim=True)
@@ -72,7 +67,7 @@ def _log_probabilities(
     distinct, which = np.unique(targets.reads, return_inverse=True)
     log_probability = torch.zeros(len(which), streams.shape[1], dtype=unembedding.bias.dtype, device=device)
     for chunk, features in _feature_chunks(scorer, streams, torch.as_tensor(distinct), first):
-        partial_sums = [_log_sum_exp(logits) for _, logits in _slices(unembedding, features.flatten(0, 1))]
+        partial_sums = [_log_sum_exp(logits) for _, logits in unembedding.logit_slices(features.flatten(0, 1))]
         normaliser = unembedding.widen(torch.stack(partial_sums)).logsumexp(0).view(features.shape[:2])
         within = np.flatnonzero((chunk.start <= which) & (which < chunk.stop))
         rows = torch.as_tensor(which[within] - chunk.start, device=device)
@@ -137,7 +132,7 @@ def _against_all(unembedding: Unembedding, features: Tensor, tokens: Tensor, det
     best_ids = []
     ranks = []
     partial_sums = []
-    for start, logits in _slices(unembedding, features.flatten(0, 1)):
+    for start, logits in unembedding.logit_slices(features.flatten(0, 1)):
         column = (own_ids - start).clamp(0, logits.shape[1] - 1)
         removal = torch.where(column == own_ids - start, -torch.inf, 0).to(logits.dtype)
         others = logits.scatter_add_(1, column, removal)

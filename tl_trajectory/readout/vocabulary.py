@@ -5,11 +5,11 @@ from jaxtyping import Float, Int
 from torch import Tensor
 from torch.nn.functional import pad
 
+from ..engine.budget import Budget
 from ..models.unembedding import Unembedding
 from .measures import Decisions, Measure, Tensors
 
 TOP = 5
-LOGITS = 1 << 24  # the most that are held at once
 
 
 class Distributions(Measure):
@@ -18,7 +18,8 @@ class Distributions(Measure):
     `token_margin`, the lead of the final top token over `token_competitor`, starts at the embeddings.
     """
 
-    def __init__(self, tokens: Tensor | None, n_top: int) -> None:
+    def __init__(self, tokens: Tensor | None, n_top: int, budget: Budget) -> None:
+        self.budget = budget
         self.tokens = tokens
         self.n_top = n_top
 
@@ -30,7 +31,7 @@ class Distributions(Measure):
         embedding = decisions.lens.features(decisions.captured.stack("embedding"), -1)
         features = torch.cat([embedding, decisions.features], 1)
         choice = decisions.final_logits.argmax(-1)
-        step = max(1, LOGITS // (features.shape[1] * len(unembedding.weight)))
+        step = self.budget.at_once(features.shape[1] * len(unembedding.weight))
         parts = zip(features.split(step), choice.split(step), strict=True)
         chunks = [self._chunk(unembedding, *part) for part in parts]
         dims = ("prompt", "layer", "rank")

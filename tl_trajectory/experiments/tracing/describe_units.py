@@ -36,7 +36,6 @@ from ..running import loaded
 from ..session import Session, open_session
 from .corpus import rows_of
 
-ROWS_AT_ONCE = 64
 N_CHECKED = 16  # texts on which a dictionary's fit is checked
 BEFORE = 20  # tokens of a context ahead of its peak
 AFTER = 4
@@ -96,7 +95,7 @@ def describe_units(
             raise TrajectoryError(
                 "describe_units takes neurons such as {3: [17]}, or features, of a stack that reads the text."
             )
-        heaps, firing, n_tokens = _scan(session, _rows(session, prompts, row_tokens), chosen, n)
+        heaps, firing, n_tokens = _scan(session, _rows(session, prompts, row_tokens), chosen, n, row_tokens)
         rates = torch.cat([_logit_rates(session, component, unit) for unit in chosen])
     tokenizer = session.scope.encoder.tokenizer
     variables = _contexts(heaps, n)
@@ -122,14 +121,15 @@ def _rows(session: Session, prompts: Sequence[Prompt], row_tokens: int) -> Itera
 
 
 def _scan(
-    session: Session, rows: Iterator[Encoded], units: Sequence[Unit], n: int
+    session: Session, rows: Iterator[Encoded], units: Sequence[Unit], n: int, row_tokens: int
 ) -> tuple[list[list[Context]], Array, int]:
     """Each unit's best contexts, at how many tokens it is above 0, and the number of tokens."""
     n_units = sum(len(unit.members or ()) for unit in units)
     heaps: list[list[Context]] = [[] for _ in range(n_units)]
     firing = np.zeros(n_units)
     n_tokens = n_rows = 0
-    while some := list(islice((row for row in rows if len(row.ids) > 1), ROWS_AT_ONCE)):
+    n_at_once = max(1, session.runner.budget.variants // row_tokens)
+    while some := list(islice((row for row in rows if len(row.ids) > 1), n_at_once)):
         for row, values in zip(some, _activations(session, some, units), strict=True):
             n_rows += 1
             n_tokens += len(values) - 1

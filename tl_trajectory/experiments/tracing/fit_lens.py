@@ -39,7 +39,6 @@ from .corpus import rows_of
 
 HELD_OUT_SHARE = 0.1
 MOST_TESTED = 1024  # tokens, each of which costs the whole vocabulary at every layer
-TOKENS_AT_ONCE = 1024
 TOKENS_PER_STEP = 256
 ENOUGH = 4  # tokens for each dimension of the stream
 Positions = Literal["all", "decision"]
@@ -104,7 +103,7 @@ def fit_lens(
         groups = _groups_of_rows(rows[last], prompts_by_use[last], settings.groups)
         trained, tested = _jobs(net, _split(rows[0], groups, rng) if test is None else rows, positions)
         drawn = [_drawn(trained, rng) for _ in range(steps)]
-        weights, biases = _translators(session, list(_chunks(trained, TOKENS_AT_ONCE)), drawn)
+        weights, biases = _translators(session, list(_chunks(trained, session.runner.budget.reads)), drawn)
         lens = TunedLens(net.name, weights, biases)
         tested = _thinned(tested, MOST_TESTED, rng)
         of_jobs = np.array([groups[job.ids.tobytes()] for job in tested])
@@ -216,8 +215,10 @@ def _streams(session: Session, jobs: Sequence[Job]) -> Tensor:
 
 def _fit(session: Session, lens: Lens, tested: list[Job], groups: Array, n_trained: int) -> xr.Dataset:
     outputs = _streams(session, tested)[:, 1:]
-    kl = divergences(lens, outputs).cpu().numpy()
-    plain_kl = divergences(session.scorer.lens, outputs).cpu().numpy()
+    plain = session.scorer.lens
+    chunks = outputs.split(session.runner.budget.at_once(len(plain.unembedding.weight)))
+    lenses = (replace(lens, unembedding=plain.unembedding), plain)
+    kl, plain_kl = (torch.cat([divergences(own, chunk) for chunk in chunks]).cpu().numpy() for own in lenses)
     of_tokens = np.repeat(groups, [len(job.reads) for job in tested])
     width = outputs.shape[-1]
     doubts = []

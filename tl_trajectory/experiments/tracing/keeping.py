@@ -147,7 +147,7 @@ def _measures(
     if "residual" in keeping.entries:
         measures.append(Residual(wiring, branches))
     if "vocabulary" in keeping.entries:
-        measures.append(Distributions(basis.tokens if basis else None, keeping.top_tokens))
+        measures.append(Distributions(basis.tokens if basis else None, keeping.top_tokens, session.runner.budget))
     return measures + [_hook_point(session, name) for name in keeping.hook_points]
 
 
