@@ -1,6 +1,6 @@
 """What the self-check knows of a model, and the means of checking."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -38,6 +38,7 @@ class Wiring:
         noise: An estimate of how far batching alone moves a margin, from short random prompts.
         last_measured: The prompts on which the noise was last measured, and its value there.
         packs_up_to: The longest prompt on which the prefix tree was seen to equal plain rows.
+        splits: For each site of attention that was tried, whether its weights give it head by head.
     """
 
     sites: Sites
@@ -50,6 +51,7 @@ class Wiring:
     noise: float = 0.0
     last_measured: tuple[object, float] = (None, 0.0)
     packs_up_to: int = 0
+    splits: dict[Hashable, bool] = field(default_factory=dict)
 
     @property
     def branches(self) -> list[str]:

@@ -87,6 +87,7 @@ class Graph:
     """
 
     net: Network
+    wiring: Wiring
     blocks: list[Block] = field(default_factory=list)
     senders: list[str] = field(default_factory=lambda: ["input"])
     receivers: list[str] = field(default_factory=list)
@@ -107,16 +108,15 @@ class Graph:
         inputs = [net.hook(layer, name) for layer in range(net.n_layers) for name in PROJECTIONS.values()]
         with paused(net.modules), evaluating(net.modules):
             seen = watch(net, probe_ids(net, 4)[None].to(net.device), [*points, *filter(net.points.get, inputs)])
-        graph = cls(net)
+        graph = cls(net, wiring)
         unembedding = Unembedding.of(net)
         for layer, scale in enumerate(layer_scales(net)):
-            graph._add_block(wiring, unembedding, layer, scale, seen)
+            graph._add_block(unembedding, layer, scale, seen)
         graph._add_receivers(["logits"], net.n_layers - 1)
         return graph
 
-    def _add_block(
-        self, wiring: Wiring, unembedding: Unembedding, layer: int, scale: float, seen: Mapping[Point, Tensor]
-    ) -> None:
+    def _add_block(self, unembedding: Unembedding, layer: int, scale: float, seen: Mapping[Point, Tensor]) -> None:
+        wiring = self.wiring
         sites = wiring.sites
         mixers = [sites.at(name, layer) for name in wiring.branches if name != "mlp"]
         mixers.sort(key=lambda site: list(seen).index(site.point))
@@ -143,6 +143,7 @@ class Graph:
     ) -> list[Projection]:
         net = self.net
         stream = stream.to(net.device, working_dtype(net))
+        splits = self.wiring.splits
         found = {}
         for letter, suffix in PROJECTIONS.items():
             point = net.hook(heads.layer, suffix)
@@ -150,8 +151,10 @@ class Graph:
                 return []
             weight, bias = parameters
             actual = seen[point].flatten(1)
-            made = (norm(stream) if norm else stream) @ weight.to(stream).T + bias.to(stream)
-            if made.shape != actual.shape or not distance(made, actual) <= net.tolerance:
+            if point not in splits:
+                made = (norm(stream) if norm else stream) @ weight.to(stream).T + bias.to(stream)
+                splits[point] = made.shape == actual.shape and distance(made, actual) <= net.tolerance
+            if not splits[point]:
                 return []
             count = heads.shape[0] if letter == "q" else len(weight) // heads.shape[1]
             found[letter] = (point, weight.unflatten(0, (count, -1)), bias.unflatten(0, (count, -1)))
@@ -170,8 +173,11 @@ class Graph:
         if heads and site.component == "attention":
             output = OutputMap.of(self.net, unembedding, heads)
             is_plain = output.norm is None and output.weight.is_floating_point()
-            actual = seen[site.point] * site.scale
-            if is_plain and distance(output(unembedding.widen(seen[heads.point])), actual) <= self.net.tolerance:
+            splits = self.wiring.splits
+            if is_plain and site.point not in splits:
+                made = output(unembedding.widen(seen[heads.point]))
+                splits[site.point] = distance(made, seen[site.point] * site.scale) <= self.net.tolerance
+            if is_plain and splits[site.point]:
                 senders = self._add_senders([f"{name}.h{head}" for head in range(heads.shape[0])], site.layer)
                 weight = output.weight.unflatten(0, heads.shape)
                 if output.multiplier != 1:
