@@ -47,7 +47,8 @@ class Senders:
         by_site: dict[Site, torch.Tensor] = {}
         for group in self.pairing.groups:
             by_site |= dict(zip(group, alignment.recording.values(group, alignment.rows).flatten(2), strict=True))
-        return torch.cat([by_site[site] for site in self.graph.sites], -1)[None]
+        parts = [by_site[site] for site in self.graph.sites]
+        return torch.cat([part.to(parts[0].device) for part in parts], -1)[None]
 
 
 def rewired(rewiring: Rewiring, alignment: Alignment, record: torch.Tensor) -> Effects:

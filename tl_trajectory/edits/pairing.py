@@ -98,7 +98,7 @@ class SourcePairing:
             raise TrajectoryError('align="pooled" averages over tokens, so it is for a mean. Give reference prompts.')
         self.by_id = self.source.of(self.scope.prompts)
         self.sites = {site for unit in self.units for site in unit.sites}
-        self.groups = by_shape(self.sites)
+        self.groups = by_shape(self.sites, self.scope.net.block_devices)
         self._shapes: dict[Recording | None, list[Encoded]] = {}  # a source for each length and set of spans
         self._recordings: dict[Hashable, Recording] = {}
         self._held: set[Recording] = set()

@@ -55,11 +55,13 @@ class Read:
     Attributes:
         before_edits: Read what arrives there, and not what leaves.
         whole_row: For each position that is read, give all the positions of its row.
+        stays: Leave what is read on its block's device. Else it is gathered on the first.
     """
 
     sites: Sequence[Site]
     before_edits: bool = False
     whole_row: bool = False
+    stays: bool = False
 
 
 @dataclass
@@ -84,7 +86,8 @@ class Captured:
 
     def stack(self, name: str) -> Tensor:
         """What was read under a name, over (read, layer, ...)."""
-        return torch.stack([values for _, values in sorted(self.values[name].items())], 1)
+        by_layer = [values for _, values in sorted(self.values[name].items())]
+        return torch.stack([values.to(by_layer[0].device) for values in by_layer], 1)
 
     def first_places(self) -> Array:
         """Each member's first read."""
@@ -146,7 +149,8 @@ def reading_taps(reads: Mapping[str, Read], cells: ReadPlaces, into: Captured, i
                 raise TrajectoryError(f"{site.point} does not run over the traced positions. Read it with a Hook.")
             view = by_position(activation, site)
             values = view[cells.index.like(view)[0]] if read.whole_row else cells.pick(view)
-            into.values[name][site.layer] = (values if site.scale == 1 else values * site.scale).to(ids.device)
+            values = values if site.scale == 1 else values * site.scale
+            into.values[name][site.layer] = values if read.stays else values.to(ids.device)
 
         return Tap(site.point, keep, read.before_edits)
 

@@ -24,10 +24,14 @@ from .runner import Runner
 SiteGroup = tuple[Site, ...]
 
 
-def by_shape(sites: Iterable[Site]) -> list[SiteGroup]:
-    """Sites in groups of one component. In some families the heads' size differs between blocks."""
+def by_shape(sites: Iterable[Site], devices: Sequence[torch.device] = ()) -> list[SiteGroup]:
+    """Sites in groups of one component, and of one device if each block's is given.
+
+    In some families the heads' size differs between blocks.
+    """
     ordered = sorted(sites, key=lambda site: (site.component, site.shape, site.layer))
-    return [tuple(group) for _, group in groupby(ordered, key=lambda site: (site.component, site.shape))]
+    alike = groupby(ordered, key=lambda site: (site.component, site.shape, devices and devices[site.layer]))
+    return [tuple(group) for _, group in alike]
 
 
 def width_of(sites: Iterable[Site], length: int) -> int:
@@ -81,8 +85,12 @@ class Recording:
         self._entered: set[int] = set()
 
     def values(self, sites: SiteGroup, rows: slice | list[int] = slice(None)) -> Tensor:
-        """Those of consecutive sites of one group, over (site, row, ...)."""
-        (number, first), (_, last) = (self._places[self.read_at.get(site, site)] for site in (sites[0], sites[-1]))
+        """Those of consecutive sites of one shape, over (site, row, ...)."""
+        (number, first), (last_number, last) = (
+            self._places[self.read_at.get(site, site)] for site in (sites[0], sites[-1])
+        )
+        if number != last_number:  # they lie on several devices
+            return torch.cat([self.values((site,), rows).to(self.stacks[number].device) for site in sites])
         values = self.stacks[number][first : last + 1, rows]
         return values.expand(len(sites), *values.shape[1:])
 
@@ -144,7 +152,7 @@ def _reading_into(runner: Runner, recordings: Sequence[Recording]) -> Reading:
         for recording, own_places in by_recording.items():
             recording.enter(batch, own_places)
 
-    return Reading({name: Read(group) for name, group in names.items()}, consume)
+    return Reading({name: Read(group, stays=True) for name, group in names.items()}, consume)
 
 
 def run_recordings(
@@ -177,10 +185,10 @@ def run_recordings(
 
 
 def record(runner: Runner, jobs: Sequence[Job], groups: Sequence[SiteGroup]) -> list[Sequence[Tensor]]:
-    """For each job and group, the activations over (site, read, ...)."""
+    """For each job and group, the activations over (site, read, ...), all on one device."""
     recordings = [Recording([job], groups) for job in jobs]
     run_recordings(runner, recordings)
-    return [recording.stacks for recording in recordings]
+    return [[values.to(own.stacks[0].device) for values in own.stacks] for own in recordings]
 
 
 def record_variants(

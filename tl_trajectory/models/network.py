@@ -140,6 +140,11 @@ class Network:
         inner = self.model.original_model.modules() if self.is_bridge else ()
         return list(dict.fromkeys([*self.model.modules(), *inner, *self.points.values()]))
 
+    @cached_property
+    def block_devices(self) -> list[torch.device]:
+        """Where each block's weights lie."""
+        return [next(block.parameters()).device for block in self.blocks]
+
     def user_hooks(self) -> list[str]:
         """Where the user has hooks of their own."""
         return [str(getattr(module, "name", None) or type(module).__name__) for module in hooked_modules(self.modules)]
@@ -259,17 +264,16 @@ class Network:
         """Of each tensor of weights, some values and a wrapping sum of its bits."""
         samples = []
         for weights in self._weights():
-            is_transposed = weights.ndim == 2 and weights.stride(0) == 1 < weights.stride(1)  # flattening would copy it
-            bits = (weights.T if is_transposed else weights.flatten()).view(
-                torch.int16 if weights.itemsize > 1 else torch.int8
-            )
+            step = max(1, weights.numel() // 257)
+            if weights.ndim == 2 and weights.stride(0) == 1 < weights.stride(1):  # flattening it would copy it
+                places = torch.arange(0, weights.numel(), step, device=weights.device)
+                values = weights[places // weights.shape[1], places % weights.shape[1]]
+                flat = weights.T
+            else:
+                flat = weights.flatten()
+                values = flat[::step]
+            bits = flat.view(torch.int16 if weights.itemsize > 1 else torch.int8)
             total = bits.sum(dtype=bits.dtype)[None]
-            places = torch.arange(0, weights.numel(), max(1, weights.numel() // 257), device=weights.device)
-            values = (
-                weights[places // weights.shape[1], places % weights.shape[1]]
-                if is_transposed
-                else weights.flatten()[places]
-            )
             samples.append((values.to(self.device, torch.float32), total.to(self.device, torch.float32)))
         return samples
 

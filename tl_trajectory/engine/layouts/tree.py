@@ -199,7 +199,8 @@ class TreeTrunk(TreeBatch):
             copied = [self._route(own)[fork:] for own in together]
         else:
             copied = [self._route(own)[np.asarray(own.job.reads)] for own in together]
-        origins = np.unique(np.concatenate(copied))
+        is_one_run = attention_follows and len(copied) == 1
+        origins = copied[0] if is_one_run else np.unique(np.concatenate(copied))
         return [Branch(variants, start, origins, len(origins))]
 
     def branch_batch(self, branches: Sequence[Branch]) -> TreeBatch:

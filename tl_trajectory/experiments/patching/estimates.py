@@ -88,17 +88,18 @@ class Estimator:
                 gradient = slope.gradient.float().mean(0)
                 products = _products(site, own, sources.get(site), gradient, entries, grid.pairing.along)
                 for row in (row for row in rows if site in windows[row]):
-                    self._add(totals[:, :, row], products.to(totals.device), entries)
+                    self._add(totals[:, :, row], products, entries)
         return totals
 
     def _add(self, totals: Tensor, products: Tensor, entries: OnDevice) -> None:
         """Add products over (3, entry, ...) to totals over (3, prompt, column)."""
         _, owners, columns = entries.like(totals)
         if self.grid.is_by_member:
-            by_member = products.reshape(*products.shape[:3], -1).sum(3)
+            by_member = products.reshape(*products.shape[:3], -1).sum(3).to(totals.device)
             totals[..., : by_member.shape[2]].index_add_(1, owners, by_member)
         else:
-            totals.permute(1, 2, 0).index_put_((owners, columns), products.flatten(2).sum(2).T, accumulate=True)
+            by_entry = products.flatten(2).sum(2).to(totals.device)
+            totals.permute(1, 2, 0).index_put_((owners, columns), by_entry.T, accumulate=True)
 
     def _routes(self, prompts: Round, alignments: Sequence[Alignment]) -> Iterator[tuple[Route, range]]:
         """Each with the map's rows that it serves."""
