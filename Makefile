@@ -52,9 +52,9 @@ lint: .venv/.dev
 benchmark: .venv/.dev
 	$(BIN)/python benchmarks/speed.py $(ARGS)
 
+# On a GPU, times in the shape of Llama-3.1-8B. On a CPU, counts on a narrow model of that depth.
 benchmark-8b: .venv/.dev
-	$(BIN)/python benchmarks/speed.py --shape llama-3.1-8b --dtype bfloat16 --size 4 $(ARGS)
-	$(BIN)/python benchmarks/costs.py --shape llama-3.1-8b --dtype bfloat16 single long maps edges generation
+	$(BIN)/python benchmarks/accelerator.py $(ARGS)
 
 notebooks: .venv/.dev
 	PATH="$(CURDIR)/$(BIN):$$PATH" jupyter execute --inplace notebooks/*.ipynb

@@ -87,6 +87,33 @@ class Costs:
 
             self._growth("Every neuron, into a folder", partial(sweep, audit=0), 30)
 
+    def sweep_growth(self) -> None:
+        def sweep(prompts: list[tlt.Prompt], sources: list[str], **options: Any) -> None:
+            layers = range(self.model.cfg.n_layers)
+            edits = {layer: tlt.Substitute("mlp", [layer], sources, position="all") for layer in layers}
+            tlt.sweep(self.model, prompts, edits, **options)
+
+        self._growth("A sweep that substitutes each MLP", sweep, 30)
+
+    def sweep(self) -> None:
+        prompts = tlt.sample_prompts(examples=tlt.sample_prompts(), shots=5, limit=self.n(100))
+        vector = torch.linspace(-1, 1, self.model.cfg.d_model)
+        late = range(self.model.cfg.n_layers - 4, self.model.cfg.n_layers)
+        edits = {f"{layer}, {dose}": tlt.Steer(dose * vector, [layer]) for layer in late for dose in range(1, 6)}
+
+        def ours() -> np.ndarray:
+            tried = tlt.sweep(self.model, prompts, edits, **QUIET)
+            return (tried["shift"] + tried.final_metric).values.T
+
+        def traces() -> np.ndarray:
+            runs = (tlt.trace(self.model, prompts, edits=edit, keep=(), **QUIET) for edit in edits.values())
+            return np.stack([run.margin.values[:, -1] for run in runs])
+
+        found = race({"sweep": ours, "traces": traces}, self.repeats)
+        require_agreement("traces", found["traces"].result, found["sweep"].result, 20, self.bare.dtype)
+        n_tokens = len(edits) * int(tlt.tokenize(self.model, prompts).attention_mask.sum())
+        print_race(f"{len(edits)} late edits of {len(prompts)} five-shot questions", found, n_tokens, "traces")
+
     def edges(self) -> None:
         self._growth("Every edge, five steps", partial(tlt.edge_sweep, self.model, audit=0), 64)
 
@@ -157,7 +184,7 @@ class Costs:
         print_race(title, found, len(texts) * n * n_new, "Hugging Face")
 
 
-WORKS = {"single": GPT2, "long": SMOL, "maps": GPT2, "neuron_growth": GPT2}
+WORKS = {"single": GPT2, "long": SMOL, "maps": GPT2, "neuron_growth": GPT2, "sweep_growth": GPT2, "sweep": GPT2}
 WORKS |= {"attribution": GPT2, "edges": SMOL, "generation": SMOL, "samples": SMOL}
 
 

@@ -11,10 +11,12 @@ from tokenizers import ByteLevelBPETokenizer
 import tl_trajectory as tlt
 
 LLAMA = {"model_type": "llama", "hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32}
+HEADS = {"num_attention_heads": 32, "num_key_value_heads": 8}
 GEMMA = {"model_type": "gemma3_text", "hidden_size": 640, "intermediate_size": 2048, "num_hidden_layers": 18}
 SHAPES: dict[str, dict[str, Any]] = {
-    "llama-3.1-8b": LLAMA | {"num_attention_heads": 32, "num_key_value_heads": 8, "vocab_size": 128256},
+    "llama-3.1-8b": LLAMA | HEADS | {"vocab_size": 128256},
     "tiny": LLAMA | {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 4, "num_attention_heads": 4},
+    "narrow": LLAMA | HEADS | {"hidden_size": 64, "intermediate_size": 224, "vocab_size": 4096},
     "gemma-3-270m": GEMMA
     | {
         "num_attention_heads": 4,

@@ -95,6 +95,12 @@ def test_a_shape_needs_no_download(call, monkeypatch):
 def test_costs(call, folder):
     small = "--scale 0.02 --repeats 1"
     output = call("costs.py", f"--shape tiny {small} single long maps neuron_growth edges generation samples")
-    assert output.count("Peak MB") == 8
+    output += call("costs.py", f"--shape tiny {small} sweep sweep_growth")
+    assert output.count("Peak MB") == 10
     assert "attribution_patch" in call("costs.py", f"--model {folder('gpt2')} {small} attribution")
     assert "| float32 | 50 |" in call("fresh.py", "memory --lengths 50 --dtype float32")
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_accelerator(call):
+    assert call("accelerator.py", "--shape tiny --timed --scale 0.01 --repeats 1").count("Share of the limit") == 7

@@ -4,82 +4,86 @@
 """
 
 import os
+from collections import Counter
 from contextlib import ExitStack
+from functools import cache, partial
 
 import pytest
 import torch
-from oracle import close, same_numbers
+from oracle import close
+from works import FOR_ANY_FAMILY, SHORT, SOURCES, WORKS, circuit, same_values
 
 import tl_trajectory as tlt
 
 NAME = os.environ.get("TL_TRAJECTORY_DEVICE", "cuda")
-SHORT = [tlt.Prompt(f"a {i}c de f", ["A", "B"], "A", spans={"name": (2, 4)}) for i in range(3)]
-SOURCES = [prompt.replace_text("c", "y") for prompt in SHORT]
-CLOZE = [tlt.Prompt.cloze(prompt.text, ["the cat", "yes"], 0) for prompt in SHORT]
-EDITS = [
-    tlt.SkipBlocks([1]),
-    tlt.Ablate("attention", {0: [1]}, reference=SHORT),
-    tlt.Substitute("mlp", [2], SOURCES[0]),
-    tlt.Steer(torch.linspace(-1, 1, 32), [2]),
-    tlt.ProjectOut(torch.linspace(0, 1, 32), [0]),
-    tlt.MaskSpan("name"),
-]
-WORKS = {
-    "trace": lambda model: tlt.trace(model, SHORT, keep=("states", "residual", "vocabulary"), batch_tokens=12),
-    "heads": lambda model: tlt.trace(model, SHORT, keep="heads"),
-    "edits": lambda model: tlt.trace(model, SHORT, edits=EDITS),
-    "whole": lambda model: tlt.trace(model, CLOZE),
-    "open": lambda model: tlt.trace(model, tlt.Prompt("a b", answer="the cat")),
-    "skipping": lambda model: tlt.skip_sweep(model, SHORT, 2),
-    "spans": lambda model: tlt.span_effects(model, SHORT, method="mask"),
-    "substitution": lambda model: tlt.substitution_sweep(model, "mlp", [2], targets=SHORT, sources=SOURCES),
-    "patching": lambda model: tlt.patch_sweep(model, SHORT, "attention", sources=SOURCES, over="head"),
-    "paths": lambda model: tlt.patch_sweep(model, SHORT, "attention", sources="mean", over=None, receivers="logits"),
-    "gradient": lambda model: tlt.patch_sweep(model, SHORT, "mlp", sources=SOURCES, over=None, method="gradient"),
-    "neurons": lambda model: tlt.patch_sweep(model, SHORT, "mlp", sources=SOURCES, over="neuron", layers=[3]),
-    "edges": lambda model: tlt.edge_sweep(model, SHORT, sources=SOURCES, audit=4),
-    "circuit": lambda model: tlt.trace(model, SHORT, edits=tlt.Circuit(["input->m0", "m0->logits"], SOURCES)),
-    "generation": lambda model: tlt.generate(model, SHORT, edits=EDITS[3], max_new_tokens=3),
-    "samples": lambda model: tlt.generate(
-        model, SHORT, n=3, temperature=1, top_p=0.9, stop="e", max_new_tokens=3, batch_size=2
-    ),
-    "long": lambda model: tlt.trace(model, tlt.Prompt("ab " * 100, ["A", "B"], "A")),
-}
+BLOCKS = {f"model.layers.{layer}": layer // 2 for layer in range(4)}
+PLACES = {"model.embed_tokens": 0, "model.rotary_emb": 0, **BLOCKS, "model.norm": 1, "lm_head": 1}
+CASES = [("llama", work) for work in WORKS]
+CASES += [(family, work) for family in ("gemma4", "t5") for work in FOR_ANY_FAMILY]
+only_simulated = pytest.mark.skipif(NAME != "simulated", reason="only the simulated devices count their copies")
 
 
 @pytest.fixture(scope="module")
 def on_device(folder):
+    """The Llama is spread over two devices, if there are two."""
     with ExitStack() as modes:
-        device = NAME
         if NAME == "simulated":
             import simulated
 
             modes.enter_context(simulated.Factories())
             modes.enter_context(simulated.FromData())
-            device = simulated.DEVICE
-        models = {}
+            modes.enter_context(torch.autograd.set_multithreading_enabled(False))
+        has_two = NAME == "simulated" or (NAME == "cuda" and torch.cuda.device_count() > 1)
 
-        def load(family, fresh=False):
-            if fresh or family not in models:
-                models[family] = tlt.load_model(folder(family), device=device)
-            return models[family]
+        @cache
+        def load(family, spread=True):
+            if family == "llama" and spread and has_two:
+                places = {name: f"{NAME}:{index}" for name, index in PLACES.items()}
+                return tlt.load_model(folder(family), device_map=places)
+            return tlt.load_model(folder(family), device=NAME)
 
         yield load
 
 
-OTHERS = [work for work in WORKS if work not in ("neurons", "edges", "circuit", "long")]
-CASES = [("llama", work) for work in WORKS] + [(family, work) for family in ("gemma4", "t5") for work in OTHERS]
+@pytest.fixture(scope="module")
+def on_cpu(folder):
+    return cache(lambda family: tlt.load_model(folder(family), device="cpu"))
 
 
 @pytest.mark.parametrize(("family", "work"), CASES)
-def test_the_device_agrees_with_the_cpu(on_device, folder, family, work):
-    if NAME == "simulated" and work in ("gradient", "edges"):
-        pytest.skip("autograd runs only on a real accelerator")
+def test_the_device_agrees_with_the_cpu(on_device, on_cpu, family, work):
     found = WORKS[work](on_device(family))
-    wanted = WORKS[work](tlt.load_model(folder(family), device="cpu"))
-    assert found.attrs["device"] != "cpu" and found.attrs["layout"] == wanted.attrs["layout"]
-    for_each_prompt = [name for name in wanted if "prompt" in wanted[name].dims and name != "setup_hash"]
-    same_numbers(found[for_each_prompt], wanted[for_each_prompt])
+    wanted = WORKS[work](on_cpu(family))
+    assert found.attrs.get("device") != "cpu" and found.attrs.get("layout") == wanted.attrs.get("layout")
+    same_values(found, wanted)
+
+
+def copies_in(work):
+    import simulated
+
+    simulated.copies.clear()
+    work()
+    return list(simulated.copies)
+
+
+@only_simulated
+def test_a_step_of_the_circuit_search_uploads_no_activations(on_device):
+    model = on_device("llama", spread=False)
+    circuit(model)
+    few, more = (Counter(copies_in(partial(circuit, model, n_batches=n))) for n in (2, 3))
+    uploaded = [shape for source, _, shape in (more - few).elements() if source == "cpu"]
+    assert 0 < len(uploaded) <= 3 and all(len(shape) <= 1 for shape in uploaded)  # the mask, and the metrics to keep
+
+
+@only_simulated
+@pytest.mark.parametrize("method", ["exact", "gradient"])
+def test_sources_and_gradients_stay_with_their_block(on_device, method):
+    """Only the stream, which is 32 wide, and each cell's sums cross. The blocks have 4 heads of 8."""
+    arguments = dict(sources=SOURCES, over="head", method=method, audit=0)
+    sweep = partial(tlt.patch_sweep, on_device("llama"), SHORT, "attention", **arguments)
+    sweep(layers=[0])
+    moved = [shape for *ends, shape in copies_in(partial(sweep, layers=[1, 2])) if "cpu" not in ends]
+    assert moved and not [shape for shape in moved if shape[-2:] == (4, 8)]
 
 
 def test_the_device_refuses_the_cpus_tensors(on_device):
@@ -94,7 +98,7 @@ def test_tf32_turns_no_feature_off(on_device, folder, monkeypatch):
         monkeypatch.setitem(__import__("simulated").settings, "tf32", True)
     else:
         monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", True)
-    model = on_device("llama", fresh=True)
+    model = on_device.__wrapped__("llama", spread=False)
     assert tlt.check(model).supported.all()
     run = tlt.trace(model, SHORT)
     close(run.score, tlt.trace(on_cpu, SHORT).score, 2e-2)
