@@ -71,9 +71,6 @@ WORKS = {
     "samples": lambda model: tlt.generate(
         model, SHORT, n=3, temperature=1, top_p=0.9, stop="e", max_new_tokens=3, batch_size=2
     ),
-}
-FOR_ANY_FAMILY = list(WORKS)
-WORKS |= {
     "edges": lambda model: tlt.edge_sweep(model, SHORT, sources=SOURCES, audit=4),
     "circuit": lambda model: tlt.trace(model, SHORT, edits=tlt.Circuit(["input->m0", "m0->logits"], SOURCES)),
     "long": lambda model: tlt.trace(model, tlt.Prompt("ab " * 100, ["A", "B"], "A")),

@@ -11,7 +11,7 @@ from functools import cache, partial
 import pytest
 import torch
 from oracle import close
-from works import FOR_ANY_FAMILY, SHORT, SOURCES, WORKS, circuit, same_values
+from works import SHORT, SOURCES, WORKS, circuit, same_values
 
 import tl_trajectory as tlt
 
@@ -19,7 +19,7 @@ NAME = os.environ.get("TL_TRAJECTORY_DEVICE", "cuda")
 BLOCKS = {f"model.layers.{layer}": layer // 2 for layer in range(4)}
 PLACES = {"model.embed_tokens": 0, "model.rotary_emb": 0, **BLOCKS, "model.norm": 1, "lm_head": 1}
 CASES = [("llama", work) for work in WORKS]
-CASES += [(family, work) for family in ("gemma4", "t5") for work in FOR_ANY_FAMILY]
+CASES += [(family, work) for family in ("gemma4", "t5") for work in ("trace", "edits")]
 only_simulated = pytest.mark.skipif(NAME != "simulated", reason="only the simulated devices count their copies")
 
 
