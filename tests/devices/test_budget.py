@@ -6,11 +6,13 @@ from itertools import count
 import numpy as np
 import pytest
 import torch
+from oracle import close
 from works import EDITS, SHORT, SOURCES, circuit, same_values, swept
 
 import tl_trajectory as tlt
 from tl_trajectory.engine.budget import Budget
 from tl_trajectory.engine.runner import Runner
+from tl_trajectory.experiments.circuits import searching
 
 WORKS = {
     "trace": lambda model: tlt.trace(model, SHORT, edits=EDITS, keep=("states", "vocabulary")),
@@ -56,3 +58,22 @@ def test_memory_runs_out_at_a_random_batch(model, wanted, monkeypatch, work, is_
     numbers = count()
     same_values(WORKS[work](model), usual)
     assert not failing
+
+
+def test_a_batch_that_runs_again_adds_its_gradient_once(model, monkeypatch):
+    found, hand_over, backward = [], Runner._hand_over, searching.backward
+
+    def noting(*args):
+        backward(*args)
+        found.append(args[-2].grad)
+
+    def running_out(runner, captured, batch, reading):
+        hand_over(runner, captured, batch, reading)
+        if reading.watched == () and len(batch.members) > 4:
+            raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(searching, "backward", noting)
+    circuit(model, n_batches=1)
+    monkeypatch.setattr(Runner, "_hand_over", running_out)
+    circuit(model, n_batches=1)
+    close(*found)

@@ -81,14 +81,18 @@ def backward(
     runner: Runner, jobs: Sequence[Job], variants: Sequence[Variant], objective: Objective, by: Tensor, trunks: Trunks
 ) -> None:
     """Add the objective's gradient to ``by.grad``, where the variants' effects depend on that tensor."""
+    by_batch: dict[frozenset[int], Tensor] = {}
 
     def consume(captured: Captured) -> None:
         if captured.stack(LAST).requires_grad:
             (gradient,), scales = _scaled_gradients(objective, captured, [by], by_member=False)
-            gradient = gradient / scales[0].to(gradient)
-            by.grad = gradient if by.grad is None else by.grad + gradient
+            for members in [members for members in by_batch if not members.isdisjoint(captured.members)]:
+                del by_batch[members]  # memory ran out, and that whole batch runs again
+            by_batch[frozenset(captured.members)] = gradient / scales[0].to(gradient)
 
     runner.run(jobs, NOTHING, variants, Reading({LAST: Read(runner.wiring.sites.last_output)}, consume, ()), trunks)
+    for gradient in by_batch.values():
+        by.grad = gradient if by.grad is None else by.grad + gradient
 
 
 def _scaled_gradients(
