@@ -90,7 +90,8 @@ def aggregate(
     variables |= with_bounds("corrected_span_cosine", BY_SPAN, unbiased.span_cosine)
     for name, values in {"coherence": agreement, "held_out_coherence": held_out}.items():
         variables |= with_bounds(name, BY_GROUP, holding(group_means(values), unbiased.coherence))
-    variables |= with_bounds("update_size", BY_GROUP, _mean_sizes(from_layer_zero(size), members, independent))
+    mean_sizes = [mean_interval(from_layer_zero(size[rows]), independent[rows]) for rows in members]
+    variables |= with_bounds("update_size", BY_GROUP, np.stack(mean_sizes, 1).clip(0))
     signs = np.random.default_rng(seed).choice([-1, 1], agreement.shape)[independent]
     variables["sign_flip_coherence"] = (BY_GROUP, group_means(agreement * signs))
     for name, stored in baseline_names(run, center).items():
@@ -144,10 +145,6 @@ def _agreements(run: xr.Dataset, groups: Groups, center: bool, total: Array, siz
         warn(f"A group of one prompt has no coherence, so it is NaN for: {listing(alone)}.")
         agreement[groups.sizes[groups.index] == 1] = np.nan
     return from_layer_zero(agreement.clip(-1, 1)), from_layer_zero(held_out.clip(-1, 1))
-
-
-def _mean_sizes(size: Array, members: list[Array], independent: Array) -> Array:
-    return np.stack([mean_interval(size[rows], independent[rows]) for rows in members], 1).clip(0)
 
 
 def _of_centroids(centroid: Array) -> Variables:

@@ -279,11 +279,8 @@ LAYOUTS = (
         in_harness=False,
     ),
 )
-
-
-def header_names() -> list[str]:
-    """Columns whose names show that a row is a header."""
-    return [*TEXT, "messages", *(layout.needs.split(",")[0] for layout in LAYOUTS)]
+# Columns whose names show that a row is a header.
+HEADER_NAMES = [*TEXT, "messages", *(layout.needs.split(",")[0] for layout in LAYOUTS)]
 
 
 def with_layout(stated: Columns, names: Collection[str], rows: Sequence[Row]) -> Columns:

@@ -26,7 +26,7 @@ from .faults import Ambiguous, Faults
 from .fields import Field, columns_in
 from .files import FileReader, read_answer_key
 from .items import Item
-from .layouts import header_names
+from .layouts import HEADER_NAMES
 from .rows import field_name
 from .selection import Where, examples_for, rotated, sample, shuffle_choices
 from .sources import DataSource
@@ -215,7 +215,7 @@ def _constant(value: object) -> Field:
 def _header_marks(columns: Columns) -> list[str]:
     """The names that show a row to be the header."""
     text = columns.text or columns.messages or columns.ending
-    return [*columns_in(text, ()), field_name(text)] if isinstance(text, str) else header_names()
+    return [*columns_in(text, ()), field_name(text)] if isinstance(text, str) else HEADER_NAMES
 
 
 def _listed_key(answer_key: str | Path | Iterable[object] | None) -> Sequence[object] | None:
