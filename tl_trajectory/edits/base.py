@@ -89,5 +89,4 @@ def as_edits(edits: Edits) -> tuple[Edit, ...]:
 
 
 def plan_of(edits: Iterable[Edit], scope: Scope) -> Plan:
-    """What edits do together."""
     return sum((edit._resolve(scope) for edit in edits), Plan())

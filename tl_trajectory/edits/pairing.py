@@ -183,7 +183,6 @@ class SourcePairing:
         return [(text, prompt.ending, prompt.join) for text in texts] if takes_answers or text_sees_answers else []
 
     def encode(self, source: Prompt) -> Encoded:
-        """A source's tokens."""
         known = self.scope.encoded_sources
         if source not in known:
             known[source] = self.scope.encoder.encode(source)

@@ -55,7 +55,6 @@ class Positions:
 
     @cached_property
     def names(self) -> Sequence[Name]:
-        """Each position that was named."""
         return self.given if isinstance(self.given, tuple | list) else (self.given,)
 
     def slots(self, net: Network, encoded: Encoded) -> Slots:

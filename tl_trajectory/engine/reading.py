@@ -90,7 +90,6 @@ class Captured:
         return torch.stack([values.to(by_layer[0].device) for values in by_layer], 1)
 
     def first_places(self) -> Array:
-        """Each member's first read."""
         return np.array([places[0] for places in self.places])
 
 
@@ -110,7 +109,6 @@ class Reading:
 
     @property
     def sites(self) -> list[Site]:
-        """Every site that is read."""
         return [site for read in self.reads.values() for site in read.sites]
 
     def __add__(self, other: "Reading") -> "Reading":

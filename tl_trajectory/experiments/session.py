@@ -65,7 +65,6 @@ class Session:
 
     @property
     def net(self) -> Network:
-        """The model."""
         return self.scope.net
 
     @property

@@ -28,7 +28,6 @@ LARGEST_ERROR = 0.5
 
 
 def map_dims(result: xr.Dataset) -> tuple[str, ...]:
-    """The dimensions of a sweep's map."""
     return ("layer", *(dim for dim in COLUMNS if dim in result.dims))
 
 

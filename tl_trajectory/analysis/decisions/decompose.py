@@ -197,7 +197,6 @@ def _terms(run: xr.Dataset, method: Method) -> dict[str, Array]:
 
 
 def _mean_terms(terms: xr.DataArray) -> xr.Dataset:
-    """The mean of each term, with its interval."""
     terms = terms.transpose("prompt", "layer", ...)
     mean = mean_interval(terms.values, groups_of(terms))
     ranks = {} if "component" in terms.dims else {"rank": map_ranks(terms, mean[0], groups_of(terms))}

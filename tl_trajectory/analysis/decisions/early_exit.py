@@ -92,7 +92,6 @@ def _confidence(choice: Array, lead: Array, tail: int) -> Array:
 
 
 def exit_statistics(result: xr.Dataset) -> xr.Dataset:
-    """Shares, areas and risks over the prompts."""
     result = result.drop_vars(with_intervals(f"{name}_auc" for name in PREDICTORS), errors="ignore")
     result = result.drop_dims("coverage", errors="ignore").assign_coords(coverage=COVERAGES)
     groups = groups_of(result)

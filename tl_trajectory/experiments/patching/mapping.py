@@ -48,7 +48,6 @@ class Mapper:
     top: Array | bool = False
 
     def compute(self, rows: Array, tick: Tick) -> Variables:
-        """The variables of these prompts."""
         grid = self.grid
 
         def held(encoded: Encoded) -> int:

@@ -73,7 +73,6 @@ class Keeping:
 
     @property
     def needs(self) -> Needs:
-        """What reading these asks of the layout."""
         return Needs(
             rows="attention patterns are read" if {"heads", "patterns"} & {*self.entries} else "",
             points=self.hook_points,
@@ -206,7 +205,6 @@ def _restricted(session: Session, vocabulary: Vocabulary) -> list[int] | None:
 
 
 def run_task_of(session: Session, readout: Readout, frame: xr.Dataset, sheet_type: type[RunSheet] = RunSheet) -> Task:
-    """The work that fills a run."""
 
     def compute(rows: Array, tick: Tick) -> Variables:
         parts = session.parts(session.rows(rows))
