@@ -168,6 +168,8 @@ def same_numbers(found, wanted, undefined=()):
     assert set(found.variables) == set(wanted.variables)
     empty = {name for name, values in wanted.data_vars.items() if values.size and values.isnull().all()}
     assert empty < set(wanted.data_vars), "there is no number to compare"
+    if "answer" in wanted and (wanted["answer"] == "").all():
+        undefined = [*undefined, "correct"]
     unexpected = {name for name in empty - set(undefined) if not name.endswith(OFTEN_UNDEFINED)}
     assert not unexpected, f"there is no number in {sorted(unexpected)}"
     for name, values in wanted.variables.items():

@@ -27,8 +27,10 @@ from .session import Session
 Item = TypeVar("Item")
 
 # For the rounding floor:
-FEWEST_PROMPTS = 4  # where rounding is far below any effect
-MOST_PROMPTS = 64
+MOST_PROMPTS = 64  # on which rounding is measured
+# Where it is far below any effect, the decisions of a few prompts are enough, with a wide allowance.
+FEWEST_PROMPTS = 2
+ALLOWANCE = 10
 STEP = 1 / 3  # of the dtype's precision, which moves about a third of the numbers to their neighbours
 
 
@@ -263,9 +265,10 @@ def rounding_floor(session: Session, metric: Metric) -> float:
     encoded = session.rows(rows)
     inputs = sites.of("embedding") or (sites.at("input", 0),)
     share = STEP * torch.finfo(net.dtype).eps
-    patches = [Patch(inputs, range(net.n_positions(len(own.ids))), share=share, key="a step") for own in encoded]
+    moved = [[own.position] if is_precise else range(net.n_positions(len(own.ids))) for own in encoded]
+    patches = [Patch(inputs, positions, share=share, key="a step") for positions in moved]
     changes = [Change(row, [Effects((patch,))]) for row, patch in enumerate(patches)]
     moves = Round.of(session, metric, rows).measure(changes).shift
     mean, spread = mean_spread(moves)
     error = abs(mean) if np.isnan(spread.error) else spread.error
-    return float(np.nan_to_num(abs(mean) + 2 * error))
+    return float(np.nan_to_num(abs(mean) + 2 * error)) * (ALLOWANCE if is_precise else 1)
