@@ -10,8 +10,7 @@ from ..models.wiring.capabilities import Wiring
 from ..models.wiring.experts import expert_outputs, experts_in
 from ..models.wiring.outputs import branch_multiplier
 from ..models.wiring.sites import EXPERTS
-from .measures import LAYERS, Decisions, Measure, Tensors, contest_of, final_direction
-from .scorers import TokenScorer
+from .measures import LAYERS, Decisions, Measure, Tensors
 from .stages import Stages, branch_outputs
 
 BY_EXPERT = (*LAYERS, "expert")
@@ -25,7 +24,7 @@ class ExpertTerms(Measure):
 
     names = ("expert", "expert_weight", "expert_direct_term", "shared_direct_term")
 
-    def __init__(self, net: Network, wiring: Wiring, linear: tuple[TokenScorer, Stages] | None) -> None:
+    def __init__(self, net: Network, wiring: Wiring, linear: Stages | None) -> None:
         self.blocks = net.blocks
         self.sites = wiring.sites
         self.linear = linear if wiring.supports("expert terms") else None
@@ -50,10 +49,8 @@ class ExpertTerms(Measure):
 
     def _terms(self, decisions: Decisions, weights: torch.Tensor) -> Tensors:
         assert self.linear
-        scorer, stages = self.linear
         captured = decisions.captured.values
-        table = scorer.table([encoded.prompt for encoded in decisions.encoded])
-        direction = final_direction(decisions, table, contest_of(table, decisions), stages)
+        direction = decisions.final_direction(self.linear)
         terms = torch.where(weights.isnan(), torch.nan, 0.0)
         shared = branch_outputs(decisions.captured, "own mlp")
         for layer, own_weights in captured["experts"].items():

@@ -7,8 +7,7 @@ import xarray as xr
 from ..edits.dictionaries import real_sites
 from ..engine.reading import Read
 from ..models.wiring.sites import Site
-from .measures import PROMPTS, Decisions, Measure, Tensors, contest_of, final_direction
-from .scorers import TokenScorer
+from .measures import PROMPTS, Decisions, Measure, Tensors
 from .stages import Stages
 
 BY_FEATURE = ("prompt", "feature")
@@ -19,7 +18,7 @@ class FeatureTerms(Measure):
 
     names = ("feature", "feature_activation", "feature_term", "feature_bias_term", "feature_error_term")
 
-    def __init__(self, site: Site, width: int, linear: tuple[TokenScorer, Stages] | None) -> None:
+    def __init__(self, site: Site, width: int, linear: Stages | None) -> None:
         self.coder = site.derived.coder
         self.site = site
         self.sites = real_sites(site, width)
@@ -40,10 +39,8 @@ class FeatureTerms(Measure):
         tensors: Tensors = {"feature_activation": (BY_FEATURE, active.float())}
         if self.linear is None:
             return tensors
-        scorer, stages = self.linear
-        table = scorer.table([encoded.prompt for encoded in decisions.encoded])
-        scales = [*stages.later_scales, 1.0]
-        direction = final_direction(decisions, table, contest_of(table, decisions), stages)[:, -1]
+        scales = [*self.linear.later_scales, 1.0]
+        direction = decisions.final_direction(self.linear)[:, -1]
         direction = direction * (scales[self.site.first_block] / scales[-2])
         with torch.enable_grad():
             leaves = active.detach().requires_grad_()

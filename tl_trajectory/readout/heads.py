@@ -11,13 +11,13 @@ from torch import Tensor
 from ..analysis.decisions.contest import Contest, answer_index
 from ..analysis.decisions.decompose import step_terms
 from ..engine.reading import Read
+from ..lenses.lens import Lens
 from ..models.network import Network
 from ..models.wiring.outputs import OutputMap
 from ..models.wiring.sites import Site
 from ..prompts.prompt import Prompt
 from ..results.schema import Variables, objects
-from .measures import LAYERS, Decisions, Measure, Tensors, contest_of, final_direction
-from .scorers import TokenScorer
+from .measures import LAYERS, Decisions, Measure, Tensors
 from .stages import Stages
 
 OUTSIDE = "(other)"
@@ -36,17 +36,14 @@ class HeadSplit(Measure):
         spans: Every span, tokens outside all spans, and what edits changed in a head's output.
     """
 
-    def __init__(
-        self, net: Network, scorer: TokenScorer, stages: Stages, prompts: Sequence[Prompt], edited: bool
-    ) -> None:
+    def __init__(self, net: Network, lens: Lens, stages: Stages, prompts: Sequence[Prompt], edited: bool) -> None:
         side = "cross_" if net.single_step else ""
         sites = stages.wiring.sites
-        self.scorer = scorer
         self.stages = stages
         self.edited = edited
         self.component = f"{side}attention"
         self.sites = {part: sites.of(side + part) for part in ("heads", "pattern", "value", "gate")}
-        self.maps = {site.layer: OutputMap.of(net, scorer.lens.unembedding, site) for site in self.sites["heads"]}
+        self.maps = {site.layer: OutputMap.of(net, lens.unembedding, site) for site in self.sites["heads"]}
         self.n_heads = max(site.shape[0] for site in self.sites["heads"])
         self.spans = [*dict.fromkeys(name for prompt in prompts for name in prompt.spans), OUTSIDE]
         if edited:
@@ -64,11 +61,11 @@ class HeadSplit(Measure):
 
     def measure(self, decisions: Decisions) -> Tensors:
         lens = decisions.lens
-        table = self.scorer.table([encoded.prompt for encoded in decisions.encoded])
-        contest = contest_of(table, decisions)
+        table = decisions.table
+        contest = decisions.contest
         after = self.stages.streams(decisions.captured)[self.component]
         local = lens.pull_back(table.direction(lens.features(after), contest.target, contest.competitor), after)
-        final = final_direction(decisions, table, contest, self.stages)
+        final = decisions.final_direction(self.stages)
         shape = (*local.shape[:2], self.n_heads, len(self.spans))
         by_head, direct = local.new_full((2, *shape[:3]), torch.nan)
         by_span, mass = local.new_full((2, *shape), torch.nan)

@@ -17,7 +17,7 @@ from ..lenses.lens import Lens, Streams
 from ..models.text.tokens import Encoded
 from ..models.wiring.capabilities import Wiring
 from ..results.schema import Variables, objects
-from .scorers import OptionTable, TokenScorer
+from .scorers import OptionTable, Scorer, TokenScorer
 from .stages import Stages, branch_outputs
 
 # Variables that are still on the device, each as (dimensions, values).
@@ -31,6 +31,7 @@ class Decisions:
     """What one batch captured at its prompts' decision positions, a read for each prompt."""
 
     lens: Lens
+    scorer: Scorer
     encoded: Sequence[Encoded]
     captured: Captured
 
@@ -47,6 +48,24 @@ class Decisions:
     def final_logits(self) -> Tensor:
         """Over (prompt, vocabulary)."""
         return self.lens.unembedding.logits(self.features[:, -1])
+
+    @cached_property
+    def table(self) -> OptionTable:
+        assert isinstance(self.scorer, TokenScorer)
+        return self.scorer.table([encoded.prompt for encoded in self.encoded])
+
+    @cached_property
+    def contest(self) -> Contest:
+        """Who competes with whom, in each prompt's own order."""
+        answers = answer_places(encoded.prompt for encoded in self.encoded)
+        return Contest.in_own_order(self.table.scores(self.features).cpu().numpy(), answers)
+
+    def final_direction(self, stages: Stages) -> Streams:
+        """What a vector that is added within each block does to the final margin, at the final norm's scale."""
+        last = self.outputs.shape[1] - 1
+        in_features = self.table.direction(self.features[:, -1:], self.contest.target, self.contest.competitor[:, -1:])
+        in_stream = self.lens.pull_back(in_features, self.outputs[:, -1:], last)
+        return in_stream * self.lens.unembedding.widen(torch.as_tensor(stages.later_scales))[:, None]
 
 
 class Measure:
@@ -82,9 +101,6 @@ class Measure:
 class TopToken(Measure):
     """What the model would write next, and how much probability the options hold."""
 
-    def __init__(self, scorer: TokenScorer | None) -> None:
-        self.scorer = scorer
-
     def measure(self, decisions: Decisions) -> Tensors:
         logits = decisions.final_logits
         top = logits.topk(2).values
@@ -92,9 +108,8 @@ class TopToken(Measure):
             "top_id": (PROMPTS, logits.argmax(-1)),
             "final_lead": (PROMPTS, (top[:, 0] - top[:, 1]).float()),
         }
-        if self.scorer:
-            table = self.scorer.table([encoded.prompt for encoded in decisions.encoded])
-            tensors["option_mass"] = (PROMPTS, table.mass(logits).float())
+        if isinstance(decisions.scorer, TokenScorer):
+            tensors["option_mass"] = (PROMPTS, decisions.table.mass(logits).float())
         return tensors
 
 
@@ -145,25 +160,10 @@ class Residual(Measure):
         return {name: ((*LAYERS, "hidden"), values.float()) for name, values in streams.items()}
 
 
-def contest_of(table: OptionTable, decisions: Decisions) -> Contest:
-    """Who competes with whom in a batch, in each prompt's own order."""
-    answers = answer_places(encoded.prompt for encoded in decisions.encoded)
-    return Contest.in_own_order(table.scores(decisions.features).cpu().numpy(), answers)
-
-
-def final_direction(decisions: Decisions, table: OptionTable, contest: Contest, stages: Stages) -> Streams:
-    """What a vector that is added within each block does to the final margin, at the final norm's scale."""
-    last = decisions.outputs.shape[1] - 1
-    in_features = table.direction(decisions.features[:, -1:], contest.target, contest.competitor[:, -1:])
-    in_stream = decisions.lens.pull_back(in_features, decisions.outputs[:, -1:], last)
-    return in_stream * decisions.lens.unembedding.widen(torch.as_tensor(stages.later_scales))[:, None]
-
-
 class DirectTerms(Measure):
     """Direct logit attribution of each branch and of what edits wrote to the stream, and how branches rescale it."""
 
-    def __init__(self, scorer: TokenScorer, stages: Stages) -> None:
-        self.scorer = scorer
+    def __init__(self, stages: Stages) -> None:
         self.stages = stages
 
     def describe(self, frame: xr.Dataset) -> xr.Dataset:
@@ -172,10 +172,8 @@ class DirectTerms(Measure):
 
     def measure(self, decisions: Decisions) -> Tensors:
         widen = decisions.lens.unembedding.widen
-        table = self.scorer.table([encoded.prompt for encoded in decisions.encoded])
-        contest = contest_of(table, decisions)
-        direction = final_direction(decisions, table, contest, self.stages)
-        rescalings = self._rescalings(decisions, table, contest)
+        direction = decisions.final_direction(self.stages)
+        rescalings = self._rescalings(decisions, decisions.table, decisions.contest)
         written = [widen(branch_outputs(decisions.captured, name)) for name in self.stages.wiring.branches]
         terms = [(values * direction).sum(-1) for values in written]
         if self.stages.edited:
@@ -184,7 +182,7 @@ class DirectTerms(Measure):
             change = outputs / self.stages.scale_column(outputs) - previous
             terms.append((change * direction).sum(-1) - sum(terms))
             rescalings.append(torch.zeros_like(rescalings[0]))
-        is_absent = ~table.is_present[:, :1, None]
+        is_absent = ~decisions.table.is_present[:, :1, None]
         tensors: Tensors = {}
         for name, by_component in {"direct_term": terms, "rescale_term": rescalings}.items():
             stacked = torch.stack(by_component, -1).masked_fill(is_absent, torch.nan)

@@ -109,7 +109,8 @@ class RunSheet:
         fill(self.measured, self.n_rows, rows, arrays)
 
     def _enter_measures(self, parts: Sequence[Part], captured: Captured) -> None:
-        decisions = Decisions(self.readout.scorer.lens, [part.encoded for part in parts], captured)
+        scorer = self.readout.scorer
+        decisions = Decisions(scorer.lens, scorer, [part.encoded for part in parts], captured)
         tensors = {name: item for measure in self.readout.measures for name, item in measure.measure(decisions).items()}
         arrays = {name: (dims, values.cpu().numpy()) for name, (dims, values) in tensors.items()}
         fill(self.measured, self.n_rows, [part.row for part in parts], arrays)

@@ -123,11 +123,10 @@ def _measures(
     session: Session, keeping: Keeping, stages: Stages | None, branches: Sequence[str], basis: Basis | None
 ) -> list[Measure]:
     wiring = session.scope.wiring
-    token_scorer = session.scorer if isinstance(session.scorer, TokenScorer) else None
-    measures: list[Measure] = [TopToken(token_scorer)]
-    linear = (token_scorer, stages) if token_scorer and stages and wiring.supports("direct attribution") else None
+    measures: list[Measure] = [TopToken()]
+    linear = stages if isinstance(session.scorer, TokenScorer) and wiring.supports("direct attribution") else None
     if linear:
-        measures.append(DirectTerms(*linear))
+        measures.append(DirectTerms(linear))
     if "heads" in keeping.entries:
         measures.append(_head_split(session, stages))
     if "patterns" in keeping.entries:
@@ -164,7 +163,7 @@ def _head_split(session: Session, stages: Stages | None) -> HeadSplit:
     if not has_offsets and any(prompt.spans for prompt in session.prompts):
         warn(f"This tokenizer gives no offsets, so there is no split by span: every token is under {OUTSIDE}.")
     edited = bool(session.user_hooks or session.plan.inside)
-    return HeadSplit(session.net, session.scorer, stages, session.prompts if has_offsets else [], edited)
+    return HeadSplit(session.net, session.scorer.lens, stages, session.prompts if has_offsets else [], edited)
 
 
 def _hook_point(session: Session, name: str) -> HookPoint:
