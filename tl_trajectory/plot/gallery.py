@@ -75,7 +75,11 @@ TERMS = View(
     "What moves the margin",
     "Each part's mean term, with its 95% interval. Layer 0 mostly cancels the arbitrary readout of the embeddings.",
 )
-STEPS = View(rows.steps, "Chains of thought", "The margin by layer, if the chain is cut and the answer is asked for.")
+STEPS = View(
+    rows.steps,
+    "Chains of thought",
+    "The margin by layer, if the chain is cut and the answer is asked for. Any rollouts reason on first.",
+)
 TOKEN_GRID = View(
     rows.token_grid,
     "Top tokens along the first text",
