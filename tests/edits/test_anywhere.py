@@ -387,6 +387,8 @@ def test_edges_refuse_what_is_no_whole_pass(source, model):
             call(model, prompts_of(), sources=source)
     with pytest.raises(tlt.TrajectoryError, match="Only Substitute and patch_sweep"):
         tlt.Circuit(["m0"], source)
+    with pytest.raises(tlt.TrajectoryError, match="Only Substitute and patch_sweep"):
+        tlt.substitution_sweep(model, "mlp", [1], targets=prompts_of(), sources=source)
     assert repr(tlt.Circuit(["m0"], tlt.Source(OTHER))) == repr(tlt.Circuit(["m0"], OTHER))
 
 

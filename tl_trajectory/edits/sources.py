@@ -297,10 +297,7 @@ def source_of(
     if isinstance(sources, Source) and replace(sources, prompts=None) == HERE:
         return any_source_of(sources, reference, prompts, argument)
     if isinstance(sources, Source | xr.Dataset) or _is_array(sources):
-        raise TrajectoryError(
-            f"{argument}= takes no {type(sources).__name__} here. Only Substitute and patch_sweep write arrays, such "
-            "as run.residual, or a Source from another layer, position or model. Give prompts, or the name of a source."
-        )
+        raise _takes_no(argument, sources)
     if isinstance(sources, SourceRule) and reference is None:
         return sources
     word = sources if is_word(sources) else None
@@ -334,6 +331,13 @@ def source_of(
     return Prompted(listed)
 
 
+def _takes_no(argument: str, source: object) -> TrajectoryError:
+    return TrajectoryError(
+        f"{argument}= takes no {type(source).__name__} here, so give prompts. Only Substitute and patch_sweep write a "
+        "Source from elsewhere, or an array such as run.residual, as their source."
+    )
+
+
 def is_word(source: object) -> bool:
     """Whether an argument is read as the name of a source, and not as a prompt's text."""
     return isinstance(source, str) and WORD.fullmatch(source) is not None
@@ -341,6 +345,8 @@ def is_word(source: object) -> bool:
 
 def require_prompts(argument: str, prompts: Prompts) -> Prompts:
     """An argument that takes only prompts, where the name of a source would be taken for a text."""
+    if isinstance(prompts, Source) or _is_array(prompts):
+        raise _takes_no(argument, prompts)
     if is_word(prompts):
         raise TrajectoryError(
             f"{argument}= takes prompts here, and no name such as {prompts!r}. "
