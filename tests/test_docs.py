@@ -46,7 +46,8 @@ def test_the_reference_has_every_function_argument_and_flag():
 
 @pytest.mark.parametrize("name", RECIPES)
 def test_a_recipe_is_short_and_stands_alone(name, names, stand_in, monkeypatch):
-    assert len(RECIPES[name].splitlines()) <= 10 and set(re.findall(r"\bfor (\w+) in\b", RECIPES[name])) <= {"place"}
+    assert len(RECIPES[name].splitlines()) <= 10
+    assert set(re.findall(r"\bfor (\w+) in\b", RECIPES[name])) <= {"place", "layer"}  # which list prompts and edits
     manual.run_recipe(name, RECIPES[name], names["mixture"] if "mixture" in name else stand_in, monkeypatch)
 
 
