@@ -5,6 +5,7 @@ import re
 import numpy as np
 import pandas as pd
 import pytest
+import xarray as xr
 
 import tl_trajectory as tlt
 from tl_trajectory.analysis.catalog import kinds, restated
@@ -15,7 +16,7 @@ from tl_trajectory.stats.intervals import mean_spread
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 # What a sentence may hold besides its findings: names, counts of rows, and the level of a test.
-NO_ESTIMATE = re.compile(r"(head|neuron) \d+\.\d+|dose -?[\d.]+|max_cost=[\d.]+|at 1%")
+NO_ESTIMATE = re.compile(r"(head|neuron|kv) \d+\.\d+|dose -?[\d.]+|max_cost=[\d.]+|at 1%")
 
 
 @pytest.fixture(scope="module")
@@ -48,7 +49,7 @@ def test_every_number_of_the_findings_is_in_a_table(results):
     told = {name for name, kind in kinds().items() if kind.tell is not Kind("silent").tell}
     assert {result.attrs["kind"] for result in results} == told | {"run"}
     for result in results:
-        tabled = tables(restated(result))
+        tabled = tables(restated(result)) if isinstance(result, xr.Dataset) else {"summary": tlt.summary(result)}
         account = account_of(result, tabled["summary"].iloc[0] if result.attrs["kind"] == "run" else None)
         text = " ".join(account.sentences)
         assert account.findings, result.attrs["kind"]

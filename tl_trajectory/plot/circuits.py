@@ -70,7 +70,7 @@ def circuit(result: xr.Dataset, most: int | None = None, *, ax: Axes | None = No
         box = {"boxstyle": "round,pad=0.22", "facecolor": face, "edgecolor": style.BLACK, "linewidth": 0.6}
         ax.text(
             *place,
-            node.removeprefix("head ").replace(" ", "\n"),
+            node.removeprefix("head ").replace("MLP ", "MLP\n"),
             ha="center",
             va="center",
             fontsize="small",

@@ -61,8 +61,8 @@ def _places(pairs: list[tuple[str, str]]) -> dict[str, Place]:
         by_depth[_depth(node)].append(node)
     height = max(LEAST_HEIGHT, 1.2 * max(map(len, by_depth.values())))
     places: dict[str, Place] = {}
-    for column, (_, nodes) in enumerate(sorted(by_depth.items())):
-        if not nodes[0].startswith("head"):
+    for column, (depth, nodes) in enumerate(sorted(by_depth.items())):
+        if nodes[0].startswith("MLP") or not 0 <= depth < np.inf:
             places[nodes[0]] = (column, 0 if nodes[0].startswith("MLP") else height / 3)
             continue
         pull = {node: np.mean([places[start][1] for start, end in pairs if end == node] or [height]) for node in nodes}

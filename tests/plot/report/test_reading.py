@@ -84,7 +84,7 @@ def test_a_long_page_opens_with_all_findings_and_its_contents(page, long):
     assert len(sentences) > 8 and all(re.search(r"\|\d+ .*prompts\|.*corrected", rows[own]) for own in sentences)
 
     text = page.locator("h1, nav, section").all_text_contents()
-    assert not re.search(r"a\d+\.h\d|\bm\d|<[qkv]>", " ".join(text)) and "head 0.1 → " in " ".join(text)
+    assert not re.search(r"a\d+\.(h|kv)\d|\bm\d|<[qkv]>", " ".join(text)) and "head 0.1 → " in " ".join(text)
     terms = " ".join(page.locator("dfn").all_text_contents())
     assert all(terms.count(term) == 1 for term in ("margin", "edge", "L.N", "label_tie", "drift_r2"))
     assert "edge" in page.locator("#findings .terms").last.inner_text()

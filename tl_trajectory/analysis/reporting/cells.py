@@ -17,6 +17,7 @@ from .finding import ENDS, FEW, Count, Finding, is_from_prompts, metric_of
 
 N_NAMED = 3  # of each sign
 LEVEL = 0.01  # of Bonferroni's correction; skewed shifts need less than 5%
+NODES = {r"a(\d+)\.h": r"head \1.", r"a(\d+)\.kv": r"kv \1.", r"a(\d+)": r"attn \1", r"m(\d+)": r"MLP \1"}
 INPUTS = {"q": " (query)", "k": " (key)", "v": " (value)", "": ""}
 
 
@@ -192,8 +193,9 @@ def _name(labels: dict[str, object], width: int) -> str:
 
 def ends_of(edge: str) -> tuple[str, str, str]:
     """An edge's two nodes, named as in a map, and the letter of the head's input that it feeds."""
-    named = re.sub(r"m(\d+)", r"MLP \1", re.sub(r"a(\d+)\.h", r"head \1.", edge))
-    sender, receiver = named.split("->")
+    for pattern, name in NODES.items():
+        edge = re.sub(pattern, name, edge)
+    sender, receiver = edge.split("->")
     node, _, letter = receiver.removesuffix(">").partition("<")
     return sender, node, letter
 

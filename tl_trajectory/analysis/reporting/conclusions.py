@@ -8,10 +8,11 @@ import xarray as xr
 
 from ...errors import TrajectoryError
 from ...results.schema import Result
+from ...stats.independence import group_numbers
 from ..catalog import kind_of, restated
 from ..causal.texts import score_names
 from ..decisions.compare import compare
-from .finding import Account
+from .finding import Account, Count
 from .runs import tell_run
 
 
@@ -23,7 +24,7 @@ def row_of(table: pd.DataFrame, place: int) -> pd.Series:
 
 def account_of(result: Result, row: pd.Series | None = None) -> Account:
     """That of one result. A run's is read from its `row` of a summary."""
-    account = Account()
+    account = Account(count=Count.of(group_numbers(result))) if "prompt" in result.dims else Account()
     if row is None:
         account.sentences += kind_of(result).tell(restated(result), account)
     else:

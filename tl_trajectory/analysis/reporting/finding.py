@@ -7,6 +7,7 @@ import numpy as np
 
 from ...results.record import Record
 from ...results.schema import Array, Result
+from ...results.setups import READ_AT
 from ..decisions.contest import margin_unit
 
 ENDS = ("", "_low", "_high")
@@ -86,10 +87,11 @@ class Finding:
 
 @dataclass
 class Account:
-    """What one result says: its sentences, and the findings that they cite."""
+    """What one result says: its sentences, and the findings that they cite. `count` is of all its prompts."""
 
     sentences: list[str] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
+    count: Count = Count(0, 0)
 
     def cite(self, row: Any, quantity: str, count: Count, style: str = "", **fields: Any) -> Finding:
         """Read a finding from a row of a table, or from a result at one row. See `Finding` for its `fields`."""
@@ -121,6 +123,7 @@ def is_from_prompts(sweep: Result) -> bool:
 
 def source_words(sweep: Result) -> str:
     """What it writes."""
-    if is_from_prompts(sweep):
-        return "a source's activation"
-    return "zeros" if sweep.attrs["sources"] == "zeros" else "the mean over prompts"
+    whose, _, place = sweep.attrs["sources"].partition(READ_AT)
+    known = {"zeros": "zeros", "mean": "the mean over prompts", "array": "a given array", "each": "its own activation"}
+    words = known.get(whose.partition(" ")[0], "a source's activation") + (f" from {place}" if place else "")
+    return words + (", only along given directions" if "along" in sweep.attrs else "")

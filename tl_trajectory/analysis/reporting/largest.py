@@ -4,14 +4,13 @@ from collections.abc import Callable, Iterator
 
 import xarray as xr
 
-from ...stats.independence import group_numbers
 from ..causal.shifts import floor_of
 from .cells import N_NAMED, Cells, cells_of, is_unsure, sides_of
-from .finding import Account, Count, Finding, in_units, metric_of
+from .finding import Account, Finding, in_units, metric_of
 
 
 def tell_largest(result: xr.Dataset, account: Account) -> Iterator[str]:
-    """The few largest of each sign, or the largest alone where none is clear, and what their numbers are."""
+    """The few largest of each sign, the very largest also if it is not clear, and what their numbers are."""
     if (cells := cells_of(result, 0)) is None:
         return
     floor = floor_of(result)
@@ -20,12 +19,12 @@ def tell_largest(result: xr.Dataset, account: Account) -> Iterator[str]:
     sides = sides_of(result)
     for sign, does in zip((sides.sign, -sides.sign), sides.words, strict=True):
         on_side = [cell for cell in order if sign * best[cell].value > floor]
-        if standing := [cell for cell in on_side if _stands(best[cell], result)]:
-            yield f"What {does} most: {'; '.join(_cited(cells, cell, account) for cell in standing[:N_NAMED])}."
-        elif on_side and best[on_side[0]].is_clear is not None:
-            yield f"No {cells.noun} that {does} passes the test; the largest is {_cited(cells, on_side[0], account)}."
-        elif on_side:
-            yield f"No {cells.noun} clearly {does}; the largest is {_cited(cells, on_side[0], account)}."
+        standing = [cell for cell in on_side if _stands(best[cell], result)][:N_NAMED]
+        if standing:
+            yield f"What {does} most: {'; '.join(_cited(cells, cell, account) for cell in standing)}."
+        if on_side and on_side[0] not in standing:
+            doubt = "chance could explain it" if best[on_side[0]].is_clear is None else "it fails the test"
+            yield f"The largest {cells.noun} that {does} is {_cited(cells, on_side[0], account)}, but {doubt}."
     if not account.findings:
         yield f"No {cells.noun} moves {metric_of(result)} by more than rounding can."
         return
@@ -67,11 +66,11 @@ def tell_peak(quantity: str, words: str, style: str = "") -> Callable[[xr.Datase
 
     def tell(result: xr.Dataset, account: Account) -> Iterator[str]:
         values = result[quantity]
-        if values.isnull().all() or "prompt" not in result.dims:
+        if values.isnull().all() or not account.count.n:
             return
         row = result.isel(abs(values).argmax(values.dims)) if values.ndim else result  # type: ignore[arg-type]
         subject = ", ".join(f"{dim} {row[dim].item()}" for dim in values.dims)
-        peak = account.cite(row, quantity, Count.of(group_numbers(result)), style, subject=subject)
+        peak = account.cite(row, quantity, account.count, style, subject=subject)
         yield f"{words} is {peak}, over {peak.count}."
         if values.size > 1:
             yield f"It is that of {subject}, picked from {values.size:,} rows, which its interval does not allow for."

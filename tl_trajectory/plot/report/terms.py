@@ -25,6 +25,7 @@ TERMS = {
     r"estimated|exact_shift": ("estimated", "read from a gradient, without making the edit. An exact shift makes it."),
     "corrected for": ("corrected for", "tested more strictly, since one of many may be large by luck (Bonferroni)."),
     r"(head|neuron|feature|expert) \d+\.\d": ("L.N", "number N of layer L. Both are counted from 0."),
+    r"\b(kv|attn) \d": ("kv, attn", "keys and values that several heads share, and a layer's whole attention."),
     r"MLP": ("MLP", "a layer's feed-forward part, which follows its attention."),
     r"\b[Ee]xperts?\b": ("expert", "one of a layer's many small MLPs, of which a router chooses a few for each token."),
     r"\bedges?\b": (
@@ -87,7 +88,7 @@ def terms_of(results: Collection[Result]) -> dict[str, tuple[str, str]]:
     )
     return {
         "margin|supports the answer": ("margin", " ".join(margin)),
-        "commit|floor": (
+        "commit|floor|[Rr]egimes? |stable_": (
             "commits",
             f"a prompt commits at the first layer from which its margin keeps its final sign, and stays at least "
             f"{attrs.get('floor', FLOOR)}, the floor, from 0.",
