@@ -63,7 +63,9 @@ class Works:
         return self._paired(tlt.edge_sweep, self.n(64), audit=0)
 
     def circuit(self) -> Work:
-        return self._paired(tlt.find_circuit, max(12, self.n(32)), metric="kl", size=self.n(200), n_batches=self.n(20))
+        prompts, sources, tokens = pairs(self.model, self.n(32))
+        search = {"metric": "kl", "size": self.n(200), "n_batches": self.n(20), "test": (prompts, sources)}
+        return self._of(tlt.find_circuit, prompts, sources=sources, option_tokens=tokens, **search)
 
     def generation(self) -> Work:
         return self._of(tlt.generate, pairs(self.model, self.n(256))[0], max_new_tokens=N_NEW)
