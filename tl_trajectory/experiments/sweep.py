@@ -13,7 +13,7 @@ from ..errors import TrajectoryError, listing
 from ..models.loading.load_model import Model, ModelOrName
 from ..prompts.collection import Prompts, as_prompts
 from ..readout.metrics import Metric, MetricFunction, MetricName
-from ..results.schema import Array, Variables, objects
+from ..results.schema import Array, Variables, objects, over
 from ..work.options import AllOptions
 from ..work.settings import Settings, takes_options
 from ..work.tasks import Outline, Task, Tick, share_of
@@ -77,11 +77,9 @@ def sweep(
             measured = some.measure(changes, share_of(tick, 1, len(by_label)), [some.metric.read_token])
             scores = measured.changed["score"]
             lead = final_margin(scores, choices_in(scores))
-            by_change = {"shift": measured.shift, "flipped": measured.flipped, "choice_lead": lead}
-            variables: Variables = {
-                name: (("prompt", "edit"), own.reshape(len(rows), -1)) for name, own in by_change.items()
-            }
-            return variables | {"final_metric": (("prompt",), measured.before)}
+            shift, flipped, lead = (own.reshape(len(rows), -1) for own in (measured.shift, measured.flipped, lead))
+            by_edit = over(("prompt", "edit"), shift=shift, flipped=flipped, choice_lead=lead)
+            return by_edit | over(("prompt",), final_metric=measured.before)
 
         outline = Outline(frame, session.order(), session.lengths(), 17 * len(by_label) + 20)
         return Task(outline, session.in_rounds(compute, n_changes=len(by_label)))

@@ -37,6 +37,11 @@ def variable(dims: tuple[str, ...], values: Array) -> xr.Variable:
     return xr.Variable(dims, values, fastpath=True)
 
 
+def over(dims: tuple[str, ...], /, **arrays: Array) -> Variables:
+    """Variables that have the same dimensions."""
+    return {name: (dims, values) for name, values in arrays.items()}
+
+
 def with_variables(result: xr.Dataset, variables: Variables) -> xr.Dataset:
     return result.assign({name: variable(dims, values) for name, (dims, values) in variables.items()})
 

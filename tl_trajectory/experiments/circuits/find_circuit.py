@@ -16,7 +16,7 @@ from ...models.loading.load_model import Model, ModelOrName
 from ...prompts.collection import Prompts, as_prompts
 from ...prompts.prompt import Prompt
 from ...readout.metrics import Metric, MetricFunction, MetricName
-from ...results.schema import Array, Variables, as_integers, with_variables
+from ...results.schema import Array, Variables, as_integers, over, with_variables
 from ...stats.independence import groups_of_prompts, held_out
 from ...work.options import PoolingOptions
 from ...work.settings import Settings, takes_options
@@ -235,14 +235,10 @@ def _testing(study: Study, frame: xr.Dataset, circuits: Circuits, among_random: 
         full = pairs.prompts.before
         values = full[:, None] + pairs.shifts(rewirings)
         by_size = values[:, 2:].reshape(len(rows), len(circuits), -1)
-        variables: Variables = {
-            "final_metric": (("prompt",), full),
-            "empty_metric": (("prompt",), values[:, 0]),
-            "circuit_metric": (("prompt", "size"), by_size[..., 0]),
-            "complement_metric": (("prompt", "size"), by_size[..., 1]),
-            "random_metric": (("prompt", "size"), by_size[..., 2:].mean(-1)),
-            "shift": (("prompt", "kept_edge"), estimates(pairs, shown, steps).cpu().double().numpy()),
-        }
+        variables = over(("prompt",), final_metric=full, empty_metric=values[:, 0])
+        variables |= over(("prompt", "size"), circuit_metric=by_size[..., 0], complement_metric=by_size[..., 1])
+        variables["random_metric"] = (("prompt", "size"), by_size[..., 2:].mean(-1))
+        variables["shift"] = (("prompt", "kept_edge"), estimates(pairs, shown, steps).cpu().double().numpy())
         if among_random is not None:
             variables["random_search_metric"] = (("prompt",), values[:, 1])
         tick(len(rows))

@@ -9,7 +9,7 @@ import numpy as np
 import xarray as xr
 
 from ...prompts.hashing import digest
-from ...results.schema import Array, Variables
+from ...results.schema import Array, Variables, over
 from ...stats.independence import count
 from ...work.phases import phase_frame
 from ...work.tasks import Outline, Task, Tick
@@ -81,7 +81,7 @@ class Finder:
                     found, faithfulness[place], needed[place] = self._attempt(goal.size, goal.target, goal.too_few)
                 edges[place, : len(found)] = found
                 tick(1)
-            by_goal: Variables = {"faithfulness": (("prompt",), faithfulness), "needed": (("prompt",), needed)}
+            by_goal = over(("prompt",), faithfulness=faithfulness, needed=needed)
             checked = evidence(rows, tick) if self.search.study.session.settings.out else {}
             return by_goal | checked | {"edges": (("prompt", "place"), edges)}
 

@@ -15,7 +15,7 @@ from ...prompts.prompt import Prompt
 from ...prompts.spans import rotate_options
 from ...readout.runs import Readout, RunSheet
 from ...readout.stages import Stages
-from ...results.schema import Array, Variables, by_label, objects
+from ...results.schema import Array, Variables, by_label, objects, over
 from ...work.options import AllOptions
 from ...work.settings import Settings, takes_options
 from ...work.tasks import Outline, Task, Tick, share_of
@@ -125,10 +125,6 @@ def _by_rotation(
     final_margin[is_rotation] = margin[:, -1]
     leads = np.zeros((len(is_rotation), *score.shape[1:]))
     np.add.at(leads, owner, np.eye(score.shape[-1])[best(score, contest.rank)])
-    dims = ("prompt", "rotation")
-    return {
-        "rotated_margin": (dims, final_margin),
-        "choice": (dims, choice),
-        "regime": (dims, regime),
-        "lead_share": (("prompt", "layer", "option"), by_label(leads / is_rotation.sum(1)[:, None, None], rank)),
-    }
+    lead_share = by_label(leads / is_rotation.sum(1)[:, None, None], rank)
+    by_rotation = over(("prompt", "rotation"), rotated_margin=final_margin, choice=choice, regime=regime)
+    return by_rotation | over(("prompt", "layer", "option"), lead_share=lead_share)

@@ -17,7 +17,7 @@ from ...prompts.collection import Prompts, as_prompts
 from ...prompts.prompt import Prompt
 from ...prompts.spans import split_into
 from ...readout.metrics import Metric, MetricFunction, MetricName
-from ...results.schema import Array, Variables, labels_of, objects, with_variables
+from ...results.schema import Array, Variables, labels_of, objects, over, with_variables
 from ...work.options import AllOptions
 from ...work.settings import Settings, takes_options
 from ...work.tasks import Outline, Task, Tick, share_of
@@ -155,7 +155,7 @@ def _bounds(prompts: Sequence[Prompt], chosen: list[list[str]], names: list[str]
     for row, of_prompt in enumerate(chosen):
         for name in of_prompt:
             bounds[:, row, names.index(name)] = prompts[row].spans[name]
-    return {"span_start": (("prompt", "span"), bounds[0]), "span_end": (("prompt", "span"), bounds[1])}
+    return over(("prompt", "span"), span_start=bounds[0], span_end=bounds[1])
 
 
 def _deletions(prompts: Round, cells: list[Cell]) -> list[Change]:
@@ -191,6 +191,4 @@ def _effects(
         role[row, column] = span_role(name, labels[target], labels[competitor], prompts[row].answer is not None)
     of_margins = {"effect": effect, "centered_effect": centered, "option_drop": drop}
     effects = of_margins if metric.name == "margin" else {"effect": -shift}
-    by_span = effects | {"shift": shift, "span_role": role}
-    variables: Variables = {name: (("prompt", "span"), values) for name, values in by_span.items()}
-    return variables | {"final_margin": (("prompt",), margin)}
+    return over(("prompt", "span"), **effects, shift=shift, span_role=role) | over(("prompt",), final_margin=margin)

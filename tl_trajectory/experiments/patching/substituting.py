@@ -22,7 +22,7 @@ from ...readout.measures import Decisions, Measure, Tensors
 from ...readout.metrics import Metric
 from ...readout.runs import Readout, RunSheet
 from ...readout.scorers import TokenScorer
-from ...results.schema import Array, Variables, with_variables
+from ...results.schema import Array, Variables, over, with_variables
 from ...work.tasks import Tick, share_of
 from ..measuring import Change, Round
 from ..session import Session
@@ -95,11 +95,8 @@ class Substituter:
             is_itself = self.frame["prompt_hash"].values[rows][target_of] == source_run["prompt_hash"].values[source_of]
             by_pair = {name: np.where(is_itself, 0, values) for name, values in by_pair.items()}
         by_pair["source_lead"] = choice_leads(source_run)[source_of]
-        variables: Variables = {
-            "pair": (("prompt", "source"), kind),
-            "final_margin": (("prompt",), margin),
-            "letter_free_shift": (("prompt",), shifts[is_letter_free]),
-        }
+        variables = over(("prompt", "source"), pair=kind)
+        variables |= over(("prompt",), final_margin=margin, letter_free_shift=shifts[is_letter_free])
         for name, values in by_pair.items():
             table = np.full(kind.shape, np.nan)
             table[cells] = values

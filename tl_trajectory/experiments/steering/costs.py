@@ -14,7 +14,7 @@ from ...engine.recording import record, record_variants
 from ...errors import TrajectoryError
 from ...models.text.tokens import Encoded, Encoder
 from ...prompts.prompt import Prompt
-from ...results.schema import Array, Variables
+from ...results.schema import Array, Variables, over
 from ...stats.independence import groups_of_prompts
 from ...work.phases import phase_frame
 from ...work.settings import Settings
@@ -67,8 +67,7 @@ def cost_task(
     def compute(rows: Array, tick: Tick) -> Variables:
         loss, rise, kl = np.stack([costs_of(texts[row]) for row in rows], 1)
         tick(len(rows))
-        by_cell = ("prompt", "cell")
-        return {"loss": (("prompt",), loss[:, 0]), "loss_rise": (by_cell, rise), "kl": (by_cell, kl)}
+        return over(("prompt",), loss=loss[:, 0]) | over(("prompt", "cell"), loss_rise=rise, kl=kl)
 
     numbers = np.arange(len(texts))
     cost = np.full(len(texts), ROW_TOKENS * len(steers))

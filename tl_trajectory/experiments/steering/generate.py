@@ -23,7 +23,7 @@ from ...prompts.children import child_of, require_free
 from ...prompts.collection import Prompts, as_prompts
 from ...prompts.hashing import digest
 from ...prompts.prompt import Prompt, without_answer
-from ...results.schema import Array, Variables, objects, with_variables
+from ...results.schema import Array, Variables, objects, over, with_variables
 from ...work.options import WritingOptions
 from ...work.settings import Settings, takes_options
 from ...work.tasks import Outline, Task, Tick, ignore
@@ -260,8 +260,7 @@ def writing_task(
             "log_probability": np.array([own.log_probability for own in written], float),
             "top_log_probability": np.array([own.top_log_probability for own in written], float),
         }
-        variables: Variables = {name: (("prompt",), values) for name, values in by_prompt.items()}
-        return variables | {"new_id": (BY_TOKEN, new_ids)}
+        return over(("prompt",), **by_prompt) | over(BY_TOKEN, new_id=new_ids)
 
     def compute(rows: Array, tick: Tick) -> Variables:
         return variables_of(texts_of(rows, most, sampling, tick))

@@ -25,7 +25,7 @@ from ...prompts.prompt import without_answer
 from ...prompts.samples import sample_prompts
 from ...readout.metrics import Metric, MetricFunction, MetricName
 from ...results.doubts import doubts_in
-from ...results.schema import Array, Layers, Variables, as_integers, objects, resolve_layers, with_variables
+from ...results.schema import Array, Layers, Variables, as_integers, objects, over, resolve_layers, with_variables
 from ...results.selection import require
 from ...stats.independence import count, group_numbers, held_out
 from ...stats.intervals import mean_interval, with_bounds
@@ -238,12 +238,10 @@ class _Steering:
 
         def compute(rows: Array, tick: Tick, n_tokens: int = most) -> Variables:
             written = write(session, session.rows(rows), plans, n_tokens)
-            by_name = {
-                "completion": objects(decoder.completion(own.ids) for own in written),
-                "top_log_probability": np.array([own.top_log_probability for own in written]),
-            }
+            completion = objects(decoder.completion(own.ids) for own in written).reshape(-1, len(rows))
+            top = np.array([own.top_log_probability for own in written]).reshape(-1, len(rows))
             tick(len(rows))
-            return {name: (("prompt", "cell"), own.reshape(-1, len(rows)).T) for name, own in by_name.items()}
+            return over(("prompt", "cell"), completion=completion.T, top_log_probability=top.T)
 
         frame = phase_frame(self.frame, (own.id for own in session.prompts))
         outline = Outline(frame, session.order(), session.lengths(), 8 * most * len(plans), unit="examples")
