@@ -46,8 +46,8 @@ class Substituter:
     is_control: Array
 
     @cached_property
-    def _tracer(self) -> "_Tracer":
-        return _Tracer.of(self.targets, _Outputs(self.unit))
+    def _target_tracing(self) -> tuple[Readout, xr.Dataset]:
+        return _tracing(self.targets, self.unit)
 
     @cached_property
     def _pairing(self) -> SourcePairing:
@@ -58,13 +58,12 @@ class Substituter:
     @cached_property
     def _source_run(self) -> xr.Dataset:
         """The passes that trace the sources also record what they write."""
-        tracer = _Tracer.of(self.sources, _Outputs(self.unit))
-        sheet = RunSheet(tracer.readout, self.sources.parts(self.sources.encoded))
-        recordings = self._pairing.only(
-            [recording for own in self._recordings(self.targets.encoded[0]) for recording in own]
-        )
+        readout, frame = _tracing(self.sources, self.unit)
+        sheet = RunSheet(readout, self.sources.parts(self.sources.encoded))
+        by_source = self._recordings(self.targets.encoded[0])
+        recordings = self._pairing.only([recording for own in by_source for recording in own])
         run_recordings(self.sources.runner, recordings, [part.job for part in sheet.parts], sheet.reading)
-        return tracer.run_in(sheet, slice(None))
+        return with_variables(frame, sheet.variables(frame))
 
     def _recordings(self, target: Encoded) -> list[Sequence[Recording | None]]:
         return [self._pairing.recordings(target, [source]) for source in self.sources.prompts]
@@ -76,9 +75,11 @@ class Substituter:
         target_of, source_of = cells
         targets = Round.of(self.targets, self.metric, rows)
         changes = list(self._changes(targets, kind != ""))
-        sheet = RunSheet(self._tracer.readout, targets.parts)
+        readout, frame = self._target_tracing
+        frame = frame.isel(prompt=rows)
+        sheet = RunSheet(readout, targets.parts)
         measured = targets.measure(changes, share_of(tick, len(rows), len(changes)), also=sheet.reading)
-        target_run = self._tracer.run_in(sheet, rows)
+        target_run = with_variables(frame, sheet.variables(frame))
         margin = target_run["margin"].values[:, -1]
         followed = targets.targets
         shifts = measured.shift
@@ -86,10 +87,9 @@ class Substituter:
         by_pair = {"live_shift": shifts[~is_letter_free]}
         if self.metric.name == "margin":
             by_pair["replay_shift"] = self._total(source_run)[source_of] - self._total(target_run)[target_of]
-            if isinstance(self.targets.scorer, TokenScorer) and self.targets.scope.wiring.supports(
-                "direct attribution"
-            ):
-                frozen = _frozen_scores(self._tracer, self.unit, rows, target_run, source_run, cells)
+            is_linear = self.targets.scope.wiring.supports("direct attribution")
+            if is_linear and isinstance(self.targets.scorer, TokenScorer):
+                frozen = self._frozen_scores(rows, target_run, cells)
                 by_pair["frozen_shift"] = final_margin(frozen, followed[target_of]) - margin[target_of]
         if not self.targets.edits:  # a prompt in its own place changes nothing, whatever the sign of the rounding
             is_itself = self.frame["prompt_hash"].values[rows][target_of] == source_run["prompt_hash"].values[source_of]
@@ -137,6 +137,26 @@ class Substituter:
         terms = decompose(run, self.frame.attrs["method"]).sel(component=self.unit.sites[0].component)
         return terms.sel(layer=[site.layer for site in self.unit.sites]).sum("layer").values
 
+    def _frozen_scores(self, rows: Array, targets: xr.Dataset, cells: tuple[Array, ...]) -> Array:
+        """Each pair's scores, if the source's outputs took the place of the target's in the last stream alone."""
+        session = self.targets
+        stages = self._target_tracing[0].stages
+        assert stages is not None and isinstance(session.scorer, TokenScorer)
+        later_scales = stages.later_scales[[site.layer for site in self.unit.sites]]
+        of_targets = np.einsum("psd,s->pd", targets["outputs"].values, later_scales)
+        of_sources = np.einsum("psd,s->pd", self._source_run["outputs"].values, later_scales)
+        without_own = targets["last_stream"].values - of_targets
+        scores = [np.empty((0, session.scorer.width))]
+        step = session.runner.budget.at_once(without_own.shape[1])
+        for first in range(0, len(cells[0]), step):
+            target_of = cells[0][first : first + step]
+            source_of = cells[1][first : first + step]
+            streams = torch.from_numpy(without_own[target_of] + of_sources[source_of])[:, None]
+            table = session.scorer.table([session.encoded[row].prompt for row in rows[target_of]])
+            features = session.scorer.lens.features(streams, session.net.n_layers - 1)
+            scores.append(table.scores(features)[:, 0].cpu().numpy())
+        return np.concatenate(scores)
+
 
 def _kinds(answers: Array, sources: xr.Dataset, is_paired: Array, is_control: Array) -> Array:
     """Each pair's group; "" for a pair that is not run."""
@@ -145,29 +165,6 @@ def _kinds(answers: Array, sources: xr.Dataset, is_paired: Array, is_control: Ar
     kind = np.where(is_paired, np.where(same, "same_answer", "other_answer"), "").astype(object)
     kind[is_control & known & ~same & (answers[:, None] == sources["prediction"].values)] = "control"
     return kind
-
-
-def _frozen_scores(
-    tracer: "_Tracer", unit: Unit, rows: Array, targets: xr.Dataset, sources: xr.Dataset, cells: tuple[Array, ...]
-) -> Array:
-    """Each pair's scores, if the source's outputs took the place of the target's in the last stream alone."""
-    session = tracer.session
-    stages = tracer.readout.stages
-    assert stages is not None and isinstance(session.scorer, TokenScorer)
-    later_scales = stages.later_scales[[site.layer for site in unit.sites]]
-    of_targets = np.einsum("psd,s->pd", targets["outputs"].values, later_scales)
-    of_sources = np.einsum("psd,s->pd", sources["outputs"].values, later_scales)
-    without_own = targets["last_stream"].values - of_targets
-    scores = [np.empty((0, session.scorer.width))]
-    step = session.runner.budget.at_once(without_own.shape[1])
-    for first in range(0, len(cells[0]), step):
-        target_of = cells[0][first : first + step]
-        source_of = cells[1][first : first + step]
-        streams = torch.from_numpy(without_own[target_of] + of_sources[source_of])[:, None]
-        table = session.scorer.table([session.encoded[row].prompt for row in rows[target_of]])
-        features = session.scorer.lens.features(streams, session.net.n_layers - 1)
-        scores.append(table.scores(features)[:, 0].cpu().numpy())
-    return np.concatenate(scores)
 
 
 class _Outputs(Measure):
@@ -186,21 +183,8 @@ class _Outputs(Measure):
         }
 
 
-@dataclass(frozen=True)
-class _Tracer:
-    """Traces a session's prompts, for the terms that are replayed."""
-
-    session: Session
-    readout: Readout
-    frame: xr.Dataset
-
-    @classmethod
-    def of(cls, session: Session, *measures: Measure) -> "_Tracer":
-        bare = [replace(prompt, meta={}) for prompt in session.prompts]
-        readout, frame = prepare_run(replace(session, prompts=bare), Keeping())
-        return cls(session, replace(readout, measures=[readout.measures[0], *measures]), frame)
-
-    def run_in(self, sheet: RunSheet, rows: Array | slice) -> xr.Dataset:
-        """The run of these prompts, once their sheet is filled."""
-        frame = self.frame.isel(prompt=rows)
-        return with_variables(frame, sheet.variables(frame))
+def _tracing(session: Session, unit: Unit) -> tuple[Readout, xr.Dataset]:
+    """The readout and frame of a run of a session's prompts, for the terms that are replayed."""
+    bare = [replace(prompt, meta={}) for prompt in session.prompts]
+    readout, frame = prepare_run(replace(session, prompts=bare), Keeping())
+    return replace(readout, measures=[readout.measures[0], _Outputs(unit)]), frame
