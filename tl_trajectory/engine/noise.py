@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -11,7 +10,7 @@ from ..lenses.lens import Lens
 from ..models.network import Network
 from ..models.wiring.capabilities import Wiring
 from ..models.wiring.hooks import paused
-from ..results.schema import NOTICEABLE
+from ..results.schema import NOTICEABLE, spaced
 from ..work.settings import Settings
 from .choosing import NO_NEEDS, runner_for
 from .jobs import Effects, Job, Patch
@@ -40,7 +39,7 @@ def noise_on(
     if wiring.noise < NOTICEABLE and net.dtype.itemsize >= 4:
         return wiring.noise
     by_length = sorted(jobs, key=lambda job: len(job.ids))
-    sample = [by_length[place] for place in _spread(len(jobs), N_PROMPTS)]
+    sample = [by_length[place] for place in spaced(len(jobs), N_PROMPTS)]
     # Experiments often trace the same prompts many times over.
     key = (net.fingerprint, lens.name, tuple(option_tokens), [(job.ids.tobytes(), job.reads[0]) for job in sample])
     if wiring.last_measured[0] != key:
@@ -61,7 +60,7 @@ def _measure(fastest: Runner, lens: Lens, jobs: list[Job], option_tokens: Sequen
 def _rerouted(runner: Runner, jobs: Sequence[Job]) -> Iterator[Tensor]:
     """For each of some blocks, the outputs if the weakest expert at the decision gives way to one that was idle."""
     all_sites = runner.wiring.sites.of("experts")
-    sites = [all_sites[place] for place in _spread(len(all_sites), N_ROUTERS)]
+    sites = [all_sites[place] for place in spaced(len(all_sites), N_ROUTERS)]
     recorded = record(runner, jobs, [(site,) for site in sites])
     for number, site in enumerate(sites):
         rerouted = []
@@ -71,11 +70,6 @@ def _rerouted(runner: Runner, jobs: Sequence[Job]) -> Iterator[Tensor]:
             weights[..., swapped] = weights[..., swapped.flip(0)]
             rerouted.append(replace(job, effects=Effects((Patch((site,), job.reads, weights),))))
         yield outputs(runner, rerouted)
-
-
-def _spread(count: int, most: int) -> list[int]:
-    """Evenly spaced indices, the first and the last among them."""
-    return sorted({round(place) for place in np.linspace(0, count - 1, most)})
 
 
 def _bound(moved: Tensor, lens: Lens, option_tokens: Sequence[int]) -> float:

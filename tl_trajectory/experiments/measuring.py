@@ -19,7 +19,7 @@ from ..models.text.tokens import Encoded
 from ..readout.metrics import BoundMetric, Loss, Metric, Objective
 from ..readout.scorers import Part
 from ..readout.sheets import Columns, Reader, Sheet
-from ..results.schema import NOTICEABLE, Array
+from ..results.schema import NOTICEABLE, Array, spaced
 from ..stats.intervals import mean_spread
 from ..work.tasks import Tick, ignore, share_of
 from .session import Session
@@ -260,8 +260,7 @@ def rounding_floor(session: Session, metric: Metric) -> float:
     net = session.net
     sites = session.scope.wiring.sites
     is_precise = session.noise < NOTICEABLE and net.dtype.itemsize >= 4
-    n_prompts = len(session.encoded)
-    rows = np.unique(np.linspace(0, n_prompts - 1, FEWEST_PROMPTS if is_precise else MOST_PROMPTS).round().astype(int))
+    rows = spaced(len(session.encoded), FEWEST_PROMPTS if is_precise else MOST_PROMPTS)
     encoded = session.rows(rows)
     inputs = sites.of("embedding") or (sites.at("input", 0),)
     share = STEP * torch.finfo(net.dtype).eps

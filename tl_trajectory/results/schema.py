@@ -154,6 +154,11 @@ def fill(whole: Variables, n: int, rows: Array | list[int], part: Variables) -> 
         whole[name][1][rows] = values
 
 
+def spaced(count: int, most: int) -> Array:
+    """At most so many of `count` indices, evenly spaced, the first and the last among them."""
+    return np.linspace(0, count - 1, min(most, count)).round().astype(int)
+
+
 def along_first_axis(values: Array, ndim: int) -> Array:
     """A vector in the shape in which it broadcasts against the first axis of an array of `ndim` axes."""
     return np.expand_dims(values, tuple(range(1, ndim)))

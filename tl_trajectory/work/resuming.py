@@ -12,7 +12,7 @@ import xarray as xr
 from ..analysis.catalog import kind_of
 from ..errors import TrajectoryError, warn
 from ..results.record import Record
-from ..results.schema import Array
+from ..results.schema import Array, spaced
 from ..results.storage import netcdf
 from ..results.storage.atomic import write_bytes
 from ..results.storage.folder import OPEN_PARTLY, Shard, rows_of
@@ -62,11 +62,6 @@ def _holds_other_parts(writer: PartWriter) -> bool:
     return len(np.setdiff1d(rows_of(writer.finished()), own_rows)) > 0
 
 
-def _spread(rows: Array, n: int) -> Array:
-    """Up to n of the rows, evenly spaced, the first and the last among them."""
-    return rows[np.linspace(0, len(rows) - 1, min(n, len(rows))).round().astype(int)]
-
-
 class _Check:
     """Compares a folder with what a pool computes now."""
 
@@ -101,7 +96,7 @@ class _Check:
         evidence = Evidence.of(kind_of(stored), stored, self.frame)
         rows = np.setdiff1d(rows_of(shards), redone)
         by_cost = rows[np.argsort(self.pool.outline.cost[rows], kind="stable")]
-        checked = _spread(by_cost, N_CHECKED)
+        checked = by_cost[spaced(len(rows), N_CHECKED)]
         if not self.folder.manifest().run:  # nothing ties these shards to their run, so each is checked
             checked = np.union1d(checked, np.intersect1d(rows, [shard.rows[0] for shard in shards]))
         samples = evidence.stored(shards, checked)
@@ -132,7 +127,8 @@ class _Check:
     def store_sentinels(self) -> None:
         """Compute the few prompts by which `merge` compares parts without a model."""
         evidence = Evidence.of(kind_of(self.frame), self.frame)
-        rows = np.sort(_spread(np.argsort(self.frame["n_tokens"].values, kind="stable"), N_CHECKED))
+        by_length = np.argsort(self.frame["n_tokens"].values, kind="stable")
+        rows = np.sort(by_length[spaced(len(by_length), N_CHECKED)])
         sentinels = self._compute(evidence, rows)
         has_hook = HOOK_FINGERPRINT.search(self.frame.attrs["edits"])
         if has_hook and evidence.disagreement(sentinels, self._compute(evidence, rows)):
