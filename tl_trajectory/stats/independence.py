@@ -27,17 +27,14 @@ CARRIED = "group_hash"
 Field = str | xr.DataArray | None
 
 
-def groups_of(result: Result, groups: Field = None) -> Array | None:
-    """Each row's group, numbered from 0 in their order; None where every row is alone.
-
-    `groups` takes the place of `item`, and by default is what the result records.
-    """
-    numbers = group_numbers(result, groups)
+def groups_of(result: Result) -> Array | None:
+    """Each row's group, numbered from 0 in their order; None where every row is alone."""
+    numbers = group_numbers(result)
     return None if count(numbers) == len(numbers) else numbers
 
 
 def group_numbers(result: Result, groups: Field = None) -> Array:
-    """What `groups_of` gives, also where every row is alone."""
+    """What `groups_of` gives, also where every row is alone. By default `groups` is what the result records."""
     held = _variables(result)
     if CARRIED in held and (isinstance(result, xr.DataArray) or "metadata" not in result.attrs):
         return linked(_column(result, CARRIED))

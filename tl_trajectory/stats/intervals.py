@@ -119,12 +119,6 @@ def allow_for_sizes(spread: Spread, rows: Array, squares: Array, cubes: Array) -
     return Spread(error, degrees, spread.skew)
 
 
-def spread_of_mean(parts: Array, sizes: Array) -> Spread:
-    """From `mean_parts`, and the sizes that it was given."""
-    spread = Spread.of(parts)
-    return allow_for_sizes(spread, *((sizes**power).sum(0) for power in (1, 2, 3))) if (sizes > 1).any() else spread
-
-
 def jackknife_parts(left_out: Array) -> Array:
     """Each unit's part of the error, from the estimate without it, over (unit, ...)."""
     n = (~np.isnan(left_out)).sum(0)
@@ -136,7 +130,10 @@ def mean_spread(values: Array, groups: Array | None = None) -> tuple[Array, Spre
     values = np.asarray(values, float)
     sizes = by_group(~np.isnan(values), groups)
     mean, parts = mean_parts(by_group(np.nan_to_num(values), groups), sizes)
-    return mean, spread_of_mean(parts, sizes)
+    spread = Spread.of(parts)
+    if (sizes > 1).any():
+        spread = allow_for_sizes(spread, *((sizes**power).sum(0) for power in (1, 2, 3)))
+    return mean, spread
 
 
 def design_effect(deviations: Array, groups: Array | None) -> float:
