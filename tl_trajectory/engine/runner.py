@@ -152,15 +152,8 @@ class Runner:
             groups[job.effects.skipped][index] = job
         for group in groups.values():
             if is_packed:
-                is_thin = self.thin and _allow_thinning(jobs, variants, reads, last)
-                yield TreeLayout(
-                    net,
-                    self.wiring,
-                    group,
-                    thinned=last if is_thin else None,
-                    hollow=self.hollow,
-                    first_branch_block=first_branch_block,
-                )
+                thinned = last if self.thin and _allow_thinning(jobs, variants, reads, last) else None
+                yield TreeLayout(net, self.wiring, group, thinned, self.hollow, first_branch_block)
             else:
                 may_pad = self.may_pad and longest <= rotary_limit(net)
                 shares_encoder = self.layout != "plain" and net.single_step

@@ -6,6 +6,7 @@ earlier ones lies along one path, which is carried over. A branch copies the tru
 
 from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -245,6 +246,7 @@ def _first_nodes(carry: Kept, n: int) -> Kept:
     return Kept(shortened(carry.outputs), shortened(carry.keys), shortened(carry.values))
 
 
+@dataclass(eq=False)
 class TreeLayout:
     """Cuts the tree of some jobs into trunks, and carries one path from each to the next.
 
@@ -254,28 +256,20 @@ class TreeLayout:
         first_branch_block: From here on, trunks keep their keys and values for branches.
     """
 
-    def __init__(
-        self,
-        net: Network,
-        wiring: Wiring,
-        jobs: dict[int, Job],
-        *,
-        thinned: int | None,
-        hollow: bool,
-        first_branch_block: int,
-    ) -> None:
-        self.net = net
-        self.wiring = wiring
-        self.jobs = jobs
-        self.thinned = thinned
-        self.hollow = hollow
-        self.first_branch_block = first_branch_block
+    net: Network
+    wiring: Wiring
+    jobs: dict[int, Job]
+    thinned: int | None
+    hollow: bool
+    first_branch_block: int
+
+    def __post_init__(self) -> None:
         marks: dict[Hashable, int] = {}
-        paths = {index: path_of(job, marks) for index, job in jobs.items()}
-        self.order = sorted(jobs, key=lambda index: sort_key(paths[index]))
+        paths = {index: path_of(job, marks) for index, job in self.jobs.items()}
+        self.order = sorted(self.jobs, key=lambda index: sort_key(paths[index]))
         self.paths = [paths[index] for index in self.order]
         self.shared = [0, *map(shared_length, self.paths, self.paths[1:]), 0]
-        self.attention = [Attention.of(net, query) for query in wiring.sites.of("query")]
+        self.attention = [Attention.of(self.net, query) for query in self.wiring.sites.of("query")]
         self.carry = Kept()
 
     def trunk(self, start: int, budget: Budget, most: int) -> TreeTrunk:
