@@ -13,7 +13,7 @@ import tl_trajectory as tlt
 from tl_trajectory.experiments.circuits.sizing import Finder
 from tl_trajectory.experiments.running import worker_recipe
 from tl_trajectory.work import tasks
-from tl_trajectory.work.placement import Share, WorkerNeeds, place
+from tl_trajectory.work.placement import WorkerNeeds, place
 from tl_trajectory.work.settings import Settings
 
 
@@ -66,12 +66,12 @@ MAC = {"CPU": 8, "GPU": 1, "accelerator_type:M3-Max": 1}
 @pytest.mark.parametrize(
     ("needs", "nodes", "wanted"),
     [
-        (WorkerNeeds(1, None, True), [HEAD, FOUR_GPUS, FOUR_GPUS], Share(4, 32)),  # not the cluster's 8
-        (WorkerNeeds(3, None, True), [HEAD, FOUR_GPUS, FOUR_GPUS], Share(2, 16)),
-        (WorkerNeeds(8, None, False), [HEAD, FOUR_GPUS, FOUR_GPUS], Share(1, 8)),
-        (WorkerNeeds(8, "cpu", False), [FOUR_GPUS], Share(0, 4)),
-        (WorkerNeeds(4, None, False), [MAC], Share(0, 2)),
-        (WorkerNeeds(1, None, False), [{"CPU": 8, "GPU": 1, "accelerator_type:M60": 1}], Share(1, 8)),
+        (WorkerNeeds(1, None, True), [HEAD, FOUR_GPUS, FOUR_GPUS], (4, 32)),  # not the cluster's 8
+        (WorkerNeeds(3, None, True), [HEAD, FOUR_GPUS, FOUR_GPUS], (2, 16)),
+        (WorkerNeeds(8, None, False), [HEAD, FOUR_GPUS, FOUR_GPUS], (1, 8)),
+        (WorkerNeeds(8, "cpu", False), [FOUR_GPUS], (0, 4)),
+        (WorkerNeeds(4, None, False), [MAC], (0, 2)),
+        (WorkerNeeds(1, None, False), [{"CPU": 8, "GPU": 1, "accelerator_type:M60": 1}], (1, 8)),
     ],
 )
 def test_each_workers_share(needs, nodes, wanted):
@@ -80,9 +80,9 @@ def test_each_workers_share(needs, nodes, wanted):
 
 def test_a_cluster_that_has_no_gpu_yet():
     with pytest.warns(tlt.TrajectoryWarning, match="Waiting for an autoscaler"):
-        assert place(WorkerNeeds(2, "cuda", False), [HEAD], may_grow=True).gpus == 1
+        assert place(WorkerNeeds(2, "cuda", False), [HEAD], may_grow=True)[0] == 1
     with pytest.warns(tlt.TrajectoryWarning, match="shows no GPU"):
-        assert place(WorkerNeeds(2, None, False), [HEAD], may_grow=True).gpus == 0
+        assert place(WorkerNeeds(2, None, False), [HEAD], may_grow=True)[0] == 0
     for needs, nodes in ((WorkerNeeds(2, "cuda", False), [HEAD]), (WorkerNeeds(5, None, False), [FOUR_GPUS])):
         with pytest.raises(tlt.TrajectoryError, match="needs a GPU each"):
             place(needs, nodes, may_grow=False)

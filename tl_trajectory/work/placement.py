@@ -26,20 +26,13 @@ class WorkerNeeds:
     spreads: bool
 
 
-@dataclass(frozen=True)
-class Share:
-    """What one worker gets."""
-
-    gpus: int
-    threads: int
-
-
-def place(needs: WorkerNeeds, nodes: Sequence[Resources], may_grow: bool) -> Share:
-    """Each worker's share of a cluster with these nodes, to which an autoscaler may add more."""
+def place(needs: WorkerNeeds, nodes: Sequence[Resources], may_grow: bool) -> tuple[int, int]:
+    """Each worker's GPUs and threads in a cluster with these nodes, to which an autoscaler may add more."""
     gpus = _gpus_each(needs, [_gpus_of(node) for node in nodes], may_grow)
     hosts = [node for node in nodes if node.get("CPU") and _gpus_of(node) >= gpus] or nodes
     cpus = min(node.get("CPU") or 1 for node in hosts)
-    return Share(gpus, max(1, int(cpus // math.ceil(needs.workers / len(hosts)))))
+    workers_a_host = math.ceil(needs.workers / len(hosts))
+    return gpus, max(1, int(cpus // workers_a_host))
 
 
 def _gpus_of(node: Resources) -> int:

@@ -117,12 +117,12 @@ def ray_workers(setup: Setup, needs: WorkerNeeds) -> Iterator[Callable[[Build], 
     actors: list[Any] = []
     try:
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-        share = place(needs, nodes, may_grow=not is_private)
+        gpus, threads = place(needs, nodes, may_grow=not is_private)
         restarts = {"max_restarts": RETRIES, "max_task_retries": RETRIES}
-        remote: Any = ray.remote(num_cpus=0, num_gpus=share.gpus, scheduling_strategy="SPREAD", **restarts)(Worker)
+        remote: Any = ray.remote(num_cpus=0, num_gpus=gpus, scheduling_strategy="SPREAD", **restarts)(Worker)
         # Ray drops a large argument once the actor is made, and then cannot restart it, unless it is held here.
         held = ray.put(setup)
-        actors += [remote.remote(held, share.threads) for _ in range(needs.workers)]
+        actors += [remote.remote(held, threads) for _ in range(needs.workers)]
         yield partial(RayPool, ray, actors)
     finally:
         for actor in actors:
