@@ -13,6 +13,7 @@ from ..errors import TrajectoryError
 from ..models.loading.sizes import is_out_of_memory
 from ..models.wiring.attention import rotary_limit
 from ..results.schema import Array
+from ..work.tasks import Tick
 from .jobs import Job
 from .layouts.tree_paths import sort_key
 from .runner import Runner
@@ -21,8 +22,6 @@ from .stepping import COPIES_OF_A_PATTERN, COPIES_OF_THE_STREAM, Cached, Whole, 
 
 COPIES_OF_THE_LOGITS = 6  # which choosing a token holds at once
 FINISHED_SHARE = 1 / 8  # of the rows, at which those are dropped, since that copies the cache
-
-Tick = Callable[[float], object]
 
 
 @dataclass

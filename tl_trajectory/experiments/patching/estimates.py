@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property, reduce
+from functools import reduce
 
 import numpy as np
 import torch
@@ -39,15 +39,11 @@ class Estimator:
     steps: int
     embeddings: SourcePairing | None
 
-    @cached_property
-    def _sites(self) -> list[Site]:
-        return [site for group in self.grid.pairing.groups for site in group]
-
     def held(self, encoded: Encoded) -> int:
         """How many numbers are held for a prompt: its activations, its source's, and two for each step."""
         grid = self.grid
         n_copies = 3 + 2 * max(1, self.steps)
-        return n_copies * grid.n_positions(encoded) * width_of(self._sites, len(encoded.ids)) + 6 * grid.n_cells
+        return n_copies * grid.n_positions(encoded) * width_of(grid.pairing.sites, len(encoded.ids)) + 6 * grid.n_cells
 
     def __call__(
         self, by_draw: Sequence[Round], columns: Sequence[ColumnAlignments], is_run: Array, n_farthest: int
@@ -106,7 +102,7 @@ class Estimator:
         windows = list(self.grid.windows.values())
         if not self.steps:
             # An expert has a gradient only where it runs. A move that is within rounding lets the source's run too.
-            are_experts = self._sites[0].component == "experts"
+            are_experts = windows[0][0].component == "experts"
             nudge = torch.finfo(self.grid.session.net.dtype).eps / 4
             route = Route(0, list(map(Unit, self.grid.pairing.groups)), alignments, nudge) if are_experts else Route()
             yield route, range(len(windows))
