@@ -284,9 +284,8 @@ class Noise(Edit):
         deviation = float(self.scale) * _embedding_deviation(net)
 
         def patch(encoded: Encoded, slots: Slots) -> Patch:
-            drawn = prompt_rng(self.seed, encoded.prompt.origin).standard_normal(
-                (len(slots), *unit.sites[0].shape), np.float32
-            )
+            rng = prompt_rng(self.seed, encoded.prompt.origin)
+            drawn = rng.standard_normal((len(slots), *unit.sites[0].shape), np.float32)
             # The text draws first, so that its noise does not depend on the answer that is fed.
             is_answer = [isinstance(slot, tuple) and slot[0] == ANSWER for _, slot in slots]
             noise = deviation * drawn[np.argsort(np.argsort(is_answer, stable=True))]

@@ -3,7 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
-from itertools import takewhile
+from itertools import cycle, takewhile
 from typing import NamedTuple
 
 from ..engine.jobs import Effects, Job, Subspace
@@ -69,9 +69,8 @@ class Alignment(NamedTuple):
         is_run = len(set(self.rows)) == 1 or self.rows == list(range(self.rows[0], self.rows[-1] + 1))
         rows = slice(self.rows[0], self.rows[-1] + 1) if is_run else self.rows  # a slice copies nothing
         key = (self.recording, str(rows))
-        return Effects(
-            tuple(unit.patch(self.positions, self.recording.values(unit.sites, rows), action, key) for unit in units)
-        )
+        patches = [unit.patch(self.positions, self.recording.values(unit.sites, rows), action, key) for unit in units]
+        return Effects(tuple(patches))
 
 
 @dataclass
@@ -239,9 +238,7 @@ class SourcePairing:
     ) -> list[Alignment]:
         """For each pass, or for all at once, what some slots of a prompt's text get. `positions` chose those."""
         passes = (positions or self.positions).in_passes(self.scope.net, target, slots, apart=len(recordings) > 1)
-        return [
-            Alignment.of(own, recordings[number % len(recordings)], self.along) for number, own in enumerate(passes)
-        ]
+        return [Alignment.of(own, recording, self.along) for own, recording in zip(passes, cycle(recordings))]
 
     def whole_alignments(self, target: Encoded) -> list[Alignment]:
         """Those of all its positions, from the prompt's own source."""
@@ -272,9 +269,8 @@ class SourcePairing:
         net = self.scope.net
         has_pattern = self.units[0].sites[0].component == "pattern" and not net.single_step
         is_for_any_token = self.is_mean and ("all" not in self.positions.names or self.positions.align == "pooled")
-        writes_at_new_tokens = (
-            targets[0].n_new and self.positions.goes_on and not isinstance(self.source, Zeros | Given)
-        )
+        is_recorded = not isinstance(self.source, Zeros | Given)
+        writes_at_new_tokens = targets[0].n_new and self.positions.goes_on and is_recorded
         if writes_at_new_tokens and (has_pattern or not is_for_any_token):
             raise TrajectoryError(
                 f"{self.edit} has no meaning for new tokens, since its source has no counterpart for them. Name a "

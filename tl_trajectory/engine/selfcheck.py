@@ -91,9 +91,8 @@ class _LayoutCheck:
 
     def shortcuts(self) -> None:
         skips = [Effects(skipped=frozenset([layer])) for layer in (0, self.net.n_layers // 2)]
-        self.same_variants(
-            [replace(self.rows, layout="bucketed")], skips, "leaving out a block differs from undoing it"
-        )
+        bucketed = replace(self.rows, layout="bucketed")
+        self.same_variants([bucketed], skips, "leaving out a block differs from undoing it")
 
     def mixed_depths(self) -> None:
         if self.wiring.returns_tuple:

@@ -75,9 +75,8 @@ def _partly(effects: Effects, share: float) -> Effects:
 
 def own_recordings(prompts: Round, groups: Sequence[SiteGroup], positions: Sequence[Sequence[int]]) -> list[Recording]:
     """Those of the prompts' own passes, for each part that has positions."""
-    return [
-        Recording([replace(job, reads=own)], groups) for job, own in zip(prompts.jobs, positions, strict=True) if own
-    ]
+    jobs = [replace(job, reads=own) for job, own in zip(prompts.jobs, positions, strict=True) if own]
+    return [Recording([job], groups) for job in jobs]
 
 
 def by_site(groups: Sequence[SiteGroup], picks: Sequence[tuple[Recording, slice | list[int]]]) -> dict[Site, Tensor]:

@@ -110,9 +110,8 @@ class Session:
         budget = self.runner.budget
         shares = []
         for encoded in self.rows(rows):
-            n_numbers = sum(plan.held(encoded) for plan in (self.plan, *self.alternatives)) + (
-                held(encoded) if held else 0
-            )
+            n_numbers = held(encoded) if held else 0
+            n_numbers += sum(plan.held(encoded) for plan in (self.plan, *self.alternatives))
             n_variants = n_changes * max(1, len(encoded.continuations))
             shares.append(max(n_numbers / budget.numbers, n_variants / budget.variants))
         numbers = np.ceil(np.cumsum(shares)).clip(1)
@@ -197,9 +196,8 @@ def open_session(
     why_alone = next(filter(None, (own.needs_plain for own in (plan, *plans))), "")
     needs = replace(needs, rows=needs.rows or why_rows, alone=why_alone, hooked=user_hooks)
     longest = max(encoded, key=lambda tokens: len(tokens.longest))
-    runner = runner_for(
-        net, wiring, Job(longest.longest, [longest.position], name=longest.prompt.name), settings, needs
-    )
+    longest_job = Job(longest.longest, [longest.position], name=longest.prompt.name)
+    runner = runner_for(net, wiring, longest_job, settings, needs)
     lens = replace(lens, unembedding=replace(lens.unembedding, room=runner.budget.numbers))
     scorer = _scorer(lens, encoder, [tokens.prompt for tokens in encoded], runner.budget)
     attrs = examined(scope, runner, encoded, dictionaries)

@@ -67,9 +67,8 @@ def sweep(
     def build(model: Model) -> Task:
         session = open_session(model, prompts, settings, alternatives=list(by_label.values()))
         frame = frame_of(session, SWEEP.name, SWEEP.variables, metric=measure.name, edits=json.dumps(described))
-        frame = frame.assign_coords(edit=objects(by_label)).assign_attrs(
-            rounding_floor=rounding_floor(session, measure)
-        )
+        frame = frame.assign_coords(edit=objects(by_label))
+        frame.attrs["rounding_floor"] = rounding_floor(session, measure)
 
         def compute(rows: Array, tick: Tick) -> Variables:
             some = Round.of(session, measure, rows)

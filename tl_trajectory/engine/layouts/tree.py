@@ -225,9 +225,8 @@ class TreeTrunk(TreeBatch):
         jobs = {index: own.job for branch in branches for index, own in branch.variants.items()}
         starts = np.repeat([branch.start for branch in branches], sizes)
         nodes = self.nodes + copies
-        return TreeBatch(
-            self.layout, list(jobs), [*jobs.values()], routes, nodes, self.tokens[origins], starts, self.kept
-        )
+        tokens = self.tokens[origins]
+        return TreeBatch(self.layout, list(jobs), [*jobs.values()], routes, nodes, tokens, starts, self.kept)
 
 
 def _fork(variants: Mapping[int, Variant]) -> int:

@@ -120,9 +120,8 @@ def find_circuit(
 
     def scoring(own: _Studies) -> Task:
         n_edges = own.search.study.graph.n_edges
-        n_searches = (
-            (len(sizes) or len(doubling(min(max_size or n_edges, n_edges, LARGEST_LEARNED)))) + repeats + control
-        )
+        learned_sizes = sizes or doubling(min(max_size or n_edges, n_edges, LARGEST_LEARNED))
+        n_searches = len(learned_sizes) + repeats + control
         note = f". Up to {n_searches} search(es) follow, each of about {3 * BATCH * n_batches:,}." * bool(n_batches)
         return summing_task(own.search.study, own.frame, np.arange(n_edges), steps, note)
 

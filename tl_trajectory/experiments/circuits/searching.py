@@ -129,9 +129,8 @@ class Search:
 def _soft_mask(weights: Tensor, total: float) -> Tensor:
     """A sigmoid of each weight, with the threshold at which they add up to `total`."""
     values = weights.detach().numpy() / TEMPERATURE
-    threshold = optimize.brentq(
-        lambda at: special.expit(values - at).sum() - total, values.min() - 40, values.max() + 40
-    )
+    bracket = (values.min() - 40, values.max() + 40)
+    threshold = optimize.brentq(lambda at: special.expit(values - at).sum() - total, *bracket)
     mask = (weights / TEMPERATURE - threshold).sigmoid()
     # One step of Newton's method changes no value, but lets the gradient see that the threshold follows the weights.
     threshold = threshold + (mask.sum() - total) / (mask * (1 - mask)).sum().detach().clamp(min=1e-6)

@@ -126,9 +126,8 @@ class Study:
         """That of a result over these prompts."""
         own = {"metric": self.metric.name, "sources": str(self.source), "align": self.align or "start"}
         settings = {"rounding_floor": self.floor} | settings
-        return frame_of(
-            self.session, kind.name, kind.variables, graph=json.dumps(shape_of(self.graph)), **own, **settings
-        )
+        graph = json.dumps(shape_of(self.graph))
+        return frame_of(self.session, kind.name, kind.variables, graph=graph, **own, **settings)
 
     def only(self, edges: Iterable[int], keeps: bool = True) -> Rewiring:
         """A circuit, or its complement."""

@@ -71,10 +71,8 @@ def summed_shifts(
         is_in_bundle = np.arange(len(bundles))[:, None] == bundle_of[places]
         bins.index_add_(1, bin_of, matrix(is_in_bundle & opens_bundle[places]) @ shifts)
         ends = ends_group[places]
-        group_of = np.cumsum(ends) - ends
-        totals = sums.new_zeros(ends.sum() + 1, len(edges)).index_add_(
-            0, torch.as_tensor(group_of, device=device), shifts
-        )
+        group_of = torch.as_tensor(np.cumsum(ends) - ends, device=device)
+        totals = sums.new_zeros(ends.sum() + 1, len(edges)).index_add_(0, group_of, shifts)
         totals[0] += unfinished
         unfinished = totals[-1]
         for number, (of_total, of_size) in enumerate(powers):

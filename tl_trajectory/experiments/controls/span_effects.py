@@ -83,6 +83,7 @@ def span_effects(
     if threshold is not None and not threshold >= 0:
         raise TrajectoryError(f"threshold={threshold} must be at least 0.")
     labelling = {} if threshold is None else {"threshold": threshold}
+    recorded = {"method": method, "metric": measure.name, "seed": seed, **labelling}
     unit = spans[:-1] if isinstance(spans, str) and spans in ("sentences", "words") else ""
     listed = [spans] if isinstance(spans, str) else spans
     asked = None if listed is None or unit else list(dict.fromkeys(listed))
@@ -106,9 +107,7 @@ def span_effects(
             raise TrajectoryError(
                 "No span can be removed: the prompts have none but the one with the decision position."
             )
-        frame = frame_of(
-            session, "span_effects", SPAN_EFFECTS.variables, method=method, metric=measure.name, seed=seed, **labelling
-        )
+        frame = frame_of(session, SPAN_EFFECTS.name, SPAN_EFFECTS.variables, **recorded)
         frame.attrs["rounding_floor"] = rounding_floor(session, measure)
         frame = with_variables(frame.assign_coords(span=objects(names)), _bounds(session.prompts, chosen, names))
 

@@ -141,9 +141,8 @@ class Grid:
     def states(self, columns: ColumnAlignments) -> Array:
         """Over (row, column): NaN where a prompt has no such cell, 0 where it changes nothing, and else 1."""
         by_column = np.array([np.nan if own is None else bool(own) for own in columns], np.float32)
-        n_members = [
-            min(group[0].shape[0] for group in of_row) if self.is_by_member else np.inf for of_row in self._groups
-        ]
+        windows = self.windows.values()
+        n_members = [min(site.shape[0] for site in window) if self.is_by_member else np.inf for window in windows]
         return np.where(np.arange(len(self.columns)) < np.array(n_members)[:, None], by_column, np.float32("nan"))
 
     def effects(self, encoded: Encoded, columns: ColumnAlignments, row: int, column: int) -> list[Effects]:
@@ -188,7 +187,6 @@ class Grid:
             return None
         if self.session.net.causal:
             slots = [(at, slot) for at, slot in slots if at <= part.encoded.position]
-        alignments = [
-            self.differing(own, part) for own in self.pairing.alignments(part.encoded, slots, recordings, positions)
-        ]
+        by_pass = self.pairing.alignments(part.encoded, slots, recordings, positions)
+        alignments = [self.differing(own, part) for own in by_pass]
         return alignments if slots and any(own.positions for own in alignments) else []

@@ -123,9 +123,8 @@ class Mapper:
     ) -> dict[str, Array]:
         """Under one draw: the shift of each of these cells, and each prompt's own values and its source's."""
         changes = (Change(at, self.grid.effects(prompts.encoded[at], columns[at], *cell)) for at, *cell in cells)
-        measured = prompts.measure(
-            self.paths.changes(prompts, changes) if self.paths else changes, share_of(tick, 1, len(cells))
-        )
+        to_run = self.paths.changes(prompts, changes) if self.paths else changes
+        measured = prompts.measure(to_run, share_of(tick, 1, len(cells)))
         values = {"shift": measured.shift}
         for name, read in {"final": measured.own, "source": of_sources}.items():
             values[f"{name}_margin"] = prompts.margins(read)

@@ -125,9 +125,8 @@ class Substituter:
         answers = self._source_run["answer"].values
         values = torch.stack([recording.values(self.unit.sites, [0]) for recording in recordings])
         values = values.to(wide_dtype(values.device))
-        by_answer = [
-            values[~self.is_control & (answers == answer)].mean(0) for answer in set(answers[~self.is_control])
-        ]
+        is_source = ~self.is_control
+        by_answer = [values[is_source & (answers == answer)].mean(0) for answer in set(answers[is_source])]
         mean = copy(recordings[0])
         mean.stacks = [torch.stack(by_answer).mean(0).to(self.targets.net.dtype)]
         return mean

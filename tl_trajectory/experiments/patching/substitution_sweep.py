@@ -103,11 +103,9 @@ def substitution_sweep(
     if not as_integers("layers", layers):
         raise TrajectoryError("substitution_sweep has no layers, so it would never fire.")
     edits = as_edits(edits)
-    chosen = [
-        _listed(targets),
-        _listed(require_prompts("sources", sources)),
-        _listed(require_prompts("controls", controls)),
-    ]
+    require_prompts("sources", sources)
+    require_prompts("controls", controls)
+    chosen = [_listed(targets), _listed(sources), _listed(controls)]
     if prompts is None and (run is not None or n_targets is not None):
         raise TrajectoryError("run= and n_targets= are for choosing among prompts=. Pass that too.")
     if prompts is not None and any(chosen):

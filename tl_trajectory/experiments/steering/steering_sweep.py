@@ -126,9 +126,8 @@ def steering_sweep(
             controls = at_layers["control_direction"].transpose("control", ...).values
             vectors = np.stack([at_layers["direction"].values, *controls])
         cells = list(product(chosen, all_doses))
-        steers = [
-            Steer(own[chosen.index(layer)], layer, dose, position=position) for own in vectors for layer, dose in cells
-        ]
+        by_layer = [dict(zip(chosen, own, strict=True)) for own in vectors]
+        steers = [Steer(own[layer], layer, dose, position=position) for own in by_layer for layer, dose in cells]
         plans = [plan_of([steer], session.scope) for steer in steers]
         plans[0].validate(session.encoded)
         recorded = {
@@ -146,7 +145,7 @@ def steering_sweep(
         if found is not None:
             chooses = held_out(group_numbers(frame), 0.5, seed, [prompt.text for prompt in session.prompts])
             frame = with_variables(frame, verdict_variables(at_layers) | {"chooses": (("prompt",), chooses)})
-        added = [(layer, dose * torch.from_numpy(vectors[0, chosen.index(layer)])) for layer, dose in cells]
+        added = [(layer, dose * torch.from_numpy(by_layer[0][layer])) for layer, dose in cells]
         return _Steering(session, measure, frame, steers[: len(cells)], plans, added, *cost_rows(session, prose, seed))
 
     with working(model, settings, prepare, STEERING_SWEEP.name) as work:
