@@ -20,7 +20,6 @@ from ...work.phases import phase_frame
 from ...work.settings import Settings
 from ...work.tasks import Outline, Task, Tick
 from ..session import Session
-from ..tracing.corpus import rows_of
 
 ROW_TOKENS = 64
 MOST_ROWS = 16
@@ -29,7 +28,7 @@ MOST_ROWS = 16
 def cost_rows(session: Session, texts: Sequence[Prompt], seed: int) -> tuple[list[Encoded], Array]:
     """The rows of tokens on which the cost is measured, and the group of each one's text."""
     encoder = Encoder(session.net, Settings(bos=session.settings.bos, tokenizer=session.settings.tokenizer))
-    rows = [row for row in rows_of(encoder, texts, ROW_TOKENS) if len(row.ids) > 2]
+    rows = [row for row in encoder.rows_of(texts, ROW_TOKENS) if len(row.ids) > 2]
     if not rows:
         raise TrajectoryError("texts= has no text of more than two tokens, so no cost can be measured.")
     rows = [rows[number] for number in np.sort(np.random.default_rng(seed).permutation(len(rows))[:MOST_ROWS])]

@@ -21,7 +21,7 @@ from ...errors import TrajectoryError, check_count
 from ...lenses.belonging import identity_of
 from ...models.loading.load_model import ModelOrName
 from ...models.network import turn_on
-from ...models.text.tokens import Encoded
+from ...models.text.tokens import Encoded, Encoder
 from ...models.wiring.capabilities import probe_ids
 from ...models.wiring.hooks import Tap, evaluating, stop
 from ...prompts.collection import Prompts, as_prompts
@@ -34,7 +34,6 @@ from ...work.settings import Settings, takes_options
 from ...work.tasks import progress_bar
 from ..running import loaded
 from ..session import Session, open_session
-from .corpus import rows_of
 
 N_CHECKED = 16  # texts on which a dictionary's fit is checked
 BEFORE = 20  # tokens of a context ahead of its peak
@@ -83,9 +82,8 @@ def describe_units(
     model = loaded(model, settings)
     with turn_on(model):
         sample = prompts[:: 1 + len(prompts) // N_CHECKED]
-        session = open_session(
-            model, sample, settings, tokenise=partial(rows_of, row_tokens=row_tokens), components=[component]
-        )
+        in_rows = partial(Encoder.rows_of, row_tokens=row_tokens)
+        session = open_session(model, sample, settings, tokenise=in_rows, components=[component])
         if n > (n_words := len(session.scorer.lens.unembedding.weight)):
             raise TrajectoryError(f"n={n} is more than the {n_words} tokens that a unit can promote. Ask for fewer.")
         chosen = named._units(session.scope)
@@ -116,7 +114,7 @@ def describe_units(
 def _rows(session: Session, prompts: Sequence[Prompt], row_tokens: int) -> Iterator[Encoded]:
     with progress_bar(len(prompts), "texts", session.settings.progress) as bar:
         for prompt in prompts:
-            yield from rows_of(session.scope.encoder, [prompt], row_tokens)
+            yield from session.scope.encoder.rows_of([prompt], row_tokens)
             bar.update()
 
 

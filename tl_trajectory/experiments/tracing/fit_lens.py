@@ -35,7 +35,6 @@ from ...work.settings import Settings, takes_options
 from ...work.tasks import progress_bar
 from ..running import loaded
 from ..session import Session, open_session
-from .corpus import rows_of
 
 HELD_OUT_SHARE = 0.1
 MOST_TESTED = 1024  # tokens, each of which costs the whole vocabulary at every layer
@@ -92,7 +91,7 @@ def fit_lens(
     rows: list[list[Encoded]] = []
 
     def tokenise(encoder: Encoder, _: object) -> list[Encoded]:
-        rows.extend(rows_of(encoder, prompts, row_tokens if positions == "all" else None) for prompts in prompts_by_use)
+        rows.extend(encoder.rows_of(prompts, row_tokens if positions == "all" else None) for prompts in prompts_by_use)
         return rows[0] + rows[1]
 
     with turn_on(model):

@@ -8,7 +8,7 @@ from itertools import pairwise
 import numpy as np
 
 from ...errors import TrajectoryError, listing, warn
-from ...prompts.prompt import Prompt
+from ...prompts.prompt import Prompt, without_answer
 from ...prompts.spans import span_of
 from ...results.schema import Array
 from ...work.settings import Settings
@@ -190,6 +190,22 @@ class Encoder:
         if self.trims_sources and prompt.answer_kind == "none":
             rendered = replace(rendered, text=rendered.text.rstrip(" "))
         return self._fitted(prompt, *self.tokens_of(prompt, rendered), whole)
+
+    def rows_of(self, prompts: Sequence[Prompt], row_tokens: int | None) -> list[Encoded]:
+        """For a decoder, a text without options is split into rows of this length, each of which opens with any BOS."""
+        rows = []
+        for prompt in prompts:
+            bare = without_answer(prompt)
+            if row_tokens is None or prompt.options or self.chat or not self.net.causal:
+                rows.append(self.encode(bare))
+                continue
+            ids = self.encode(bare, whole=True).ids
+            opening = ids[: int(ids[0] == self.tokenizer.bos_token_id)]
+            length = min(row_tokens, self.limit or row_tokens) - len(opening)
+            for start in range(len(opening), len(ids), length):
+                row = np.concatenate([opening, ids[start : start + length]])
+                rows.append(Encoded(bare, row, len(row) - 1, {}))
+        return rows
 
     def with_whole_options(self, encoded: Encoded) -> Encoded:
         """Tokens that were made to be read at one position, with a pass for each whole option."""
