@@ -16,7 +16,7 @@ from tl_trajectory.stats.intervals import mean_spread
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 # What a sentence may hold besides its findings: names, counts of rows, and the level of a test.
-NO_ESTIMATE = re.compile(r"(head|neuron|kv) \d+\.\d+|dose -?[\d.]+|max_cost=[\d.]+|at 1%")
+NO_ESTIMATE = re.compile(r"(head|neuron|kv) \d+\.\d+|dose -?[\d.]+|max_cost=[\d.]+|at 0.1%")
 
 
 @pytest.fixture(scope="module")
@@ -73,7 +73,7 @@ def test_a_test_from_a_stored_interval_is_that_of_the_prompts(studied):
         for finding in account_of(grid).findings:
             layer, head = map(int, re.findall(r"\d+", finding.subject))
             mean, spread = mean_spread(skewed[:, layer, head] + offset)
-            assert finding.is_clear == (spread.p_value(mean) < 0.01 / skewed[0].size)
+            assert finding.is_clear == (spread.p_value(mean) < 0.001 / skewed[0].size)
             verdicts.append(finding.is_clear)
     assert any(verdicts) and not all(verdicts)
 

@@ -1,6 +1,6 @@
 """Figures of interventions and of the split by heads."""
 
-from typing import Unpack
+from typing import Any, Unpack
 
 import numpy as np
 import xarray as xr
@@ -81,20 +81,9 @@ def substitution(result: xr.Dataset, *, ax: Axes | None = None) -> Axes:
     for i, (name, marker) in enumerate((("same_answer", "o"), ("other_answer", "x"), ("control", "^"))):
         if (inside := result["pair"].values == name).any():
             text = f"{label(name)} (r = {result['correlation'].sel(pairs=name).item():.2f})"
-            x = result["replay_shift"].values[inside]
-            y = result["live_shift"].values[inside]
-            ax.scatter(
-                x,
-                y,
-                12,
-                color=line(None, i)["color"],
-                marker=marker,
-                alpha=0.6,
-                linewidths=0.7,
-                label=text,
-                zorder=4 - i % 2,
-                rasterized=True,
-            )
+            shifts = (result[f"{kind}_shift"].values[inside] for kind in ("replay", "live"))
+            look: dict[str, Any] = {"color": line(None, i)["color"], "marker": marker, "alpha": 0.6, "linewidths": 0.7}
+            ax.scatter(*shifts, s=12, label=text, zorder=4 - i % 2, rasterized=True, **look)
     ax.axline((0, 0), slope=1, color=style.GREY, linestyle="--", linewidth=1, label="live = replay")
     ax.axvline(0, color=style.BLACK, linewidth=0.6)
     return finish(ax, in_margin_units("Live shift", result), in_margin_units("Replayed shift", result), zero=True)
@@ -160,8 +149,8 @@ def span_effects(result: xr.Dataset, *, centered: bool = True, ax: Axes | None =
         ax.scatter(effects, jitter, 7, style.GREY, linewidths=0, rasterized=True, label=None if y else "one span")
     is_pale = ~is_clear(estimate, floor_of(result))
     faces = to_rgba_array(np.where(estimate[0] >= 0, style.BLUE, style.RED), np.where(is_pale, style.PALE, 1))
-    bars = {"color": faces, "xerr": style.whiskers(estimate), "error_kw": {"linewidth": 1}, "zorder": 0}
-    ax.barh(range(len(roles)), estimate[0], 0.7, **bars)
+    ax.errorbar(estimate[0], range(len(roles)), xerr=style.whiskers(estimate), fmt="|", color=style.BLACK, linewidth=1)
+    ax.barh(range(len(roles)), estimate[0], 0.7, color=faces, zorder=0)
     ax.axvline(0, color=style.BLACK, linewidth=0.6)
     ax.set_yticks(range(len(roles)), [label(role) for role in roles])
     if n_roles > len(roles):

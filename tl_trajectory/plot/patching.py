@@ -112,6 +112,7 @@ def patch_map(sweep: xr.Dataset, value: Value | None = None, *, ax: Axes | None 
     ax.set_facecolor("#E4E4E4")  # shows through where no prompt has a cell
     thin = list(_thin_columns(sweep))
     scale = style.about_zero(np.delete(estimate, thin, 1), _sign(sweep, name))
+    scale |= {} if sides_of(sweep).is_of_parts else {"cmap": "PiYG"}
     image = ax.imshow(estimate, aspect="auto", origin="lower", interpolation="nearest", **scale)
     for column in thin:
         ax.axvspan(column - 0.5, column + 0.5, fill=False, hatch="////", edgecolor=style.GREY, linewidth=0)

@@ -74,10 +74,18 @@ def _doubts(result: xr.Dataset) -> list[str]:
 
 
 def _caveat(result: xr.Dataset) -> str:
-    return (
+    caveat = (
         f"The kept circuit has {result.attrs['chosen_size']:,} edges. Faithfulness and error are of "
-        f"{result['prompt'].size:,} {tested_on(result)} prompts. The edges' mean shifts are of those that chose them."
+        f"{tested_on(result)} prompts, {result['prompt'].size:,} in all. The edges' mean shifts are of the prompts "
+        "that chose them."
     )
+    return " ".join([caveat, *_tell_control(result, Count(0, 0), Account())])
+
+
+def _tell_control(result: xr.Dataset, tested: Count, account: Account) -> Iterator[str]:
+    if "random_search_faithfulness" in result:
+        reached = account.cite(result, "random_search_faithfulness", tested, "z.2f")
+        yield f"The same search among random edges reaches {reached}."
 
 
 def _method(circuit: xr.Dataset) -> str:
@@ -97,9 +105,7 @@ def _tell(result: xr.Dataset, account: Account) -> Iterator[str]:
     kept, error, random, rest = (account.cite(row, name, tested, "z.0%", subject=f"{size:,} edges") for name in names)
     yield f"On {tested}, the circuit keeps {kept} of the gap. A single prompt is off by {error} of it on average."
     yield f"As many random edges keep {random}, and the model without the circuit keeps {rest}."
-    if "random_search_faithfulness" in result:
-        reached = account.cite(row, "random_search_faithfulness", tested, "z.0%")
-        yield f"The same search among random edges reaches {reached}."
+    yield from _tell_control(result, tested, account)
 
 
 CIRCUIT = Kind(

@@ -247,8 +247,12 @@ def _tell(sweep: xr.Dataset, account: Account) -> Iterator[str]:
             f"all {sweep.sizes['control']} directions from shuffled labels, which are as long as the real one, and "
             f"whose best shift has a size of {account.cite(best, 'confirmed_control_shift', held, '.2f')}"
         )
-        failure = f"That is no finding, since it does not exceed {controls}, by the factor that chance allows."
-        yield f"That exceeds {controls}." if best["is_finding"] else failure
+        if best["is_finding"]:
+            yield f"That exceeds {controls}."
+            return
+        n_controls = sweep.sizes["control"]
+        factor = account.cite(best, "control_factor", Count(n_controls, n_controls, "controls"), ".2f")
+        yield f"That is no finding, since it does not exceed {controls}, by the factor {factor} that chance allows."
 
 
 def steering_finding(sweep: xr.Dataset) -> str:
@@ -282,7 +286,7 @@ STEERING_SWEEP = Kind(
     method=_method,
     tell=_tell,
     rows=CELLS,
-    details=(("example", *CELLS), ("prompt", *CELLS)),
+    details=(("example", *CELLS), ("prompt", *CELLS), ("layer",)),
     variables=(
         *"""dose control example shift control_shift flipped chooses completion plain_loss n_texts control_least
         control_most best_layer best_dose best_control_shift confirmed_control_shift is_finding""".split(),

@@ -8,6 +8,7 @@ import xarray as xr
 
 from ...results.record import Record
 from ...results.schema import Array
+from ...results.setups import READ_AT
 from ...stats.independence import group_numbers
 from ...stats.intervals import Spread, by_group, mean_spread, ratio, t_quantile
 from ..catalog import kind_of
@@ -16,7 +17,7 @@ from ..causal.shifts import beyond, floor_of, is_doubtful
 from .finding import ENDS, FEW, Count, Finding, is_from_prompts, metric_of
 
 N_NAMED = 3  # of each sign
-LEVEL = 0.01  # of Bonferroni's correction; skewed shifts need less than 5%
+LEVEL = 0.001  # of Bonferroni's correction; at 1%, a tenth of the maps of skewed noise had a finding
 NODES = {r"a(\d+)\.h": r"head \1.", r"a(\d+)\.kv": r"kv \1.", r"a(\d+)": r"attn \1", r"m(\d+)": r"MLP \1"}
 INPUTS = {"q": " (query)", "k": " (key)", "v": " (value)", "": ""}
 
@@ -39,13 +40,15 @@ class Sides:
 def sides_of(result: xr.Dataset) -> Sides:
     """A part supports the answer if replacing it lowers the metric. Of better sources, it does if writing it raises."""
     metric = metric_of(result)
-    if "edit" in result.coords or "dose" in result.coords:
-        return Sides(1, (f"raises {metric}", f"lowers {metric}"), is_of_parts=False)
     gap = 0.0
     if "recovery" in result and result["recovery"].notnull().any():
         gap = float(result["source_gap"])
     elif "faithfulness" in result and result["faithfulness"].notnull().any() and is_from_prompts(result):
         gap = float((result["empty_metric"] - result["final_metric"]).mean())
+    sources = result.attrs.get("sources", "")
+    adds_something = not gap and (sources.startswith("array") or READ_AT in sources)
+    if adds_something or "edit" in result.coords or "dose" in result.coords:
+        return Sides(1, (f"raises {metric}", f"lowers {metric}"), is_of_parts=False)
     if Record(result).metric == "kl":
         return Sides(1, ("supports the model's output", "works against the model's output"))
     aim = ("a high metric" if metric == "the metric" else "the answer") + (" in the sources" if gap > 0 else "")
@@ -154,7 +157,7 @@ def _findings(
     _, of_nothing = mean_spread(np.where(has_value, 0, np.nan), groups)
     p_values = _spread_of(estimates, of_nothing.degrees).p_value(beyond(estimates[0], floor_of(result)))
     n_groups = (by_group(has_value, groups) > 0).sum(0)
-    corrected = f"at {LEVEL:.0%}, " + (f"corrected for {n_tests:,} {noun}s" if n_tests > 1 else "uncorrected")
+    corrected = f"at {LEVEL:.1%}, " + (f"corrected for {n_tests:,} {noun}s" if n_tests > 1 else "uncorrected")
     is_tested = n_groups.max() >= FEW
     labels = zip(*(result[dim].values[indices] for dim, indices in places.items()), strict=True)
     return [

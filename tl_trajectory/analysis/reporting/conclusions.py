@@ -32,16 +32,12 @@ def account_of(result: Result, row: pd.Series | None = None) -> Account:
     return account
 
 
-def comparisons(runs: Mapping[Any, xr.Dataset]) -> dict[str, xr.Dataset | None]:
-    """Each run against the first; None where they do not hold the same prompts."""
-    (first_name, first), *others = runs.items()
-    compared: dict[str, xr.Dataset | None] = {}
-    for name, run in others:
-        try:
-            compared[f"From {first_name} to {name}"] = compare(first, run)
-        except TrajectoryError:
-            compared[f"From {first_name} to {name}"] = None
-    return compared
+def _contrast(first: xr.Dataset, other: xr.Dataset) -> Account:
+    try:
+        change = compare(first, other)
+    except TrajectoryError:
+        return Account(["They cannot be paired prompt by prompt."])
+    return account_of(change)
 
 
 def conclusions(results: Mapping[Any, Any], table: pd.DataFrame) -> list[tuple[str, Account]]:
@@ -53,6 +49,5 @@ def conclusions(results: Mapping[Any, Any], table: pd.DataFrame) -> list[tuple[s
         accounts = [(str(name), account_of(result)) for name, result in results.items()]
         if not all(map(score_names, results.values())):
             return accounts
-    unpaired = Account(["They cannot be paired prompt by prompt."])
-    contrasts = [(name, unpaired if own is None else account_of(own)) for name, own in comparisons(results).items()]
-    return contrasts + accounts
+    (first_name, first), *others = results.items()
+    return [(f"From {first_name} to {name}", _contrast(first, other)) for name, other in others] + accounts
