@@ -22,7 +22,6 @@ from ..errors import TrajectoryError, listing, warn
 from ..lenses.lens import Lens
 from ..models.loading.load_model import Model
 from ..models.network import Network
-from ..models.text.first_token import require_clear_start
 from ..models.text.option_tokens import Group, option_words
 from ..models.text.tokens import Encoded, Encoder
 from ..prompts.prompt import Prompt
@@ -172,7 +171,7 @@ def open_session(
     rewritten = [plan.rewrite(prompt) for prompt in prompts]
     if tokenise is None:
         answers_of(prompts)  # refuses a mixture before any prompt is tokenised
-        require_clear_start(encoder)
+        encoder.require_clear_start()
         encoder.expect(rewritten)
         encoded = encoder.encode_all(rewritten)
     else:

@@ -17,7 +17,6 @@ from ...engine.jobs import Job
 from ...engine.sampling import GREEDY, Sampling
 from ...errors import TrajectoryError, check_count, check_number, check_seed
 from ...models.loading.load_model import Model, ModelOrName
-from ...models.text.first_token import require_clear_start
 from ...models.text.tokens import Encoded, Encoder
 from ...prompts.children import child_of, require_free
 from ...prompts.collection import Prompts, as_prompts
@@ -138,7 +137,7 @@ def open_to_write(
         net = encoder.net
         if not (net.causal or net.single_step):
             raise TrajectoryError(f"{net.name} cannot continue a text. Use a decoder, or an encoder-decoder.")
-        require_clear_start(encoder)
+        encoder.require_clear_start()
         encoded = tokenise(encoder, rewritten)
         longest = max(encoded, key=lambda own: len(own.ids))
         if net.context and net.n_positions(len(longest.ids)) + n_new > net.context:

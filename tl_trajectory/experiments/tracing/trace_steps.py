@@ -16,7 +16,6 @@ from ...engine.sampling import GREEDY, Sampling
 from ...errors import TrajectoryError, check_count, check_flags, check_number, check_seed, listing, warn
 from ...models.loading.load_model import Model, ModelOrName
 from ...models.network import Network
-from ...models.text.first_token import require_clear_start
 from ...models.text.tokens import Encoded, Encoder
 from ...prompts.children import require_free
 from ...prompts.collection import Prompts, as_prompts
@@ -131,7 +130,7 @@ def trace_steps(
         written: Sequence[list[int]], encoder: Encoder, rewritten: list[Prompt]
     ) -> list[tuple[Question, Chain]]:
         _require_reasoner(encoder.net, writes=bool(rollouts))
-        require_clear_start(encoder)
+        encoder.require_clear_start()
         questions = [Question.of(encoder, prompt, cue, opening) for prompt in rewritten]
         if texts is None:
             replies = [Reply.of(encoder.tokenizer, ids, max_new_tokens) for ids in written]

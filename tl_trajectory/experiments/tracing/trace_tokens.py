@@ -13,7 +13,6 @@ from ...engine.reading import Captured
 from ...errors import TrajectoryError, check_text, is_integer
 from ...models.loading.load_model import Model, ModelOrName
 from ...models.text.answers import Continuation
-from ...models.text.first_token import require_clear_start
 from ...models.text.tokens import Encoded, Encoder
 from ...prompts.children import child_of, require_free
 from ...prompts.collection import Prompts, as_prompts
@@ -78,7 +77,7 @@ def trace_tokens(
         if rows_of_ids:
             parents = [_from_ids(encoder, prompt, ids) for prompt, ids in zip(prompts, rows_of_ids, strict=True)]
         else:
-            require_clear_start(encoder)
+            encoder.require_clear_start()
             parents = encoder.encode_all(list(map(_open_or_bare, rewritten)))
         shares_row = not (edits or net.user_hooks())  # a function could look at the tokens after a position
         return [row for parent in parents for row in _rows(encoder, parent, span, shares_row)]

@@ -159,6 +159,21 @@ class Encoder:
         spaced = (prompt for prompt in prompts if prompt.text.endswith(" ") and prompt.answer_kind != "none")
         self.trims_sources = any(self.seam(prompt).n_moved for prompt in spaced)
 
+    def require_clear_start(self) -> None:
+        """Refuse to guess for which tokens hooks on the model were written, where its `to_tokens` differs by a BOS."""
+        model = self.net.model
+        if self.settings.bos is not None or model.tokenizer is None or not self.net.user_hooks():
+            return
+        theirs = int(model.to_tokens("a")[0, 0])
+        ours = self.tokenizer.encode("a")[0]
+        adds_bos = theirs == model.tokenizer.bos_token_id
+        if theirs != ours and (adds_bos or ours == self.tokenizer.bos_token_id):
+            raise TrajectoryError(
+                f"The model has hooks, and its to_tokens adds {'a' if adds_bos else 'no'} BOS token, unlike the "
+                f"tokenizer, so a hook on an index could hit another token. Pass bos={adds_bos} for the tokens of "
+                f"to_tokens, or bos={not adds_bos} for the tokenizer's."
+            )
+
     def encode_all(self, prompts: Sequence[Prompt]) -> list[Encoded]:
         """The tokens of the prompts that are kept. Warns of any that are left out or cut."""
         kept = []
