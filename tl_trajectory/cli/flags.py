@@ -75,7 +75,7 @@ def one_or_list(ctx: click.Context, param: click.Parameter, values: tuple[object
     return values[0] if len(values) == 1 else list(values) or None
 
 
-SEVERAL = {"multiple": True, "callback": one_or_list}
+SEVERAL: Flags = {"multiple": True, "callback": one_or_list}
 # How a flag is read, by the first of these patterns with which its argument's annotation begins.
 READINGS: dict[str, Flags] = {
     r"(Layers|Iterable\[int)": {"type": integers},

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from itertools import cycle, takewhile
 from typing import NamedTuple
 
-from ..engine.jobs import Effects, Job, Subspace
+from ..engine.jobs import Action, Effects, Job, Subspace
 from ..engine.layouts.tree_paths import shared_length
 from ..engine.recording import Recording, by_shape, width_of
 from ..errors import TrajectoryError, listing, warn
@@ -63,7 +63,7 @@ class Alignment(NamedTuple):
 
     def effects(self, units: Sequence[Unit]) -> Effects:
         """What overwrites these units. The recording must have been made."""
-        action = self.along or "write"
+        action: Action | Subspace = self.along or "write"
         if self.recording is None or not self.positions:
             return Effects(tuple(unit.patch(self.positions, None, action, "zeros") for unit in units if self.positions))
         is_run = len(set(self.rows)) == 1 or self.rows == list(range(self.rows[0], self.rows[-1] + 1))

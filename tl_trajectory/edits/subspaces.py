@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol, runtime_checkable
+from typing import NamedTuple, Protocol, cast, runtime_checkable
 
 import torch
 import xarray as xr
@@ -79,7 +79,7 @@ class Along:
             layers = as_integers("along", labels_along("along", along, "layer"))  # type: ignore[arg-type]
             along = {layer: along.sel(layer=layer) for layer in layers}
         if isinstance(along, Mapping):
-            spanning = list(map(_spanning, along.values(), as_integers("along", list(along))))
+            spanning = list(map(_spanning, along.values(), as_integers("along", cast(list[int], list(along)))))
         else:
             spanning = [_spanning(along, None)]
         return cls(

@@ -15,10 +15,11 @@ from ..models.wiring.attention import rotary_limit
 from ..results.schema import Array
 from ..work.tasks import Tick
 from .jobs import Job
+from .layouts.rows import PATTERN_COPIES
 from .layouts.tree_paths import sort_key
 from .runner import Runner
 from .sampling import Sampling
-from .stepping import COPIES_OF_A_PATTERN, COPIES_OF_THE_STREAM, Cached, Whole, may_cache, may_split
+from .stepping import COPIES_OF_THE_STREAM, Cached, Whole, may_cache, may_split
 
 COPIES_OF_THE_LOGITS = 6  # which choosing a token holds at once
 FINISHED_SHARE = 1 / 8  # of the rows, at which those are dropped, since that copies the cache
@@ -122,7 +123,7 @@ class Writer:
             n_key_heads = config.n_key_value_heads or config.n_heads
             held += 2 * config.n_layers * n_key_heads * config.d_head * (longest + self.most)
         if is_cached and not may_split(self.runner, jobs):
-            held += longest * (COPIES_OF_A_PATTERN * config.n_heads * longest + COPIES_OF_THE_STREAM * config.d_model)
+            held += longest * (PATTERN_COPIES * config.n_heads * longest + COPIES_OF_THE_STREAM * config.d_model)
         return max(1, min(budget.tokens, budget.numbers // int(held)))
 
     def _batch(self, stepper: Whole, members: list[int], n_rows: int, tick: Tick) -> list[_Text]:

@@ -26,6 +26,7 @@ from ..models.wiring.hooks import Spliced, Tap, paused
 from ..models.wiring.sites import OVER_KEYS, Site, lies_in_a_block
 from ..results.schema import Array
 from .jobs import Job, Patch, Rewiring
+from .layouts.rows import PATTERN_COPIES
 from .layouts.tree_paths import path_of, shared_length, sort_key
 from .recording import outputs, record
 from .runner import Runner
@@ -33,7 +34,6 @@ from .shared_keys import SharedKeys
 from .writing import Placement, patch_taps, place_in_row, skip_taps
 
 PADDING = -1  # stands in a path where the mark of what is done to a token would
-COPIES_OF_A_PATTERN = 3  # which the model's own attention holds at once
 COPIES_OF_THE_STREAM = 12  # as which a block's other activations count
 PASS_OVERHEAD = 1 / 32  # what one more pass costs, as a share of a full one
 
@@ -245,7 +245,7 @@ def _pieces(runner: Runner, shared: Array, width: int) -> list[range]:
         n_repeated = n_fed - n_distinct[ends - 1].cumsum()
         fits = (n_fed <= tokens) & (n_repeated <= PASS_OVERHEAD * tokens)
         # Patterns may take as much as the activations of a full pass, so that memory is linear in the length.
-        fits &= COPIES_OF_A_PATTERN * config.n_heads * n_fed * ends <= COPIES_OF_THE_STREAM * config.d_model * tokens
+        fits &= PATTERN_COPIES * config.n_heads * n_fed * ends <= COPIES_OF_THE_STREAM * config.d_model * tokens
         pieces.append(range(start, start + max(1, int(fits.sum()))))
         start = pieces[-1].stop
     return pieces

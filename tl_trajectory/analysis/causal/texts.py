@@ -61,7 +61,7 @@ def score_texts(completions: xr.Dataset, **functions: Callable[[str, Prompt], fl
     taken |= {name + end for name in [*names, f"{LIMIT}_share"] for end in ("_low", "_high")} | {f"{LIMIT}_share"}
     if clashing := taken.intersection(names):
         raise TrajectoryError(
-            f"The result or its summary has a variable {listing(sorted(clashing))}. Rename the score."
+            f"The result or its summary has a variable {listing(sorted(map(str, clashing)))}. Rename the score."
         )
     prompts = _prompts(completions)
     scores: Variables = {}

@@ -169,7 +169,7 @@ def _middle_layers(n_layers: int) -> list[int]:
 
 
 def _stacked(vectors: Iterable[Any]) -> Array:
-    rows = [np.ravel(Steer(own, 0).vector) for own in vectors]
+    rows = [np.asarray(Steer(own, 0).vector).ravel() for own in vectors]
     if len({len(row) for row in rows}) != 1:
         raise TrajectoryError("direction= needs at least one vector, and all of the stream's width.")
     return np.stack(rows)

@@ -1,6 +1,6 @@
 """What the self-check knows of a model, and the means of checking."""
 
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -51,7 +51,7 @@ class Wiring:
     noise: float = 0.0
     last_measured: tuple[object, float] = (None, 0.0)
     packs_up_to: int = 0
-    splits: dict[Hashable, bool] = field(default_factory=dict)
+    splits: dict[object, bool] = field(default_factory=dict)
 
     @property
     def branches(self) -> list[str]:
