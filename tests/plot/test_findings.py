@@ -20,7 +20,7 @@ NO_ESTIMATE = re.compile(r"(head|neuron|kv) \d+\.\d+|dose -?[\d.]+|max_cost=[\d.
 
 
 @pytest.fixture(scope="module")
-def results(model, questions, studied):
+def results(model, load, questions, studied):
     few = studied["prompts"][:6]
     margins = {"early": [-1, 1, 1, 1], "late": [-1, -1, -1, 1], "never": [-1, -1, -1, -1], "faint": [0, 0, 0, 0.1]}
     rows = [(name, layer, margin, 0.5, -0.25) for name, path in margins.items() for layer, margin in enumerate(path)]
@@ -28,6 +28,7 @@ def results(model, questions, studied):
         tlt.score_texts(tlt.generate(model, few, max_new_tokens=2, edits=edits), length=lambda text, prompt: len(text))
         for edits in ((), tlt.SkipBlocks([1]))
     )
+    routed = tlt.trace(load("olmoe"), few, keep="experts")
     return [
         *(result for name, result in studied.items() if name not in ("prompts", "sources")),
         tlt.from_table(pd.DataFrame(rows, columns=["prompt", "layer", "margin", "attention", "mlp"])),
@@ -40,6 +41,7 @@ def results(model, questions, studied):
         tlt.order_control(model, questions),
         tlt.early_exit(studied["run"]),
         tlt.decompose(tlt.trace(model, few, keep="heads"), "heads"),
+        *(tlt.decompose(routed, method) for method in ("experts", "routing")),
         plain,
         tlt.compare(plain, skipped),
     ]

@@ -17,7 +17,7 @@ from ..analysis.causal.texts import score_names
 from ..analysis.decisions.compare import compare
 from ..analysis.decisions.contest import has_traced_margin
 from ..analysis.decisions.decompose import decompose, has_terms
-from ..analysis.decisions.regimes import regimes
+from ..analysis.decisions.regimes import regimes as regimes_of
 from ..analysis.decisions.trace_steps import whole_chains
 from ..analysis.geometry.aggregate import aggregate
 from ..errors import TrajectoryError
@@ -25,7 +25,26 @@ from ..results.record import Record
 from ..results.schema import Result
 from ..results.selection import conditions_of
 from ..stats.groups import By, Groups
-from . import circuits, decisions, depth, directions, geometry, interventions, mixtures, patching, patterns, rows, text
+from .circuits import circuit, faithfulness
+from .decisions import contributions, margins, regimes, state_motion, trajectory
+from .depth import early_exit, lens_fit, risk_coverage
+from .directions import direction, steering, text_scores
+from .geometry import (
+    baselines,
+    layer_gap,
+    probe,
+    rotation,
+    similarity,
+    similarity_by_layer,
+    similarity_matrix,
+    span_map,
+)
+from .interventions import heads, label_preference, margin_shift, replay, skip_sweep, span_effects, substitution
+from .mixtures import experts, routing
+from .patching import gradient_audit, patch_map, top_cells
+from .patterns import attention
+from .rows import MOST_TOKENS, steps, token_grid
+from .text import span_text, top_tokens, units
 
 MOST_PANELS = 16
 
@@ -58,66 +77,64 @@ class View:
 
 
 def _span_map(kind: str, title: str = "", caption: str = "") -> View:
-    return View(geometry.span_map, title, caption, f"span_{kind}", f"span_{kind}", options={"kind": kind})
+    return View(span_map, title, caption, f"span_{kind}", f"span_{kind}", options={"kind": kind})
 
 
-REGIMES = View(decisions.regimes, "Regimes", "The share of the prompts in each regime.")
-MARGINS = View(
-    decisions.margins, "Margins", "The median after each layer. The band holds the middle half of the prompts."
-)
+REGIMES = View(regimes, "Regimes", "The share of the prompts in each regime.")
+MARGINS = View(margins, "Margins", "The median after each layer. The band holds the middle half of the prompts.")
 STATE_MOTION = View(
-    decisions.state_motion,
+    state_motion,
     "State against motion",
     "A point is one prompt in one block: its margin before the block, and the drift, the block's change of that.",
 )
 TERMS = View(
-    decisions.contributions,
+    contributions,
     "What moves the margin",
     "Each part's mean term, with its 95% interval. Layer 0 mostly cancels the arbitrary readout of the embeddings.",
 )
 STEPS = View(
-    rows.steps,
+    steps,
     "Chains of thought",
     "The margin by layer, if the chain is cut and the answer is asked for. Any rollouts reason on first.",
 )
 TOKEN_GRID = View(
-    rows.token_grid,
+    token_grid,
     "Top tokens along the first text",
     "Each layer's top token at each position, shaded by the probability of the token that does come next.",
     name="first_token_grid",
 )
 HEADS = View(
-    interventions.heads,
+    heads,
     "Heads",
     "The part of the final margin that each head writes itself. Blue supports the answer, and red works against it.",
 )
 EXPERTS = View(
-    mixtures.experts,
+    experts,
     "Experts",
     "The part of the final margin that an expert writes itself, with its 95% interval. Blue supports the answer, and "
     "red works against it. Half of the prompts chose these experts, and the other half are shown.",
 )
 ROUTING = View(
-    mixtures.routing,
+    routing,
     "Routing",
     "The share of the prompts in which the router chooses an expert. Where groups are compared, these are the experts "
     "in which they differ most, with 95% intervals.",
 )
-ATTENTION = View(patterns.attention, "Attention", "Where the heads that rest least on the first token attend.")
+ATTENTION = View(attention, "Attention", "Where the heads that rest least on the first token attend.")
 MARGIN_SHIFT = View(
-    interventions.margin_shift,
+    margin_shift,
     "Where the runs part",
     "The mean of a run's margin minus the first's, with its 95% interval. A dotted line marks the parting layer.",
     "mean_margin_shift",
 )
 BASELINES = View(
-    geometry.baselines,
+    baselines,
     "Coherence",
     "An update is a block's change of all logits. Coherence is the mean cosine of the prompts' updates with their "
     "mean, allowing for the number of prompts, with its 95% interval. The other panels compare adjacent layers.",
 )
 ROTATION = View(
-    geometry.rotation,
+    rotation,
     "Rotation",
     "The angle between the mean updates of successive blocks, with its 95% interval. The fragile window of blocks "
     "turns most, and the critical one least. The corrected angle does not depend on the number of prompts.",
@@ -125,8 +142,8 @@ ROTATION = View(
 SPAN_COSINE = _span_map(
     "cosine", "Span map", "The cosine of the logits' mean change between two layers with the whole."
 )
-TOP_CELLS = View(patching.top_cells, "Largest shifts", "With 95% intervals of value and of rank.")
-GRAPH = View(circuits.circuit)  # the report draws its own, in which an edge can be chosen
+TOP_CELLS = View(top_cells, "Largest shifts", "With 95% intervals of value and of rank.")
+GRAPH = View(circuit)  # the report draws its own, in which an edge can be chosen
 AS_SHIFTS = {"value": "mean_shift"}  # which the findings give
 
 
@@ -136,9 +153,9 @@ def _of_run(run: xr.Dataset, by: By) -> Iterator[View]:
         yield STEPS
     if Record(run).rows == "tokens":
         of_first = np.flatnonzero(run["parent"].values == run["parent"].values[0])
-        yield TOKEN_GRID.of(run.isel(prompt=of_first[-rows.MOST_TOKENS // 2 :]))
+        yield TOKEN_GRID.of(run.isel(prompt=of_first[-MOST_TOKENS // 2 :]))
     if not np.isnan(run["margin"].values).any():
-        split = regimes(run) if by is None else by
+        split = regimes_of(run) if by is None else by
         groups = Groups.of(run, split)
         are_few = len(groups.names) <= MOST_PANELS
         yield REGIMES.of(run, by=by)
@@ -148,7 +165,7 @@ def _of_run(run: xr.Dataset, by: By) -> Iterator[View]:
         if has_terms(run):
             fields = [run["prompt"].copy(data=own[groups.index]).rename(name) for name, own in groups.fields.items()]
             yield TERMS.of(decompose(run), by=fields if are_few else None)
-        yield View(decisions.trajectory, name="first_trajectory", drawn=first)
+        yield View(trajectory, name="first_trajectory", drawn=first)
     if "head_term" in run and has_traced_margin(run):
         yield HEADS
     if "expert_direct_term" in run and has_traced_margin(run):
@@ -157,7 +174,7 @@ def _of_run(run: xr.Dataset, by: By) -> Iterator[View]:
         yield ROUTING.of(run, by=by if len(Groups.of(run, by).names) <= MOST_PANELS else None)
     if "pattern" in run:
         yield ATTENTION
-    yield View(text.top_tokens, needs="top_token", name="first_top_tokens", drawn=first)
+    yield View(top_tokens, needs="top_token", name="first_top_tokens", drawn=first)
     if _has_geometry(run):
         pooled = aggregate(run, by=by)
         yield from (view.of(pooled) for view in (BASELINES, ROTATION, SPAN_COSINE))
@@ -186,19 +203,19 @@ def _has_geometry(run: xr.Dataset) -> bool:
 
 
 def _of_spans(effects: xr.Dataset, by: By) -> Iterator[View]:
-    yield View(interventions.span_effects, "Span effects", "Blue supports the answer, and red works against it.")
+    yield View(span_effects, "Span effects", "Blue supports the answer, and red works against it.")
     row = np.nan_to_num(abs(effects[best_effect(effects)].values)).max(1).argmax()
-    yield View(text.span_text, options={"prompt": effects["prompt"].values[row]})
+    yield View(span_text, options={"prompt": effects["prompt"].values[row]})
 
 
 def _of_centroids(tokens: xr.Dataset, by: By) -> Iterator[View]:
     for number, group in enumerate(tokens["group"].values):
-        yield View(text.top_tokens, name=f"top_tokens_{number}", options={"item": group})
+        yield View(top_tokens, name=f"top_tokens_{number}", options={"item": group})
 
 
 def _of_texts(completions: xr.Dataset, by: By) -> Iterator[View]:
     if score_names(completions):
-        yield View(directions.text_scores, "Scores", "Each score's mean over the prompts, with its 95% interval.")
+        yield View(text_scores, "Scores", "Each score's mean over the prompts, with its 95% interval.")
 
 
 # For each kind its figures, or a function of the result and of `by` that gives them.
@@ -211,26 +228,24 @@ VIEWS: dict[str, list[View] | Callable[[Any, By], Iterable[View]]] = {
     "centroid_tokens": _of_centroids,
     "sweep": [TOP_CELLS],
     "patch_sweep": [
-        View(patching.patch_map, "Patching map", "The mean shift of every cell.", options=AS_SHIFTS),
+        View(patch_map, "Patching map", "The mean shift of every cell.", options=AS_SHIFTS),
         replace(TOP_CELLS, options=AS_SHIFTS),
-        View(patching.gradient_audit, "Audit", "Some estimated shifts, against their exact ones.", "exact_shift"),
+        View(gradient_audit, "Audit", "Some estimated shifts, against their exact ones.", "exact_shift"),
     ],
     "edge_sweep": [GRAPH],
-    "circuit": [GRAPH, View(circuits.faithfulness, "Faithfulness", "By the circuit's size, with 95% intervals.")],
-    "direction": [View(directions.direction, "Direction", "The AUC at each layer, with its 95% interval.")],
-    "steering_sweep": [View(directions.steering, "Steering", "The mean shift of all prompts, with 95% intervals.")],
-    "skip_sweep": [View(interventions.skip_sweep, "Skipping blocks", "For all prompts, and for the borderline ones.")],
-    "substitution_sweep": [View(interventions.substitution, "Substitution", "A point is a target with one source.")],
-    "order_control": [
-        View(interventions.label_preference, "Labels", "How often each label leads, with its 95% interval.")
-    ],
-    "replay": [View(interventions.replay, "Replay", "The mean margin as recorded, and with the terms exchanged.")],
-    "units": [View(text.units, "Units", "The contexts in which each fires most, and the tokens that it promotes.")],
-    "lens_fit": [View(depth.lens_fit, "Fitted lens", "The KL divergence on held-out text, with its 95% interval.")],
+    "circuit": [GRAPH, View(faithfulness, "Faithfulness", "By the circuit's size, with 95% intervals.")],
+    "direction": [View(direction, "Direction", "The AUC at each layer, with its 95% interval.")],
+    "steering_sweep": [View(steering, "Steering", "The mean shift of all prompts, with 95% intervals.")],
+    "skip_sweep": [View(skip_sweep, "Skipping blocks", "For all prompts, and for the borderline ones.")],
+    "substitution_sweep": [View(substitution, "Substitution", "A point is a target with one source.")],
+    "order_control": [View(label_preference, "Labels", "How often each label leads, with its 95% interval.")],
+    "replay": [View(replay, "Replay", "The mean margin as recorded, and with the terms exchanged.")],
+    "units": [View(units, "Units", "The contexts in which each fires most, and the tokens that it promotes.")],
+    "lens_fit": [View(lens_fit, "Fitted lens", "The KL divergence on held-out text, with its 95% interval.")],
     "early_exit": [
-        View(depth.early_exit, "Stopping early", "How often the leading option is correct, and how often it is final."),
+        View(early_exit, "Stopping early", "How often the leading option is correct, and how often it is final."),
         View(
-            depth.risk_coverage,
+            risk_coverage,
             "Foreseeing errors",
             "The errors among the prompts that a predictor trusts most. The lead is the top option's over the next, "
             "layers held is how long it has led, and steadiness is its least lead over the tail.",
@@ -248,12 +263,12 @@ VIEWS: dict[str, list[View] | Callable[[Any, By], Iterable[View]]] = {
         _span_map("token_variance", "Its variance", "How that change varies over the prompts."),
     ],
     "similarity": [
-        View(geometry.similarity, "Similarity", "Of two samples of one group, and of different groups."),
-        View(geometry.similarity_matrix, "Groups", "The cosine of each two groups' mean updates, over all layers."),
-        View(geometry.layer_gap, "Where groups part", "Similarity within groups minus that between them."),
-        View(geometry.similarity_by_layer, "Similarity by layer", "With 95% intervals.", "within_by_layer"),
+        View(similarity, "Similarity", "Of two samples of one group, and of different groups."),
+        View(similarity_matrix, "Groups", "The cosine of each two groups' mean updates, over all layers."),
+        View(layer_gap, "Where groups part", "Similarity within groups minus that between them."),
+        View(similarity_by_layer, "Similarity by layer", "With 95% intervals.", "within_by_layer"),
     ],
-    "probe_sweep": [View(geometry.probe, "Probe", "Its AUC, by the number of blocks that it reads.")],
+    "probe_sweep": [View(probe, "Probe", "Its AUC, by the number of blocks that it reads.")],
 }
 
 

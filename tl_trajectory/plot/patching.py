@@ -180,15 +180,16 @@ def top_cells(sweep: xr.Dataset, n: int = 10, value: Value | None = None, *, ax:
     name = _value(sweep, value)
     if (cells := cells_of(sweep, n)) is None:
         raise TrajectoryError("No cell of this selection has a value. Select others.")
-    places = tuple(indices[:n] for indices in cells.places.values())
-    estimate = bounds(sweep, name)[:, *places]
+    places = [indices[:n] for indices in cells.places.values()]
+    shown = sweep.drop_dims("prompt").isel({dim: xr.Variable("cell", own[:n]) for dim, own in cells.places.items()})
+    estimate = bounds(shown, name)
     rows = np.arange(estimate.shape[1])
     ax = style.axes(ax, (5.8, 1.6 + 0.24 * len(rows)))
     is_pale = np.array([is_unsure(mean, sweep) for mean in cells.means[:n]])
     faces = to_rgba_array(_colors(sweep, name, estimate[0]), np.where(is_pale, style.PALE, 1))
     ax.barh(rows, estimate[0], 0.7, color=faces, xerr=style.whiskers(estimate), error_kw={"linewidth": 1})
     if "confirmed_shift" in sweep and name == "mean_shift":
-        confirmed = bounds(sweep, "confirmed_shift")[:, *places]
+        confirmed = bounds(shown, "confirmed_shift")
         look: dict[str, Any] = {"fmt": "D", "color": style.BLACK, "markerfacecolor": "white", "markersize": 4}
         ax.errorbar(confirmed[0], rows + 0.25, xerr=style.whiskers(confirmed), linewidth=1, label="confirmed", **look)
         ax.legend(loc="best")
@@ -199,7 +200,7 @@ def top_cells(sweep: xr.Dataset, n: int = 10, value: Value | None = None, *, ax:
         names = [f"layer {layers[row]}, {columns[column]}" for row, column in zip(*places, strict=True)]
     ax.set_yticks(rows, names)
     ax.invert_yaxis()
-    _, best, worst = bounds(sweep, "rank")[:, *places]
+    _, best, worst = bounds(shown, "rank")
     if not np.isnan(best).any():
         ranges = [f"{low:.0f}" + (f"–{high:.0f}" if high > low else "") for low, high in zip(best, worst, strict=True)]
         ax.secondary_yaxis("right", ylabel="Rank (95%)").set_yticks(rows, ranges)

@@ -89,7 +89,7 @@ class Record:
 # These need no default or decoding. Any other attribute is a setting, so a new one cannot be forgotten.
 _PLAIN = {
     NOTE: """versions layout layout_reason device model revision format_version data has_chat_template chat_cue setup
-        rejoined joined_with_space variance_explained n_groups steered""",
+        rejoined joined_with_space variance_explained n_groups steered n_texts""",
     FACT: """tokens template left_out shard unfinished keep top_tokens vocabulary_size centered_weights head_component
         caveat""",
     OPTIONAL_FACT: "weights_checksum mixers seed threshold control",

@@ -235,7 +235,7 @@ def _tell(sweep: xr.Dataset, account: Account) -> Iterator[str]:
     shift = account.cite(
         best, "confirmed_shift", held, subject=cell, correction=tested, is_clear=bool(best["is_finding"])
     )
-    n_texts = int(sweep.get("n_texts", 0))
+    n_texts = sweep.attrs.get("n_texts", 0)
     cost = account.cite(best, "loss_rise", Count(n_texts, n_texts, "ordinary texts"), subject=cell)
     yield f"The best is {cell}. It shifts {metric_of(sweep)} of {held} by {shift}{in_units(sweep)}, and costs {cost}."
     if obstacles := _obstacles(sweep):
@@ -288,7 +288,7 @@ STEERING_SWEEP = Kind(
     rows=CELLS,
     details=(("example", *CELLS), ("prompt", *CELLS), ("layer",)),
     variables=(
-        *"""dose control example shift control_shift flipped chooses completion plain_loss n_texts control_least
+        *"""dose control example shift control_shift flipped chooses completion plain_loss control_least
         control_most best_layer best_dose best_control_shift confirmed_control_shift is_finding""".split(),
         *FOR_THE_VERDICT,
         *with_intervals(["mean_shift", "flip_share", "loss_rise", "kl", "best_shift", "confirmed_shift"]),

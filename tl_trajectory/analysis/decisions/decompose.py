@@ -244,6 +244,7 @@ HEAD_TERMS = Kind(
 EXPERT_TERMS = Kind(
     "expert_terms",
     method="The margin is split into what each routed expert writes.",
+    tell=tell_peak("mean_term", "The largest mean term"),
     rows=("layer", "expert"),
     ranked_by="rank",
     statistics=_mean_terms,
@@ -251,6 +252,7 @@ EXPERT_TERMS = Kind(
 ROUTING = Kind(
     "routing",
     method="A router chooses a few experts for each token. These are its choices at the decision.",
+    tell=tell_peak("share", "The largest share of prompts in which one expert runs", ".0%"),
     rows=("layer", "expert"),
     statistics=_mean_routing,
 )

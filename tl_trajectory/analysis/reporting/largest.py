@@ -68,7 +68,7 @@ def tell_peak(quantity: str, words: str, style: str = "") -> Callable[[xr.Datase
         values = result[quantity]
         if values.isnull().all() or not account.count.n:
             return
-        row = result.isel(abs(values).argmax(values.dims)) if values.ndim else result  # type: ignore[arg-type]
+        row = result.isel(abs(values).argmax(values.dims)) if values.ndim else result
         subject = ", ".join(f"{dim} {row[dim].item()}" for dim in values.dims)
         peak = account.cite(row, quantity, account.count, style, subject=subject)
         yield f"{words} is {peak}, over {peak.count}."

@@ -249,9 +249,8 @@ class _Steering:
     def sweeping(self, costs: xr.Dataset, written: xr.Dataset | None) -> Task:
         """The prompts under every plan."""
         session = self.session
-        frame = self.frame
+        frame = self.frame.assign_attrs(n_texts=count(self.prose_groups))
         known: Variables = {"plain_loss": ((), costs["loss"].values.mean()[...])}
-        known["n_texts"] = ((), np.array(count(self.prose_groups)))
         for name in ("loss_rise", "kl"):
             by_row = np.where(frame["dose"].values != 0, self._by_cell(costs[name].values), 0)
             known |= with_bounds(name, CELLS, mean_interval(by_row, self.prose_groups))

@@ -201,12 +201,12 @@ function showChain(i) {
   const map = {
     type: "heatmap", z: cuts.map((cut) => data.margin[cut]), y: cuts.map((cut) => Number(data.step[cut])), zmid: 0,
     colorscale: [[0, "#b2182b"], [0.5, "#ffffff"], [1, "#2166ac"]], showscale: false, showlegend: true,
-    name: "margin after each cut: blue above 0, red below",
+    name: "margin by sentences read: blue is above 0",
     text: cuts.map((cut) => data.margin[cut].map(() => plain(shortened(data.sentence[cut], 60)))),
     hovertemplate: "%{z}<br>%{text}<extra></extra>",
   };
   draw("chain", cuts.length ? [map] : [], {
-    title: "Sentences read: prediction", autorange: "reversed", tickvals: map.y,
+    title: "", autorange: "reversed", tickvals: map.y,
     ticktext: cuts.map((cut) => `${data.step[cut]}: ${plain(shortened(data.prediction[cut], 4))}`),
   });
 }
