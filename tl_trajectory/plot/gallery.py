@@ -1,5 +1,8 @@
 """The figures of each kind of result, with their titles and captions."""
 
+# mypy checks this file before some of the figures that it names, since all of them import their package.
+# mypy: disable-error-code="has-type"
+
 import io
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress

@@ -81,9 +81,9 @@ def substitution(result: xr.Dataset, *, ax: Axes | None = None) -> Axes:
     for i, (name, marker) in enumerate((("same_answer", "o"), ("other_answer", "x"), ("control", "^"))):
         if (inside := result["pair"].values == name).any():
             text = f"{label(name)} (r = {result['correlation'].sel(pairs=name).item():.2f})"
-            shifts = (result[f"{kind}_shift"].values[inside] for kind in ("replay", "live"))
+            x, y = (result[f"{kind}_shift"].values[inside] for kind in ("replay", "live"))
             look: dict[str, Any] = {"color": line(None, i)["color"], "marker": marker, "alpha": 0.6, "linewidths": 0.7}
-            ax.scatter(*shifts, s=12, label=text, zorder=4 - i % 2, rasterized=True, **look)
+            ax.scatter(x, y, 12, label=text, zorder=4 - i % 2, rasterized=True, **look)
     ax.axline((0, 0), slope=1, color=style.GREY, linestyle="--", linewidth=1, label="live = replay")
     ax.axvline(0, color=style.BLACK, linewidth=0.6)
     return finish(ax, in_margin_units("Live shift", result), in_margin_units("Replayed shift", result), zero=True)
