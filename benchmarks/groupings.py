@@ -14,8 +14,9 @@ LEADING = ("margin", "final_shift", "shift", "choice_shift", "final_metric")
 def taken(population: xr.Dataset, rows: np.ndarray, texts: np.ndarray | None = None) -> xr.Dataset:
     """These rows as prompts of their own. `texts` numbers their texts, which by default all differ."""
     ids = objects(map(str, range(len(rows))))
-    sample = population.drop_vars(["input_hash", "text", "item"], errors="ignore").isel(prompt=rows)
-    return sample.assign_coords(prompt=ids).assign(prompt_hash=("prompt", ids if texts is None else ids[texts]))
+    sample = population.drop_vars(["input_hash", "item"], errors="ignore").isel(prompt=rows)
+    names = ("prompt", ids if texts is None else ids[texts])
+    return sample.assign_coords(prompt=ids).assign(prompt_hash=names, text=names)
 
 
 def _of_unequal_sizes(n: int, rng: Rng) -> np.ndarray:

@@ -51,7 +51,15 @@ def ours(model: Any, over: str, n: int, early: bool = False) -> Callable[[], np.
 
     def mean_margins() -> np.ndarray:
         grid = tlt.patch_sweep(
-            model, prompts, MAPS[over][0], sources=sources, over=over, option_tokens=tokens, bos=True, progress=False
+            model,
+            prompts,
+            MAPS[over][0],
+            sources=sources,
+            over=over,
+            align="end",
+            option_tokens=tokens,
+            bos=True,
+            progress=False,
         )
         return (grid.mean_shift + grid.final_margin.mean()).values
 

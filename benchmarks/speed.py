@@ -148,7 +148,8 @@ class Bench:
     ) -> None:
         """Sources are recorded once however many targets follow, so their time is shown apart."""
         n_layers = self.model.cfg.n_layers
-        record_sources = substituting.record_sources
+        source_run = vars(substituting.Substituter)["_source_run"]
+        record_sources = source_run.func
         passes: list[float] = []
         layers = range(n_layers * 2 // 3, n_layers)
         names = [f"blocks.{layer}.hook_mlp_out" for layer in layers]
@@ -160,7 +161,7 @@ class Bench:
             return result
 
         def ours() -> np.ndarray:
-            with mock.patch.object(substituting, "record_sources", timed):
+            with mock.patch.object(source_run, "func", timed):
                 return tlt.substitution_sweep(
                     self.model, "mlp", layers, targets=targets, sources=sources, progress=False
                 ).live_shift.values
