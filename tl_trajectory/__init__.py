@@ -7,4 +7,4 @@ Names are imported on first use, so that analysing a saved run never imports tor
 import lazy_loader
 
 __getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
-__version__ = "0.3.0"
+__version__ = "0.4.0"

@@ -8,7 +8,7 @@ import h5py
 import numpy as np
 import pytest
 import xarray as xr
-from frozen_3 import SCORED
+from frozen_4 import RELEASE
 from oracle import close
 
 import tl_trajectory as tlt
@@ -82,4 +82,4 @@ def test_an_unfinished_folder_opens_on_request(path):
 
 
 def test_every_kind_has_a_file_of_a_release():
-    assert {tlt.load(path).attrs["kind"] for path in [*FILES, SCORED / ".edge-sums"]} == set(kinds())
+    assert {tlt.load(path).attrs["kind"] for path in [*FILES, RELEASE / "finished/circuit/scores"]} == set(kinds())
