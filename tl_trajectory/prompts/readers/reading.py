@@ -279,7 +279,8 @@ def _prompts(
     if not kept:
         raise TrajectoryError("No prompts are left. Check the source and any where= filter.")
     if pool:
-        pairs = zip(kept, prompts, strict=True)
-        prompts = [wording.prompt(item, examples_for(item, prompt, pool, shots)) for item, prompt in pairs]
+        for place, (item, prompt) in enumerate(zip(kept, prompts, strict=True)):
+            examples = examples_for(item, prompt, pool, shots)
+            prompts[place] = prompt.with_examples(examples, as_turns=wording.examples_as_turns or prompt.is_chat)
     warn_of_doubtful_rows(kept, prompts)
     return prompts

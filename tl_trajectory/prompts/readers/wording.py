@@ -26,19 +26,17 @@ class Wording:
     examples_as_turns: bool
     join: str | None
 
-    def prompt(self, item: Item, examples: Sequence[Prompt] = ()) -> Prompt:
+    def prompt(self, item: Item) -> Prompt:
         """The item's prompt, with any paired text in the same wording."""
         if item.paired_text is not None:
-            own = self.prompt(replace(item, paired_text=None), examples)
+            own = self.prompt(replace(item, paired_text=None))
             context = item.context and item.context.replace(item.text, item.paired_text)
             other = replace(item, text=item.paired_text, context=context, subject=None, paired_text=None)
-            return replace(own, paired_with=self.prompt(other, examples).text)._with_content(own._content_hash())
+            return replace(own, paired_with=self.prompt(other).text)._with_content(own._content_hash())
         common: dict[str, Any] = {"id": item.id, "meta": item.meta, "join": self.join}
         if is_lettered(item):
-            shown = () if self.examples_as_turns else examples
-            common |= {"passage": item.passage, "examples": shown, "template": self.template}
-            prompt = Prompt.multiple_choice(item.text, item.choices, item.index, **common)
-            return prompt.with_examples(examples, as_turns=True) if self.examples_as_turns else prompt
+            common |= {"passage": item.passage, "template": self.template}
+            return Prompt.multiple_choice(item.text, item.choices, item.index, **common)
         if self.template or (self.shuffles and not (item.choices and item.columns.score_by == "texts")):
             raise BadCall(
                 f"The text of {item.place} is not written out with a list of choices, so it takes no template= or "
@@ -47,7 +45,7 @@ class Wording:
         prompt = _conversation(item, common) if item.turns else _as_it_is(item, common)
         if not (item.turns or self.examples_as_turns):
             _require_clear_join(item.place, prompt)
-        return prompt.with_examples(examples, as_turns=self.examples_as_turns or prompt.is_chat)
+        return prompt
 
 
 def is_lettered(item: Item) -> bool:
