@@ -5,7 +5,7 @@ from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
 from ..errors import TrajectoryError, is_integer, listing
-from .frozen import Options, SetNames, WordSet
+from .frozen import Options, SetNames, Spans, WordSet
 
 if TYPE_CHECKING:
     from .prompt import Prompt
@@ -109,10 +109,11 @@ def answer_label(name: str, answer: Any, labels: Sequence[str]) -> Any:
     return labels[answer]
 
 
-def checked_spans(name: str, text: str, spans: Mapping[str, Any]) -> dict[str, tuple[int, int]]:
+def checked_spans(name: str, text: str, spans: Mapping[str, Any]) -> Spans:
     """Disjoint spans, each as its start and end in the text."""
     _refuse_stale(name, text, spans)
-    placed = {str(key): _placed(f"{name}: span {key!r}", text, span) for key, span in spans.items()}
+    placed = Spans({str(key): _placed(f"{name}: span {key!r}", text, span) for key, span in spans.items()})
+    placed.text = text
     for earlier, later in pairwise(sorted(placed, key=placed.__getitem__)):
         if placed[later][0] < placed[earlier][1]:
             raise TrajectoryError(

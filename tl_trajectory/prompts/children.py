@@ -10,12 +10,9 @@ from .prompt import Prompt, input_hash
 
 def child_of(parent: Prompt, number: int, own_fields: Mapping[str, object], **changes: object) -> Prompt:
     """A changed copy, unchecked: one token, unlike a user's text, may be blank. `own_fields` join its metadata."""
-    child = copy.copy(parent)
     meta = FrozenDict({"parent": parent.id, **own_fields, **parent.meta})
-    descent = {"_parent": parent.id, "_parents_input": input_hash(parent)}
-    for name, value in {"id": f"{parent.id}/{number}", "meta": meta, **descent, **changes}.items():
-        object.__setattr__(child, name, value)
-    return child
+    child = copy.copy(parent)._set(_parent=parent.id, _parents_input=input_hash(parent))
+    return child._set(id=f"{parent.id}/{number}", meta=meta)._set(**changes)
 
 
 def require_free(prompts: Iterable[Prompt], names: Iterable[str]) -> None:

@@ -27,8 +27,7 @@ def as_prompts(prompts: Prompts) -> list[Prompt]:
         if prompt.id is None:
             content = prompt._content_hash()[:12]
             seen[content] += 1
-            prompt = copy.copy(prompt)
-            object.__setattr__(prompt, "id", content if seen[content] == 1 else f"{content}-{seen[content]}")
+            prompt = copy.copy(prompt)._set(id=content if seen[content] == 1 else f"{content}-{seen[content]}")
         identified.append(prompt)
     if repeated := [id for id, n in Counter(prompt.id for prompt in identified).items() if n > 1]:
         raise TrajectoryError(f"Prompt ids must be unique, but these repeat: {listing(repeated)}.")

@@ -17,7 +17,7 @@ from .checks import (
     choice_texts,
 )
 from .examples import after_examples, example_text
-from .frozen import FrozenDict, Options, SetNames, Spans, WordSet
+from .frozen import FrozenDict, Options, SetNames, WordSet
 from .hashing import digest
 from .pairing import Paired
 from .template import Template, letters
@@ -89,28 +89,26 @@ class Prompt:
 
     def __post_init__(self) -> None:
         if self.id is not None:
-            object.__setattr__(self, "id", str(self.id))
+            self._set(id=str(self.id))
         if not isinstance(self.text, str):
             raise TrajectoryError(f"A prompt's text must be a string, not {type(self.text).__name__}.")
         check_flags(first_token=self.first_token, is_chat=self.is_chat)
-        object.__setattr__(self, "choices", checked_choices(_name(self.id, self.text), self))
+        self._set(choices=checked_choices(_name(self.id, self.text), self))
         has_empty_context = self.answer_kind == "whole" and not self.text
         if not self.text.strip() and not has_empty_context:
             raise TrajectoryError(f"{self.name} is empty. Give it text or leave it out.")
-        object.__setattr__(self, "options", checked_options(self.name, self.options))
-        object.__setattr__(self, "word_sets", self.options.sets if isinstance(self.options, SetNames) else ())
-        object.__setattr__(self, "history", as_turns(self.history))
-        object.__setattr__(self, "tools", as_tools(self.name, self.tools))
-        object.__setattr__(self, "is_chat", bool(self.is_chat or self.history or self.tools))
+        self._set(options=checked_options(self.name, self.options))
+        self._set(word_sets=self.options.sets if isinstance(self.options, SetNames) else ())
+        self._set(history=as_turns(self.history))
+        self._set(tools=as_tools(self.name, self.tools))
+        self._set(is_chat=bool(self.is_chat or self.history or self.tools))
         check_text("paired_with", self.paired_with)
         if not isinstance(self.paired_with, Paired | None):
-            object.__setattr__(self, "paired_with", Paired.of(self.paired_with, self.text))
+            self._set(paired_with=Paired.of(self.paired_with, self.text))
         check_answer(self)
         check_unicode(self)
-        spans = Spans(checked_spans(self.name, self.text, self.spans))
-        spans.text = self.text
-        object.__setattr__(self, "spans", spans)
-        object.__setattr__(self, "meta", FrozenDict({str(key): value for key, value in self.meta.items()}))
+        self._set(spans=checked_spans(self.name, self.text, self.spans))
+        self._set(meta=FrozenDict({str(key): value for key, value in self.meta.items()}))
         if self.is_chat and not self.text[: self._cue_start()].strip():
             raise TrajectoryError(f"{self.name} has an empty last turn of the user. Give it text or leave it out.")
 
@@ -131,9 +129,10 @@ class Prompt:
     def _content_hash(self) -> str:
         return self._content or digest(self.text, self.options, *self._hashed_fields())
 
-    def _with_content(self, content: str) -> "Prompt":
-        """This new prompt, marked as asking the question that has this hash."""
-        object.__setattr__(self, "_content", content)
+    def _set(self, **values: object) -> "Prompt":
+        """Set fields in place and unchecked, which is only for a prompt that was just made or copied."""
+        for name, value in values.items():
+            object.__setattr__(self, name, value)
         return self
 
     @property
@@ -263,7 +262,7 @@ class Prompt:
         listed = dict(zip(labels, texts, strict=True))
         text, spans = template.render(question, listed, shots, meta.get("subject"), passage)
         prompt = cls(text, labels, answer_label(name, answer, labels), id, spans, meta, template=template, join=join)
-        return prompt._with_content(digest(question, texts, *([passage] if passage else [])))
+        return prompt._set(_content=digest(question, texts, *([passage] if passage else [])))
 
     @classmethod
     def cloze(
@@ -386,7 +385,7 @@ class Prompt:
         label = self.answer and labels[self.options.index(self.answer)]
         options = SetNames.of(labels, self.word_sets) if self.word_sets else labels
         prompt = replace(self, options=options, answer=label, choices=self.options, first_token=True, is_compact=True)
-        return prompt._with_content(self._content_hash())
+        return prompt._set(_content=self._content_hash())
 
     def with_examples(self, examples: Sequence["Prompt"], *, as_turns: bool = False) -> "Prompt":
         """A copy that first shows these prompts with their answers (few-shot).
@@ -405,7 +404,7 @@ class Prompt:
             raise TrajectoryError(f"{self.name}: examples must be a list of prompts. read_prompts makes them.")
         if not examples:
             return self
-        return after_examples(self, examples, as_turns)._with_content(self._content_hash())
+        return after_examples(self, examples, as_turns)._set(_content=self._content_hash())
 
 
 def _name(id: object, text: object) -> str:

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from ..errors import check_choice
 from .prompt import Prompt
-from .readers.reading import name_data, read_prompts
+from .readers.reading import read_prompts
 
 FILES = {
     "questions": "questions.tsv",
@@ -47,8 +47,7 @@ def sample_prompts(name: Name = "questions", **options: Any) -> list[Prompt]:
             prompts = list(map(_with_listed_spans, read_prompts(path, options="options", **options)))
         else:
             prompts = read_prompts(path, **(COLUMNS.get(name, {}) | options))
-    name_data(prompts, f"the built-in, model-written sample {name!r}")
-    return prompts
+    return [prompt._set(data=f"the built-in, model-written sample {name!r}") for prompt in prompts]
 
 
 def _with_listed_spans(prompt: Prompt) -> Prompt:

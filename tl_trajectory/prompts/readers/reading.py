@@ -187,14 +187,8 @@ def read_prompts(
         fields |= {"options": options, "ignore": ignore, "join": join, "template": template}
         pool = _read_examples(examples, shuffle_options=shuffle_options, seed=seed, **fields)
     prompts = _prompts(items, wording, pool, shots, reader.faults)
-    name_data(prompts, origin.name)
-    return prompts
-
-
-def name_data(prompts: Sequence[Prompt], name: str) -> None:
-    """Mark prompts that were just made with their source's name, without checking each again."""
-    for prompt in prompts:
-        object.__setattr__(prompt, "data", name)
+    name = origin.name
+    return [prompt._set(data=name) for prompt in prompts]
 
 
 def _option_fields(options: WordOptions | None, token_ids: bool | None) -> Field | Sequence[Field] | None:

@@ -32,7 +32,7 @@ class Wording:
             own = self.prompt(replace(item, paired_text=None))
             context = item.context and item.context.replace(item.text, item.paired_text)
             other = replace(item, text=item.paired_text, context=context, subject=None, paired_text=None)
-            return replace(own, paired_with=self.prompt(other).text)._with_content(own._content_hash())
+            return replace(own, paired_with=self.prompt(other).text)._set(_content=own._content_hash())
         common: dict[str, Any] = {"id": item.id, "meta": item.meta, "join": self.join}
         if is_lettered(item):
             common |= {"passage": item.passage, "template": self.template}
