@@ -2,21 +2,12 @@
 
 from dataclasses import replace
 from importlib import resources
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from ..errors import check_choice
 from .prompt import Prompt
 from .readers.reading import read_prompts
 
-FILES = {
-    "questions": "questions.tsv",
-    "multilingual": "multilingual.tsv",
-    "indirect_object": "indirect_object.jsonl",
-    "name_pairs": "name_pairs.tsv",
-    "facts": "facts.tsv",
-    "reviews": "reviews.tsv",
-    "prose": "prose.tsv",
-}
 COLUMNS: dict[str, dict[str, Any]] = {
     "name_pairs": {"text": "clean", "paired_with": "corrupt", "options": ["receiver", "giver"], "answer": "receiver"},
     "facts": {"text": "prompt", "answer": "attribute"},
@@ -41,8 +32,9 @@ def sample_prompts(name: Name = "questions", **options: Any) -> list[Prompt]:
         >>> len(tlt.sample_prompts(limit=8, stratify="subject"))
         8
     """
-    check_choice("name", name, FILES)
-    with resources.as_file(resources.files(__package__) / "data" / FILES[name]) as path:
+    check_choice("name", name, get_args(Name))
+    file = f"{name}.jsonl" if name == "indirect_object" else f"{name}.tsv"
+    with resources.as_file(resources.files(__package__) / "data" / file) as path:
         if name == "indirect_object":
             prompts = list(map(_with_listed_spans, read_prompts(path, options="options", **options)))
         else:
