@@ -260,3 +260,12 @@ def test_mmlu_pro(data):
     with pytest.raises(tlt.TrajectoryError, match="5666.*1 option"):
         tlt.read_prompts(data / "mmlu_pro")
     assert len(tlt.read_prompts(data / "mmlu_pro", bad_rows="drop")) == 419
+
+
+@pytest.mark.filterwarnings("error")
+def test_the_fields_beside_a_stem_are_columns():
+    choices = [{"label": "A", "text": "tin"}, {"label": "B", "text": "oak"}]
+    question = {"stem": "Which is a metal?", "choices": choices, "concept": "metal", "note": "Tin is one."}
+    (prompt,) = tlt.read_prompts([{"question": question, "answerKey": "A"}], passage="note", ignore="concept")
+    assert prompt.text.endswith("Tin is one.\nQuestion: Which is a metal?\nA. tin\nB. oak\nAnswer:")
+    assert (prompt.answer, prompt.meta) == ("A", {})

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Literal
 
 from ...errors import TrajectoryError, listing
 from ..template import letters
@@ -196,23 +196,6 @@ def _present(plain: Mapping[str, str], candidates: Sequence[str]) -> list[str]:
 
 def _first(plain: Mapping[str, str], candidates: Sequence[str]) -> str | None:
     return next(iter(_present(plain, candidates)), None)
-
-
-def names_of(rows: Sequence[Row]) -> list[str]:
-    """Every column of some rows."""
-    names = dict.fromkeys(name for row in rows for name in row.values)
-    if any("choices" in unnested(row.values) for row in rows):
-        names["choices"] = None
-    return list(names)
-
-
-def unnested(values: Mapping[str, Any]) -> Mapping[str, Any]:
-    """ARC as first published keeps the question's text and choices in one field."""
-    question = values.get("question")
-    if not (isinstance(question, Mapping) and "stem" in question):
-        return values
-    inner = {field_name(name): value for name, value in question.items()}
-    return {**values, "question": inner.pop("stem"), **inner}
 
 
 def _option_columns(plain: Mapping[str, str]) -> list[str] | None:

@@ -7,7 +7,7 @@ from typing import Any
 
 from ..turns import Tool, Turn, as_turns
 from .answers import readings
-from .columns import Columns, unnested
+from .columns import Columns
 from .faults import BadRow
 from .fields import Field, as_index, as_list, as_metadata, as_text, is_missing, parsed, value_of
 from .options import read_options
@@ -54,7 +54,7 @@ def item_of(row: Row, columns: Columns, table: Table, asked: set[str]) -> Item:
     """What is not used becomes metadata. `asked` gains the columns that were looked at, also by functions."""
     if row.fault:
         raise BadRow(row.fault)
-    values = Values(unnested(row.values), asked)
+    values = Values(row.values, asked)
     item = Item(row.place, columns)
     held_back = _read_text(item, values)
     item.id = (_optional_text(columns.id, values, "id") or "").strip() or None

@@ -7,7 +7,7 @@ from typing import Any
 
 from .columns import ANSWER_KEY, TEXT, Columns
 from .fields import as_list, as_text, is_missing, parsed, value_of
-from .rows import Row, most
+from .rows import Row, field_name, most
 
 Values = Mapping[str, Any]
 BOOLQ_ANSWERS = {"true": True, "1": True, "false": False, "0": False, "-1": None}
@@ -304,6 +304,15 @@ def with_layout(stated: Columns, names: Collection[str], rows: Sequence[Row]) ->
         published = replace(published, answer=None)
     changed = [field.name for field in fields(stated) if getattr(stated, field.name) != field.default]
     return replace(published, **{name: getattr(stated, name) for name in changed})
+
+
+def unnested(row: Row) -> Row:
+    """ARC as first published keeps the question's text and choices in one field."""
+    question = row.values.get("question")
+    if not (isinstance(question, Mapping) and "stem" in question):
+        return row
+    inner = {field_name(name): value for name, value in question.items()}
+    return replace(row, values={**row.values, "question": inner.pop("stem"), **inner})
 
 
 def one_for_each_question(row: Row) -> list[Row]:

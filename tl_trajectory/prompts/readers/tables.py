@@ -8,11 +8,11 @@ from itertools import chain, islice
 from ...errors import TrajectoryError
 from ..hashing import digest
 from .answers import formats_of, resolve
-from .columns import ANSWER_KEY, Columns, names_of
+from .columns import ANSWER_KEY, Columns
 from .doubts import check_left_out
 from .faults import Faults
 from .items import Item, item_of, require_agreement
-from .layouts import one_for_each_question, with_layout
+from .layouts import one_for_each_question, unnested, with_layout
 from .meanings import settle_meanings
 from .rows import Row, Table
 from .selection import Where, passes
@@ -56,7 +56,7 @@ class TableReader:
         """One for each prompt, with its entry of any answer key."""
         if self.answer_key is not None and "file" in table.meta:
             raise TrajectoryError("answer_key= follows the rows of one file, but this is a folder. Read each file.")
-        questions = chain.from_iterable(map(one_for_each_question, table.rows))
+        questions = chain.from_iterable(one_for_each_question(unnested(row)) for row in table.rows)
         answer_key = table.answer_key if self.answer_key is None else self.answer_key
         if answer_key is None or self.columns.answer is not None:
             return questions
@@ -70,7 +70,7 @@ class TableReader:
 
     def _recognised(self, rows: Sequence[Row], table: Table) -> Columns:
         readable = [row for row in rows if not row.fault]
-        names = names_of(readable)
+        names = list(dict.fromkeys(name for row in readable for name in row.values))
         self.names.update(names, table.meta)
         if not names:
             return self.columns
