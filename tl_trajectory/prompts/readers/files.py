@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from ...errors import TrajectoryError, listing
+from ...errors import TrajectoryError, listing, refuse_mapping
 from .content import decode, read_content, require_size
 from .delimited import split_cells
 from .headers import rows_of
@@ -114,12 +114,16 @@ class FileReader:
         return False
 
 
-def read_answer_key(path: str | Path) -> list[str]:
+def read_answer_key(key: str | Path | Iterable[object] | None) -> Sequence[object] | None:
+    """The answers, as they are given or from a file with one on each line."""
+    refuse_mapping("answer_key", key, "the answers in the rows' order")
+    if not isinstance(key, str | Path):
+        return None if key is None else list(key)
     try:
-        content, _ = read_content(Path(path).expanduser(), None, has_lines=True)
+        content, _ = read_content(Path(key).expanduser(), None, has_lines=True)
     except OSError as error:
-        raise TrajectoryError(f"Could not read the answer key {path}: {error}") from error
-    return decode(content, path, None).rstrip().split("\n")
+        raise TrajectoryError(f"Could not read the answer key {key}: {error}") from error
+    return decode(content, key, None).rstrip().split("\n")
 
 
 def suffix_of(path: Path) -> str:

@@ -14,7 +14,6 @@ from ...errors import (
     check_seed,
     is_integer,
     listing,
-    refuse_mapping,
     warn,
 )
 from ..prompt import Prompt
@@ -168,7 +167,7 @@ def read_prompts(
     )
     origin = DataSource(source, config, split, stream)
     files = FileReader(_header_marks(columns), any(map(callable, columns.fields)), encoding, delimiter, header, sheet)
-    reader = TableReader(columns, where, bad_rows == "drop", _listed_key(answer_key))
+    reader = TableReader(columns, where, bad_rows == "drop", read_answer_key(answer_key))
     reader, items = _items(origin, files, reader, first, limit)
     items = items[:first] if limit is None else sample(items[:first], limit, seed, stratify)
     if unknown := [name for name in columns.ignored if name not in reader.names]:
@@ -210,13 +209,6 @@ def _header_marks(columns: Columns) -> list[str]:
     """The names that show a row to be the header."""
     text = columns.text or columns.messages or columns.ending
     return [*columns_in(text, ()), field_name(text)] if isinstance(text, str) else HEADER_NAMES
-
-
-def _listed_key(answer_key: str | Path | Iterable[object] | None) -> Sequence[object] | None:
-    refuse_mapping("answer_key", answer_key, "the answers in the rows' order")
-    if isinstance(answer_key, str | Path):
-        return read_answer_key(answer_key)
-    return None if answer_key is None else list(answer_key)
 
 
 def _read_examples(examples: object, **arguments: Any) -> list[Prompt]:

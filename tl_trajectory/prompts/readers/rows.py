@@ -58,7 +58,7 @@ class Table:
     class_names: Mapping[str, list[str]] = field(default_factory=dict)
     is_stream: bool = False
     is_whole: bool = True
-    answer_key: list[str] | None = None
+    answer_key: Sequence[object] | None = None
 
 
 def field_name(name: object) -> str:
