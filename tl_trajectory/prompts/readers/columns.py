@@ -131,7 +131,7 @@ class Columns:
         columns = replace(self, id=self.id or _first(plain, ID))
         columns = columns._with_options(plain)._with_text(plain, table)._with_answer(plain, rows, table)
         is_mmlu = set(names) == {"question", "subject", "choices", "answer"}
-        counts_from_zero = self.from_zero or is_mmlu or columns.answer_name in ("answer_index", *table.class_names)
+        counts_from_zero = is_mmlu or columns.answer_name in ("answer_index", *table.class_names)
         is_arc = columns.text == "question" and columns.answer == "answerkey"
         is_question = "question" in columns.used(names) or not isinstance(columns.text, str)
         return replace(

@@ -227,26 +227,10 @@ def _items(
     if first is not None and reader.where is None and source.path:
         trial = TableReader(reader.columns, None, reader.faults.drop, reader.answer_key)
         with suppress(Ambiguous):
-            items = _read(source, replace(files, n_rows=max(first, LOOKAHEAD)), trial, first, limit)
+            items = trial.read(source.tables(replace(files, n_rows=max(first, LOOKAHEAD))), first, limit)
             if len(items) >= first:
                 return trial, items
-    return reader, _read(source, files, reader, first, limit)
-
-
-def _read(
-    source: DataSource, files: FileReader, reader: TableReader, first: int | None, limit: int | None
-) -> list[Item]:
-    items: list[Item] = []
-    for table in source.tables(files):
-        if table.is_stream and first is None and limit is not None:
-            raise TrajectoryError(
-                f"limit={limit} draws a sample, but a stream may have no end. "
-                "Pass first= to say how many rows to draw from."
-            )
-        items += reader.items(table, first if table.is_stream else None)
-        if not table.is_whole or (first is not None and len(items) >= first):
-            break
-    return items
+    return reader, reader.read(source.tables(files), first, limit)
 
 
 def _prompts(

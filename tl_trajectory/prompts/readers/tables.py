@@ -29,7 +29,21 @@ class TableReader:
         self.names: set[str] = set()
         self.ids: Counter[str] = Counter()
 
-    def items(self, table: Table, n_rows: int | None) -> list[Item]:
+    def read(self, tables: Iterable[Table], first: int | None, limit: int | None) -> list[Item]:
+        """The items of as many tables as it takes to have the `first`."""
+        items: list[Item] = []
+        for table in tables:
+            if table.is_stream and first is None and limit is not None:
+                raise TrajectoryError(
+                    f"limit={limit} draws a sample, but a stream may have no end. "
+                    "Pass first= to say how many rows to draw from."
+                )
+            items += self._items(table, first if table.is_stream else None)
+            if not table.is_whole or (first is not None and len(items) >= first):
+                break
+        return items
+
+    def _items(self, table: Table, n_rows: int | None) -> list[Item]:
         """A table's rows that pass the filter."""
         asked: set[str] = set()
         items = list(islice(self._parsed(table, asked), n_rows))
@@ -101,8 +115,9 @@ class TableReader:
         if self.ids[base] and item.id:
             item.notes.append("repeat an earlier row's id, and so get a suffix")
         self.ids[base] += 1
-        item.id = base if self.ids[base] == 1 else f"{base}-{self.ids[base]}"
-        while item.id != base and self.ids[item.id]:
-            item.id += "+"
-        if item.id != base:
+        item.id = base
+        if self.ids[base] > 1:
+            item.id += f"-{self.ids[base]}"
+            while self.ids[item.id]:
+                item.id += "+"
             self.ids[item.id] += 1
