@@ -1,5 +1,6 @@
 """A prompt's paired text, which follows changes of its wording, and serves as its source in a patch."""
 
+from os.path import commonprefix
 from typing import TYPE_CHECKING, Self
 
 from ..errors import TrajectoryError
@@ -21,17 +22,12 @@ class Paired(str):
 
     def moved(self, edge: int, is_end: bool = False) -> int | None:
         """Where a place between two characters of the own text lies in this one; None within what differs."""
-        n_before = _n_common(self.own, self)
-        n_after = _n_common(self.own[n_before:][::-1], self[n_before:][::-1])
+        n_before = len(commonprefix([self.own, self]))  # noqa: RUF071
+        n_after = len(commonprefix([self.own[n_before:][::-1], self[n_before:][::-1]]))  # noqa: RUF071
         changed_end = len(self.own) - n_after
         if edge <= n_before and not (is_end and edge == changed_end):
             return edge
         return None if edge < changed_end else edge + len(self) - len(self.own)
-
-
-def _n_common(first: str, second: str) -> int:
-    differing = (index for index, pair in enumerate(zip(first, second, strict=False)) if pair[0] != pair[1])
-    return next(differing, min(len(first), len(second)))
 
 
 def paired_source(prompt: "Prompt") -> "Prompt":

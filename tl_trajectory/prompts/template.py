@@ -3,6 +3,7 @@
 import string
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain, count, islice, product
 
 
 @dataclass(frozen=True)
@@ -54,9 +55,5 @@ class Template:
 
 def letters(n: int) -> tuple[str, ...]:
     """The first `n` labels of A … Z, AA, AB, …"""
-    alphabet = string.ascii_uppercase
-
-    def label(index: int) -> str:
-        return (label(index // 26 - 1) if index >= 26 else "") + alphabet[index % 26]
-
-    return tuple(map(label, range(n)))
+    spellings = chain.from_iterable(product(string.ascii_uppercase, repeat=length) for length in count(1))
+    return tuple(map("".join, islice(spellings, n)))

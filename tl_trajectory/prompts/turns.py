@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from ..errors import TrajectoryError, listing
@@ -47,13 +48,10 @@ def _is_text_part(part: object) -> bool:
 
 def as_tools(name: str, tools: Sequence[Tool]) -> tuple[Tool, ...]:
     """A copy of the tools' schemas. `name` is the prompt's."""
-    refusal = TrajectoryError(f"{name} has tools={tools!r:.80}. Give a list of JSON schemas, each a dictionary.")
-    if not isinstance(tools, list | tuple) or not all(isinstance(tool, Mapping) for tool in tools):
-        raise refusal
-    try:
-        return tuple(json.loads(json.dumps(tool)) for tool in tools)
-    except TypeError:
-        raise refusal from None
+    if isinstance(tools, list | tuple) and all(isinstance(tool, Mapping) for tool in tools):
+        with suppress(TypeError):
+            return tuple(json.loads(json.dumps(tool)) for tool in tools)
+    raise TrajectoryError(f"{name} has tools={tools!r:.80}. Give a list of JSON schemas, each a dictionary.")
 
 
 def insert_after_system(history: Sequence[Turn], turns: Sequence[Turn]) -> tuple[Turn, ...]:

@@ -1,6 +1,6 @@
 """Choosing among rows: filters, seeded samples and few-shot examples, and seeded orders of their choices."""
 
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from itertools import islice
 from typing import Any
@@ -42,15 +42,15 @@ def passes(item: Item, where: Where) -> bool:
 def sample(items: list[Item], limit: int, seed: int, stratify: str | Sequence[str] | None) -> list[Item]:
     """`limit` rows at random, in their order; with strata, as evenly from each as their sizes allow."""
     names = [stratify] if isinstance(stratify, str) else stratify or []
-    seen: dict[tuple[str, ...], int] = defaultdict(int)
-    turns = []
-    for draw, index in enumerate(np.random.default_rng(seed).permutation(len(items))):
+    seen: Counter[tuple[str, ...]] = Counter()
+    turns = {}
+    for index in np.random.default_rng(seed).permutation(len(items)):
         stratum = tuple(_field(items[index], name) for name in names)
         seen[stratum] += 1
-        turns.append((seen[stratum], draw, index))
+        turns[index] = seen[stratum]
     if limit > len(items):
         warn(f"limit={limit}, but there are only {len(items)} rows.")
-    drawn = [index for _, _, index in sorted(turns)[:limit]]
+    drawn = sorted(turns, key=turns.__getitem__)[:limit]
     return [items[index] for index in sorted(drawn)]
 
 
