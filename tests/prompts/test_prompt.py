@@ -47,6 +47,7 @@ def test_ids_follow_the_question_and_not_the_template():
         (lambda: tlt.Prompt("abc", spans={"a": (0, 2), "b": (1, 3)}), "overlap"),
         (lambda: tlt.Prompt("abc", spans={"a": (0, 4)}), "start < end"),
         (lambda: tlt.Prompt("aa", spans={"a": "a"}), "exactly once"),
+        (lambda: tlt.Prompt.multiple_choice("x", {"a", "b"}, 0), "Give a list of the options' texts"),
         (lambda: tlt.Prompt.multiple_choice("x", ["a", "b"], 2), "count from 0 to 1"),
         (lambda: tlt.Prompt.multiple_choice("x", ["a", "b"], "1"), "has answer '1'"),
         (lambda: tlt.Prompt.multiple_choice("x", ["a", "b"], -1), "count from 0"),

@@ -248,7 +248,7 @@ class Prompt:
         name = _name(id, question)
         if not isinstance(question, str) or not question.strip():
             raise TrajectoryError(f"{name} has an empty question. Give it text or leave it out.")
-        if isinstance(choices, str | Mapping) or any(choice is None for choice in choices):
+        if isinstance(choices, str | Mapping | set | frozenset) or any(choice is None for choice in choices):
             raise TrajectoryError(f"{name} has choices {choices!r}. Give a list of the options' texts.")
         if not 2 <= len(choices) <= MAX_OPTIONS:
             raise TrajectoryError(f"{name} has {len(choices)} option(s), but needs from 2 to {MAX_OPTIONS}.")
