@@ -269,3 +269,8 @@ def test_the_fields_beside_a_stem_are_columns():
     (prompt,) = tlt.read_prompts([{"question": question, "answerKey": "A"}], passage="note", ignore="concept")
     assert prompt.text.endswith("Tin is one.\nQuestion: Which is a metal?\nA. tin\nB. oak\nAnswer:")
     assert (prompt.answer, prompt.meta) == ("A", {})
+
+
+def test_a_filter_that_reads_no_field_names_the_fields():
+    with pytest.raises(tlt.TrajectoryError, match=r"raised KeyError\('level'\); its columns are kind"):
+        tlt.read_prompts([{"text": "One", "kind": "a"}], where=lambda row: row["level"] == "easy")

@@ -12,6 +12,7 @@ from ..hashing import prompt_rng
 from ..prompt import Prompt
 from ..spans import rotate_options
 from .faults import BadCall
+from .fields import value_of
 from .items import Item
 from .rows import Values, field_name
 
@@ -28,7 +29,7 @@ def _field(item: Item, name: str) -> str:
 def passes(item: Item, where: Where) -> bool:
     """Whether a row passes the filter. Values compare as text, since a CSV file holds nothing else."""
     if where is None or callable(where):
-        return where is None or bool(where(Values(item.meta, set())))
+        return where is None or bool(value_of(where, Values(item.meta, set())))
     if not isinstance(where, Mapping):
         raise BadCall(f'where={where!r} must be a dictionary such as {{"subject": "physics"}}, or a function of a row.')
     for name, wanted in where.items():
