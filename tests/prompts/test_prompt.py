@@ -41,6 +41,8 @@ def test_ids_follow_the_question_and_not_the_template():
         (lambda: tlt.Prompt(" \n"), "is empty"),
         (lambda: tlt.Prompt("x", ["A", "B"], "E", "q17"), "Prompt 'q17' has answer 'E', but its options are A, B"),
         (lambda: tlt.Prompt("x", "AB"), "list of non-empty strings"),
+        (lambda: tlt.Prompt.chat([("user", "x")], {"a", "b"}, 0), "list of non-empty strings"),
+        (lambda: tlt.read_prompts([{"text": "x", "label": 0}], options={"cat", "dog"}), "options= is a set"),
         (lambda: tlt.Prompt("x", ["A"]), "1 option"),
         (lambda: tlt.Prompt("x", ["A", "A"]), "twice"),
         (lambda: tlt.Prompt("x\ud800"), "invalid Unicode"),

@@ -18,7 +18,8 @@ def checked_options(name: str, options: Options) -> tuple[str, ...]:
     if isinstance(options, SetNames):
         return options
     labels = tuple(options)
-    if isinstance(options, str) or not all(isinstance(label, str) and label.strip() for label in labels):
+    is_list = not isinstance(options, str | set | frozenset)
+    if not is_list or not all(isinstance(label, str) and label.strip() for label in labels):
         raise TrajectoryError(f"{name} has options {options!r}. Give a list of non-empty strings.")
     if len(labels) == 1 or len(labels) > MAX_OPTIONS:
         raise TrajectoryError(f"{name} has {len(labels)} option(s), but needs from 2 to {MAX_OPTIONS}.")

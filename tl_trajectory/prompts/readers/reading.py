@@ -136,6 +136,9 @@ def read_prompts(
     check_choice("score_by", score_by, (None, "letters", "texts", "open"))
     for name, count in (("first", first), ("limit", limit), ("shots", shots)):
         check_count(name, count)
+    for name, listed in (("text", text), ("choices", choices), ("options", options), ("answer_key", answer_key)):
+        if isinstance(listed, set | frozenset):
+            raise TrajectoryError(f"{name}= is a set, whose order changes from one process to the next. Give a list.")
     if choices is not None and options is not None:
         raise TrajectoryError("Pass choices= for multiple-choice questions, or options= for words, but not both.")
     if (answer_key is not None and answer is not None) or (messages is not None and (text or passage or paired_with)):
