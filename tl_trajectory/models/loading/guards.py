@@ -24,24 +24,19 @@ _loading = threading.RLock()  # what is changed here belongs to the whole proces
 @contextmanager
 def quietly() -> Iterator[None]:
     """Hide the libraries' progress bars and deprecation notes, but not their reports on weights."""
-    bars = transformers.logging.is_progress_bar_enabled()
-    transformers.logging.disable_progress_bar()
 
     def keep(record: logging.LogRecord) -> bool:
         return not IRRELEVANT.search(record.getMessage())
 
-    handlers = [logging.getLogger(), *logging.getLogger("transformers").handlers]
-    for handler in handlers:
-        handler.addFilter(keep)
-    try:
-        with _loading, warnings.catch_warnings(), redirect_stdout(None):
-            warnings.simplefilter("ignore", DeprecationWarning)
-            yield
-    finally:
-        for handler in handlers:
-            handler.removeFilter(keep)
-        if bars:
-            transformers.logging.enable_progress_bar()
+    with _loading, ExitStack() as afterwards, warnings.catch_warnings(), redirect_stdout(None):
+        warnings.simplefilter("ignore", DeprecationWarning)
+        if transformers.logging.is_progress_bar_enabled():
+            afterwards.callback(transformers.logging.enable_progress_bar)
+        transformers.logging.disable_progress_bar()
+        for handler in [logging.getLogger(), *logging.getLogger("transformers").handlers]:
+            handler.addFilter(keep)
+            afterwards.callback(handler.removeFilter, keep)
+        yield
 
 
 @contextmanager
