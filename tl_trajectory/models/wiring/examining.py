@@ -3,6 +3,7 @@
 import warnings
 import weakref
 from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -50,15 +51,13 @@ def watch(
     """What passes those of these points that fire, and the logits unless the pass ends at `until`."""
     seen: Seen = {}
 
-    def watching(point: Point) -> Tap:
-        def keep(activation: Any, hook: object) -> None:
-            if isinstance(activation, Tensor):
-                seen[point] = activation[0].to("cpu", copy=True)
+    def keep(point: Point, activation: Any, hook: object) -> None:
+        if isinstance(activation, Tensor):
+            seen[point] = activation[0].to("cpu", copy=True)
 
-        return Tap(point, keep)
-
+    watching = [Tap(point, partial(keep, point)) for point in dict.fromkeys(points)]
     ending = [Tap(until.point, stop)] if until else []
-    logits = net.forward(ids, [*taps, *map(watching, dict.fromkeys(points)), *ending], **inputs)
+    logits = net.forward(ids, [*taps, *watching, *ending], **inputs)
     return seen if logits is None else seen | {LOGITS: logits[0].cpu()}
 
 
@@ -144,7 +143,9 @@ class _Examiner:
         wiring.attempt("neuron edits", lambda: self.take_effect("neurons"), needs=["decomposition"])
         wiring.attempt("expert edits", self.experts)
         wiring.attempt("expert terms", self.expert_terms, needs=["expert edits", "direct attribution"])
-        wiring.attempt("query, key and value edits", self.attention_inputs, needs=["decomposition"])
+        # A decoder's one step sees a single key, so only values can be seen to matter.
+        inputs = ("value",) if self.net.single_step else ("query", "key", "value")
+        wiring.attempt("query, key and value edits", lambda: self.take_effect(*inputs), needs=["decomposition"])
         wiring.attempt("pattern edits", lambda: self.take_effect("pattern"), needs=["decomposition"])
         wiring.attempt("span masks", self.masks)
         return wiring
@@ -225,12 +226,6 @@ class _Examiner:
                 last = [output.point for output in self.sites.of("output") if output.point in edited][-1]
                 if torch.equal(edited[last], self.seen[last]):
                     raise CheckFailed(f"an edit of its {component} changes nothing")
-
-    def attention_inputs(self) -> None:
-        if self.net.single_step:  # its one step sees a single key, so only values can be seen to matter
-            self.take_effect("value")
-        else:
-            self.take_effect("query", "key", "value")
 
     def experts(self) -> None:
         """The experts of a block, each run alone, must add up to their output."""

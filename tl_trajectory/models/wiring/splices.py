@@ -8,6 +8,7 @@ import copy
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -31,36 +32,32 @@ def spliced(blocks: Sequence[Any], taps: Sequence[Tap]) -> Iterator[None]:
         for (layer, name), own_taps in by_module.items():
             module = unwrapped(getattr(blocks[layer], name, None))
             module = getattr(module, "self", module)  # BERT keeps its attention one level down
+            through = partial(_through, own_taps)
             if name == MODULE:
-                stack.enter_context(around_experts(blocks[layer], _through(own_taps)))
+                stack.enter_context(around_experts(blocks[layer], through))
             elif hasattr(module, "num_v_heads"):
-                stack.enter_context(_before_projection(module, _through(own_taps)))
+                stack.enter_context(_before_projection(module, through))
             elif hasattr(getattr(module, "config", None), "_attn_implementation"):
-                stack.enter_context(_within_attention(module, _through(own_taps)))
+                stack.enter_context(_within_attention(module, through))
         yield
 
 
-def _through(taps: Sequence[Tap]) -> Through:
-    def through(part: str, activation: Tensor) -> Tensor:
-        for point, function, _ in taps:
-            if isinstance(point, Spliced) and point.part == part:
-                changed = function(activation, hook=point)
-                activation = activation if changed is None else changed
-        return activation
-
-    return through
+def _through(taps: Sequence[Tap], part: str, activation: Tensor) -> Tensor:
+    for point, function, _ in taps:
+        if isinstance(point, Spliced) and point.part == part:
+            changed = function(activation, hook=point)
+            activation = activation if changed is None else changed
+    return activation
 
 
-@contextmanager
-def _before_projection(module: Any, through: Through) -> Iterator[None]:
+def _before_projection(module: Any, through: Through) -> Any:
     """The heads of a linear attention."""
 
     def split_heads(projection: object, inputs: tuple[Tensor, ...]) -> Tensor:
         heads = inputs[0].unflatten(-1, (module.num_v_heads, -1))
         return through("heads", heads).flatten(-2)
 
-    with module.out_proj.register_forward_pre_hook(split_heads):
-        yield
+    return module.out_proj.register_forward_pre_hook(split_heads)
 
 
 @contextmanager
