@@ -5,7 +5,6 @@ import json
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any
 
 from transformers import PreTrainedTokenizerBase
@@ -70,6 +69,7 @@ class Chat:
     Attributes:
         generation: What the template puts after the user's message when the model is to write.
         answer: What it puts there before an answer that the assistant has written.
+        turn_markers: The special tokens with which it ends a message and opens the next.
     """
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase, model_name: str, settings: Settings) -> None:
@@ -99,6 +99,8 @@ class Chat:
         asked = self._apply(USER)
         self.generation = asked[asked.rfind(USER) + 1 :]
         self.before_message = asked[: asked.rfind(USER)].removeprefix(tokenizer.bos_token or "")
+        special = tokenizer.get_added_vocab()
+        self.turn_markers = [token for token in special if token.strip() and token in self.generation]
         opening = self._answer_opening()
         self.answer = opening + thinking_end(opening)  # or the answer would be read as a thought
         closes_thinking = any(end in self.answer for _, end in THINKING)
@@ -206,8 +208,3 @@ class Chat:
                 f"{prompt.name} holds {markers[0]!r}, so it is in a chat template already, and would get a second "
                 "one. Pass chat=False, or give its messages without the template."
             )
-
-    @cached_property
-    def turn_markers(self) -> list[str]:
-        """The special tokens with which the template ends a message and opens the next."""
-        return [token for token in self.tokenizer.get_added_vocab() if token.strip() and token in self.generation]
