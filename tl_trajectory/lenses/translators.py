@@ -72,11 +72,9 @@ class Moments:
         inverse_scale = torch.where(varies, covariance.diagonal().rsqrt(), 0)
         correlation = covariance * inverse_scale.outer(inverse_scale)
         has_eigh = correlation.device.type != "mps"
-        energy, axes = (
-            part.to(covariance) for part in torch.linalg.eigh(correlation if has_eigh else correlation.cpu())
-        )
-        energy = energy.clamp(min=0)
-        axes = axes * inverse_scale[:, None]
+        energy, axes = torch.linalg.eigh(correlation if has_eigh else correlation.cpu())
+        energy = energy.to(covariance).clamp(min=0)
+        axes = axes.to(covariance) * inverse_scale[:, None]
         along_axes = axes.T @ with_y
 
         def unexplained(penalty: float) -> Tensor:
@@ -113,11 +111,8 @@ def refined(
             for block, (translator, change) in enumerate(zip(translators, changes, strict=True)):
                 h = streams[:, block].to(translator.weight)
                 added = ((h - translator.mean) @ translator.whitening @ change[:-1] + change[-1]) * translator.error
-                loss = (
-                    -(final * log_probabilities(h + linear(h, translator.weight, translator.bias) + added))
-                    .sum(-1)
-                    .mean()
-                )
+                translated = h + linear(h, translator.weight, translator.bias) + added
+                loss = -(final * log_probabilities(translated)).sum(-1).mean()
                 loss.backward()
         optimizer.step()
         optimizer.zero_grad()

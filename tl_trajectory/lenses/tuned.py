@@ -3,6 +3,7 @@
 import io
 import json
 import zipfile
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
@@ -112,13 +113,10 @@ def _require_intact(path: Path) -> None:
     """torch reads its archive without looking at the checksums in it."""
     if not zipfile.is_zipfile(path):
         return
-    try:
-        with zipfile.ZipFile(path) as archive:
-            is_intact = archive.testzip() is None
-    except Exception:  # a damaged header is reported in many ways
-        is_intact = False
-    if not is_intact:
-        raise TrajectoryError(f"{path} is damaged: its checksum does not match. Restore it, or fit the lens again.")
+    with suppress(Exception), zipfile.ZipFile(path) as archive:  # a damaged header is reported in many ways
+        if archive.testzip() is None:
+            return
+    raise TrajectoryError(f"{path} is damaged: its checksum does not match. Restore it, or fit the lens again.")
 
 
 def refuse_occupied(folder: Path, overwrite: bool) -> None:
