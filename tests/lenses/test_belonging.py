@@ -205,3 +205,8 @@ def test_transfer_on_the_command_line(folder, saved, tmp_path):
     assert refused.exit_code == 1 and "another model, llama" in refused.output
     assert CliRunner().invoke(main, f"{command} --transfer", catch_exceptions=False).exit_code == 0
     assert "llama" in tlt.load(tmp_path / "run").attrs["transfer"]
+
+
+def test_an_array_is_no_lens(model, questions, lens):
+    with pytest.raises(tlt.TrajectoryError, match="is not known"):
+        tlt.trace(model, questions, lens=lens.biases.numpy())

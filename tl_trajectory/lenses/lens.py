@@ -93,7 +93,8 @@ def require_published_weights(net: Network, what: str) -> None:
 def check_lens(lens: object) -> None:
     """Refuse anything but the name of a lens, a fitted one, or the folder of a tuned one."""
     is_folder = isinstance(lens, str | Path) and (Path(lens).expanduser() / CONFIG).is_file()
-    if not (is_folder or isinstance(lens, TunedLens) or is_jacobian(lens) or lens in UNFITTED):
+    is_named = isinstance(lens, str) and lens in UNFITTED
+    if not (is_named or is_folder or isinstance(lens, TunedLens) or is_jacobian(lens)):
         raise TrajectoryError(
             f"lens={lens!r} is not known. Use 'norm', 'raw', the result of fit_lens, the folder of a tuned lens, or a "
             "Jacobian lens."

@@ -163,3 +163,8 @@ def test_a_model_that_cannot_fit_gets_advice_before_any_weight_is_read(tmp_path,
     monkeypatch.setattr("tl_trajectory.models.loading.sizes.memory_of", lambda device: 8e9)
     with pytest.raises(tlt.TrajectoryError, match="8 GB. Use a quantised or smaller model"):
         tlt.load_model(tmp_path, device="cpu", dtype="bfloat16")
+
+
+def test_a_name_is_no_loaded_model(folder):
+    with pytest.raises(tlt.TrajectoryError, match="hf_model= takes a loaded Hugging Face model, not a str"):
+        tlt.load_model(folder("llama"), hf_model="my-fine-tune")

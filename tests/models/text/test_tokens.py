@@ -71,3 +71,8 @@ def test_real_encoders_equal_the_literal_calculation(load, prompts, name):
     for prompt in prompts[:4]:
         close(scores_of(run, prompt), oracle.scores(prompt))
         close(scores_of(run, prompt)[-1], oracle.option_scores(oracle.run(prompt.text)["logits"].numpy(), prompt))
+
+
+def test_a_row_needs_room_beside_its_bos(model):
+    with pytest.raises(tlt.TrajectoryError, match="no room for the text"):
+        tlt.fit_lens(model, ["one text", "another"], max_tokens=1)

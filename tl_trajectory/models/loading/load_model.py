@@ -84,7 +84,10 @@ def load_model(
         >>> gpt2 = tlt.load_model("openai-community/gpt2")
     """
     name = str(name_or_folder)
-    dtype_name = str(dtype or _default_dtype(kwargs.get("hf_model"))).removeprefix("torch.")
+    hf_model: Any = kwargs.get("hf_model")
+    if not isinstance(hf_model, torch.nn.Module | None):
+        raise TrajectoryError(f"hf_model= takes a loaded Hugging Face model, not a {type(hf_model).__name__}.")
+    dtype_name = str(dtype or _default_dtype(hf_model)).removeprefix("torch.")
     check_choice("dtype", dtype_name, DTYPES)
     check_flags(trust_remote_code=trust_remote_code)
     if isinstance(tokenizer := kwargs.get("tokenizer"), str | Path):
@@ -101,7 +104,7 @@ def load_model(
     try:
         with quietly():
             model, tokenizer = _load(name, revision, hub_token, for_hugging_face, dict(kwargs))
-            remember(model, name, revision, trust_remote_code, to_load_again, kwargs.get("hf_model"))
+            remember(model, name, revision, trust_remote_code, to_load_again, hf_model)
             adopt_tokenizer(model, tokenizer)
     except (OSError, ValueError, KeyError, RuntimeError, AssertionError, ImportError, MemoryError) as error:
         raise TrajectoryError(f"Could not load the model {name!r}: {_explained(error, kwargs['dtype'])}") from error
@@ -110,7 +113,7 @@ def load_model(
     return model.eval()
 
 
-def _default_dtype(hf_model: transformers.PreTrainedModel | None) -> torch.dtype:
+def _default_dtype(hf_model: Any) -> torch.dtype:
     if hf_model is None:
         return torch.float32
     return torch.promote_types(hf_model.dtype, torch.float32) if has_adapters(hf_model) else hf_model.dtype

@@ -217,6 +217,8 @@ class Encoder:
             ids = self.encode(bare, whole=True).ids
             opening = ids[: int(ids[0] == self.tokenizer.bos_token_id)]
             length = min(row_tokens, self.limit or row_tokens) - len(opening)
+            if not length:
+                raise TrajectoryError(f"{self.limit} tokens leave no room for the text of {prompt.name}.")
             for start in range(len(opening), len(ids), length):
                 row = np.concatenate([opening, ids[start : start + length]])
                 rows.append(Encoded(bare, row, len(row) - 1, {}))
