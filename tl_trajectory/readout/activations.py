@@ -50,18 +50,11 @@ class Patterns(Measure):
     names = ("pattern", "key", "key_token", "key_span")
 
     def __init__(self, sites: Sequence[Site], n_keys: int) -> None:
-        self.sites = sites
         self.n_keys = n_keys
         self.n_heads = max(site.shape[0] for site in sites)
-
-    def reads(self) -> dict[str, Read]:
-        return {"pattern": Read(self.sites)}
-
-    def describe(self, frame: xr.Dataset) -> xr.Dataset:
-        return frame.assign_coords(head=np.arange(self.n_heads))
-
-    def size(self) -> int:
-        return self.n_heads * self.n_keys
+        self.reads = {"pattern": Read(sites)}
+        self.coords = {"head": np.arange(self.n_heads)}
+        self.size = self.n_heads * n_keys
 
     def measure(self, decisions: Decisions) -> Tensors:
         shape = (*decisions.outputs.shape[:2], self.n_heads, self.n_keys)
@@ -75,6 +68,7 @@ class HookPoint(Measure):
     """The activation at a point that the user names."""
 
     names = ("neuron", "kv_head", "d_head", "key")
+    size = 1024
 
     def __init__(self, name: str, site: Site, net: Network, n_keys: int) -> None:
         self.name = name
@@ -82,20 +76,14 @@ class HookPoint(Measure):
         config = net.model.cfg
         n_shared = getattr(config, "n_key_value_heads", None) or config.n_heads
         sizes = (config.d_model, getattr(config, "d_mlp", None), config.n_heads, n_shared, config.d_head, n_keys)
-        self.n_keys = n_keys
         self.sizes = dict(zip(("hidden", "neuron", "head", "kv_head", "d_head", "key"), sizes, strict=True))
-
-    def reads(self) -> dict[str, Read]:
-        return {self.name: Read([self.site])}
-
-    def size(self) -> int:
-        return 1024
+        self.reads = {name: Read([site])}
 
     def measure(self, decisions: Decisions) -> Tensors:
         values = decisions.captured.values[self.name][self.site.layer].float()
         likely = [DIMS.get(self.site.component, ()), *ANY_DIMS]
         if self.site.component in OVER_KEYS:
-            values = _over_keys(values, decisions.encoded, self.n_keys)
+            values = _over_keys(values, decisions.encoded, self.sizes["key"])
             likely = [("head", "key")]
         fitting = (dims for dims in likely if tuple(map(self.sizes.get, dims)) == values.shape[1:])
         dims = next(fitting, tuple(f"{self.name}:{axis}" for axis in range(values.ndim - 1)))

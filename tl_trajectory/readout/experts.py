@@ -2,7 +2,6 @@
 
 import numpy as np
 import torch
-import xarray as xr
 
 from ..engine.reading import Read
 from ..models.network import Network
@@ -29,16 +28,10 @@ class ExpertTerms(Measure):
         self.sites = wiring.sites
         self.linear = linear if wiring.supports("expert terms") else None
         self.n_experts = max(site.shape[0] for site in self.sites.of("experts"))
-
-    def reads(self) -> dict[str, Read]:
-        reads = {name: Read(self.sites.of(name)) for name in EXPERTS}
-        return reads | {"own mlp": Read(self.sites.of("mlp"), before_edits=True)}
-
-    def describe(self, frame: xr.Dataset) -> xr.Dataset:
-        return frame.assign_coords(expert=np.arange(self.n_experts))
-
-    def size(self) -> int:
-        return 2 * self.n_experts + 1
+        routing = {name: Read(self.sites.of(name)) for name in EXPERTS}
+        self.reads = routing | {"own mlp": Read(self.sites.of("mlp"), before_edits=True)}
+        self.coords = {"expert": np.arange(self.n_experts)}
+        self.size = 2 * self.n_experts + 1
 
     def measure(self, decisions: Decisions) -> Tensors:
         shape = (*decisions.outputs.shape[:2], self.n_experts)

@@ -2,7 +2,6 @@
 
 import numpy as np
 import torch
-import xarray as xr
 
 from ..edits.dictionaries import real_sites
 from ..engine.reading import Read
@@ -21,20 +20,14 @@ class FeatureTerms(Measure):
     def __init__(self, site: Site, width: int, linear: Stages | None) -> None:
         self.coder = site.derived.coder
         self.site = site
-        self.sites = real_sites(site, width)
         self.linear = linear
-
-    def reads(self) -> dict[str, Read]:
-        return {"encoded": Read(self.sites[:1]), "decoded": Read(self.sites[1:])}
-
-    def describe(self, frame: xr.Dataset) -> xr.Dataset:
-        return frame.assign_coords(feature=np.arange(self.site.shape[0]))
-
-    def size(self) -> int:
-        return self.site.shape[0] // 4
+        sites = real_sites(site, width)
+        self.reads = {"encoded": Read(sites[:1]), "decoded": Read(sites[1:])}
+        self.coords = {"feature": np.arange(site.shape[0])}
+        self.size = site.shape[0] // 4
 
     def measure(self, decisions: Decisions) -> Tensors:
-        read, written = (decisions.captured.stack(name)[:, 0] for name in self.reads())
+        read, written = (decisions.captured.stack(name)[:, 0] for name in self.reads)
         active = self.coder.encode(read)
         tensors: Tensors = {"feature_activation": (BY_FEATURE, active.float())}
         if self.linear is None:

@@ -48,16 +48,10 @@ class HeadSplit(Measure):
         self.spans = [*dict.fromkeys(name for prompt in prompts for name in prompt.spans), OUTSIDE]
         if edited:
             self.spans.append(EDITED)
-
-    def reads(self) -> dict[str, Read]:
-        return {part: Read(sites, whole_row=part == "value") for part, sites in self.sites.items()}
-
-    def describe(self, frame: xr.Dataset) -> xr.Dataset:
-        described = frame.assign_coords(span=objects(self.spans), head=np.arange(self.n_heads))
-        return described.assign_attrs(head_component=self.component)
-
-    def size(self) -> int:
-        return self.n_heads * (2 + 2 * len(self.spans))
+        self.reads = {part: Read(own, whole_row=part == "value") for part, own in self.sites.items()}
+        self.coords = {"span": objects(self.spans), "head": np.arange(self.n_heads)}
+        self.attrs = {"head_component": self.component}
+        self.size = self.n_heads * (2 + 2 * len(self.spans))
 
     def measure(self, decisions: Decisions) -> Tensors:
         lens = decisions.lens

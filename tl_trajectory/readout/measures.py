@@ -1,6 +1,6 @@
 """Measures: what a run keeps beside its scores, all read at the decision position."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
@@ -16,7 +16,7 @@ from ..lenses.basis import Basis
 from ..lenses.lens import Lens, Streams
 from ..models.text.tokens import Encoded
 from ..models.wiring.capabilities import Wiring
-from ..results.schema import Variables, objects
+from ..results.schema import Array, Variables, objects
 from .scorers import OptionTable, Scorer, TokenScorer
 from .stages import Stages, branch_outputs
 
@@ -73,21 +73,16 @@ class Measure:
 
     Attributes:
         names: Its variables and dimensions, where not every run keeps those free of metadata.
+        reads: What it needs besides the blocks' outputs and the embeddings.
+        coords, attrs: What its variables need in the frame of a run.
+        size: About how many numbers it stores for each prompt and layer.
     """
 
     names: Sequence[str] = ()
-
-    def reads(self) -> dict[str, Read]:
-        """What it needs besides the blocks' outputs and the embeddings."""
-        return {}
-
-    def describe(self, frame: xr.Dataset) -> xr.Dataset:
-        """The frame of a run with the coordinates that its variables need."""
-        return frame
-
-    def size(self) -> int:
-        """About how many numbers it stores for each prompt and layer."""
-        return 4
+    reads: Mapping[str, Read] = {}
+    coords: Mapping[str, Array] = {}
+    attrs: Mapping[str, str] = {}
+    size = 4
 
     def measure(self, decisions: Decisions) -> Tensors:
         """Its variables for one batch."""
@@ -118,9 +113,7 @@ class States(Measure):
 
     def __init__(self, basis: Basis) -> None:
         self.basis = basis
-
-    def size(self) -> int:
-        return len(self.basis.root)
+        self.size = len(basis.root)
 
     def measure(self, decisions: Decisions) -> Tensors:
         basis = self.basis
@@ -145,17 +138,11 @@ class Residual(Measure):
     """The raw stream, and what each branch wrote."""
 
     def __init__(self, wiring: Wiring, branches: Sequence[str]) -> None:
-        self.sites = wiring.sites
-        self.branches = branches
-
-    def reads(self) -> dict[str, Read]:
-        return {name: Read(self.sites.of(name)) for name in self.branches}
-
-    def size(self) -> int:
-        return self.sites.at("output", 0).shape[0] * (1 + len(self.branches))
+        self.reads = {name: Read(wiring.sites.of(name)) for name in branches}
+        self.size = wiring.sites.at("output", 0).shape[0] * (1 + len(branches))
 
     def measure(self, decisions: Decisions) -> Tensors:
-        streams = {f"{name}_output": branch_outputs(decisions.captured, name) for name in self.branches}
+        streams = {f"{name}_output": branch_outputs(decisions.captured, name) for name in self.reads}
         streams = {"residual": decisions.outputs} | streams
         return {name: ((*LAYERS, "hidden"), values.float()) for name, values in streams.items()}
 
@@ -165,15 +152,13 @@ class DirectTerms(Measure):
 
     def __init__(self, stages: Stages) -> None:
         self.stages = stages
-
-    def describe(self, frame: xr.Dataset) -> xr.Dataset:
-        edit = ["edit"] if self.stages.edited else []
-        return frame.assign_coords(component=objects([*self.stages.wiring.branches, *edit]))
+        edit = ["edit"] if stages.edited else []
+        self.coords = {"component": objects([*stages.wiring.branches, *edit])}
 
     def measure(self, decisions: Decisions) -> Tensors:
         widen = decisions.lens.unembedding.widen
         direction = decisions.final_direction(self.stages)
-        rescalings = self._rescalings(decisions, decisions.table, decisions.contest)
+        rescalings = self._rescalings(decisions)
         written = [widen(branch_outputs(decisions.captured, name)) for name in self.stages.wiring.branches]
         terms = [(values * direction).sum(-1) for values in written]
         if self.stages.edited:
@@ -189,15 +174,16 @@ class DirectTerms(Measure):
             tensors[name] = ((*LAYERS, "component"), stacked.float())
         return tensors
 
-    def _rescalings(self, decisions: Decisions, table: OptionTable, contest: Contest) -> list[Tensor]:
+    def _rescalings(self, decisions: Decisions) -> list[Tensor]:
         """How far each branch would move the margin if it changed nothing but the norm's scale."""
         lens = decisions.lens
+        table = decisions.table
         streams = self.stages.streams(decisions.captured)
 
         def rescaling(before: str, after: str) -> Tensor:
             as_it_is = table.scores(lens.features(streams[before]))
             rescaled = table.scores(lens.features(streams[before], scale_of=streams[after]))
-            return table.lead(rescaled, contest.target) - table.lead(as_it_is, contest.target)
+            return table.lead(rescaled, decisions.contest.target) - table.lead(as_it_is, decisions.contest.target)
 
         steps = pairwise(["input", *self.stages.wiring.branches])
         rescalings = {after: rescaling(before, after) for before, after in steps}

@@ -41,7 +41,7 @@ class Readout:
         reads = {"output": Read(self.sites.of("output")), "embedding": Read([self.sites.at("input", 0)], True)}
         reads |= self.stages.reads() if self.stages else {}
         for measure in self.measures:
-            reads |= measure.reads()
+            reads |= measure.reads
         return reads
 
     def describe(self, frame: xr.Dataset) -> xr.Dataset:
@@ -50,14 +50,14 @@ class Readout:
         if self.stages:
             frame = frame.assign_coords(stage=objects(self.stages.names))
         for measure in self.measures:
-            frame = measure.describe(frame)
+            frame = frame.assign_coords(measure.coords).assign_attrs(measure.attrs)
         sizes = {dim: frame.sizes.get(dim, 0) for dim in ("stage", "head")}
-        n_axes = sum(measure.size() for measure in self.measures if isinstance(measure, States))
+        n_axes = sum(measure.size for measure in self.measures if isinstance(measure, States))
         return frame.assign_attrs(sizes=json.dumps(sizes | {"axis": n_axes}))
 
     def bytes_per_prompt(self, frame: xr.Dataset) -> int:
         scores = frame.sizes.get("option", 0) * (1 + frame.sizes.get("stage", 0))
-        numbers = 24 + scores + sum(measure.size() for measure in self.measures)
+        numbers = 24 + scores + sum(measure.size for measure in self.measures)
         return int(4 * numbers * self.sites.n_layers + 200)
 
 

@@ -22,9 +22,7 @@ class Distributions(Measure):
         self.budget = budget
         self.tokens = tokens
         self.n_top = n_top
-
-    def size(self) -> int:
-        return 14 * self.n_top
+        self.size = 14 * n_top
 
     def measure(self, decisions: Decisions) -> Tensors:
         unembedding = decisions.lens.unembedding
