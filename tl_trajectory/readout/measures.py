@@ -52,7 +52,7 @@ class Decisions:
     @cached_property
     def table(self) -> OptionTable:
         assert isinstance(self.scorer, TokenScorer)
-        return self.scorer.table([encoded.prompt for encoded in self.encoded])
+        return OptionTable(self.scorer, self.encoded)
 
     @cached_property
     def contest(self) -> Contest:

@@ -6,7 +6,7 @@ prompt, and then the `value` of those. Both steps are differentiable.
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, get_args
 
 import numpy as np
 import torch
@@ -39,7 +39,7 @@ class Metric:
         """The user's argument, once it is known to have a meaning for these prompts."""
         if callable(choice):
             return _Function(choice)
-        check_choice("metric", choice, ("margin", *_Probability.NAMES, "kl"))
+        check_choice("metric", choice, get_args(MetricName))
         if choice == "kl":
             return _Divergence()
         for prompt in prompts:
@@ -73,8 +73,6 @@ def _split(terms: Terms, target: Tensor) -> tuple[Tensor, Tensor]:
 
 class _Probability(Metric):
     """Its terms are the options' log-probabilities."""
-
-    NAMES = ("probability", "log_probability", "probability_difference")
 
     def __init__(self, name: str) -> None:
         self.name = name

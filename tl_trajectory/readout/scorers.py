@@ -113,16 +113,13 @@ class TokenScorer(Scorer):
     ) -> Scores:
         features = self.lens.features(streams, first)
         decisions = torch.as_tensor([of_part[0] for of_part in places], device=features.device)
-        return {"score": self.table([part.encoded.prompt for part in parts]).scores(features[decisions])}
+        return {"score": OptionTable(self, [part.encoded for part in parts]).scores(features[decisions])}
 
     def log_probabilities(self, parts: Sequence[Part], places: Sequence[Array], streams: Streams, layer: int) -> Tensor:
         decisions = torch.as_tensor([of_part[0] for of_part in places], device=streams.device)
         features = self.lens.features(streams[decisions], layer)
         normaliser = self.lens.unembedding.logits(features).logsumexp(-1)
-        return self.table([part.encoded.prompt for part in parts]).log_masses(features)[:, 0] - normaliser
-
-    def table(self, prompts: Sequence[Prompt]) -> "OptionTable":
-        return OptionTable(self, prompts)
+        return OptionTable(self, [part.encoded for part in parts]).log_masses(features)[:, 0] - normaliser
 
 
 class OptionTable:
@@ -135,10 +132,10 @@ class OptionTable:
         is_present: Whether a prompt has such an option.
     """
 
-    def __init__(self, scorer: TokenScorer, prompts: Sequence[Prompt]) -> None:
+    def __init__(self, scorer: TokenScorer, encoded: Sequence[Encoded]) -> None:
         self.unembedding = scorer.lens.unembedding
         numbers: dict[tuple[Group, ...], int] = {}
-        which = [numbers.setdefault(scorer.groups(prompt), len(numbers)) for prompt in prompts]
+        which = [numbers.setdefault(scorer.groups(own.prompt), len(numbers)) for own in encoded]
         size = max((len(group) for groups in numbers for group in groups), default=1)
         tokens = np.zeros((len(numbers), scorer.width, size), int)
         counts = np.zeros((len(numbers), scorer.width), int)
@@ -151,7 +148,7 @@ class OptionTable:
         self.tokens = torch.as_tensor(tokens[which], device=device)
         self.is_present = torch.as_tensor(counts[which] > 0, device=device)
         self.is_filling = torch.as_tensor(np.arange(size) >= counts[which, :, None].clip(1), device=device)
-        is_set = [bool(prompt.word_sets) for prompt in prompts]
+        is_set = [bool(own.prompt.word_sets) for own in encoded]
         self.is_set = torch.as_tensor(is_set, device=device)[:, None, None] if any(is_set) else None
         self.index = torch.as_tensor(index.reshape(tokens.shape)[which], device=device)
         distinct_tokens = torch.as_tensor(distinct, device=device)

@@ -21,7 +21,7 @@ from ...models.unembedding import wide_dtype
 from ...readout.measures import Decisions, Measure, Tensors
 from ...readout.metrics import Metric
 from ...readout.runs import Readout, RunSheet
-from ...readout.scorers import TokenScorer
+from ...readout.scorers import OptionTable, TokenScorer
 from ...results.schema import Array, Variables, over, with_variables
 from ...work.tasks import Tick, share_of
 from ..measuring import Change, Round
@@ -151,7 +151,7 @@ class Substituter:
             target_of = cells[0][first : first + step]
             source_of = cells[1][first : first + step]
             streams = torch.from_numpy(without_own[target_of] + of_sources[source_of])[:, None]
-            table = session.scorer.table([session.encoded[row].prompt for row in rows[target_of]])
+            table = OptionTable(session.scorer, session.rows(rows[target_of]))
             features = session.scorer.lens.features(streams, session.net.n_layers - 1)
             scores.append(table.scores(features)[:, 0].cpu().numpy())
         return np.concatenate(scores)
