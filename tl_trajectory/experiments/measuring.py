@@ -9,6 +9,7 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
+import xarray as xr
 
 from ..analysis.decisions.contest import Contest, answer_places, final_margin
 from ..edits.plan import Plan, effects_of
@@ -19,9 +20,11 @@ from ..models.text.tokens import Encoded
 from ..readout.metrics import BoundMetric, Loss, Metric, Objective
 from ..readout.scorers import Part
 from ..readout.sheets import Columns, Reader, Sheet
+from ..results.kind import Kind
 from ..results.schema import NOTICEABLE, Array, spaced
 from ..stats.intervals import mean_spread
 from ..work.tasks import Tick, ignore, share_of
+from .frames import frame_of
 from .session import Session
 
 Item = TypeVar("Item")
@@ -250,6 +253,12 @@ def in_batches(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
 
 def _joined(pieces: Sequence[Columns]) -> Columns:
     return {name: np.concatenate([piece[name] for piece in pieces]) for name in pieces[0]}
+
+
+def measured_frame(session: Session, kind: Kind, metric: Metric, **settings: object) -> xr.Dataset:
+    """The frame of a result of shifts, with their metric and its rounding floor."""
+    frame = frame_of(session, kind.name, kind.variables, metric=metric.name, **settings)
+    return frame.assign_attrs(rounding_floor=rounding_floor(session, metric))
 
 
 def rounding_floor(session: Session, metric: Metric) -> float:

@@ -17,8 +17,7 @@ from ..results.schema import Array, Variables, objects, over
 from ..work.options import AllOptions
 from ..work.settings import Settings, takes_options
 from ..work.tasks import Outline, Task, Tick, share_of
-from .frames import frame_of
-from .measuring import Round, choices_in, rounding_floor
+from .measuring import Round, choices_in, measured_frame
 from .running import run_task
 from .session import open_session
 
@@ -66,9 +65,8 @@ def sweep(
 
     def build(model: Model) -> Task:
         session = open_session(model, prompts, settings, alternatives=list(by_label.values()))
-        frame = frame_of(session, SWEEP.name, SWEEP.variables, metric=measure.name, edits=json.dumps(described))
+        frame = measured_frame(session, SWEEP, measure, edits=json.dumps(described))
         frame = frame.assign_coords(edit=objects(by_label))
-        frame.attrs["rounding_floor"] = rounding_floor(session, measure)
 
         def compute(rows: Array, tick: Tick) -> Variables:
             some = Round.of(session, measure, rows)

@@ -27,8 +27,7 @@ from ...work.options import AllOptions
 from ...work.settings import Settings, takes_options
 from ...work.tasks import Outline, Task, Tick, share_of
 from ..baselines import require_own_run, traced_first
-from ..frames import frame_of
-from ..measuring import Change, Round, choices_in, rounding_floor
+from ..measuring import Change, Round, choices_in, measured_frame
 from ..running import as_it_is, working
 from ..session import Session, open_session
 
@@ -109,8 +108,7 @@ def skip_sweep(
                 f"Windows of {width} blocks from {starts} are out of range: "
                 f"the model has layers 0 to {net.n_layers - 1}."
             )
-        frame = frame_of(session, "skip_sweep", SKIP_SWEEP.variables, width=width, metric=measure.name, seed=seed)
-        frame = frame.assign_coords(window=starts).assign_attrs(rounding_floor=rounding_floor(session, measure))
+        frame = measured_frame(session, SKIP_SWEEP, measure, width=width, seed=seed).assign_coords(window=starts)
         is_of_kind: Variables = {name: (("window",), np.isin(starts, of_kind)) for name, of_kind in kinds.items()}
         frame = with_variables(frame, is_of_kind)
         if geometry is not None:

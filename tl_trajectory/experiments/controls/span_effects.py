@@ -21,8 +21,7 @@ from ...results.schema import Array, Variables, labels_of, objects, over, with_v
 from ...work.options import AllOptions
 from ...work.settings import Settings, takes_options
 from ...work.tasks import Outline, Task, Tick, share_of
-from ..frames import frame_of
-from ..measuring import Change, Measured, Round, rounding_floor
+from ..measuring import Change, Measured, Round, measured_frame
 from ..running import run_task
 from ..session import Session, open_session
 
@@ -83,7 +82,6 @@ def span_effects(
     if threshold is not None and not threshold >= 0:
         raise TrajectoryError(f"threshold={threshold} must be at least 0.")
     labelling = {} if threshold is None else {"threshold": threshold}
-    recorded = {"method": method, "metric": measure.name, "seed": seed, **labelling}
     unit = spans[:-1] if isinstance(spans, str) and spans in ("sentences", "words") else ""
     listed = [spans] if isinstance(spans, str) else spans
     asked = None if listed is None or unit else list(dict.fromkeys(listed))
@@ -107,8 +105,7 @@ def span_effects(
             raise TrajectoryError(
                 "No span can be removed: the prompts have none but the one with the decision position."
             )
-        frame = frame_of(session, SPAN_EFFECTS.name, SPAN_EFFECTS.variables, **recorded)
-        frame.attrs["rounding_floor"] = rounding_floor(session, measure)
+        frame = measured_frame(session, SPAN_EFFECTS, measure, method=method, seed=seed, **labelling)
         frame = with_variables(frame.assign_coords(span=objects(names)), _bounds(session.prompts, chosen, names))
 
         def compute(rows: Array, tick: Tick) -> Variables:

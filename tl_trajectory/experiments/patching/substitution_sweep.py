@@ -28,8 +28,7 @@ from ...work.options import AllOptions
 from ...work.settings import Settings, takes_options
 from ...work.tasks import Outline, Task
 from ..baselines import require_own_run, traced_first
-from ..frames import frame_of
-from ..measuring import rounding_floor
+from ..measuring import measured_frame
 from ..running import as_it_is, working
 from ..session import open_session, require_options
 from .substituting import Substituter
@@ -129,18 +128,16 @@ def substitution_sweep(
         session.plan.require_running(footprint("The substitution", [unit]))
         is_control = np.array([prompt.id in control_ids for prompt in source_session.prompts])
         is_paired = _pairs(len(session.prompts), is_control, pairing, seed)
-        frame = frame_of(
+        frame = measured_frame(
             session,
-            "substitution_sweep",
-            SUBSTITUTION_SWEEP.variables,
+            SUBSTITUTION_SWEEP,
+            measure,
             sources=digest([*map(prompt_hash, all_sources)], len(source_prompts)),
             component=component,
             layers=str([site.layer for site in unit.sites]),
             pairing=pairing,
             method=method,
-            metric=measure.name,
             seed=seed,
-            rounding_floor=rounding_floor(session, measure),
         ).assign_coords(source=objects(prompt.id for prompt in source_session.prompts))
         members = _first_of_group([*session.prompts, *source_session.prompts], settings.groups)
         frame = frame.assign_coords(source_group=("source", members[len(session.prompts) :]))
