@@ -11,11 +11,10 @@ from ..errors import TrajectoryError
 from ..models.loading.load_model import Model
 from ..models.network import Network
 from ..prompts.prompt import Prompt
-from ..readout.vocabulary import TOP
 from ..work.tasks import Task
 from .running import Work
 from .session import open_session
-from .tracing.keeping import Keep, Keeping, prepare_run, run_task_of
+from .tracing.keeping import Keep, Keeping, run_task_of
 
 
 def traced_first(
@@ -25,11 +24,10 @@ def traced_first(
     settings = work.settings
     if settings.shard:
         raise TrajectoryError(f"All shards must use the same {decides}. Trace the prompts first, and pass run=.")
-    keeping = Keeping.of(keep, None, TOP)
+    keeping = Keeping.of(keep)
 
     def build(model: Model) -> Task:
-        session = open_session(model, prompts, settings, edits, needs=keeping.needs)
-        return run_task_of(session, *prepare_run(session, keeping))
+        return run_task_of(open_session(model, prompts, settings, edits, needs=keeping.needs), keeping)
 
     run = work.phase("baseline", build)
     warn_of_readout(run)

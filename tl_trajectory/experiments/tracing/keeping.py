@@ -203,7 +203,8 @@ def _restricted(session: Session, vocabulary: Vocabulary) -> list[int] | None:
     return sorted(tokens)
 
 
-def run_task_of(session: Session, readout: Readout, frame: xr.Dataset, sheet_type: type[RunSheet] = RunSheet) -> Task:
+def run_task_of(session: Session, keeping: Keeping, sheet_type: type[RunSheet] = RunSheet, **settings: Any) -> Task:
+    readout, frame = prepare_run(session, keeping, **settings)
 
     def compute(rows: Array, tick: Tick) -> Variables:
         parts = session.parts(session.rows(rows))
@@ -211,6 +212,5 @@ def run_task_of(session: Session, readout: Readout, frame: xr.Dataset, sheet_typ
         session.runner.run([part.job for part in parts], sheet.reading)
         return sheet.variables(frame.isel(prompt=rows))
 
-    return Task(
-        Outline(frame, session.order(), session.lengths(), readout.bytes_per_prompt(frame)), session.in_rounds(compute)
-    )
+    outline = Outline(frame, session.order(), session.lengths(), readout.bytes_per_prompt(frame))
+    return Task(outline, session.in_rounds(compute))

@@ -19,7 +19,7 @@ from ...work.settings import Settings, takes_options
 from ...work.tasks import Task
 from ..running import run_task
 from ..session import open_session
-from .keeping import Keep, Keeping, Vocabulary, prepare_run, run_task_of
+from .keeping import Keep, Keeping, Vocabulary, run_task_of
 
 OPTIONS = "Keyword Args:"
 
@@ -67,7 +67,7 @@ def trace(
 
     def build(model: Model) -> Task:
         session = open_session(model, prompts, settings, edits, needs=keeping.needs, components=[keeping.features])
-        return run_task_of(session, *prepare_run(session, keeping))
+        return run_task_of(session, keeping)
 
     run = run_task(model, settings, build)
     # Elsewhere than at the model's own decision, it is no surprise if the options are unlikely.

@@ -29,7 +29,7 @@ from ..running import as_it_is, working
 from ..session import Session, open_session, require_options
 from ..steering.generate import NO_TOKEN, open_to_write, writing_task
 from .cuts import Chain, Reply
-from .keeping import Keep, Keeping, prepare_run, run_task_of
+from .keeping import Keep, Keeping, run_task_of
 from .questions import OWN_FIELDS, Question
 from .rollouts import Cut, Rollouts, longest_rollouts
 
@@ -157,12 +157,12 @@ def trace_steps(
         decoding += ", edited" * write_edited
         recorded: dict[str, Any] = {"rows": "steps", "reasoning": decoding if texts is None else "given"}
         if not rollouts:
-            return run_task_of(session, *prepare_run(session, keeping, **recorded))
+            return run_task_of(session, keeping, **recorded)
         recorded["rollouts"] = (
             f"{rollouts} of at most {max_new_tokens} tokens, seed {sampling.seed}, temperature {sampling.temperature}"
             + ", edited" * write_edited
         )
-        run = run_task_of(session, *prepare_run(session, keeping, reserved=ROLLOUT_VARIABLES, **recorded))
+        run = run_task_of(session, keeping, reserved=ROLLOUT_VARIABLES, **recorded)
         cuts = [cut for question, chain in chains for cut in Cut.all_of(question, chain)]
         writing = open_writing(model, lambda *_: [cut.followed_by([], is_closed=False) for cut in cuts])
         longest = longest_rollouts(cuts, max_new_tokens)

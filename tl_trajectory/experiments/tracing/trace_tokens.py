@@ -26,7 +26,7 @@ from ...work.settings import Settings, takes_options
 from ...work.tasks import Task
 from ..running import run_task
 from ..session import open_session
-from .keeping import Keep, Keeping, prepare_run, run_task_of
+from .keeping import Keep, Keeping, run_task_of
 
 TokenIds = Tensor | Array | Sequence[int] | Sequence[Sequence[int]]
 NO_ANSWER = -1
@@ -87,8 +87,7 @@ def trace_tokens(
             model, prompts, settings, edits, tokenise=tokenise, needs=keeping.needs, components=[keeping.features]
         )
         n_rows = len(session.encoded)
-        readout, frame = prepare_run(session, keeping, rows="tokens")
-        task = run_task_of(session, readout, frame, sheet_type=_TokenSheet)
+        task = run_task_of(session, keeping, _TokenSheet, rows="tokens")
         return replace(task, outline=replace(task.outline, order=np.arange(n_rows), cost=np.ones(n_rows)))
 
     return run_task(model, settings, build)
