@@ -24,13 +24,15 @@ from ..work.workers import ray_workers
 Prepared = TypeVar("Prepared")
 
 
-def loaded(model: ModelOrName, settings: Settings) -> Model:
-    """The model itself, if a name was given."""
+@contextmanager
+def in_turn(model: ModelOrName, settings: Settings) -> Iterator[Model]:
+    """The model itself, if a name was given, while no other thread uses it."""
     if isinstance(model, str | Path):
-        return load_model(model, **(settings.load or {}))
-    if settings.load:
+        model = load_model(model, **(settings.load or {}))
+    elif settings.load:
         raise TrajectoryError("load= is for a model that is given by name, but this one is already loaded.")
-    return model
+    with turn_on(model):
+        yield model
 
 
 @dataclass(frozen=True)
@@ -57,8 +59,7 @@ def working(
     if kind:
         refuse_other_work(settings, kind)
     if not settings.workers:
-        model = loaded(model, settings)
-        with turn_on(model):
+        with in_turn(model, settings) as model:
             prepared = prepare(model)
             yield Work(settings, lambda build: build(prepared))
         return

@@ -12,7 +12,6 @@ from ...analysis.causal.steering import DIRECTION, N_SHUFFLES, direction_variabl
 from ...engine.recording import outputs
 from ...errors import TrajectoryError, check_count, check_seed, check_text, listing, warn
 from ...models.loading.load_model import ModelOrName
-from ...models.network import turn_on
 from ...prompts.collection import Prompts, as_prompts
 from ...prompts.hashing import digest
 from ...prompts.prompt import Prompt, without_answer
@@ -25,7 +24,7 @@ from ...work.options import PassOptions
 from ...work.settings import Settings, takes_options
 from ...work.tasks import progress_bar
 from ..frames import frame_of
-from ..running import loaded
+from ..running import in_turn
 from ..session import Session, open_session
 
 N_TOKENS = 10
@@ -93,8 +92,7 @@ def find_direction(
     unanswered = list(map(without_answer, prompts))
     is_item_the_label = settings.groups is None and str(label).lower() == ITEM
     groups = groups_of_prompts(unanswered, "prompt" if is_item_the_label else settings.groups)
-    model = loaded(model, settings)
-    with turn_on(model):
+    with in_turn(model, settings) as model:
         session = open_session(model, unanswered, settings)
         kept = pd.Index([prompt.id for prompt in prompts]).get_indexer([prompt.id for prompt in session.prompts])
         inputs = np.full(len(prompts), None)

@@ -20,7 +20,6 @@ from ...engine.reading import Captured, Read, Reading
 from ...errors import TrajectoryError, check_count
 from ...lenses.belonging import identity_of
 from ...models.loading.load_model import ModelOrName
-from ...models.network import turn_on
 from ...models.text.tokens import Encoded, Encoder
 from ...models.wiring.capabilities import probe_ids
 from ...models.wiring.hooks import Tap, evaluating, stop
@@ -32,7 +31,7 @@ from ...results.schema import Array, Layers, Variables, objects, with_variables
 from ...work.options import UnitOptions
 from ...work.settings import Settings, takes_options
 from ...work.tasks import progress_bar
-from ..running import loaded
+from ..running import in_turn
 from ..session import Session, open_session
 
 N_CHECKED = 16  # texts on which a dictionary's fit is checked
@@ -79,8 +78,7 @@ def describe_units(
     prompts = as_prompts(texts)
     settings = Settings.of(options, prompts)
     named = Ablate(component, units)
-    model = loaded(model, settings)
-    with turn_on(model):
+    with in_turn(model, settings) as model:
         sample = prompts[:: 1 + len(prompts) // N_CHECKED]
         in_rows = partial(Encoder.rows_of, row_tokens=row_tokens)
         session = open_session(model, sample, settings, tokenise=in_rows, components=[component])

@@ -23,7 +23,7 @@ from ...lenses.lens import Lens, require_published_weights
 from ...lenses.translators import Moments, block_groups, divergences, refined
 from ...lenses.tuned import TunedLens
 from ...models.loading.load_model import ModelOrName
-from ...models.network import Network, turn_on
+from ...models.network import Network
 from ...models.text.tokens import Encoded, Encoder
 from ...prompts.collection import Prompts, as_prompts
 from ...prompts.prompt import Prompt
@@ -33,7 +33,7 @@ from ...stats.independence import count, groups_of_prompts, linked, with_group_c
 from ...work.options import PassOptions
 from ...work.settings import Settings, takes_options
 from ...work.tasks import progress_bar
-from ..running import loaded
+from ..running import in_turn
 from ..session import Session, open_session
 
 HELD_OUT_SHARE = 0.1
@@ -86,7 +86,6 @@ def fit_lens(
         raise TrajectoryError("fit_lens takes no out=. To store the lens, use its .save(folder).")
     prompts_by_use = [as_prompts(texts), [] if test is None else as_prompts(test)]
     settings = Settings.of(options, prompts_by_use[0])
-    model = loaded(model, settings)
     rng = np.random.default_rng(seed)
     rows: list[list[Encoded]] = []
 
@@ -94,7 +93,7 @@ def fit_lens(
         rows.extend(encoder.rows_of(prompts, row_tokens if positions == "all" else None) for prompts in prompts_by_use)
         return rows[0] + rows[1]
 
-    with turn_on(model):
+    with in_turn(model, settings) as model:
         net = Network(model, settings.stack)
         require_published_weights(net, "fit_lens")
         session = open_session(net, prompts_by_use[0], settings, tokenise=tokenise)
