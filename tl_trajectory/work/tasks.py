@@ -1,9 +1,9 @@
 """Work for each prompt, cut into chunks."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
-from typing import NoReturn, Protocol
+from typing import Protocol, TypeVar
 
 import numpy as np
 import xarray as xr
@@ -15,6 +15,7 @@ SECONDS = 15.0  # the work that a chunk should take, and so about what a kill co
 CHUNK_BYTES = 1 << 26
 CHUNK_PROMPTS = 2048
 
+Item = TypeVar("Item")
 Tick = Callable[[float], object]
 # Gives the variables of some rows, and reports how many are done.
 Compute = Callable[[Array, Tick], Variables]
@@ -74,10 +75,10 @@ class Task:
             yield rows, variables
 
 
-def progress_bar(total: int, unit: str, is_shown: bool) -> "tqdm[NoReturn]":
-    """A bar that appears after two seconds; in a notebook, as its widget."""
+def progress_bar(items: Collection[Item], unit: str, is_shown: bool) -> "tqdm[Item]":
+    """A bar over these that appears after two seconds; in a notebook, as its widget. Loop over it, or update it."""
     style = "{l_bar}{bar}| {n:.0f}/{total} " + unit + " [{elapsed}<{remaining}]"
-    return tqdm(total=total, disable=not is_shown, delay=2, leave=False, bar_format=style)
+    return tqdm(items, disable=not is_shown, delay=2, leave=False, bar_format=style)
 
 
 class Chunks:

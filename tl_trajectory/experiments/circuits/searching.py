@@ -74,7 +74,7 @@ class Search:
     def scores(self, steps: int) -> Array:
         """The total of every edge's integrated estimate."""
         edges = np.arange(self.study.graph.n_edges)
-        with progress_bar(len(self.rows), "prompts scored", self.study.session.settings.progress) as bar:
+        with progress_bar(range(len(self.rows)), "prompts scored", self.study.session.settings.progress) as bar:
             sums, _ = summed_shifts(self.study, [self.rows], edges, steps, bar.update)
         return np.asarray(sums[0, 1])
 
@@ -88,19 +88,17 @@ class Search:
         optimizer = torch.optim.Adam([weights], LEARNING_RATE)
         widest = max(size, min(WIDEST * size, 0.9 * len(candidates)))
         batches = self._batches(n_batches, rng)
-        with progress_bar(n_batches, f"batches for {size} edges", self.study.session.settings.progress) as bar:
-            for batch in range(n_batches):
-                progress = min(1, batch / (SHRINKING * n_batches))
-                with torch.enable_grad():
-                    soft = _soft_mask(weights, widest * (size / widest) ** progress)
-                hard = torch.from_numpy(rng.random(len(soft))) < soft
-                mask = torch.lerp(soft.detach(), hard.double(), progress).requires_grad_()
-                self._differentiate(*next(batches), candidates, mask)
-                if mask.grad is not None:
-                    optimizer.zero_grad()
-                    soft.backward(mask.grad)  # as if the soft mask had run
-                    optimizer.step()
-                bar.update()
+        for batch in progress_bar(range(n_batches), f"batches for {size} edges", self.study.session.settings.progress):
+            progress = min(1, batch / (SHRINKING * n_batches))
+            with torch.enable_grad():
+                soft = _soft_mask(weights, widest * (size / widest) ** progress)
+            hard = torch.from_numpy(rng.random(len(soft))) < soft
+            mask = torch.lerp(soft.detach(), hard.double(), progress).requires_grad_()
+            self._differentiate(*next(batches), candidates, mask)
+            if mask.grad is not None:
+                optimizer.zero_grad()
+                soft.backward(mask.grad)  # as if the soft mask had run
+                optimizer.step()
         return candidates[np.argsort(-weights.detach().numpy(), kind="stable")]
 
     def _batches(self, n_batches: int, rng: np.random.Generator) -> Iterator[tuple[PairedRound, Array, Trunks]]:

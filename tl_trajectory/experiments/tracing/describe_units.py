@@ -1,7 +1,7 @@
 """`describe_units`: where a neuron or a feature fires, and which tokens it promotes."""
 
 import heapq
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import partial
 from itertools import islice
 from typing import Literal, Unpack
@@ -91,7 +91,7 @@ def describe_units(
             raise TrajectoryError(
                 "describe_units takes neurons such as {3: [17]}, or features, of a stack that reads the text."
             )
-        heaps, firing, n_tokens = _scan(session, _rows(session, prompts, row_tokens), chosen, n, row_tokens)
+        heaps, firing, n_tokens = _scan(session, prompts, chosen, n, row_tokens)
         rates = torch.cat([_logit_rates(session, component, unit) for unit in chosen])
     tokenizer = session.scope.encoder.tokenizer
     variables = _contexts(heaps, n)
@@ -109,15 +109,8 @@ def describe_units(
     return with_variables(Described(coords=coords, attrs=attrs), variables)
 
 
-def _rows(session: Session, prompts: Sequence[Prompt], row_tokens: int) -> Iterator[Encoded]:
-    with progress_bar(len(prompts), "texts", session.settings.progress) as bar:
-        for prompt in prompts:
-            yield from session.scope.encoder.rows_of([prompt], row_tokens)
-            bar.update()
-
-
 def _scan(
-    session: Session, rows: Iterator[Encoded], units: Sequence[Unit], n: int, row_tokens: int
+    session: Session, prompts: Sequence[Prompt], units: Sequence[Unit], n: int, row_tokens: int
 ) -> tuple[list[list[Context]], Array, int]:
     """Each unit's best contexts, at how many tokens it is above 0, and the number of tokens."""
     n_units = sum(len(unit.members or ()) for unit in units)
@@ -125,7 +118,9 @@ def _scan(
     firing = np.zeros(n_units)
     n_tokens = n_rows = 0
     n_at_once = max(1, session.runner.budget.variants // row_tokens)
-    while some := list(islice((row for row in rows if len(row.ids) > 1), n_at_once)):
+    texts = progress_bar(prompts, "texts", session.settings.progress)
+    rows = (row for text in texts for row in session.scope.encoder.rows_of([text], row_tokens) if len(row.ids) > 1)
+    while some := list(islice(rows, n_at_once)):
         for row, values in zip(some, _activations(session, some, units), strict=True):
             n_rows += 1
             n_tokens += len(values) - 1

@@ -118,7 +118,7 @@ def _translators(
     groups = block_groups(session.net.n_layers, width, unembedding.bias.device)
     weights = []
     biases = []
-    with progress_bar(len(groups) * (len(chunks) + len(steps)), "batches", session.settings.progress) as bar:
+    with progress_bar(range(len(groups) * (len(chunks) + len(steps))), "batches", session.settings.progress) as bar:
 
         def batches(all_jobs: Sequence[Sequence[Job]], blocks: range) -> Iterator[Tensor]:
             for jobs in all_jobs:
