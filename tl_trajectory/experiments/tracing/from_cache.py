@@ -18,7 +18,7 @@ from ...models.loading.load_model import Model
 from ...models.network import Network, taking_turns
 from ...models.text.aligning import find_prompts
 from ...models.text.tokens import OR_FIRST, Encoded, Encoder
-from ...models.wiring.capabilities import CheckFailed, expect_equal
+from ...models.wiring.capabilities import distance
 from ...models.wiring.sites import Site
 from ...prompts.collection import Prompts, as_prompts
 from ...readout.runs import RunSheet
@@ -148,21 +148,15 @@ def _require_unseen_padding(session: Session, captured: Captured, padding: list[
         return
     encoded = session.encoded[row]
     alone = outputs(session.runner, [Job(encoded.ids, [encoded.position], name=encoded.prompt.name)])[0]
-    try:
-        expect_equal(session.net, captured.stack("output")[row], alone, "")
-    except CheckFailed:
+    if not distance(captured.stack("output")[row], alone) <= session.net.tolerance:
         raise TrajectoryError(
             f"{encoded.prompt.name} is padded, and its cached activations differ from those of the prompt "
             "alone, so the model probably attended to the padding. Run it with an attention_mask, and pass that here."
-        ) from None
+        )
 
 
 def _adds_up(session: Session, captured: Captured) -> bool:
     """Whether the branches account for the whole stream, or a hook wrote to it as well."""
     streams = Stages.of(session.net, session.scope.wiring, session.scorer.lens, False, frozenset()).streams(captured)
     expected = torch.cat([streams["translated"], streams["layer_scale"]])
-    try:
-        expect_equal(session.net, expected, torch.cat([streams["input"], captured.stack("output")]), "")
-    except CheckFailed:
-        return False
-    return True
+    return distance(expected, torch.cat([streams["input"], captured.stack("output")])) <= session.net.tolerance
