@@ -15,7 +15,6 @@ from ...errors import TrajectoryError
 from ...models.text.tokens import Encoded, Encoder
 from ...prompts.prompt import Prompt
 from ...results.schema import Array, Variables, over
-from ...stats.independence import groups_of_prompts
 from ...work.phases import phase_frame
 from ...work.settings import Settings
 from ...work.tasks import Outline, Task, Tick
@@ -25,14 +24,13 @@ ROW_TOKENS = 64
 MOST_ROWS = 16
 
 
-def cost_rows(session: Session, texts: Sequence[Prompt], seed: int) -> tuple[list[Encoded], Array]:
-    """The rows of tokens on which the cost is measured, and the group of each one's text."""
+def cost_rows(session: Session, texts: Sequence[Prompt], seed: int) -> list[Encoded]:
+    """The rows of tokens on which the cost is measured."""
     encoder = Encoder(session.net, Settings(bos=session.settings.bos, tokenizer=session.settings.tokenizer))
     rows = [row for row in encoder.rows_of(texts, ROW_TOKENS) if len(row.ids) > 2]
     if not rows:
         raise TrajectoryError("texts= has no text of more than two tokens, so no cost can be measured.")
-    rows = [rows[number] for number in np.sort(np.random.default_rng(seed).permutation(len(rows))[:MOST_ROWS])]
-    return rows, groups_of_prompts([row.prompt for row in rows])
+    return [rows[number] for number in np.sort(np.random.default_rng(seed).permutation(len(rows))[:MOST_ROWS])]
 
 
 def cost_task(

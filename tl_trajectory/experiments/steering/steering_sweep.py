@@ -27,7 +27,7 @@ from ...readout.metrics import Metric, MetricFunction, MetricName
 from ...results.doubts import doubts_in
 from ...results.schema import Array, Layers, Variables, as_integers, objects, over, resolve_layers, with_variables
 from ...results.selection import require
-from ...stats.independence import count, group_numbers, held_out
+from ...stats.independence import count, group_numbers, groups_of_prompts, held_out
 from ...stats.intervals import mean_interval, with_bounds
 from ...work.options import PoolingOptions
 from ...work.phases import phase_frame
@@ -146,7 +146,7 @@ def steering_sweep(
             chooses = held_out(group_numbers(frame), 0.5, seed, [prompt.text for prompt in session.prompts])
             frame = with_variables(frame, verdict_variables(at_layers) | {"chooses": (("prompt",), chooses)})
         added = [(layer, dose * torch.from_numpy(by_layer[0][layer])) for layer, dose in cells]
-        return _Steering(session, measure, frame, steers[: len(cells)], plans, added, *cost_rows(session, prose, seed))
+        return _Steering(session, measure, frame, steers[: len(cells)], plans, added, cost_rows(session, prose, seed))
 
     with working(model, settings, prepare, STEERING_SWEEP.name) as work:
         costs = work.phase("costs", lambda own: cost_task(own.session, own.frame, own.prose, own.added))
@@ -220,7 +220,6 @@ class _Steering:
     plans: Sequence[Plan]
     added: Sequence[tuple[int, torch.Tensor]]
     prose: Sequence[Encoded]
-    prose_groups: Array
 
     def _by_cell(self, values: Array) -> Array:
         """Values over (..., cell), as (..., layer, dose)."""
@@ -249,11 +248,12 @@ class _Steering:
     def sweeping(self, costs: xr.Dataset, written: xr.Dataset | None) -> Task:
         """The prompts under every plan."""
         session = self.session
-        frame = self.frame.assign_attrs(n_texts=count(self.prose_groups))
+        groups = groups_of_prompts([row.prompt for row in self.prose])
+        frame = self.frame.assign_attrs(n_texts=count(groups))
         known: Variables = {"plain_loss": ((), costs["loss"].values.mean()[...])}
         for name in ("loss_rise", "kl"):
             by_row = np.where(frame["dose"].values != 0, self._by_cell(costs[name].values), 0)
-            known |= with_bounds(name, CELLS, mean_interval(by_row, self.prose_groups))
+            known |= with_bounds(name, CELLS, mean_interval(by_row, groups))
         if written is not None:
             known["completion"] = (("example", *CELLS), self._by_cell(written["completion"].values))
             frame = frame.assign_coords(example=frame["text"].values[: written.sizes["prompt"]])
