@@ -18,7 +18,7 @@ from ..results.storage.atomic import write_bytes
 from ..results.storage.folder import OPEN_PARTLY, Shard, rows_of
 from ..results.storage.sameness import Evidence, mismatches
 from ..results.storage.writer import PartWriter, rows_of_part
-from .tasks import Chunks, Pool
+from .tasks import Chunks, Pool, ignore
 
 N_CHECKED = 4
 ANOTHER_FOLDER = "Use another folder, or pass overwrite=True to start again."
@@ -77,7 +77,7 @@ class _Check:
 
     def _compute(self, evidence: Evidence, rows: Array) -> xr.Dataset:
         chunks = Chunks(self.pool.outline, rows, timed=False, first_cost=0, is_check=True)
-        samples = [evidence.sample(*chunk) for chunk in self.pool.results(chunks, lambda n: None)]
+        samples = [evidence.sample(*chunk) for chunk in self.pool.results(chunks, ignore)]
         return xr.concat(samples, "prompt")
 
     def same_work(self, redone: Array) -> list[Shard]:

@@ -12,7 +12,7 @@ from torch import Tensor
 from ...edits.circuit import Senders, rewired, shape_of
 from ...edits.pairing import Alignment
 from ...edits.positions import Align
-from ...edits.sources import Prompted, SourceRule
+from ...edits.sources import SourceRule
 from ...engine.jobs import Rewiring
 from ...engine.recording import width_of
 from ...errors import TrajectoryError
@@ -95,10 +95,6 @@ class Study:
     def _alignments(self, encoded: Encoded) -> list[Alignment]:
         alignments = self.senders.pairing.whole_alignments(encoded)
         return [alignment.differing(encoded, len(encoded.ids)) for alignment in alignments]
-
-    def n_routes(self, steps: int) -> int:
-        """Along how many ways gradients are integrated."""
-        return 1 if isinstance(self.source, Prompted) or not steps else 1 + 2 * len(self.graph.blocks)
 
     def full(self, rows: Array) -> Array:
         """The metric of these prompts."""

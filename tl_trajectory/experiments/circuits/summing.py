@@ -7,6 +7,7 @@ import numpy as np
 import torch
 import xarray as xr
 
+from ...edits.sources import Prompted
 from ...models.unembedding import wide_dtype
 from ...prompts.hashing import digest
 from ...results.schema import Array, Variables
@@ -37,7 +38,8 @@ def summing_task(study: Study, frame: xr.Dataset, edges: Array, steps: int | Non
         sums, bins = summed_shifts(study, chosen, edges, steps, share_of(tick, len(chosen), sum(map(len, chosen))))
         return {"sums": (("prompt", "power", "edge"), sums), "shift": (("prompt", "bin"), bins)}
 
-    n_passes = len(lengths) * (2 + (len(edges) if steps is None else 2 * max(1, steps) * study.n_routes(steps)))
+    n_routes = 1 if isinstance(study.source, Prompted) or not steps else 1 + 2 * len(study.graph.blocks)
+    n_passes = len(lengths) * (2 + (len(edges) if steps is None else 2 * max(1, steps) * n_routes))
     note = f"{len(edges):,} edges of {len(lengths):,} prompt(s): at most the work of {n_passes:,} forward passes{note}"
     own_frame = phase_frame(frame, range(len(bundles)), bundled=digest(study.groups.tolist()))
     cost = np.array([lengths[rows].sum() for rows in bundles])

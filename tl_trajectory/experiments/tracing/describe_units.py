@@ -37,8 +37,8 @@ from ..session import Session, open_session
 N_CHECKED = 16  # texts on which a dictionary's fit is checked
 BEFORE = 20  # tokens of a context ahead of its peak
 AFTER = 4
-# A peak's activation, its row's number, and its text's id, its position, and the ids and activations around it.
-Context = tuple[float, int, str, int, Array, Array]
+# A peak's activation, its row's number, its text's id, and the ids and activations around it.
+Context = tuple[float, int, str, Array, Array]
 
 
 @takes_options
@@ -131,7 +131,7 @@ def _scan(
                     around = slice(peak, peak + BEFORE + AFTER + 1)
                     ids = np.pad(row.ids, (BEFORE, AFTER), constant_values=-1)[around]
                     shown = np.pad(own, (BEFORE, AFTER), constant_values=np.nan)[around]
-                    context = (float(own[peak]), -n_rows, str(row.prompt.id), int(peak), ids, shown)
+                    context = (float(own[peak]), -n_rows, str(row.prompt.id), ids, shown)
                     (heapq.heappush if len(heap) < n else heapq.heapreplace)(heap, context)
     if not n_tokens:
         raise TrajectoryError("No text has more than one token, and first tokens do not count. Give longer texts.")
@@ -155,10 +155,10 @@ def _activations(session: Session, rows: Sequence[Encoded], units: Sequence[Unit
 
 def _contexts(heaps: Sequence[list[Context]], n: int) -> Variables:
     width = BEFORE + AFTER + 1
-    absent: Context = (np.nan, 0, "", -1, np.full(width, -1), np.full(width, np.nan))
+    absent: Context = (np.nan, 0, "", np.full(width, -1), np.full(width, np.nan))
     ranked = [[*sorted(heap, reverse=True), *[absent] * n][:n] for heap in heaps]
     variables: Variables = {}
-    for name, place in {"activation": 0, "source": 2, "token": 4, "token_activation": 5}.items():
+    for name, place in {"activation": 0, "source": 2, "token": 3, "token_activation": 4}.items():
         values = np.array([[context[place] for context in own] for own in ranked], object if name == "source" else None)
         variables[name] = (("unit", "rank", "offset")[: values.ndim], values)
     return variables
