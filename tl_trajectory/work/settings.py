@@ -23,7 +23,10 @@ if TYPE_CHECKING:
     from ..models.text.option_tokens import GivenTokens
 
 RECORDED = ("position", "bos", "eos", "chat", "system", "max_tokens", "too_long")
-TEMPLATE_HINT = " Arguments of a chat template go in chat_template_kwargs={…}."
+HINTS = {
+    "enable_thinking": " Arguments of a chat template go in chat_template_kwargs={…}.",
+    "out": " This function takes no out=. Store what it returns, such as a lens by its .save(folder).",
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -152,7 +155,7 @@ def takes_options(function: Callable[Arguments, Made]) -> Callable[Arguments, Ma
     @wraps(function)
     def checked(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Made:
         if unknown := kwargs.keys() - known - {parameter.name for parameter in own}:
-            hint = TEMPLATE_HINT if "enable_thinking" in unknown else ""
+            hint = "".join(HINTS.get(name, "") for name in sorted(unknown))
             raise TrajectoryError(
                 f"There is no option {listing(sorted(unknown))}.{hint} They are: {listing(shared, 30)}."
             )

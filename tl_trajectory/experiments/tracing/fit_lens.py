@@ -82,8 +82,6 @@ def fit_lens(
     check_choice("positions", positions, ("all", "decision"))
     check_count("steps", steps, 0)
     check_count("row_tokens", row_tokens, 2)
-    if "out" in options:
-        raise TrajectoryError("fit_lens takes no out=. To store the lens, use its .save(folder).")
     prompts_by_use = [as_prompts(texts), [] if test is None else as_prompts(test)]
     settings = Settings.of(options, prompts_by_use[0])
     rng = np.random.default_rng(seed)
