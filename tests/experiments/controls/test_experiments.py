@@ -58,6 +58,13 @@ def test_substitution_sweep_equals_single_patches_and_replay(load, questions, fa
     assert ((sweep.pair == "same_answer").values == [[t.answer == s.answer for s in sources] for t in targets]).all()
 
 
+def test_substitution_takes_layers_that_can_be_read_only_once(model, questions):
+    sweep = tlt.substitution_sweep(model, "mlp", iter([1, 2]), targets=questions[:2], sources=questions[2])
+    before = tlt.trace(model, questions[:2])
+    after = tlt.trace(model, questions[:2], edits=tlt.Substitute("mlp", [1, 2], questions[2]))
+    close(sweep.live_shift[:, 0], after.margin[:, -1] - before.margin[:, -1])
+
+
 def test_substitution_pairings_and_controls(model, prompts, run):
     wrong = [p for p, right in zip(prompts, run.correct, strict=True) if not right]
     right = [p for p in prompts if p not in wrong]

@@ -99,7 +99,8 @@ def substitution_sweep(
     check_choice("component", component, ("attention", "cross_attention", "mlp"))
     check_choice("pairing", pairing, PAIRINGS)
     check_choice("method", method, get_args(Terms))
-    if not as_integers("layers", layers):
+    layers = as_integers("layers", layers)
+    if not layers:
         raise TrajectoryError("substitution_sweep has no layers, so it would never fire.")
     edits = as_edits(edits)
     require_prompts("sources", sources)
