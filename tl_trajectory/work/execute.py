@@ -57,5 +57,5 @@ def _work(pool: Pool, rows: Array, options: Settings) -> Iterator[tuple[Array, V
     chunks = Chunks(pool.outline, rows, bool(options.out or options.workers), options.batch_tokens or 512)
     if options.progress and pool.outline.note:
         print(pool.outline.note, file=sys.stderr)
-    with progress_bar(range(len(rows)), pool.outline.unit, options.progress) as bar:
+    with progress_bar(rows, pool.outline.unit, options.progress) as bar:
         yield from pool.results(chunks, lambda n: bar.update(min(n, len(rows) - bar.n)))

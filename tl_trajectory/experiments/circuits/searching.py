@@ -74,7 +74,7 @@ class Search:
     def scores(self, steps: int) -> Array:
         """The total of every edge's integrated estimate."""
         edges = np.arange(self.study.graph.n_edges)
-        with progress_bar(range(len(self.rows)), "prompts scored", self.study.session.settings.progress) as bar:
+        with progress_bar(self.rows, "prompts scored", self.study.session.settings.progress) as bar:
             sums, _ = summed_shifts(self.study, [self.rows], edges, steps, bar.update)
         return np.asarray(sums[0, 1])
 

@@ -155,7 +155,7 @@ def _streams(session: Session, inputs: Array) -> Array:
     """Over (prompt, layer, hidden). Equal inputs run once, so that rounding cannot tell them apart."""
     _, rows, copies = np.unique(pd.factorize(inputs)[0], return_index=True, return_inverse=True)
     streams = []
-    with progress_bar(range(len(rows)), "prompts", session.settings.progress) as bar:
+    with progress_bar(rows, "prompts", session.settings.progress) as bar:
         for places in session.rounds(rows, lambda encoded: session.runner.budget.stream):
             jobs = [part.job for part in session.parts(session.rows(rows[places]))]
             streams.append(outputs(session.runner, jobs).float().cpu())
