@@ -11,6 +11,7 @@ from oracle import close, oracle_of
 
 import tl_trajectory as tlt
 from tl_trajectory.engine.generation import Writer, Written
+from tl_trajectory.experiments.steering import generate
 from tl_trajectory.prompts.collection import as_prompts
 from tl_trajectory.prompts.sentences import sentence_spans
 
@@ -266,9 +267,10 @@ def test_stored_chains_of_another_model_are_not_traced(model, folder, questions,
 def test_a_moved_model_finds_its_chains(model, folder, questions, tmp_path, monkeypatch):
     earlier = tlt.trace_steps(model, questions[0], max_new_tokens=4, out=tmp_path / "run").text.values.tolist()
     moved = tlt.load_model(shutil.copytree(folder("llama"), tmp_path / "moved"))
-    monkeypatch.setattr("tl_trajectory.experiments.steering.generate.completion_of", None)
+    write, limits = generate.write, []
+    monkeypatch.setattr(generate, "write", lambda *arguments: limits.append(arguments[3]) or write(*arguments))
     again = tlt.trace_steps(moved, questions[0], max_new_tokens=4, out=tmp_path / "run", overwrite=True)
-    assert again.text.values.tolist() == earlier
+    assert again.text.values.tolist() == earlier and set(limits) == {1}  # only first tokens are written, as a check
 
 
 def test_released_chains_are_marked_as_far_as_is_known():
