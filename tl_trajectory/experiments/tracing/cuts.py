@@ -50,7 +50,7 @@ class Chain:
 def written_chain(
     tokenizer: PreTrainedTokenizerBase, ids: list[int], most: int, prompt: Prompt, cue: str, turn: str, opening: str
 ) -> Chain:
-    """In a reply of at `most` so many ids, the reasoning ahead of the answer. `turn` and `opening` stand before it."""
+    """The reasoning in a reply, which is cut off at `most` ids. `turn` and `opening` stand before the reply."""
     text = tokenizer.decode(ids)
     starts = (tokenizer.decode(ids[:end]) for end in range(len(ids) + 1))
     # A token that ends within a character decodes to �, and does not yet count for that character.
