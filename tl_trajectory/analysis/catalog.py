@@ -11,9 +11,8 @@ from ..errors import TrajectoryError, warn
 from ..results.doubts import doubts_in, with_doubts
 from ..results.kind import Kind
 from ..results.schema import Result
-from ..results.selection import require, require_distinct, with_prompt_dimension
-from ..results.setups import require_one_setup
-from ..stats.independence import with_group_count
+from ..results.selection import require, with_prompt_dimension
+from ..stats.independence import require_one_sample, with_group_count
 from .decisions.rollouts import has_rollouts, rollout_statistics
 from .reporting.doubts import with_readout_doubts
 
@@ -70,8 +69,7 @@ def _restated(result: Result, kind: Kind) -> xr.Dataset:
     if "prompt" not in result.coords:
         return kind.statistics(result)
     result = _with_selected_dimensions(with_prompt_dimension(result), kind)
-    require_distinct(result)
-    require_one_setup(result)
+    require_one_sample(result)
     chosen_rows = [dim for dim in kind.rows if dim in result.coords]
     fresh = kind.statistics(with_group_count(result))
     # Rows that the user selected away stay away.

@@ -18,13 +18,20 @@ from ..prompts.hashing import digest
 from ..prompts.prompt import Prompt, input_hash
 from ..results.record import ITEM, Record
 from ..results.schema import INPUT, Array, Result, objects, with_metadata
-from ..results.setups import AnyResult, with_setup
+from ..results.selection import require_distinct
+from ..results.setups import AnyResult, require_one_setup, with_setup
 from .groups import field_values
 
 # An array holds no metadata, so it names each row's group in this coordinate.
 CARRIED = "group_hash"
 # What stands in the place of `item`: a field's name, a labelling over `prompt`, or "prompt" for nothing.
 Field = str | xr.DataArray | None
+
+
+def require_one_sample(result: Result) -> None:
+    """Refuse to pool prompts that repeat, or that were run under different models, edits or settings."""
+    require_distinct(result)
+    require_one_setup(result)
 
 
 def groups_of(result: Result) -> Array | None:

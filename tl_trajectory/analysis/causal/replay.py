@@ -13,9 +13,8 @@ from ...prompts.prompt import Prompt
 from ...results.kind import Kind
 from ...results.provenance import provenance
 from ...results.schema import Array, Layers, resolve_layers
-from ...results.selection import require, require_distinct
-from ...results.setups import require_one_setup
-from ...stats.independence import count, group_numbers, with_group_count
+from ...results.selection import require
+from ...stats.independence import count, group_numbers, require_one_sample, with_group_count
 from ...stats.intervals import with_bounds
 from ...stats.pairs import Pairs, all_differences
 from ..catalog import warned
@@ -113,8 +112,7 @@ def replay(
     run = require(run)
     method = default_method(run) if method is None else method
     check_choice("method", method, get_args(Terms))
-    require_distinct(run)
-    require_one_setup(run)
+    require_one_sample(run)
     terms = decompose(run, method)
     check_choice("component", component, list(terms["component"].values))
     chosen = list(resolve_layers(layers, run.sizes["layer"]))

@@ -15,9 +15,8 @@ from ...results.kind import Kind, with_intervals
 from ...results.provenance import differences, provenance
 from ...results.record import Record
 from ...results.schema import Array, Variables, objects, with_variables
-from ...results.selection import require, require_distinct, with_prompt_dimension
-from ...results.setups import require_one_setup
-from ...stats.independence import count, derived_from, group_numbers, groups_of
+from ...results.selection import require, with_prompt_dimension
+from ...stats.independence import count, derived_from, group_numbers, groups_of, require_one_sample
 from ...stats.intervals import mean_interval, nanmean, with_bounds
 from ...stats.shares import share_interval, shift_of_share, wilson
 from ..reporting.finding import Account, Count
@@ -107,8 +106,7 @@ def _prompts(completions: xr.Dataset) -> list[Prompt]:
 def _by_prompt(completions: xr.Dataset) -> tuple[xr.Dataset, dict[str, Array]]:
     """A row for each prompt, and the texts and scores over (prompt, sample), with NaN where a prompt has fewer."""
     completions = with_prompt_dimension(require(completions, "completion", LIMIT, kind=COMPLETIONS.name))
-    require_distinct(completions)
-    require_one_setup(completions)
+    require_one_sample(completions)
     if not score_names(completions):
         raise TrajectoryError("These completions have no scores. Give them some with score_texts.")
     row, ids = pd.factorize(_origins(completions))

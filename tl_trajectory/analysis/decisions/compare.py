@@ -12,10 +12,9 @@ from ...results.kind import Kind
 from ...results.provenance import differences, provenance
 from ...results.record import Record
 from ...results.schema import Array, Variables, objects, with_variables
-from ...results.selection import require, require_distinct
-from ...results.setups import require_one_setup
+from ...results.selection import require
 from ...results.storage.upgrades import keeps_its_statistics, require_same_joins
-from ...stats.independence import derived_from, group_numbers, groups_of
+from ...stats.independence import derived_from, group_numbers, groups_of, require_one_sample
 from ...stats.intervals import mean_interval, nanmean, with_bounds
 from ...stats.shares import share_interval, shift_of_share
 from ..causal.texts import COMPLETIONS, compare_texts
@@ -61,8 +60,7 @@ def _option_sets(run: xr.Dataset) -> list[frozenset[str]]:
 def _paired(before: xr.Dataset, after: xr.Dataset) -> xr.Dataset:
     """`after` in the order of `before`, once they are known to ask the same questions."""
     for run in (before, after):
-        require_distinct(run)
-        require_one_setup(run)
+        require_one_sample(run)
     require_same_joins(before, after)
     ids = before["prompt"].values
     if odd := set(ids) ^ set(after["prompt"].values):

@@ -7,9 +7,8 @@ from ...errors import TrajectoryError, check_seed
 from ...results.kind import Kind
 from ...results.provenance import provenance
 from ...results.schema import Array, objects
-from ...results.selection import require, require_distinct
-from ...results.setups import require_one_setup
-from ...stats.independence import group_numbers, with_group_count
+from ...results.selection import require
+from ...stats.independence import group_numbers, require_one_sample, with_group_count
 from ...stats.intervals import Spread, by_group, holding, jackknife_parts, ratio, with_bounds
 from .decompose import decompose
 
@@ -26,8 +25,7 @@ def drift_regression(run: xr.Dataset, *, test_share: float = 0.3, seed: int = 0)
     """
     check_seed(seed)
     run = require(run)
-    require_distinct(run)
-    require_one_setup(run)
+    require_one_sample(run)
     terms = decompose(run, "step")
     names = [name for name in terms["component"].values if name.endswith(("attention", "mlp"))]
     drift = run["drift"].values[:, 1:, None]

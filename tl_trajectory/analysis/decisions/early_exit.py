@@ -8,9 +8,8 @@ from ...results.kind import Kind, with_intervals
 from ...results.provenance import provenance
 from ...results.record import Record
 from ...results.schema import Array, Variables, objects, with_variables
-from ...results.selection import require, require_distinct
-from ...results.setups import require_one_setup
-from ...stats.independence import derived_from, groups_of
+from ...results.selection import require
+from ...stats.independence import derived_from, groups_of, require_one_sample
 from ...stats.intervals import nanmean, with_bounds
 from ...stats.shares import auc_interval, auc_parts, placements, share_interval
 from ..reporting.largest import tell_peak
@@ -47,8 +46,7 @@ def early_exit(run: xr.Dataset, *, tail: int | None = None) -> xr.Dataset:
         1.0
     """
     run = require(run)
-    require_distinct(run)
-    require_one_setup(run)
+    require_one_sample(run)
     tail = checked_tail(run.sizes["layer"], tail, 0)
     choice, lead, is_correct = _choices(run)
     is_answered = run["answer"].values[:, None] != ""
