@@ -148,24 +148,36 @@ def score_table(completions: xr.Dataset) -> pd.DataFrame:
     return pd.DataFrame(row, pd.Index([completions.attrs["model"]], name="model"))
 
 
+def pairing_order(before: xr.Dataset, after: xr.Dataset, noun: str) -> Array:
+    """The row of `after` for each prompt of `before`. `noun` is what an error calls the two."""
+    ids = before["prompt"].values
+    if odd := set(ids) ^ set(after["prompt"].values):
+        raise TrajectoryError(
+            f"The {noun} have different prompts: {len(odd)} ids are in one only ({listing(sorted(odd))}). "
+            "Select the shared ones with .sel, or give matching prompts the same id."
+        )
+    return np.asarray(after.indexes["prompt"].get_indexer(ids))
+
+
+def comparison_attrs(kind: str, before: xr.Dataset, after: xr.Dataset, names: list[str], text: str) -> dict[str, Any]:
+    """They say which of the attributes `names` differ, and how many paired prompts do in the variable `text`."""
+    told = differences(before.attrs, after.attrs, names)
+    if changed := int((before[text].values != after[text].values).sum()):
+        told.append(f"the text of {changed} prompt(s)")
+        if before.attrs["template"] == after.attrs["template"]:
+            warn(f"{changed} prompt(s) share an id but not their text, and are compared as pairs.")
+    return provenance(kind, before, differences="; ".join(told), after=json.dumps(after.attrs, default=str))
+
+
 def compare_texts(before: xr.Dataset, after: xr.Dataset) -> xr.Dataset:
     """Two sets of scored completions, prompt by prompt. They may have different numbers of samples."""
     prompts, earlier = _by_prompt(before)
     others, later = _by_prompt(after)
     if odd := earlier.keys() ^ later.keys():
         raise TrajectoryError(f"Only one condition has the score {listing(sorted(odd))}. Score both alike.")
-    ids = prompts["prompt"].values
-    if odd := set(ids) ^ set(others["prompt"].values):
-        raise TrajectoryError(
-            f"The conditions have different prompts: {len(odd)} ids are in one only ({listing(sorted(odd))}). "
-            "Select the shared ones, or give matching prompts the same id."
-        )
-    order = others.indexes["prompt"].get_indexer(ids)
-    told = differences(before.attrs, after.attrs, TOLD)
-    if changed := int((prompts["text"].values != others["text"].values[order]).sum()):
-        told.append(f"the text of {changed} prompt(s)")
-        if before.attrs["template"] == after.attrs["template"]:
-            warn(f"{changed} prompt(s) share an id but not their text, and are compared as pairs.")
+    order = pairing_order(prompts, others, "conditions")
+    attrs = comparison_attrs(TEXT_COMPARISON.name, prompts, others.isel(prompt=order), TOLD, "text")
+    attrs["scores"] = json.dumps(score_names(before))
     n_samples = max(own[LIMIT].shape[1] for own in (earlier, later))
     variables: Variables = {"text": (("prompt",), prompts["text"].values)}
     for name in earlier:
@@ -173,11 +185,7 @@ def compare_texts(before: xr.Dataset, after: xr.Dataset) -> xr.Dataset:
             padded = pd.DataFrame(table).reindex(columns=range(n_samples))
             values = padded.fillna("").to_numpy(object) if name == "completion" else padded.to_numpy(float)
             variables[f"{name}_{side}"] = (("prompt", "sample"), values)
-    attrs = provenance(
-        TEXT_COMPARISON.name, before, differences="; ".join(told), after=json.dumps(after.attrs, default=str)
-    )
-    attrs["scores"] = json.dumps(score_names(before))
-    result = with_variables(xr.Dataset(coords={"prompt": ids}, attrs=attrs), variables)
+    result = with_variables(xr.Dataset(coords={"prompt": prompts["prompt"].values}, attrs=attrs), variables)
     return derived_from(prompts, result, _comparison_statistics)
 
 

@@ -1,6 +1,5 @@
 """Two runs, prompt by prompt."""
 
-import json
 from collections.abc import Iterator
 
 import numpy as np
@@ -9,7 +8,7 @@ import xarray as xr
 from ...errors import TrajectoryError, listing, warn
 from ...results.doubts import keeps_doubts
 from ...results.kind import Kind
-from ...results.provenance import differences, provenance
+from ...results.provenance import differences
 from ...results.record import Record
 from ...results.schema import Array, Variables, objects, with_variables
 from ...results.selection import require
@@ -17,7 +16,7 @@ from ...results.storage.upgrades import keeps_its_statistics, require_same_joins
 from ...stats.independence import derived_from, group_numbers, groups_of, require_one_sample
 from ...stats.intervals import mean_interval, nanmean, with_bounds
 from ...stats.shares import share_interval, shift_of_share
-from ..causal.texts import COMPLETIONS, compare_texts
+from ..causal.texts import COMPLETIONS, compare_texts, comparison_attrs, pairing_order
 from ..reporting.finding import SMALLEST, Account, Count
 from .chance import Chance
 from .contest import Contest, has_target, margin_unit, predictions_of
@@ -62,13 +61,7 @@ def _paired(before: xr.Dataset, after: xr.Dataset) -> xr.Dataset:
     for run in (before, after):
         require_one_sample(run)
     require_same_joins(before, after)
-    ids = before["prompt"].values
-    if odd := set(ids) ^ set(after["prompt"].values):
-        raise TrajectoryError(
-            f"The runs have different prompts: {len(odd)} ids are in one only ({listing(sorted(odd))}). "
-            "Select the shared ones with .sel, or give matching prompts the same id."
-        )
-    after = after.sel(prompt=ids)
+    after = after.isel(prompt=pairing_order(before, after, "runs"))
     differs = np.array(_option_sets(before)) != np.array(_option_sets(after))
     if ("option_words" in before) != ("option_words" in after):
         raise TrajectoryError("The options are sets of words in one run only. Trace the same options in both.")
@@ -77,8 +70,8 @@ def _paired(before: xr.Dataset, after: xr.Dataset) -> xr.Dataset:
             texts = after[name].reindex(option=before["option"].values).fillna("").values
             differs = (before[name].fillna("").values != texts).any(1)
     differs |= before["answer"].values != after["answer"].values
-    if differs.any():
-        raise TrajectoryError(f"These prompts have other options or answers in the two runs: {listing(ids[differs])}.")
+    if len(ids := before["prompt"].values[differs]):
+        raise TrajectoryError(f"These prompts have other options or answers in the two runs: {listing(ids)}.")
     return after
 
 
@@ -124,11 +117,7 @@ def compare(before: xr.Dataset, after: xr.Dataset, *, tail: int | None = None, f
         return compare_texts(before, after)
     before = require(before, "prediction")
     after = _paired(before, require(after, "prediction"))
-    told = differences(before.attrs, after.attrs, TOLD)
-    if changed := int((before["prompt_hash"].values != after["prompt_hash"].values).sum()):
-        told.append(f"the text of {changed} prompt(s)")
-        if before.attrs["template"] == after.attrs["template"]:
-            warn(f"{changed} prompt(s) share an id but not their text, and are compared as pairs.")
+    attrs = comparison_attrs(COMPARISON.name, before, after, TOLD, "prompt_hash")
     if all(differences(before.attrs, after.attrs, [name]) for name in ("edits", "tokenization")):
         warn(
             "The runs differ in their tokens as well as in their edits, so a shift is not the edits' alone. A "
@@ -150,7 +139,6 @@ def compare(before: xr.Dataset, after: xr.Dataset, *, tail: int | None = None, f
         by_prompt |= _trajectory_shifts(before, after, tail, floor)
     if "margin_shift" in by_prompt:
         coords["layer"] = before["layer"].values
-    attrs = provenance("comparison", before, differences="; ".join(told), after=json.dumps(after.attrs, default=str))
     variables: Variables = {name: (("prompt", "layer")[: values.ndim], values) for name, values in by_prompt.items()}
     result = with_variables(xr.Dataset(coords=coords, attrs=attrs), variables)
     have_options = all("score" in run and (run["option_rank"] >= 0).any("option").all() for run in (before, after))
