@@ -14,8 +14,8 @@ from ...results.schema import Array, Variables, with_variables
 from ...stats.groups import By, Groups
 from ...stats.independence import count, group_numbers, split_by
 from ...stats.intervals import by_group, cosine, holding, jackknife_parts, mean_interval, nanmean, ratio, with_bounds
-from .corrected import corrected_geometry, units_of, with_own_unit
-from .states import Sums, from_layer_zero, squares, updates, with_states
+from .corrected import corrected_geometry, summed, units_of, with_own_unit
+from .states import from_layer_zero, squares, updates, with_states
 
 BY_GROUP = ("group", "layer")
 BY_PROMPT = ("prompt", "layer")
@@ -77,9 +77,9 @@ def aggregate(
     run = split_by(run, groups.fields)
     independent = group_numbers(run)
     members = groups.members()
-    sums, directions, size = _summed_updates(run, groups, center)
-    unbiased = corrected_geometry(run, groups, center, sums.total, directions.total)
-    agreement, held_out = _agreements(run, groups, center, sums.total, size)
+    whole = summed(run, groups.index, center)
+    unbiased = corrected_geometry(run, groups, center, whole)
+    size, agreement, held_out = _agreements(run, groups, center, whole.total)
 
     def group_means(values: Array) -> Array:
         return np.stack([nanmean(values[rows]) for rows in members])
@@ -96,9 +96,8 @@ def aggregate(
     variables["sign_flip_coherence"] = (BY_GROUP, group_means(agreement * signs))
     for name, stored in baseline_names(run, center).items():
         variables[name] = (BY_GROUP, group_means(run[stored].values))
-    n_moving = np.stack([(size[rows] > 0).sum(0) for rows in members])
-    variables["direction"] = ((*BY_GROUP, "axis"), from_layer_zero(ratio(directions.total, n_moving[..., None])))
-    variables |= _of_centroids(sums.mean)
+    variables["direction"] = ((*BY_GROUP, "axis"), from_layer_zero(ratio(whole.direction, whole.n_moving[..., None])))
+    variables |= _of_centroids(whole.total / groups.sizes[:, None, None])
     corrected = corrected and not np.isnan(unbiased.rotation[0]).all()
     angle = "corrected_rotation" if corrected else "rotation"
     rotation = variables[angle][1]
@@ -115,24 +114,11 @@ def aggregate(
     return with_variables(xr.Dataset(coords=coords, attrs=attrs), variables)
 
 
-def _summed_updates(run: xr.Dataset, groups: Groups, center: bool) -> tuple[Sums, Sums, Array]:
-    """Each group's sums of updates and of unit updates, and each update's length."""
-    n_prompts, n_layers, n_axes = run["state"].shape
-    sums = Sums(len(groups.names), n_layers - 1, n_axes + 1)
-    directions = Sums(len(groups.names), n_layers - 1, n_axes + 1)
-    size = np.empty((n_prompts, n_layers - 1))
+def _agreements(run: xr.Dataset, groups: Groups, center: bool, total: Array) -> tuple[Array, Array, Array]:
+    """Each update's length, and its cosines with its group's centroid and with that of the other units."""
+    size, dot = np.empty((2, len(groups.index), total.shape[1]))
     for rows, update in updates(run, center):
-        sums.add(groups.index[rows], update)
         size[rows] = np.sqrt(squares(update))
-        update /= np.where(size[rows] > 0, size[rows], 1)[..., None]
-        directions.add(groups.index[rows], update)
-    return sums, directions, size
-
-
-def _agreements(run: xr.Dataset, groups: Groups, center: bool, total: Array, size: Array) -> tuple[Array, Array]:
-    """Each update's cosine with its group's centroid, and with that of the other units, over (prompt, layer)."""
-    dot = np.empty(size.shape)
-    for rows, update in updates(run, center):
         dot[rows] = np.vecdot(update, total[groups.index[rows]])
     energy = squares(total)[groups.index]
     unit = units_of(run, groups)
@@ -144,7 +130,7 @@ def _agreements(run: xr.Dataset, groups: Groups, center: bool, total: Array, siz
     if len(alone := groups.names[groups.sizes == 1]):
         warn(f"A group of one prompt has no coherence, so it is NaN for: {listing(alone)}.")
         agreement[groups.sizes[groups.index] == 1] = np.nan
-    return from_layer_zero(agreement.clip(-1, 1)), from_layer_zero(held_out.clip(-1, 1))
+    return size, from_layer_zero(agreement.clip(-1, 1)), from_layer_zero(held_out.clip(-1, 1))
 
 
 def _of_centroids(centroid: Array) -> Variables:

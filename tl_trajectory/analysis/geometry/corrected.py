@@ -34,8 +34,8 @@ class Corrected(NamedTuple):
     rotations_without: dict[str, list[Array]]
 
 
-class _Units(NamedTuple):
-    """Some independent units: the sums of their updates and of their unit updates, and how many are not zero."""
+class Units(NamedTuple):
+    """Some sets of prompts: the sums of their updates and of their unit updates, and how many are not zero."""
 
     group: Array
     total: Array
@@ -47,10 +47,24 @@ class _Units(NamedTuple):
         return np.stack([np.vecdot(self.total, self.direction), squares(self.total), self.n_moving**2], 1)
 
 
-def _units_of_rows(run: xr.Dataset, group: Array, center: bool) -> Iterator[_Units]:
+def _units_of_rows(run: xr.Dataset, group: Array, center: bool) -> Iterator[Units]:
     for rows, update in updates(run, center):
         size = np.sqrt(squares(update))
-        yield _Units(group[rows], update, update / np.where(size > 0, size, 1)[..., None], (size > 0).astype(float))
+        yield Units(group[rows], update, update / np.where(size > 0, size, 1)[..., None], (size > 0).astype(float))
+
+
+def summed(run: xr.Dataset, cell: Array, center: bool) -> Units:
+    """The prompts of each cell as one unit. `cell` numbers them from 0, without gaps."""
+    n_cells = count(cell)
+    _, n_layers, n_axes = run["state"].shape
+    totals = Sums(n_cells, n_layers - 1, n_axes + 1)
+    directions = Sums(n_cells, n_layers - 1, n_axes + 1)
+    counts = Sums(n_cells, n_layers - 1)
+    for chunk in _units_of_rows(run, cell, center):
+        totals.add(chunk.group, chunk.total)
+        directions.add(chunk.group, chunk.direction)
+        counts.add(chunk.group, chunk.n_moving)
+    return Units(np.arange(n_cells), totals.total, directions.total, counts.total)
 
 
 def units_of(run: xr.Dataset, groups: Groups) -> Array:
@@ -67,22 +81,14 @@ def _whole_units(run: xr.Dataset, unit: Array) -> Iterator[tuple[Array, Array, x
         yield rows, unit[rows] - unit[rows].min(), states.isel(prompt=rows)
 
 
-def _units(run: xr.Dataset, groups: Groups, center: bool) -> Iterator[_Units]:
+def _units(run: xr.Dataset, groups: Groups, center: bool) -> Iterator[Units]:
     unit = units_of(run, groups)
     if count(unit) == len(unit):
         yield from _units_of_rows(run, groups.index, center)
         return
-    _, n_layers, n_axes = run["state"].shape
     for rows, place, states in _whole_units(run, unit):
         _, first_rows = np.unique(place, return_index=True)
-        totals = Sums(len(first_rows), n_layers - 1, n_axes + 1)
-        directions = Sums(len(first_rows), n_layers - 1, n_axes + 1)
-        counts = Sums(len(first_rows), n_layers - 1)
-        for chunk in _units_of_rows(states, place, center):
-            totals.add(chunk.group, chunk.total)
-            directions.add(chunk.group, chunk.direction)
-            counts.add(chunk.group, chunk.n_moving)
-        yield _Units(groups.index[rows[first_rows]], totals.total, directions.total, counts.total)
+        yield summed(states, place, center)._replace(group=groups.index[rows[first_rows]])
 
 
 def with_own_unit(run: xr.Dataset, unit: Array, center: bool) -> Array:
@@ -144,19 +150,18 @@ class _Jackknife:
         return np.stack([self.estimate, self.estimate - half_width, self.estimate + half_width])
 
 
-def corrected_geometry(run: xr.Dataset, groups: Groups, center: bool, total: Array, direction: Array) -> Corrected:
-    """`total` and `direction` are each group's sums of updates and of unit updates, over (group, layer, axis)."""
+def corrected_geometry(run: xr.Dataset, groups: Groups, center: bool, whole: Units) -> Corrected:
+    """`whole` has each group's sums, as `summed` gives them."""
+    _, total, direction, n_moving = whole
     n_groups, n_updates, _ = total.shape
     own_products = Sums(n_groups, 3, n_updates)
     own_grams = Sums(n_groups, n_updates, n_updates)
-    counts = Sums(n_groups, n_updates)
     for units in _units(run, groups, center):
         own_products.add(units.group, units.own_products())
         own_grams.add(units.group, units.total @ units.total.mT)
-        counts.add(units.group, units.n_moving)
-    across = _Units(np.arange(n_groups), total, direction, counts.total).own_products() - own_products.total
+    across = whole.own_products() - own_products.total
     whole_gram = total @ total.mT
-    gram = np.where(counts.count[:, None, None] > 1, whole_gram - own_grams.total, np.nan)
+    gram = np.where(own_grams.count[:, None, None] > 1, whole_gram - own_grams.total, np.nan)
     coherence = _Jackknife(_coherence(across, own_products.total))
     neighbours = _Jackknife(_neighbours(gram))
     spans = _Jackknife(_spans(gram))
@@ -169,10 +174,10 @@ def corrected_geometry(run: xr.Dataset, groups: Groups, center: bool, total: Arr
         with_total = units.total @ total[group].mT
         with_total = with_total + with_total.mT
         mixed = np.vecdot(units.total, direction[group]) + np.vecdot(units.direction, total[group])
-        with_all = np.stack([mixed, np.diagonal(with_total, 0, 1, 2), 2 * units.n_moving * counts.total[group]], 1)
+        with_all = np.stack([mixed, np.diagonal(with_total, 0, 1, 2), 2 * units.n_moving * n_moving[group]], 1)
         across_without = across[group] - with_all + 2 * with_itself
         coherence.add(group, _coherence(across_without, own_products.total[group] - with_itself))
-        gram_without = np.where(counts.count[group, None, None] > 2, gram[group] - with_total + 2 * own_gram, np.nan)
+        gram_without = np.where(own_grams.count[group, None, None] > 2, gram[group] - with_total + 2 * own_gram, np.nan)
         neighbours_without = _neighbours(gram_without)
         neighbours.add(group, neighbours_without)
         spans.add(group, _spans(gram_without))
