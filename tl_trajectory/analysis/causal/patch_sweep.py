@@ -12,6 +12,7 @@ from ...results.schema import Array, Variables, with_variables
 from ...stats.independence import among, groups_of
 from ...stats.intervals import cosine, mean_interval, nanmean, ratio, ratio_interval, with_bounds
 from ...stats.ranks import rank_interval
+from ..reporting.cells import at_cells
 from ..reporting.finding import metric_of, source_words
 from ..reporting.largest import tell_largest
 from .shifts import SHIFT_VARIABLES, floor_of, marked
@@ -50,12 +51,7 @@ def _in_blocks(values: xr.DataArray) -> Iterator[Array]:
 
 def _at(values: xr.DataArray, is_chosen: Array) -> Array:
     """Some cells of a map, over (prompt, cell)."""
-    flat = is_chosen.ravel()
-    chosen = []
-    for block in _in_blocks(values):
-        chosen.append(block[:, flat[: block.shape[1]]])
-        flat = flat[block.shape[1] :]
-    return np.concatenate(chosen, 1)
+    return at_cells(values, dict(zip(map(str, values.dims[1:]), np.nonzero(is_chosen), strict=True)))
 
 
 def map_ranks(shift: xr.DataArray, mean: Array, groups: Array | None) -> Array:

@@ -100,7 +100,7 @@ def cells_of(result: xr.Dataset, most: int) -> Cells | None:
     places = dict(zip(map(str, means.dims), np.unravel_index(chosen, means.shape), strict=True))
     noun = next((dim for dim in ("edge", "edit") if dim in places), "cell")
     n_all = int(means.count())
-    values = _of_edges(result, chosen) if noun == "edge" else _by_prompt(result[effect], places)
+    values = _of_edges(result, chosen) if noun == "edge" else at_cells(result[effect], places)
     has_value = ~np.isnan(values) | (noun == "edge")
     found = _findings(result, f"mean_{effect}", places, has_value, "prompts", n_all, noun)
     if "chosen_size" in result.attrs:  # its prompts are those of the test, and its means those of the search
@@ -126,13 +126,14 @@ def _largest(means: Array, most: int, is_wanted: Array) -> Array:
     return np.asarray(order[(np.arange(len(order)) < most) | (rank_in_sign <= N_NAMED) | is_wanted[order]])
 
 
-def _by_prompt(effects: xr.DataArray, places: dict[str, Array]) -> Array:
-    """One layer at a time, since a large map stays on disk."""
+def at_cells(effects: xr.DataArray, places: dict[str, Array]) -> Array:
+    """Some cells over (prompt, cell), from their indices by dimension. A large map is read one layer at a time."""
     (dim, rows), *others = places.items()
     values = np.empty((effects.sizes["prompt"], len(rows)))
     for row in np.unique(rows):
-        of_row = effects.isel({dim: row}).transpose("prompt", ...).values.reshape(len(values), -1)
-        values[:, rows == row] = of_row[:, others[0][1][rows == row] if others else [0]]
+        of_row = effects.variable.isel({dim: row}).transpose("prompt", ...).values
+        columns = [indices[rows == row] for _, indices in others]
+        values[:, rows == row] = of_row[:, *columns].reshape(len(values), -1)
     return values
 
 
