@@ -71,12 +71,7 @@ class Contest:
 
     def own_margin(self, score: Array) -> Array:
         """The target's lead over the competitor that the rule picks from these very scores."""
-        return self.margin(score, None if self.rule == "final" else best(self._others(score), self.rank))
-
-    def embedding_margin(self, embedding_score: Array) -> Array:
-        """The margin before block 0, over (prompt, 1)."""
-        score = embedding_score[:, None]
-        competitor = self.competitor[:, :1] if self.rule == "final" else best(self._others(score), self.rank)
+        competitor = self.competitor[:, -1:] if self.rule == "final" else best(self._others(score), self.rank)
         return self.margin(score, competitor)
 
 
@@ -133,7 +128,7 @@ def path_variables(margin: Array, start: Array) -> Variables:
 def margin_variables(contest: Contest, score: Array, embedding_score: Array, labels: Array) -> Variables:
     """The variables that depend on the competitor rule."""
     competitor = np.where((contest.rank >= 0).any(1, keepdims=True), labels[contest.competitor], "")
-    path = path_variables(contest.margin(score), contest.embedding_margin(embedding_score))
+    path = path_variables(contest.margin(score), contest.own_margin(embedding_score[:, None]))
     return path | {"competitor": (("prompt", "layer"), competitor)}
 
 

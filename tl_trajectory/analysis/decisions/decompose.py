@@ -48,7 +48,7 @@ def step_terms(
         return np.where(np.isnan(margin_at[stage]), otherwise, margin_at[stage]) if stage in margin_at else otherwise
 
     margin = contest.margin(score)
-    earlier = np.concatenate([contest.embedding_margin(embedding_score), margin[:, :-1]], 1)
+    earlier = np.concatenate([contest.own_margin(embedding_score[:, None]), margin[:, :-1]], 1)
     previous = margin_in(np.concatenate([embedding_score[:, None], score[:, :-1]], 1))
     translated = reached("translated", previous)
     start = reached("input", translated)
