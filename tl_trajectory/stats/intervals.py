@@ -10,6 +10,7 @@ import numpy as np
 import scipy
 from numpy.typing import ArrayLike
 
+from ..results.kind import with_intervals
 from ..results.schema import Array, Variables
 
 
@@ -198,4 +199,9 @@ def ratio_interval(top: Array, bottom: Array, groups: Array | None = None) -> Ar
 
 def with_bounds(name: str, dims: tuple[str, ...], estimate: Array) -> Variables:
     """(value, low, high) as the variables `name`, `name_low` and `name_high`."""
-    return {name + end: (dims, np.asarray(part)) for end, part in zip(("", "_low", "_high"), estimate, strict=True)}
+    return {own: (dims, np.asarray(part)) for own, part in zip(with_intervals([name]), estimate, strict=True)}
+
+
+def as_cells(estimates: dict[str, Array]) -> dict[str, float]:
+    """Each (value, low, high) as three cells of a table's row, named as by `with_bounds`."""
+    return dict(zip(with_intervals(estimates), np.ravel(list(estimates.values())), strict=True))

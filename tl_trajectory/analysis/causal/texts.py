@@ -11,13 +11,13 @@ import xarray as xr
 
 from ...errors import TrajectoryError, check_arguments, listing, warn
 from ...prompts.prompt import Prompt
-from ...results.kind import Kind, with_intervals
+from ...results.kind import Kind
 from ...results.provenance import differences, provenance
 from ...results.record import Record
 from ...results.schema import Array, Variables, objects, with_variables
 from ...results.selection import require, with_prompt_dimension
 from ...stats.independence import count, derived_from, group_numbers, groups_of, require_one_sample
-from ...stats.intervals import mean_interval, nanmean, with_bounds
+from ...stats.intervals import as_cells, mean_interval, nanmean, with_bounds
 from ...stats.shares import share_interval, shift_of_share, wilson
 from ..reporting.finding import Account, Count
 
@@ -143,8 +143,7 @@ def score_table(completions: xr.Dataset) -> pd.DataFrame:
     groups = group_numbers(prompts)
     row: dict[str, Any] = {"n": len(groups)} | ({"n_groups": count(groups)} if count(groups) < len(groups) else {})
     for name in [*score_names(completions), LIMIT]:
-        columns = with_intervals([f"{LIMIT}_share" if name == LIMIT else name])
-        row |= zip(columns, _estimate(tables[name], groups), strict=True)
+        row |= as_cells({f"{LIMIT}_share" if name == LIMIT else name: _estimate(tables[name], groups)})
     return pd.DataFrame(row, pd.Index([completions.attrs["model"]], name="model"))
 
 

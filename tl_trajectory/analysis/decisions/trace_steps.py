@@ -5,7 +5,7 @@ import pandas as pd
 import xarray as xr
 
 from ...stats.independence import count, group_numbers
-from ...stats.intervals import mean_interval, with_bounds
+from ...stats.intervals import as_cells, mean_interval
 from ...stats.shares import share_interval
 from .contest import predictions_of
 from .rollouts import FEWEST, has_rollouts
@@ -72,5 +72,4 @@ def step_summary(run: xr.Dataset) -> dict[str, float]:
     if has_rollouts(run) and run.sizes["rollout"] >= FEWEST:
         has_decisive = np.array([run["is_decisive"].values[rows].any() for rows in chains])
         estimates["decisive_share"] = share_interval(has_decisive, groups)
-    bounded = [with_bounds(name, (), estimate) for name, estimate in estimates.items()]
-    return counts | {name: float(value) for variables in bounded for name, (_, value) in variables.items()}
+    return counts | as_cells(estimates)

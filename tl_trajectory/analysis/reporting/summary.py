@@ -15,7 +15,7 @@ from ...results.selection import conditions_of, require, with_prompt_dimension
 from ...results.setups import is_described
 from ...stats.groups import By, Groups
 from ...stats.independence import count, groups_of, split_by
-from ...stats.intervals import mean_interval, nanmean
+from ...stats.intervals import as_cells, mean_interval, nanmean
 from ...stats.shares import share_interval
 from ..catalog import kind_of, restated
 from ..causal.texts import score_names, score_table
@@ -228,17 +228,11 @@ def _tables_of_run(run: xr.Dataset) -> dict[str, pd.DataFrame]:
     return named | {"prompt": table_over(run, "prompt").assign(margin=run["margin"].values[:, -1])}
 
 
-def _bounded(name: str, estimate: Iterable[float]) -> dict[str, float]:
-    return dict(zip((name, f"{name}_low", f"{name}_high"), estimate, strict=True))
-
-
 def _totals(terms: xr.DataArray) -> dict[str, float]:
     """The mean of each term's total from layer 1."""
     totals = mean_interval(terms.values[:, 1:].sum(1), groups_of(terms))
-    cells: dict[str, float] = {}
-    for component, estimate in zip(terms["component"].values, totals.T, strict=True):
-        cells |= _bounded(f"{terms.attrs['method']}_{component}", estimate)
-    return cells
+    names = [f"{terms.attrs['method']}_{component}" for component in terms["component"].values]
+    return as_cells(dict(zip(names, totals.T, strict=True)))
 
 
 def _row(run: xr.Dataset, tail: int | None, floor: float, is_by_outcome: bool) -> tuple[dict[str, Any], str]:
@@ -251,7 +245,7 @@ def _row(run: xr.Dataset, tail: int | None, floor: float, is_by_outcome: bool) -
     if Record(run).rows == "steps":
         row |= step_summary(run)
     if not np.isnan(run["correct"].values.astype(float)).all():
-        row |= _bounded("accuracy", share_interval(run["correct"].values, groups))
+        row |= as_cells({"accuracy": share_interval(run["correct"].values, groups)})
     if not np.isnan(run["margin"].values).any():
         settled = stability(run, tail=tail, floor=floor)
         row |= {str(name): values.item() for name, values in regime_shares(settled).items()}
@@ -270,7 +264,7 @@ def _row(run: xr.Dataset, tail: int | None, floor: float, is_by_outcome: bool) -
         row |= _totals(decompose(run))
     if has_terms(run) and row.get("n_groups", row["n"]) >= ENOUGH and run.sizes["layer"] > 1:
         fit = drift_regression(run)
-        row |= _bounded("drift_r2", (float(fit[name]) for name in ("r2", "r2_low", "r2_high")))
+        row |= {f"drift_{name}": float(fit[name]) for name in ("r2", "r2_low", "r2_high")}
     if "score" in run:
         mass = float(nanmean(run["option_mass"].values)) if "option_mass" in run else np.nan
         row |= {"option_mass": mass, "ties": int(run["tied"].sum())}
