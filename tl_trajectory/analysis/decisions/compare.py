@@ -13,7 +13,7 @@ from ...results.record import Record
 from ...results.schema import Array, Variables, objects, with_variables
 from ...results.selection import require
 from ...results.storage.upgrades import keeps_its_statistics, require_same_joins
-from ...stats.independence import derived_from, group_numbers, groups_of, require_one_sample
+from ...stats.independence import among, derived_from, group_numbers, groups_of, require_one_sample
 from ...stats.intervals import mean_interval, nanmean, with_bounds
 from ...stats.shares import share_interval, shift_of_share
 from ..causal.texts import COMPLETIONS, compare_texts, comparison_attrs, pairing_order
@@ -40,7 +40,7 @@ def flip_statistics(
     flipped: Array, shift: Array, is_borderline: Array, dims: tuple[str, ...], groups: Array | None = None
 ) -> Variables:
     """The columns of the first paper's Table 3, from values over (prompt, *dims)."""
-    borderline_groups = None if groups is None else groups[is_borderline]
+    borderline_groups = among(groups, is_borderline)
     return (
         with_bounds("flip_share", dims, share_interval(flipped, groups))
         | with_bounds("borderline_flip_share", dims, share_interval(flipped[is_borderline], borderline_groups))
@@ -150,8 +150,12 @@ def compare(before: xr.Dataset, after: xr.Dataset, *, tail: int | None = None, f
 def _trajectory_shifts(before: xr.Dataset, after: xr.Dataset, tail: int | None, floor: float) -> dict[str, Array]:
     settled_before = stability(before, tail=tail, floor=floor)
     settled_after = stability(after, tail=tail, floor=floor)
-    _warn_of_skipped_tail(before, settled_before.attrs["tail"])
-    _warn_of_skipped_tail(after, settled_after.attrs["tail"])
+    for run, settled in ((before, settled_before), (after, settled_after)):
+        if inside := skipped_in_tail(run, settled.attrs["tail"]):
+            warn(
+                f"Block {listing(inside)} of the tail is skipped. The margin cannot move there, which makes "
+                "trajectories look stable."
+            )
     margin = before["margin"].values
     later = margin_of_same_target(before, after)
     if Record(before).rows == "tokens" and np.isnan(later).any():
@@ -240,14 +244,6 @@ def margin_of_same_target(before: xr.Dataset, after: xr.Dataset) -> Array:
         contest = Contest.of(part.assign_attrs(target=""))
         margin[moved] = contest.margin(part["score"].values)
     return margin
-
-
-def _warn_of_skipped_tail(run: xr.Dataset, tail: int) -> None:
-    if inside := skipped_in_tail(run, tail):
-        warn(
-            f"Block {listing(inside)} of the tail is skipped. The margin cannot move there, which makes "
-            "trajectories look stable."
-        )
 
 
 def _tell(change: xr.Dataset, account: Account) -> Iterator[str]:

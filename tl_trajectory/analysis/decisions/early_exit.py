@@ -9,7 +9,7 @@ from ...results.provenance import provenance
 from ...results.record import Record
 from ...results.schema import Array, Variables, objects, with_variables
 from ...results.selection import require
-from ...stats.independence import derived_from, groups_of, require_one_sample
+from ...stats.independence import among, derived_from, groups_of, require_one_sample
 from ...stats.intervals import nanmean, with_bounds
 from ...stats.shares import auc_interval, auc_parts, placements, share_interval
 from ..reporting.largest import tell_peak
@@ -103,7 +103,7 @@ def exit_statistics(result: xr.Dataset) -> xr.Dataset:
     is_right = correct == 1 if is_answered.any() else agrees
     confidence = result["confidence"].transpose("prompt", *BY_PREDICTOR).values[rows]
     is_right = is_right[rows]
-    groups = None if groups is None else groups[rows]
+    groups = among(groups, rows)
     auc = np.empty((3, *confidence.shape[1:]))
     risk = np.empty((*auc.shape, len(COVERAGES)))
     covered = np.empty(risk.shape[1:])

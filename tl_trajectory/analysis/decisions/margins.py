@@ -15,7 +15,6 @@ from ..causal.order_control import averaged_run
 from .contest import SCORES, Contest, decision_variables, margin_variables, with_options
 
 Normalize = Literal["characters", "tokens"]
-PROMPTS = ("prompt",)
 FEWEST_TO_CALIBRATE = 4
 
 
@@ -132,7 +131,7 @@ def _following(run: xr.Dataset, target: str | xr.DataArray) -> xr.Dataset:
         labels = _labels(run, objects([target] * run.sizes["prompt"]), name)
     else:
         labels = _labels(run, field_values(run, target), name)
-    return with_variables(run, {"followed": (PROMPTS, labels)}).assign_attrs(target=name)
+    return with_variables(run, {"followed": (("prompt",), labels)}).assign_attrs(target=name)
 
 
 def _labels(run: xr.Dataset, values: Array, name: str) -> Array:

@@ -13,7 +13,7 @@ from ...results.doubts import keeps_doubts
 from ...results.kind import Kind
 from ...results.provenance import provenance
 from ...results.record import Record
-from ...results.schema import NOTICEABLE, Array, Result, Variables, with_variables
+from ...results.schema import NOTICEABLE, Array, Result, Variables, over, with_variables
 from ...results.setups import with_setup
 from ...stats.groups import Groups
 from ...stats.independence import derived_from, groups_of, prompt_coords
@@ -122,11 +122,9 @@ def stability(run: xr.Dataset, *, tail: int | None = None, floor: float = FLOOR)
     tail = checked_tail(run.sizes["layer"], tail, floor)
     values = settle_run(run, tail, floor)
     _warn_of_noise(run, values["tail_boundary"], floor)
-    result = xr.Dataset(
-        coords={"prompt": run["prompt"].values}, attrs=provenance("stability", run, tail=tail, floor=floor)
-    )
-    result = with_variables(result, {name: (("prompt",), array) for name, array in values.items()})
-    return derived_from(run, result)
+    attrs = provenance("stability", run, tail=tail, floor=floor)
+    result = xr.Dataset(coords={"prompt": run["prompt"].values}, attrs=attrs)
+    return derived_from(run, with_variables(result, over(("prompt",), **values)))
 
 
 def _warn_of_noise(run: xr.Dataset, tail_boundary: Array, floor: float) -> None:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import NamedTuple
 
 import numpy as np
 
@@ -18,22 +17,15 @@ from .states import Sums, squares
 Reader = Callable[[], Iterator[tuple[slice, Array]]]
 
 
-class Separation(NamedTuple):
-    """What one pass over the vectors gives.
+def separation(read: Reader, groups: Groups, splits: Splits, blocks: Sums, energy: Array) -> tuple[Array, Array]:
+    """`blocks` has the sums of the splits' blocks, and `energy` each group's sum of squared lengths.
 
-    Attributes:
+    Returns:
         gaps: One minus the mean cosine between groups' true centroids: of all prompts, and then without each one.
             Over (1 + prompt, column). Where prompts are not independent, here and below, a whole block is left out.
         distances: From each prompt to each group's centroid, made without it: squared, in units of each column's
             variance, and summed over the columns.
     """
-
-    gaps: Array
-    distances: Array
-
-
-def separation(read: Reader, groups: Groups, splits: Splits, blocks: Sums, energy: Array) -> Separation:
-    """`blocks` has the sums of the splits' blocks, and `energy` each group's sum of squared lengths."""
     by_block = blocks.total.reshape(splits.n_groups, -1, *blocks.total.shape[1:])
     total = by_block.sum(1)
     n_prompts = len(groups.index)
@@ -45,7 +37,7 @@ def separation(read: Reader, groups: Groups, splits: Splits, blocks: Sums, energ
     return _without_blocks(read, splits.block % sizes.shape[1], by_block, sizes, weight)
 
 
-def _without_blocks(read: Reader, block: Array, sums: Array, sizes: Array, weight: Array) -> Separation:
+def _without_blocks(read: Reader, block: Array, sums: Array, sizes: Array, weight: Array) -> tuple[Array, Array]:
     """`sums` is over (group, block, column, axis). Only products between different blocks are free of bias."""
     products = ratio(_across_blocks(sums), _across_blocks(sizes))
     lengths = root(np.diagonal(products, 0, -2, -1))
@@ -58,7 +50,7 @@ def _without_blocks(read: Reader, block: Array, sums: Array, sizes: Array, weigh
             with_centroids = np.tensordot(vectors[is_own] * weight[:, None], centroids[:, own], ((1, 2), (1, 2)))
             energies = (squares(vectors[is_own])[:, None] + squares(centroids[:, own])) @ weight
             distances[rows][is_own] = energies - 2 * with_centroids
-    return Separation(1 - cosines[..., ~np.eye(len(sums), dtype=bool)].mean(-1), distances)
+    return 1 - cosines[..., ~np.eye(len(sums), dtype=bool)].mean(-1), distances
 
 
 def _across_blocks(sums: Array) -> Array:
@@ -69,7 +61,7 @@ def _across_blocks(sums: Array) -> Array:
     return np.concatenate([whole, whole - with_others - with_others.mT])
 
 
-def _without_prompts(read: Reader, groups: Groups, total: Array, energy: Array, weight: Array) -> Separation:
+def _without_prompts(read: Reader, groups: Groups, total: Array, energy: Array, weight: Array) -> tuple[Array, Array]:
     sizes = groups.sizes[:, None].astype(float)
     n_prompts = len(groups.index)
     n_pairs = len(total) * (len(total) - 1)
@@ -95,7 +87,7 @@ def _without_prompts(read: Reader, groups: Groups, total: Array, energy: Array, 
         squared = own_energy[:, None] - 2 * products / sizes + total_energy / sizes**2
         squared[in_own_group] *= (sizes[group] / n_left) ** 2
         distances[rows] = squared @ weight
-    return Separation(1 - np.concatenate([between[None], without]), distances)
+    return 1 - np.concatenate([between[None], without]), distances
 
 
 def gap_interval(gaps: Array, groups: Groups, splits: Splits) -> Array:

@@ -141,7 +141,7 @@ def _require_disjoint(run: xr.Dataset, other: xr.Dataset) -> None:
 
 
 class _Likeness(NamedTuple):
-    """Of some columns of vectors; see `Splits.half_matrices`, `cosines` and `Separation`."""
+    """Of some columns of vectors; see `Splits.half_matrices`, `cosines` and `separation`."""
 
     halves: Array
     samples: Array
@@ -177,8 +177,8 @@ def _measure(read: Reader, groups: Groups, splits: Splits) -> tuple[_Likeness, A
         energy.add(groups.index[rows], squares(vectors))
     total = blocks.total.reshape(splits.n_groups, -1, *shape).sum(1)
     halves = splits.half_matrices(blocks.total)
-    separated = separation(read, groups, splits, blocks, energy.total)
-    measured = _Likeness(halves, cosines(samples.total, samples.total), *separated)
+    gaps, distances = separation(read, groups, splits, blocks, energy.total)
+    measured = _Likeness(halves, cosines(samples.total, samples.total), gaps, distances)
     return measured, total / groups.sizes[:, None, None]
 
 
@@ -230,7 +230,7 @@ def _of_curves(curves: Array, groups: Groups, splits: Splits) -> tuple[_Likeness
     blocks = Sums(2 * splits.n_groups * splits.n_blocks, curves.shape[1], 1)
     energy.add(groups.index, curves**2)
     blocks.add(splits.block, curves[..., None])
-    distances = separation(reader(curves[..., None]), groups, splits, blocks, energy.total).distances
+    _, distances = separation(reader(curves[..., None]), groups, splits, blocks, energy.total)
     beginnings = [blocks.total[:, None, : layer + 1, 0] for layer in range(1, curves.shape[1])]
     by_layer = np.concatenate([contrasts(splits.half_matrices(sums)) for sums in beginnings], -1)
     return measured._replace(distances=distances), by_layer

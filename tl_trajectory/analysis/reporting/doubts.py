@@ -13,7 +13,7 @@ from ...results.doubts import with_doubts
 from ...results.record import Record
 from ...stats.independence import groups_of
 from ...stats.intervals import design_effect, mean_interval, nanmean
-from ..decisions.chance import Chance
+from ..decisions.chance import Chance, scored_texts
 from ..decisions.contest import Contest
 
 LOW_MASS = 0.1  # of the probability, on all options together
@@ -24,16 +24,13 @@ TEMPLATED = re.compile(r"<\|\w+\|>|\[INST\]|<start_of_turn>")
 
 def task_warnings(run: xr.Dataset) -> list[str]:
     """Every doubt about a run, in words."""
-    if "score" not in run:
-        return []
-    n_options = (run["option_rank"].values >= 0).sum(1)
-    if not n_options.any():
+    if "score" not in run or (run["option_rank"].values < 0).all():
         return []
     if Record(run).answers == "open":  # it has no labels to prefer, and no level of chance
         return readout_warnings(run)
     notes = [_low_mass(run), _within_noise(run)]
     if Record(run).rows != "steps":  # a chain's cuts are no independent tries at the task
-        notes.append(_one_label(run, n_options))
+        notes.append(_one_label(run))
     if is_at_chance(run):
         notes.append("accuracy is not clearly above chance, so the model may not be doing the task.")
     return [note for note in notes if note]
@@ -44,7 +41,7 @@ def readout_warnings(run: xr.Dataset) -> list[str]:
     if "score" not in run:
         return []
     # An edit may well take the probability from the options. The unedited run tells whether the prompts are sound.
-    notes = ["" if _is_edited(run) else _low_mass(run), _within_noise(run)]
+    notes = ["" if Record(run).edits else _low_mass(run), _within_noise(run)]
     return [note for note in notes if note]
 
 
@@ -64,10 +61,6 @@ def _named(run: xr.Dataset) -> list[str]:
     return [f"{run.attrs['model']}: {note}" for note in readout_warnings(run)]
 
 
-def _is_edited(run: xr.Dataset) -> bool:
-    return bool(Record(run).edits)
-
-
 def _low_mass(run: xr.Dataset) -> str:
     # Any one whole text is unlikely, also for a model that knows the answer.
     if "answers" in run.attrs or "option_mass" not in run:
@@ -75,7 +68,7 @@ def _low_mass(run: xr.Dataset) -> str:
     mass = run["option_mass"].values
     low = np.flatnonzero(mass < LOW_MASS)
     rank = run["option_rank"].values
-    words = run["choice_text"].values if "choice_text" in run else np.broadcast_to(run["option"].values, rank.shape)
+    words = scored_texts(run)
     tokens = run["final_token"].values
     causes = [_cause(tokens[row], run["text"].values[row], words[row, rank[row] >= 0]) for row in low]
     explained = [(row, cause) for row, cause in zip(low, causes, strict=True) if cause]
@@ -83,14 +76,14 @@ def _low_mass(run: xr.Dataset) -> str:
     # A few prompts of any dataset have little mass. A cause that a twentieth of them share is worth a word.
     if not is_low_overall and len(explained) < 0.05 * len(mass):
         return ""
-    if _is_edited(run):
+    if Record(run).edits:
         cause = "The edits may have caused that."
     elif explained and (not is_low_overall or 2 * len(explained) >= len(low)):
         cause = Counter(cause for _, cause in explained).most_common(1)[0][0]
         low = np.array([row for row, other in explained if other == cause])
     else:
         cause = _advice(run)
-    token = Counter(run["final_token"].values[low]).most_common(1)[0][0]
+    token = Counter(tokens[low]).most_common(1)[0][0]
     share = mass[low].mean()
     return (
         f"the options get only {share:.1%} of the probability in {len(low)} of {len(mass)} prompts, where the model "
@@ -130,10 +123,11 @@ def _within_noise(run: xr.Dataset) -> str:
     )
 
 
-def _one_label(run: xr.Dataset, n_options: np.ndarray) -> str:
+def _one_label(run: xr.Dataset) -> str:
     answers = run["answer"].values[run["answer"].values != ""]
-    label, count = Counter(run["prediction"].values[n_options > 0]).most_common(1)[0]
-    share = count / (n_options > 0).sum()
+    predictions = run["prediction"].values[(run["option_rank"].values >= 0).any(1)]
+    label, count = Counter(predictions).most_common(1)[0]
+    share = count / len(predictions)
     expected = nanmean((answers == label).astype(float))
     if count < ENOUGH or share < ONE_LABEL or share <= expected + 0.1:
         return ""
