@@ -127,3 +127,11 @@ def test_a_selection_of_options_is_refused(run):
     part = run.sel(prompt=run.answer == "A", option=["A", "B"])
     with pytest.raises(tlt.TrajectoryError, match="Select prompts, not options"):
         tlt.decompose(part)
+
+
+@pytest.mark.parametrize("value", [None, "0.3", np.nan])
+def test_a_floor_or_a_share_that_is_no_number_is_refused(run, value):
+    with pytest.raises(tlt.TrajectoryError, match="floor=.* must be a finite number"):
+        tlt.stability(run, floor=value)
+    with pytest.raises(tlt.TrajectoryError, match="test_share=.* must be a finite number"):
+        tlt.drift_regression(run, test_share=value)

@@ -3,7 +3,7 @@
 import numpy as np
 import xarray as xr
 
-from ...errors import TrajectoryError, check_seed
+from ...errors import TrajectoryError, check_number, check_seed
 from ...results.kind import Kind
 from ...results.provenance import provenance
 from ...results.schema import Array, objects
@@ -24,6 +24,7 @@ def drift_regression(run: xr.Dataset, *, test_share: float = 0.3, seed: int = 0)
         >>> r2 = float(tlt.drift_regression(run).r2)
     """
     check_seed(seed)
+    check_number("test_share", test_share)
     run = require(run)
     require_one_sample(run)
     terms = decompose(run, "step")

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from ...errors import TrajectoryError, check_count, check_seed, warn
+from ...errors import TrajectoryError, check_count, check_number, check_seed, warn
 from ...results.doubts import keeps_doubts
 from ...results.kind import Kind
 from ...results.provenance import provenance
@@ -72,8 +72,9 @@ def count_flips(margin: Array) -> Array:
 def checked_tail(n_layers: int, tail: int | None, floor: float) -> int:
     """The tail to use, once both settings are known to be in range."""
     check_count("tail", tail)
+    check_number("floor", floor)
     tail = default_tail(n_layers) if tail is None else tail
-    if tail > n_layers or not floor >= 0:
+    if tail > n_layers or floor < 0:
         raise TrajectoryError(f"tail={tail} must be from 1 to {n_layers}, and floor={floor} at least 0.")
     return tail
 
