@@ -182,7 +182,7 @@ def compare_texts(before: xr.Dataset, after: xr.Dataset) -> xr.Dataset:
     for name in earlier:
         for side, table in zip(SIDES, (earlier[name], later[name][order]), strict=True):
             padded = pd.DataFrame(table).reindex(columns=range(n_samples))
-            values = padded.fillna("").to_numpy(object) if name == "completion" else padded.to_numpy(float)
+            values = padded.to_numpy(object, na_value="") if name == "completion" else padded.to_numpy(float)
             variables[f"{name}_{side}"] = (("prompt", "sample"), values)
     result = with_variables(xr.Dataset(coords={"prompt": prompts["prompt"].values}, attrs=attrs), variables)
     return derived_from(prompts, result, _comparison_statistics)
