@@ -3,10 +3,10 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import cycle, product
-from typing import Protocol
+from typing import TYPE_CHECKING
 
 from ..engine.jobs import NO_EFFECTS, Effects, Patch
-from ..engine.recording import Recording, run_recordings
+from ..engine.recording import run_recordings
 from ..engine.runner import Runner
 from ..errors import TrajectoryError, listing
 from ..models.loading.load_model import ModelOrName
@@ -17,21 +17,11 @@ from ..prompts.prompt import Prompt
 from .positions import Positions, Slots
 from .source_model import SourceModel
 
+if TYPE_CHECKING:
+    from .pairing import SourcePairing
+
 # Gives a prompt's effects, once its sources are recorded: one for each of its passes, or one for all.
 Maker = Callable[[Encoded], list[Effects]]
-
-
-class SourceNeeds(Protocol):
-    """What an edit needs of other passes."""
-
-    def check(self, targets: Sequence[Encoded]) -> None:
-        """Refuse prompts that their sources do not fit."""
-
-    def held(self, target: Encoded) -> int:
-        """How many numbers are held for this prompt's sake."""
-
-    def needs(self, targets: Sequence[Encoded]) -> list[Recording]:
-        """What must be recorded for these prompts."""
 
 
 @dataclass(frozen=True)
@@ -68,7 +58,7 @@ class Plan:
 
     rewriters: tuple[Callable[[Prompt], Prompt], ...] = ()
     validators: tuple[Callable[[Encoded], object], ...] = ()
-    sources: tuple[SourceNeeds, ...] = ()
+    sources: tuple["SourcePairing", ...] = ()
     makers: tuple[Maker, ...] = ()
     skipped: frozenset[int] = frozenset()
     inside: tuple[tuple[object, Sequence[int]], ...] = ()
