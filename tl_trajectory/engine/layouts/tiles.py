@@ -6,9 +6,10 @@ long row under a mask would cost its square. A long run of tokens that no other 
 """
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -23,8 +24,7 @@ TRUNK = -1
 MaskLayers = tuple[int, ...] | None
 
 
-@dataclass(frozen=True)
-class Nodes:
+class Nodes(NamedTuple):
     """Tokens of a tree in depth-first order, and then their copies in branches.
 
     Attributes:
@@ -39,12 +39,6 @@ class Nodes:
     subtree_end: Array
     branch: Array
     fork: Array
-
-    def __len__(self) -> int:
-        return len(self.position)
-
-    def __add__(self, other: "Nodes") -> "Nodes":
-        return Nodes(*(np.concatenate([getattr(self, item.name), getattr(other, item.name)]) for item in fields(self)))
 
 
 @dataclass(frozen=True)
@@ -64,7 +58,7 @@ class Tiling:
         self.hidden = hidden
         self.starts = starts
         self.ends = ends
-        self.n_earlier = len(nodes) - len(starts)
+        self.n_earlier = len(nodes.position) - len(starts)
         self.like = like
         self.size, self.most_kept = (128, 1 << 24) if like.device.type == "cpu" else (1024, 1 << 28)
         self.longest = int(nodes.position.max()) + 1
@@ -108,9 +102,7 @@ class Tiling:
 
     def _unshared(self) -> list[slice]:
         """The runs of queries that each continue the one before, and are longer than the text ahead of them."""
-        position, origin, subtree_end, branch, _ = (
-            getattr(self.nodes, item.name)[self.n_earlier :] for item in fields(Nodes)
-        )
+        position, origin, subtree_end, branch, _ = (column[self.n_earlier :] for column in self.nodes)
         continues = (np.diff(position) == 1) & (np.diff(branch) == 0) & (origin[1:] < subtree_end[:-1])
         bounds = [0, *(np.flatnonzero(~continues) + 1).tolist(), len(position)]
         fewest = min(self.size, len(position))
@@ -118,8 +110,7 @@ class Tiling:
 
     @cached_property
     def _table(self) -> Tensor:
-        columns = [getattr(self.nodes, item.name) for item in fields(Nodes)]
-        return torch.as_tensor(np.stack(columns), dtype=torch.int32, device=self.like.device)
+        return torch.as_tensor(np.stack(self.nodes), dtype=torch.int32, device=self.like.device)
 
     def _tile(self, queries: slice, window: int | None, masks: Sequence[MaskLayers]) -> Tile:
         of_queries = slice(self.n_earlier + queries.start, self.n_earlier + queries.stop)

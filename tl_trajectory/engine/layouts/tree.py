@@ -52,7 +52,8 @@ class TreeBatch:
         self.earlier = earlier
         self.kept = Kept()
         self.size: float = len(tokens)
-        self.n_earlier = len(nodes) - len(tokens)
+        self.n_nodes = len(nodes.position)
+        self.n_earlier = self.n_nodes - len(tokens)
         self.origins = nodes.origin[self.n_earlier :]
         self.ids = torch.as_tensor(tokens[:, None], device=layout.net.device)
         read_rows = [route[np.asarray(job.reads)] - self.n_earlier for job, route in zip(jobs, routes, strict=True)]
@@ -65,7 +66,7 @@ class TreeBatch:
     def _placements(self, routes: Sequence[Array]) -> list[Placement]:
         """A node is patched by the first job that reaches it, and so only once."""
         placements = []
-        is_done = np.arange(len(self.nodes)) < self.n_earlier
+        is_done = np.arange(self.n_nodes) < self.n_earlier
         for job, route in zip(self.jobs, routes, strict=True):
             for order, patch in enumerate(job.effects.patches):
                 positions = np.asarray(patch.positions)
@@ -78,7 +79,7 @@ class TreeBatch:
         return placements
 
     def _hidden(self, routes: Sequence[Array]) -> dict[MaskLayers, Array]:
-        hidden: dict[MaskLayers, Array] = defaultdict(lambda: np.zeros(len(self.nodes), bool))
+        hidden: dict[MaskLayers, Array] = defaultdict(lambda: np.zeros(self.n_nodes, bool))
         for job, route in zip(self.jobs, routes, strict=True):
             for mask in job.effects.masks:
                 positions = np.asarray(mask.positions)
@@ -215,8 +216,8 @@ class TreeTrunk(TreeBatch):
             np.repeat([_fork(branch.variants) for branch in branches], sizes),
         )
         routes = []
-        count = len(self.nodes)
-        copy_of = np.arange(len(self.nodes))
+        count = self.n_nodes
+        copy_of = np.arange(self.n_nodes)
         for branch in branches:
             copy_of[branch.origins] = np.arange(count, count + len(branch.origins))
             routes += [copy_of[self._route(own)] for own in branch.variants.values()]
@@ -224,7 +225,7 @@ class TreeTrunk(TreeBatch):
             count += len(branch.origins)
         jobs = {index: own.job for branch in branches for index, own in branch.variants.items()}
         starts = np.repeat([branch.start for branch in branches], sizes)
-        nodes = self.nodes + copies
+        nodes = Nodes(*map(np.concatenate, zip(self.nodes, copies, strict=True)))
         tokens = self.tokens[origins]
         return TreeBatch(self.layout, list(jobs), [*jobs.values()], routes, nodes, tokens, starts, self.kept)
 
