@@ -5,7 +5,7 @@ from bisect import bisect_left
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -74,7 +74,8 @@ class Hook(Edit):
 
         @cache  # patches with one call share a hook
         def call(n_in_prompt: int | None) -> Call:
-            return Call(function if n_in_prompt is None else _with_new_tokens_apart(function, n_in_prompt), repr(self))
+            own = function if n_in_prompt is None else partial(_new_tokens_apart, function, n_in_prompt)
+            return Call(own, repr(self))
 
         def on_whole_row(encoded: Encoded) -> list[Effects]:
             return [Effects((Patch((site,), None, action=call(None), owner=str(encoded.prompt.id)),))]
@@ -102,16 +103,17 @@ class Hook(Edit):
                 f"{self.name} runs over {trial.other_axes}, but position={self.position!r} needs the axes (batch, "
                 'traced position, ...). Pass position="all", and choose the tokens in your function.'
             )
-        function = _checked(self.function)
+        function = partial(_checked, self.function, _takes_ids(self.function))
         if trial.discards_edits:
             remedy = "Change what the model goes on with, such as the weights of a router in place of its logits."
             if site.component in OVER_KEYS:
                 remedy = "Use Substitute or MaskSpan, or edit its heads."
-            return _only_reading(function, f"{net.name} discards edits at {self.name}, which can be read. {remedy}")
+            refusal = f"{net.name} discards edits at {self.name}, which can be read."
+            return partial(_only_reading, function, f"{refusal} {remedy}")
         if misses_the_stream(self.name) and net.is_bridge and not net.prefix:
             instead = scope.wiring.sites.at("attention", site.layer).point
             refusal = f"On a bridge, an edit at {self.name} reaches only the next norm, not the stream."
-            return _only_reading(function, f"{refusal} Make the change at {instead}.")
+            return partial(_only_reading, function, f"{refusal} Make the change at {instead}.")
         return function
 
 
@@ -121,40 +123,27 @@ def _takes_ids(function: Callable[..., Any]) -> bool:
     return False
 
 
-def _checked(function: Callable[..., Tensor | None]) -> Checked:
-    """A user's function, which may return a new activation or work in place."""
-    takes_ids = _takes_ids(function)
-
-    def call(activation: Tensor, hook: Any, prompt_ids: list[str]) -> Tensor:
-        told_ids = {"prompt_ids": prompt_ids} if takes_ids else {}
-        result = function(activation, hook=hook, **told_ids)
-        if result is not None and not (isinstance(result, Tensor) and result.shape == activation.shape):
-            raise TrajectoryError(
-                f"The hook at {hook.name} got shape {tuple(activation.shape)}, but returned "
-                f"{tuple(result.shape) if isinstance(result, Tensor) else type(result).__name__}. "
-                "Return that shape or None."
-            )
-        return activation if result is None else result
-
-    return call
+def _checked(function: Callable[..., Any], takes_ids: bool, activation: Tensor, hook: Any, ids: list[str]) -> Tensor:
+    """Call a user's function, which may return a new activation or work in place."""
+    told_ids = {"prompt_ids": ids} if takes_ids else {}
+    result: Tensor | None = function(activation, hook=hook, **told_ids)
+    if result is not None and not (isinstance(result, Tensor) and result.shape == activation.shape):
+        raise TrajectoryError(
+            f"The hook at {hook.name} got shape {tuple(activation.shape)}, but returned "
+            f"{tuple(result.shape) if isinstance(result, Tensor) else type(result).__name__}. "
+            "Return that shape or None."
+        )
+    return activation if result is None else result
 
 
-def _with_new_tokens_apart(function: Checked, n_in_prompt: int) -> Checked:
-    """A function that sees the prompt's positions together and each later one alone, with a cache or without."""
-
-    def call(activation: Tensor, hook: Any, prompt_ids: list[str]) -> Tensor:
-        pieces = activation.tensor_split(list(range(n_in_prompt, activation.shape[1])), 1)
-        return torch.cat([function(piece, hook, prompt_ids) for piece in pieces], 1)
-
-    return call
+def _new_tokens_apart(function: Checked, n_in_prompt: int, activation: Tensor, hook: Any, ids: list[str]) -> Tensor:
+    """Show a function the prompt's positions together and each later one alone, with a cache or without."""
+    pieces = activation.tensor_split(list(range(n_in_prompt, activation.shape[1])), 1)
+    return torch.cat([function(piece, hook, ids) for piece in pieces], 1)
 
 
-def _only_reading(function: Checked, refusal: str) -> Checked:
-    """A function at a point that can be read, but at which a change would not do what it says."""
-
-    def call(activation: Tensor, hook: Any, prompt_ids: list[str]) -> Tensor:
-        if not function(activation.clone(), hook, prompt_ids).equal(activation):
-            raise TrajectoryError(refusal)
-        return activation
-
-    return call
+def _only_reading(function: Checked, refusal: str, activation: Tensor, hook: Any, ids: list[str]) -> Tensor:
+    """Call a function at a point that can be read, but at which a change would not do what it says."""
+    if not function(activation.clone(), hook, ids).equal(activation):
+        raise TrajectoryError(refusal)
+    return activation

@@ -63,7 +63,7 @@ class Pass:
         taps = [
             *(tap for tap in [*layout_taps, *undoing] if tap.first),
             *(birth_taps(self.wiring, batch, trunk) if trunk else ()),
-            *(Tap(sites.at("output", layer).point, partial(_keep, batch, layer), first=True) for layer in keep),
+            *(Tap(sites.at("output", layer).point, partial(batch.keep_output, layer), first=True) for layer in keep),
             *edits,
             *before_reads,
             *watching_taps(watched, captured),
@@ -91,7 +91,3 @@ class Pass:
             expect_equal(self.net, expected, logits, "A hook after the last block changes the logits")
         except CheckFailed as error:
             raise TrajectoryError(f"{error}, which no layer can show. Move it to the last block.") from None
-
-
-def _keep(batch: Batch, layer: int, stream: Tensor, hook: object) -> None:
-    batch.keep_output(layer, stream)

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -78,25 +79,22 @@ def _writing_taps(sites: Sequence[Site], action: Action, placements: Sequence[Pl
         values = None if values is None else values[:, entries, index[2]]
     data = OnDevice(torch.zeros(len(sites), 1, device="cpu") if values is None else values, *index)
 
-    def tap(number: int, site: Site) -> Tap:
-        def write(activation: Tensor, hook: object) -> Tensor | None:
-            n_present = int((index[0] < len(activation)).sum())
-            if n_present == 0:
-                return None
-            all_values, *all_cells = data.like(activation)
-            cells = tuple(part[:n_present] for part in all_cells)
-            new = all_values[number, 0] if values is None else all_values[number, :n_present]
-            if site.component in OVER_KEYS and values is not None:
-                new = with_keys(new, activation.shape[-1])
-            edited = activation.clone()
-            view = by_position(edited, site)
-            wanted = _combined(action, view, cells, new, site).to(edited.dtype)
-            view[cells] = wanted if share == 1 else torch.lerp(view[cells], wanted, share)
-            return edited
+    def write(number: int, site: Site, activation: Tensor, hook: object) -> Tensor | None:
+        n_present = int((index[0] < len(activation)).sum())
+        if n_present == 0:
+            return None
+        all_values, *all_cells = data.like(activation)
+        cells = tuple(part[:n_present] for part in all_cells)
+        new = all_values[number, 0] if values is None else all_values[number, :n_present]
+        if site.component in OVER_KEYS and values is not None:
+            new = with_keys(new, activation.shape[-1])
+        edited = activation.clone()
+        view = by_position(edited, site)
+        wanted = _combined(action, view, cells, new, site).to(edited.dtype)
+        view[cells] = wanted if share == 1 else torch.lerp(view[cells], wanted, share)
+        return edited
 
-        return Tap(site.point, write)
-
-    return [tap(number, site) for number, site in enumerate(sites)]
+    return [Tap(site.point, partial(write, number, site)) for number, site in enumerate(sites)]
 
 
 def _joined_values(placements: Sequence[Placement]) -> Tensor | None:
@@ -148,20 +146,18 @@ def skip_taps(wiring: Wiring, layers: Iterable[int]) -> list[Tap]:
     """Hooks that undo blocks which run, and make their branches show that they wrote nothing."""
     held: dict[int, Tensor] = {}
 
-    def taps(layer: int) -> list[Tap]:
-        def hold(stream: Tensor, hook: object) -> None:
-            held[layer] = stream.clone()
+    def hold(layer: int, stream: Tensor, hook: object) -> None:
+        held[layer] = stream.clone()
 
-        def restore(stream: Tensor, hook: object) -> Tensor:
-            return held.pop(layer).to(stream.device)
+    def restore(layer: int, stream: Tensor, hook: object) -> Tensor:
+        return held.pop(layer).to(stream.device)
 
-        return [
-            Tap(wiring.sites.at("input", layer).point, hold),
-            *(Tap(wiring.sites.at(branch, layer).point, _zero) for branch in wiring.branches),
-            Tap(wiring.sites.at("output", layer).point, restore, first=True),
-        ]
-
-    return [tap for layer in layers for tap in taps(layer)]
+    taps = []
+    for layer in layers:
+        taps.append(Tap(wiring.sites.at("input", layer).point, partial(hold, layer)))
+        taps += [Tap(wiring.sites.at(branch, layer).point, _zero) for branch in wiring.branches]
+        taps.append(Tap(wiring.sites.at("output", layer).point, partial(restore, layer), first=True))
+    return taps
 
 
 def _zero(activation: Tensor, hook: object) -> Tensor:

@@ -76,8 +76,8 @@ class Batch(Protocol):
     def prepare(self, layers: Sequence[int]) -> tuple[list[Tap], dict[str, Any]]:
         """The hooks and model inputs that the layout needs to run these blocks."""
 
-    def keep_output(self, layer: int, stream: Tensor) -> None:
-        """Keep a block's output for branches."""
+    def keep_output(self, layer: int, stream: Tensor, hook: object) -> None:
+        """A hook that keeps a block's output for branches."""
 
 
 class Trunk(Batch, Protocol):

@@ -124,7 +124,7 @@ class RowBatch:
         distinct = self._on_device(first)
         return self.layout.net.encode(self.ids[distinct], mask[distinct])[self._on_device(inverse.ravel())]
 
-    def keep_output(self, layer: int, stream: Tensor) -> None:
+    def keep_output(self, layer: int, stream: Tensor, hook: object) -> None:
         self.kept.outputs[layer] = stream.clone()
 
     def branches(self, variants: Mapping[int, Variant], start: int, last: int) -> list[Branch]:

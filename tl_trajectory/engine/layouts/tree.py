@@ -141,7 +141,7 @@ class TreeBatch:
     def keep_attention(self, layer: int, k: Tensor, v: Tensor) -> None:
         """Nothing grows from a branch."""
 
-    def keep_output(self, layer: int, stream: Tensor) -> None:
+    def keep_output(self, layer: int, stream: Tensor, hook: object) -> None:
         """Nothing grows from a branch."""
 
 
@@ -185,7 +185,7 @@ class TreeTrunk(TreeBatch):
             self.kept.keys[layer] = k
             self.kept.values[layer] = v
 
-    def keep_output(self, layer: int, stream: Tensor) -> None:
+    def keep_output(self, layer: int, stream: Tensor, hook: object) -> None:
         whole = torch.cat([self.earlier.outputs[layer], stream]) if self.n_earlier else stream.clone()
         self.kept.outputs[layer] = whole
         self.carry.outputs[layer] = self._passed_on(whole)
