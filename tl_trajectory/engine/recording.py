@@ -105,10 +105,10 @@ class Recording:
             return
         reads = np.concatenate([places[number] for number in fresh])
         keys = slice(len(self.jobs[0].ids))
-        picked = [batch[group][:, reads] for group in self.groups]
-        picked = [
-            own[..., keys] if _is_over_keys(group) else own for group, own in zip(self.groups, picked, strict=True)
-        ]
+        picked = []
+        for group in self.groups:
+            values = batch[group][:, reads]
+            picked.append(values[..., keys] if group[0].component in OVER_KEYS else values)
         if self.is_lone:
             self.stacks = picked
             return
@@ -125,10 +125,6 @@ class Recording:
         self.stacks = [mean.to(picked[0].dtype) for mean in means]
         self._totals = []
         self._entered = set()
-
-
-def _is_over_keys(group: SiteGroup) -> bool:
-    return group[0].component in OVER_KEYS
 
 
 def _zeros(like: Tensor, n_rows: int) -> Tensor:

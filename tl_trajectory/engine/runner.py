@@ -170,7 +170,8 @@ class Runner:
                 try:
                     with torch.set_grad_enabled(reading.watched is not None):
                         captured = one_pass.run(batch, reading.reads, trunk=trunk.kept, watched=reading.watched or ())
-                        require_called(captured, [own.added for own in _variants_in(branches[:n_taken])])
+                        added = (own.added for branch in branches[:n_taken] for own in branch.variants.values())
+                        require_called(captured, added)
                         self._hand_over(captured, batch, reading)
                 except (RuntimeError, MemoryError) as error:
                     if n_taken == 1:
@@ -233,10 +234,6 @@ def _branches(trunk: Trunk, variants: Mapping[int, Variant], starts: Sequence[in
         is_alone = variant.key is None or variant.added.called_spans()
         alike[starts[index], index if is_alone else (variant.key,)][index] = variant
     return [branch for (start, _), own in alike.items() for branch in trunk.branches(own, start, last)]
-
-
-def _variants_in(branches: Iterable[Branch]) -> list[Variant]:
-    return [variant for branch in branches for variant in branch.variants.values()]
 
 
 def _need_rows(patches: Iterable[Patch], reads: Iterable[Read]) -> bool:
