@@ -5,6 +5,7 @@ output of the block before, as a copy of the trunk's stream there.
 """
 
 from collections.abc import Callable, Collection, Iterable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -55,42 +56,33 @@ def block_forwards(
         if layer not in running:
             is_passed = {"input": n_born > 0, "output": batch.starts[0] <= layer + 1}
             points = [net.points[str(wiring.sites.at(name, layer).point)] for name in is_passed if is_passed[name]]
-            forwards[block] = _bypass(points, n_born, handed_on if wiring.returns_tuple else None)
+            forwards[block] = partial(_bypass, points, n_born, handed_on if wiring.returns_tuple else None)
         elif wiring.returns_tuple and layer == 0:
-            forwards[block] = _noting(block.forward, handed_on)
+            forwards[block] = partial(_noting, block.forward, handed_on)
         elif n_born < n_rows:
-            forwards[block] = _narrowed(block.forward, n_rows, n_born)
+            forwards[block] = partial(_narrowed, block.forward, n_rows, n_born)
     return forwards
 
 
-def _bypass(points: list[nn.Module], n_born: int, handed_on: list[Any] | None) -> Forward:
-    def forward(*args: Any, **kwargs: Any) -> Any:
-        stream = args[0] if args else kwargs["hidden_states"]
-        stream = stream[:n_born] if n_born else stream
-        for point in points:
-            stream = point(stream)
-        return stream if handed_on is None else (stream, *handed_on)
-
-    return forward
+def _bypass(points: list[nn.Module], n_born: int, handed_on: list[Any] | None, /, *args: Any, **kwargs: Any) -> Any:
+    stream = args[0] if args else kwargs["hidden_states"]
+    stream = stream[:n_born] if n_born else stream
+    for point in points:
+        stream = point(stream)
+    return stream if handed_on is None else (stream, *handed_on)
 
 
-def _noting(real: Forward, handed_on: list[Any]) -> Forward:
-    def forward(*args: Any, **kwargs: Any) -> Any:
-        output = real(*args, **kwargs)
-        handed_on[:] = output[1:]
-        return output
-
-    return forward
+def _noting(real: Forward, handed_on: list[Any], /, *args: Any, **kwargs: Any) -> Any:
+    output = real(*args, **kwargs)
+    handed_on[:] = output[1:]
+    return output
 
 
-def _narrowed(real: Forward, n_rows: int, n_born: int) -> Forward:
+def _narrowed(real: Forward, n_rows: int, n_born: int, /, *args: Any, **kwargs: Any) -> Any:
     def narrow(argument: Any) -> Any:
         if isinstance(argument, tuple):
             return tuple(map(narrow, argument))
         is_by_row = isinstance(argument, Tensor) and argument.ndim > 1 and len(argument) == n_rows
         return argument[:n_born] if is_by_row else argument
 
-    def forward(*args: Any, **kwargs: Any) -> Any:
-        return real(*narrow(args), **{name: narrow(argument) for name, argument in kwargs.items()})
-
-    return forward
+    return real(*narrow(args), **{name: narrow(argument) for name, argument in kwargs.items()})
