@@ -62,7 +62,7 @@ class Whole:
     def step(self, newest: Array) -> Tensor:
         """The next logits, after one more token in each row."""
         self.new = np.column_stack([self.new, newest])
-        return self._after(newest)
+        return self.start()
 
     def select(self, rows: Array) -> None:
         """Go on with these rows. One that is named several times is copied."""
@@ -76,9 +76,6 @@ class Whole:
     def close(self) -> None:
         """Leave the model without hooks."""
         self.hooks.close()
-
-    def _after(self, newest: Array) -> Tensor:
-        return self.start()
 
     def _grown(self) -> list[Job]:
         rows = zip(self.jobs, self.new, strict=True)
@@ -148,7 +145,8 @@ class Cached(Whole):
         twin.cache = copy.deepcopy(self.cache, {id(own): own for own in (self.net, self.runner.wiring.sites)})
         return twin
 
-    def _after(self, newest: Array) -> Tensor:
+    def step(self, newest: Array) -> Tensor:
+        self.new = np.column_stack([self.new, newest])
         n_steps = self.new.shape[1]
         # Past this limit every token has other rotary angles, also those in the cache. Such rows have one length.
         if self.on_whole_rows or len(self.jobs[0].ids) + n_steps - 1 == rotary_limit(self.net):
