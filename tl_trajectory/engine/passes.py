@@ -53,7 +53,7 @@ class Pass:
         running = [layer for layer in layers if layer not in idle]
         last_output = sites.at("output", self.last)
         reads = {**reads, LAST: Read([last_output])}
-        captured = Captured(batch.members, batch.cells.places, skipped, batch.cells.pick)
+        captured = Captured(batch.members, batch.cells.places, skipped, batch.cells.index.pick)
         layout_taps, inputs = batch.prepare(running)
         traced_ids = inputs.get("decoder_input_ids", batch.ids)
         edits = patch_taps(batch.placements, captured.uncalled)
@@ -79,7 +79,7 @@ class Pass:
             logits = net.forward(batch.ids, taps, last_only=reads_last and self.to_the_end, **inputs)
         require_fired(reads, captured)
         if logits is not None and net.prefix != "encoder_" and self.last == net.n_layers - 1:
-            own_logits = logits[batch.cells.rows.tolist(), -1] if reads_last else batch.cells.pick(logits)
+            own_logits = logits[batch.cells.rows.tolist(), -1] if reads_last else batch.cells.index.pick(logits)
             self._require_own_logits(captured.values[LAST][self.last], own_logits)
         return captured
 

@@ -31,6 +31,10 @@ class OnDevice:
             self.copies[activation.device] = [tensor.to(activation.device) for tensor in self.source]
         return self.copies[activation.device]
 
+    def pick(self, values: Tensor) -> Tensor:
+        """The entries that these tensors index, along the first axes."""
+        return values[tuple(self.like(values))]
+
 
 def by_position(activation: Tensor, site: Site) -> Tensor:
     """A view of an activation that begins with (row, position)."""
@@ -123,7 +127,7 @@ NOTHING = Reading({}, lambda captured: None)
 
 
 class ReadPlaces:
-    """The distinct rows and columns at which a batch is read."""
+    """The distinct rows and columns at which a batch is read. `index` picks them from an activation."""
 
     def __init__(self, rows: Sequence[Array], columns: Sequence[Array]) -> None:
         pairs = np.stack([np.concatenate(rows), np.concatenate(columns)], 1)
@@ -132,28 +136,24 @@ class ReadPlaces:
         self.places = np.split(inverse.ravel(), np.cumsum([len(of_member) for of_member in rows])[:-1])
         self.index = OnDevice(self.rows, self.columns)
 
-    def pick(self, activation: Tensor) -> Tensor:
-        """The cells of an activation over (row, position, ...)."""
-        rows, columns = self.index.like(activation)
-        return activation[rows, columns]
-
 
 def reading_taps(reads: Mapping[str, Read], cells: ReadPlaces, into: Captured, ids: Tensor) -> list[Tap]:
     """The hooks that fill `into`, for a batch whose traced stack is fed `ids`."""
 
-    def tap(name: str, read: Read, site: Site) -> Tap:
-        def keep(activation: Tensor, hook: object) -> None:
-            if site.component == OTHER and getattr(activation, "shape", ())[:2] != ids.shape:
-                raise TrajectoryError(f"{site.point} does not run over the traced positions. Read it with a Hook.")
-            view = by_position(activation, site)
-            values = view[cells.index.like(view)[0]] if read.whole_row else cells.pick(view)
-            values = values if site.scale == 1 else values * site.scale
-            into.values[name][site.layer] = values if read.stays else values.to(ids.device)
+    def keep(name: str, read: Read, site: Site, activation: Tensor, hook: object) -> None:
+        if site.component == OTHER and getattr(activation, "shape", ())[:2] != ids.shape:
+            raise TrajectoryError(f"{site.point} does not run over the traced positions. Read it with a Hook.")
+        view = by_position(activation, site)
+        values = view[cells.index.like(view)[0]] if read.whole_row else cells.index.pick(view)
+        values = values if site.scale == 1 else values * site.scale
+        into.values[name][site.layer] = values if read.stays else values.to(ids.device)
 
-        return Tap(site.point, keep, read.before_edits)
-
-    into.values.update({name: {} for name in reads})
-    return [tap(name, read, site) for name, read in reads.items() for site in _running(read.sites, into.skipped)]
+    taps = []
+    for name, read in reads.items():
+        into.values[name] = {}
+        for site in _running(read.sites, into.skipped):
+            taps.append(Tap(site.point, partial(keep, name, read, site), read.before_edits))
+    return taps
 
 
 def watching_taps(sites: Iterable[Site], into: Captured) -> list[Tap]:

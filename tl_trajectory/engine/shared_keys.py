@@ -48,9 +48,9 @@ class SharedKeys:
     def select(self, rows: Array) -> None:
         """Keep just these rows, in this order. One that is named several times is copied."""
         index = OnDevice(rows)
-        self.new = {layer: [own[index.like(own)[0]] for own in both] for layer, both in self.new.items()}
-        self.is_padding = self.is_padding[index.like(self.is_padding)[0]]
-        self.positions = self.positions[index.like(self.positions)[0]]
+        self.new = {layer: list(map(index.pick, both)) for layer, both in self.new.items()}
+        self.is_padding = index.pick(self.is_padding)
+        self.positions = index.pick(self.positions)
         self.sources = self.sources[rows]
         places = pd.Series(self.sources).groupby(self.sources).cumcount().to_numpy(copy=True)
         self.slots = OnDevice(self.sources, places)

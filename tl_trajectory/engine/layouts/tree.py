@@ -126,7 +126,7 @@ class TreeBatch:
         read_rows = OnDevice(self.cells.rows[self.cells.rows < n_rows])
 
         def narrow(activation: Tensor, hook: object) -> Tensor:
-            return activation[read_rows.like(activation)[0]]
+            return read_rows.pick(activation)
 
         def widen(activation: Tensor, hook: object) -> Tensor:
             wide = activation.new_zeros(n_rows, *activation.shape[1:])
@@ -175,12 +175,9 @@ class TreeTrunk(TreeBatch):
         earlier = _first_nodes(layout.carry, n_carried)
         super().__init__(layout, members, jobs, routes, nodes, self.tokens[n_carried:], starts, earlier)
 
-    def _passed_on(self, values: Tensor) -> Tensor:
-        return values[self.passed_on.like(values)[0]]
-
     def keep_attention(self, layer: int, k: Tensor, v: Tensor) -> None:
-        self.carry.keys[layer] = self._passed_on(k)
-        self.carry.values[layer] = self._passed_on(v)
+        self.carry.keys[layer] = self.passed_on.pick(k)
+        self.carry.values[layer] = self.passed_on.pick(v)
         if layer >= self.layout.first_branch_block:
             self.kept.keys[layer] = k
             self.kept.values[layer] = v
@@ -188,7 +185,7 @@ class TreeTrunk(TreeBatch):
     def keep_output(self, layer: int, stream: Tensor, hook: object) -> None:
         whole = torch.cat([self.earlier.outputs[layer], stream]) if self.n_earlier else stream.clone()
         self.kept.outputs[layer] = whole
-        self.carry.outputs[layer] = self._passed_on(whole)
+        self.carry.outputs[layer] = self.passed_on.pick(whole)
 
     def _route(self, variant: Variant) -> Array:
         return self.routes[variant.base][: path_length(variant.job)]
