@@ -116,7 +116,7 @@ def test_the_reasoning_can_be_masked(model, questions):
     assert abs(masked[0][1:] - plain[1:]).max() > 1e-3
 
 
-@pytest.mark.parametrize("edit", ["mask", "by id", "in order", "last of the span"])
+@pytest.mark.parametrize("edit", ["mask", "knockout", "by id", "in order", "last of the span"])
 def test_a_row_of_tokens_is_the_whole_texts_edited_pass(model, oracle, edit):
     prompt, source = fact("123", "zz:"), fact("456", "yy:")
     values = activations(oracle, source.text, [("mlp", 0)])["mlp", 0]
@@ -126,6 +126,7 @@ def test_a_row_of_tokens_is_the_whole_texts_edited_pass(model, oracle, edit):
 
     edit, functions = {
         "mask": (tlt.MaskSpan("subject"), {("scores", layer): hide for layer in range(4)}),
+        "knockout": (tlt.MaskSpan(["subject"]), {("scores", layer): hide for layer in range(4)}),
         "by id": (
             tlt.Substitute("mlp", [0], {"123": source}, position="subject"),
             {("mlp", 0): writing(values, [2, 3, 4])},

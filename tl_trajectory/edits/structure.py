@@ -147,7 +147,7 @@ def knocked_out(
         positions = [at for at, _ in slots if not (queries.given == "all" and at in hidden)]
         if net.causal:  # a token that would be left with nothing to attend to keeps what it has
             positions = [at for at in positions if 0 < bisect_right(hidden, at) <= at]
-        scores = torch.zeros(len(sites), 1, 1, max(hidden) + 1, device="cpu")
+        scores = torch.zeros(len(sites), 1, 1, max(hidden, default=0) + 1, device="cpu")
         scores[..., hidden] = -torch.inf
         effects.append(Effects((Patch(sites, positions, scores, action="add"),)) if positions else NO_EFFECTS)
     return effects
