@@ -107,6 +107,13 @@ def test_rows_have_their_parents_noise(model, questions):
     close(rows.margin[:2], tlt.trace_tokens(model, prompt).margin[:2])
 
 
+def test_a_numpy_index_is_masked_like_any_other(load):
+    masked = final(load("t5"), [fact("1"), fact("2")], tlt.MaskSpan(np.int64(1)))
+    plain = final(load("t5"), [fact("1"), fact("2")])
+    close(*masked)  # the only token in which they differ is hidden
+    assert abs(plain[0] - plain[1]) > 1e-3
+
+
 def test_the_reasoning_can_be_masked(model, questions):
     chains = ["It is 1. It is 2.", "It is 3. It is 4."]
     masked = [tlt.trace_steps(model, questions[0], chain, edits=tlt.MaskSpan("reasoning")).score for chain in chains]

@@ -105,10 +105,9 @@ class MaskSpan(Edit):
     def _resolve(self, scope: Scope) -> Plan:
         net = scope.net
         layers = None if self.layers is None else resolve_layers(self.layers, net.n_layers)
-        name = self.name
-        if self.position != "all" or not isinstance(name, str | int):
+        keys = Positions(self.name)
+        if self.position != "all" or isinstance(self.name, tuple):
             sites = sites_of(scope, "knockout", layers)
-            keys = Positions(name)
 
             def effects_on(encoded: Encoded) -> list[Effects]:
                 passes = keys.in_passes(net, encoded, keys.slots(net, encoded))
@@ -126,7 +125,7 @@ class MaskSpan(Edit):
             scope.wiring.require("pattern edits", net)
             scope.wiring.sites.over("scores", layers)
 
-        plan = for_each(lambda encoded: masking(net, encoded, name, layers))
+        plan = for_each(lambda encoded: masking(net, encoded, keys.names[0], layers))
         return plan + Plan(inside=((self, layers),) if layers else ())
 
 
