@@ -233,6 +233,7 @@ SLIPS = {
     "keep": lambda model, run: tlt.trace(model, EXAMPLE, keep=None),
     "span": lambda model, run: tlt.trace_tokens(model, fact("1"), span=["subject"]),
     "span to mask": lambda model, run: tlt.trace(model, fact("1"), edits=tlt.MaskSpan(1.5)),
+    "hook points": lambda model, run: tlt.trace(model, fact("1"), edits=tlt.Hook(["hook_embed"], lambda x, hook: x)),
     "where": lambda model, run: tlt.sample_prompts(where="q=a"),
     "no layers": lambda model, run: tlt.summary(tlt.decompose(run).isel(layer=[])),
     "no layers of a run": lambda model, run: tlt.summary(run.isel(layer=[])),

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ..engine.jobs import Call, Effects, Patch
-from ..errors import TrajectoryError
+from ..errors import TrajectoryError, check_text
 from ..models.text.tokens import Encoded
 from ..models.wiring.points import try_point
 from ..models.wiring.sites import BRANCHES, OVER_KEYS, Site, block_of, misses_the_stream
@@ -54,6 +54,7 @@ class Hook(Edit):
     def __post_init__(self) -> None:
         if not callable(self.function):
             raise TrajectoryError(f"Hook takes a hook point's name and then a function, not {self.function!r}.")
+        check_text("name", self.name)
         object.__setattr__(self, "position", as_position(self.position))
 
     def __repr__(self) -> str:
