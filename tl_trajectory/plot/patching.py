@@ -1,6 +1,5 @@
 """Figures of `patch_sweep`."""
 
-import math
 from typing import Any, Literal, get_args
 
 import numpy as np
@@ -105,9 +104,9 @@ def patch_map(sweep: xr.Dataset, value: Value | None = None, *, ax: Axes | None 
     if len(dims) == 1:
         return _by_layer(sweep, name, style.axes(ax))
     estimate = sweep[name].values
-    if estimate.shape[1] > MOST_COLUMNS:
+    n_columns = estimate.shape[1]
+    if n_columns > MOST_COLUMNS:
         return _scattered(sweep, name, style.axes(ax))
-    n_rows, n_columns = estimate.shape
     ax = style.axes(ax, (float(np.clip(2.6 + 0.24 * n_columns, 3.6, 11)), 4.2))
     ax.set_facecolor("#E4E4E4")  # shows through where no prompt has a cell
     thin = list(_thin_columns(sweep))
@@ -119,17 +118,16 @@ def patch_map(sweep: xr.Dataset, value: Value | None = None, *, ax: Axes | None 
     has_dots = style.dot_unsure(ax, image, estimate, _doubtful(sweep))
     width, height = style.inches(ax)
     most_rows = min(16, max(2, int(4 * height)))
-    step = math.ceil(n_rows / most_rows)
-    ax.set_yticks(range(0, n_rows, step), _layer_labels(sweep)[::step])
+    style.thinned_ticks(ax.yaxis, _layer_labels(sweep), most_rows)
     ax.set(ylabel="Layer", title=literal(map_title(sweep), 60))
     notes = ["· within chance or rounding"] if has_dots else []
     if thin:
         notes.append("hatched: few prompts")
     are_numbers = dims[1] in ("head", "expert")
     label_width = 0.2 if are_numbers else 0.12
-    step = math.ceil(n_columns / max(2, int((width - 1.2) / label_width)))
+    most_columns = max(2, int((width - 1.2) / label_width))
     labels = _column_labels(sweep, dims[1])
-    ax.set_xticks(range(0, n_columns, step), labels[::step], rotation=0 if are_numbers else 90)
+    style.thinned_ticks(ax.xaxis, labels, most_columns, rotation=0 if are_numbers else 90)
     if dims[1] == "position" and any("* " in text for text in labels):
         notes.insert(0, "* varies")
     ax.set_xlabel(f"{dims[1].capitalize()}\n{';  '.join(notes)}".strip())
@@ -161,8 +159,7 @@ def _by_layer(sweep: xr.Dataset, name: str, ax: Axes) -> Axes:
     style.band(ax, places, estimate, color=style.GREY)
     faces = to_rgba_array(_colors(sweep, name, estimate[0]), np.where(is_pale, style.PALE, 1))
     ax.scatter(places, estimate[0], 30, faces, linewidths=0, zorder=3)
-    step = math.ceil(len(places) / (12 if sweep.attrs["width"] == 1 else 8))
-    ax.set_xticks(places[::step], _layer_labels(sweep)[::step])
+    style.thinned_ticks(ax.xaxis, _layer_labels(sweep), 12 if sweep.attrs["width"] == 1 else 8)
     ax.set_title(literal(map_title(sweep), 60))
     return finish(ax, _scale_label(sweep, name), f"Layer\n{_legend(sweep)}{style.pale_note(is_pale)}", zero=True)
 

@@ -75,9 +75,8 @@ def attention(
     size = np.clip([2.4 + 0.24 * len(columns), 1.8 + 0.24 * len(rows)], [4.2, 2.4], [14, 9])
     ax = style.axes(ax, (size[0], size[1]))
     image = ax.imshow(values, aspect="auto", interpolation="nearest", cmap="Blues", vmin=0, vmax=1)
-    for axis, labels in ((ax.xaxis, columns), (ax.yaxis, rows)):
-        step = -(-len(labels) // MOST_LABELS)
-        axis.set_ticks(range(0, len(labels), step), labels[::step])
+    style.thinned_ticks(ax.xaxis, columns, MOST_LABELS)
+    style.thinned_ticks(ax.yaxis, rows, MOST_LABELS)
     ax.tick_params("x", rotation=90)
     ax.set(**names)
     style.colorbar(image, ax, [ax], "Attention")

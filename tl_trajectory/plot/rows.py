@@ -1,6 +1,5 @@
 """Figures of runs whose rows are the positions, or the reasoning steps, of their parents."""
 
-import math
 from typing import Any
 
 import numpy as np
@@ -125,8 +124,7 @@ def steps(run: xr.Dataset, parent: str | None = None, *, ax: Axes | None = None)
     else:
         drawn = ax = style.axes(ax, (width, height))
     image = ax.imshow(margin, aspect="auto", interpolation="nearest", **style.about_zero(margin))
-    stride = math.ceil(len(labels) / 40)
-    ax.set_yticks(range(0, len(labels), stride), labels[::stride], fontsize="small")
+    style.thinned_ticks(ax.yaxis, labels, 40, fontsize="small")
     ax.xaxis.set_major_locator(MaxNLocator("auto", integer=True))
     ax.set(xlabel="Layer", **texts)
     style.colorbar(image, drawn, [ax], in_margin_units(quantity, run))

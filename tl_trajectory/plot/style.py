@@ -10,6 +10,7 @@ import matplotlib.pyplot as plt
 import numpy as np
 import xarray as xr
 from matplotlib.axes import Axes
+from matplotlib.axis import Axis
 from matplotlib.cm import ScalarMappable
 from matplotlib.ticker import MaxNLocator
 from matplotlib.transforms import offset_copy
@@ -183,6 +184,12 @@ def _add_legend(ax: Any) -> None:
         below = offset_copy(ax.transAxes, ax.figure, y=-3.3 * mpl.rcParams["font.size"], units="points")
         columns = max(1, 50 // (6 + max(map(len, labels))))
         ax.legend(loc="upper center", bbox_to_anchor=(0.45, 0), bbox_transform=below, ncols=columns, **compact)
+
+
+def thinned_ticks(axis: Axis, labels: Sequence[str], most: int, **text: Any) -> None:
+    """Label the places 0, 1, 2, …: all of them, or at most so many at equal steps."""
+    step = math.ceil(len(labels) / most)
+    axis.set_ticks(range(0, len(labels), step), labels[::step], **text)
 
 
 def band(ax: Axes, x: ArrayLike, estimate: Sequence[Array] | Array, **style: Any) -> None:

@@ -1,6 +1,5 @@
 """Figures that are made of tokens and text."""
 
-import math
 import re
 import unicodedata
 from collections.abc import Sequence
@@ -74,8 +73,7 @@ def top_tokens(
         shade = image.to_rgba(np.nan_to_num(values[row, column]))
         ax.text(column, row, text, ha="center", va="center", fontsize=size, color=ink(shade))
     ax.set_xticks(range(tokens.shape[1]), [str(rank + 1) for rank in range(tokens.shape[1])])
-    stride = math.ceil(len(tokens) / max(2, int(5 * height)))
-    ax.set_yticks(range(0, len(tokens), stride), [str(layer) for layer in part["layer"].values[::stride]])
+    style.thinned_ticks(ax.yaxis, list(map(str, part["layer"].values)), max(2, int(5 * height)))
     ax.set(xlabel="Rank", ylabel="Layer", title=literal(title, int(11 * width)))
     style.colorbar(image, ax, [ax], name)
     return ax
