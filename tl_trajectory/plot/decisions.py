@@ -125,7 +125,7 @@ def state_motion(run: xr.Dataset, *, by: By = None, ax: Panels = None) -> Any:
         finish(panel, in_margin_units("Drift", run), in_margin_units("Margin before the block", run), zero=True)
         panel.set_title(title)
     axs[0].autoscale()
-    style.colorbar(points, drawn, axs, "Layer", integer=True)
+    style.colorbar(points, drawn, "Layer", integer=True)
     return drawn
 
 

@@ -114,7 +114,7 @@ def span_map(
         panel.set_title("\n".join(map(label, str(part["group"].item()).split(" / "))))
         for axis in (panel.xaxis, panel.yaxis):
             axis.set_major_locator(MaxNLocator(4, integer=True))
-    style.colorbar(image, drawn, axs, MAPS[kind] + (", corrected" if name.startswith("corrected") else ""))
+    style.colorbar(image, drawn, MAPS[kind] + (", corrected" if name.startswith("corrected") else ""))
     return drawn
 
 
@@ -243,7 +243,7 @@ def similarity_matrix(result: xr.Dataset, metric: str = "update", *, ax: Axes | 
     image = ax.imshow(matrix, interpolation="nearest", **style.scale_of(matrix))
     ax.set_xticks(range(len(names)), names, rotation=50, ha="right", rotation_mode="anchor")
     ax.set_yticks(range(len(names)), names)
-    style.colorbar(image, ax, [ax], f"Similarity: {label(metric)}")
+    style.colorbar(image, ax, f"Similarity: {label(metric)}")
     return ax
 
 

@@ -184,7 +184,7 @@ def heads(run: xr.Dataset, *, span: str | None = None, ax: Axes | None = None) -
     )
     for axis in (ax.xaxis, ax.yaxis):
         axis.set_major_locator(MaxNLocator(12, integer=True))
-    style.colorbar(image, ax, [ax], f"Mean {quantity} (logits)")
+    style.colorbar(image, ax, f"Mean {quantity} (logits)")
     return ax
 
 

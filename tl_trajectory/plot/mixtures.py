@@ -110,5 +110,5 @@ def _map(weights: xr.DataArray, ax: Axes | None) -> Axes:
     image = ax.pcolormesh(weights["expert"], weights["layer"], shares, cmap="Blues", vmin=0, rasterized=True)
     for axis in (ax.xaxis, ax.yaxis):
         axis.set_major_locator(MaxNLocator(12, integer=True))
-    style.colorbar(image, ax, [ax], SHARE)
+    style.colorbar(image, ax, SHARE)
     return style.finish(ax, "Layer", "Expert", legend=False)

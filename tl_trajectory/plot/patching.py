@@ -131,7 +131,7 @@ def patch_map(sweep: xr.Dataset, value: Value | None = None, *, ax: Axes | None 
     if dims[1] == "position" and any("* " in text for text in labels):
         notes.insert(0, "* varies")
     ax.set_xlabel(f"{dims[1].capitalize()}\n{';  '.join(notes)}".strip())
-    style.colorbar(image, ax, [ax], f"{_scale_label(sweep, name)}\n{_legend(sweep)}")
+    style.colorbar(image, ax, f"{_scale_label(sweep, name)}\n{_legend(sweep)}")
     return ax
 
 
@@ -226,5 +226,5 @@ def gradient_audit(sweep: xr.Dataset, *, ax: Axes | None = None) -> Axes:
     ax.axline((0, 0), slope=1, color=style.GREY, linestyle="--", linewidth=1)
     ax.xaxis.set_major_locator(MaxNLocator(6))
     ax.set_title(f"r = {float(sweep['audit_correlation']):.2f}, error {float(sweep['audit_error']):.0%}")
-    style.colorbar(points, ax, [ax], "Layer", integer=True)
+    style.colorbar(points, ax, "Layer", integer=True)
     return finish(ax, in_margin_units("Estimated shift", sweep), in_margin_units("Exact shift", sweep), legend=False)

@@ -79,7 +79,7 @@ def attention(
     style.thinned_ticks(ax.yaxis, rows, MOST_LABELS)
     ax.tick_params("x", rotation=90)
     ax.set(**names)
-    style.colorbar(image, ax, [ax], "Attention")
+    style.colorbar(image, ax, "Attention")
     return ax
 
 

@@ -78,7 +78,7 @@ def token_grid(run: xr.Dataset, parent: str | None = None, *, ax: Axes | None = 
     above.set_xticks(range(n_tokens), [_visible(token or "?") for token in run["answer"].values], fontsize=size)
     ax.yaxis.set_major_locator(MaxNLocator("auto", integer=True))
     ax.set(xlabel="Token", ylabel="Layer")
-    style.colorbar(image, ax, [ax], "Next token's probability")
+    style.colorbar(image, ax, "Next token's probability")
     return ax
 
 
@@ -127,7 +127,7 @@ def steps(run: xr.Dataset, parent: str | None = None, *, ax: Axes | None = None)
     style.thinned_ticks(ax.yaxis, labels, 40, fontsize="small")
     ax.xaxis.set_major_locator(MaxNLocator("auto", integer=True))
     ax.set(xlabel="Layer", **texts)
-    style.colorbar(image, drawn, [ax], in_margin_units(quantity, run))
+    style.colorbar(image, drawn, in_margin_units(quantity, run))
     return drawn
 
 

@@ -221,11 +221,11 @@ def one_prompt(result: xr.Dataset, prompt: str | None, *names: str, kind: str = 
     return result.sel(prompt=[prompt])
 
 
-def colorbar(image: ScalarMappable, drawn: Any, axs: Sequence[Axes], name: str, integer: bool = False) -> None:
-    """One colour scale for all panels."""
-    beside = [drawn] if isinstance(drawn, Axes) else list(np.ravel(drawn))
+def colorbar(image: ScalarMappable, drawn: Any, name: str, integer: bool = False) -> None:
+    """One colour scale for one axes, or for all panels."""
+    beside = list(np.ravel(drawn))
     ticks = MaxNLocator(6, integer=True) if integer else None
-    bar = axs[0].figure.colorbar(image, ax=beside, label=name, ticks=ticks, shrink=0.9, aspect=28)
+    bar = beside[0].figure.colorbar(image, ax=beside, label=name, ticks=ticks, shrink=0.9, aspect=28)
     bar.outline.set_visible(False)
 
 

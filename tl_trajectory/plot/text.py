@@ -75,7 +75,7 @@ def top_tokens(
     ax.set_xticks(range(tokens.shape[1]), [str(rank + 1) for rank in range(tokens.shape[1])])
     style.thinned_ticks(ax.yaxis, list(map(str, part["layer"].values)), max(2, int(5 * height)))
     ax.set(xlabel="Rank", ylabel="Layer", title=literal(title, int(11 * width)))
-    style.colorbar(image, ax, [ax], name)
+    style.colorbar(image, ax, name)
     return ax
 
 
@@ -124,7 +124,7 @@ def span_text(result: xr.Dataset, prompt: str | None = None, *, ax: Axes | None 
         title=f"Answer: {literal(part['answer'].item() or 'unknown')}",
     )
     ax.set_axis_off()
-    style.colorbar(colors, ax, [ax], in_margin_units(label(best_effect(part)).capitalize(), result))
+    style.colorbar(colors, ax, in_margin_units(label(best_effect(part)).capitalize(), result))
     return ax
 
 
