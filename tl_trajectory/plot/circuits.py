@@ -11,7 +11,7 @@ from matplotlib.ticker import NullLocator, ScalarFormatter
 from ..analysis.catalog import current, kind_of
 from ..analysis.causal.find_circuit import tested_on
 from ..analysis.causal.shifts import floor_of, is_doubtful
-from ..analysis.reporting.cells import ends_of, sides_of
+from ..analysis.reporting.cells import ends_of
 from ..errors import TrajectoryError, check_count
 from . import style
 from .graph import drawing_of
@@ -54,8 +54,8 @@ def circuit(result: xr.Dataset, most: int | None = None, *, ax: Axes | None = No
     names = edges["edge"].values.tolist()
     drawing = drawing_of(names)
     ax = style.axes(ax, (max(6.5, 0.68 * drawing.n_columns), 1.2 + 0.42 * (drawing.top - drawing.bottom)))
-    sides = sides_of(result)
-    colors = style.palette_of(sides).colors
+    palette = style.Palette(result)
+    sides, colors = palette.sides, palette.colors
     shifts = edges["mean_shift"].values
     largest = abs(shifts[0]) or 1.0
     is_pale = is_doubtful(style.bounds(edges, "mean_shift"), floor_of(result))

@@ -5,7 +5,6 @@ from typing import Any, Unpack
 import numpy as np
 import xarray as xr
 from matplotlib.axes import Axes
-from matplotlib.colors import to_rgba_array
 from matplotlib.ticker import MaxNLocator
 
 from ..analysis.catalog import current
@@ -148,7 +147,7 @@ def span_effects(result: xr.Dataset, *, centered: bool = True, ax: Axes | None =
         jitter = y + rng.uniform(-0.25, 0.25, len(effects))
         ax.scatter(effects, jitter, 7, style.GREY, linewidths=0, rasterized=True, label=None if y else "one span")
     is_pale = ~is_clear(estimate, floor_of(result))
-    faces = to_rgba_array(np.where(estimate[0] >= 0, style.BLUE, style.RED), np.where(is_pale, style.PALE, 1))
+    faces = style.faces(estimate[0], is_pale)
     ax.errorbar(estimate[0], range(len(roles)), xerr=style.whiskers(estimate), fmt="|", color=style.BLACK, linewidth=1)
     ax.barh(range(len(roles)), estimate[0], 0.7, color=faces, zorder=0)
     ax.axvline(0, color=style.BLACK, linewidth=0.6)

@@ -3,7 +3,6 @@
 import numpy as np
 import xarray as xr
 from matplotlib.axes import Axes
-from matplotlib.colors import to_rgba_array
 from matplotlib.ticker import MaxNLocator
 
 from ..analysis.decisions.decompose import decompose
@@ -40,7 +39,7 @@ def experts(run: xr.Dataset, n: int = 10, *, ax: Axes | None = None) -> Axes:
     cells = np.argsort(-np.abs(nanmean(values[chooses])), stable=True)[:n]
     estimate = mean_interval(values[is_shown][:, cells], among(groups_of(terms), is_shown))
     is_pale = (estimate[1] <= 0) & (estimate[2] >= 0)
-    faces = to_rgba_array(np.where(estimate[0] >= 0, style.BLUE, style.RED), np.where(is_pale, style.PALE, 1))
+    faces = style.faces(estimate[0], is_pale)
     ax = _rows(terms, cells, is_shown, ax, 0.24)
     ax.barh(range(len(cells)), estimate[0], 0.7, color=faces, xerr=style.whiskers(estimate), error_kw={"linewidth": 1})
     ax.axvline(0, color=style.BLACK, linewidth=0.6)

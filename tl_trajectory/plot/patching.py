@@ -5,7 +5,6 @@ from typing import Any, Literal, get_args
 import numpy as np
 import xarray as xr
 from matplotlib.axes import Axes
-from matplotlib.colors import to_rgba_array
 from matplotlib.ticker import MaxNLocator
 
 from ..analysis.catalog import current, kind_of
@@ -41,15 +40,6 @@ def _scale_label(sweep: xr.Dataset, name: str) -> str:
 def _sign(sweep: xr.Dataset, name: str) -> int:
     """That of the values which are blue."""
     return 1 if name == "recovery" else sides_of(sweep).sign
-
-
-def _colors(sweep: xr.Dataset, name: str, values: Array) -> Array:
-    return np.where(_sign(sweep, name) * values >= 0, *style.palette_of(sides_of(sweep)).colors)
-
-
-def _legend(sweep: xr.Dataset) -> str:
-    sides = sides_of(sweep)
-    return style.palette_of(sides).legend(sides)
 
 
 def _doubtful(sweep: xr.Dataset) -> Array:
@@ -111,7 +101,8 @@ def patch_map(sweep: xr.Dataset, value: Value | None = None, *, ax: Axes | None 
     ax.set_facecolor("#E4E4E4")  # shows through where no prompt has a cell
     thin = list(_thin_columns(sweep))
     scale = style.about_zero(np.delete(estimate, thin, 1), _sign(sweep, name))
-    scale |= {} if sides_of(sweep).is_of_parts else {"cmap": "PiYG"}
+    palette = style.Palette(sweep)
+    scale |= {} if palette.sides.is_of_parts else {"cmap": "PiYG"}
     image = ax.imshow(estimate, aspect="auto", origin="lower", interpolation="nearest", **scale)
     for column in thin:
         ax.axvspan(column - 0.5, column + 0.5, fill=False, hatch="////", edgecolor=style.GREY, linewidth=0)
@@ -131,7 +122,7 @@ def patch_map(sweep: xr.Dataset, value: Value | None = None, *, ax: Axes | None 
     if dims[1] == "position" and any("* " in text for text in labels):
         notes.insert(0, "* varies")
     ax.set_xlabel(f"{dims[1].capitalize()}\n{';  '.join(notes)}".strip())
-    style.colorbar(image, ax, f"{_scale_label(sweep, name)}\n{_legend(sweep)}")
+    style.colorbar(image, ax, f"{_scale_label(sweep, name)}\n{palette.legend()}")
     return ax
 
 
@@ -140,15 +131,18 @@ def _scattered(sweep: xr.Dataset, name: str, ax: Axes) -> Axes:
     values = sweep[name].values
     n_columns = values.shape[1]
     x = sweep["layer"].values[:, None] + 0.7 * (np.arange(n_columns) / n_columns - 0.5)
+    palette = style.Palette(sweep)
     # Pale points would add up to a full colour where they overlap.
-    colors = np.where(_doubtful(sweep), style.GREY, _colors(sweep, name, values)).ravel()
-    ax.scatter(x, values, 6, colors, linewidths=0, rasterized=True)
+    colors = np.where(_sign(sweep, name) * values >= 0, *palette.colors)
+    ax.scatter(x, values, 6, np.where(_doubtful(sweep), style.GREY, colors).ravel(), linewidths=0, rasterized=True)
     for cell in np.argsort(-np.abs(np.nan_to_num(values)), None)[:6]:
         text = f" {sweep['layer'].values[cell // n_columns]}.{sweep[map_dims(sweep)[1]].values[cell % n_columns]}"
         ax.text(x.flat[cell], values.flat[cell], text, fontsize="x-small", va="center")
     ax.set_title(f"{literal(map_title(sweep), 60)}: each {map_dims(sweep)[1]}")
     finish(ax, _scale_label(sweep, name), zero=True)
-    ax.set_xlabel(f"Layer\n{_legend(sweep)}" + ("\ngrey: within chance or rounding" if _doubtful(sweep).any() else ""))
+    ax.set_xlabel(
+        f"Layer\n{palette.legend()}" + ("\ngrey: within chance or rounding" if _doubtful(sweep).any() else "")
+    )
     return ax
 
 
@@ -157,11 +151,12 @@ def _by_layer(sweep: xr.Dataset, name: str, ax: Axes) -> Axes:
     is_pale = _doubtful(sweep).ravel()
     places = np.arange(len(is_pale))
     style.band(ax, places, estimate, color=style.GREY)
-    faces = to_rgba_array(_colors(sweep, name, estimate[0]), np.where(is_pale, style.PALE, 1))
+    palette = style.Palette(sweep)
+    faces = style.faces(_sign(sweep, name) * estimate[0], is_pale, palette.colors)
     ax.scatter(places, estimate[0], 30, faces, linewidths=0, zorder=3)
     style.thinned_ticks(ax.xaxis, _layer_labels(sweep), 12 if sweep.attrs["width"] == 1 else 8)
     ax.set_title(literal(map_title(sweep), 60))
-    return finish(ax, _scale_label(sweep, name), f"Layer\n{_legend(sweep)}{style.pale_note(is_pale)}", zero=True)
+    return finish(ax, _scale_label(sweep, name), f"Layer\n{palette.legend()}{style.pale_note(is_pale)}", zero=True)
 
 
 @side_by_side
@@ -183,7 +178,8 @@ def top_cells(sweep: xr.Dataset, n: int = 10, value: Value | None = None, *, ax:
     rows = np.arange(estimate.shape[1])
     ax = style.axes(ax, (5.8, 1.6 + 0.24 * len(rows)))
     is_pale = np.array([is_unsure(mean, sweep) for mean in cells.means[:n]])
-    faces = to_rgba_array(_colors(sweep, name, estimate[0]), np.where(is_pale, style.PALE, 1))
+    palette = style.Palette(sweep)
+    faces = style.faces(_sign(sweep, name) * estimate[0], is_pale, palette.colors)
     ax.barh(rows, estimate[0], 0.7, color=faces, xerr=style.whiskers(estimate), error_kw={"linewidth": 1})
     if "confirmed_shift" in sweep and name == "mean_shift":
         confirmed = bounds(shown, "confirmed_shift")
@@ -202,7 +198,7 @@ def top_cells(sweep: xr.Dataset, n: int = 10, value: Value | None = None, *, ax:
         ranges = [f"{low:.0f}" + (f"–{high:.0f}" if high > low else "") for low, high in zip(best, worst, strict=True)]
         ax.secondary_yaxis("right", ylabel="Rank (95%)").set_yticks(rows, ranges)
     ax.set_title("" if is_of_edits else literal(map_title(sweep), 60))
-    return finish(ax, "", f"{_scale_label(sweep, name)}\n{_legend(sweep)}{style.pale_note(is_pale)}", legend=False)
+    return finish(ax, "", f"{_scale_label(sweep, name)}\n{palette.legend()}{style.pale_note(is_pale)}", legend=False)
 
 
 @side_by_side

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, ParamSpec, TypeVar, cast
+from typing import Any, ParamSpec, TypeVar, cast
 
 import matplotlib as mpl
 import matplotlib.pyplot as plt
@@ -12,12 +12,13 @@ import xarray as xr
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.cm import ScalarMappable
+from matplotlib.colors import to_rgba_array
 from matplotlib.ticker import MaxNLocator
 from matplotlib.transforms import offset_copy
 from numpy.typing import ArrayLike
 
 from ..analysis.decisions.regimes import as_of_an_answer
-from ..analysis.reporting.cells import Sides
+from ..analysis.reporting.cells import sides_of
 from ..errors import TrajectoryError
 from ..results.schema import Array
 from ..results.selection import require
@@ -51,22 +52,20 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 
-class Palette(NamedTuple):
-    """The colours of the two `Sides` of a shift, and their names."""
+class Palette:
+    """The colours of the two `Sides` of a result's shifts.
 
-    colors: tuple[str, str]
-    names: tuple[str, str]
+    Blue and red say what a part does for the answer. An edit that raises it may well remove a red part.
+    """
 
-    def legend(self, sides: Sides, joint: str = "\n") -> str:
+    def __init__(self, result: xr.Dataset) -> None:
+        self.sides = sides_of(result)
+        self.colors = (BLUE, RED) if self.sides.is_of_parts else (GREEN, PINK)
+
+    def legend(self, joint: str = "\n") -> str:
         """What each colour means."""
-        return joint.join(f"{name} {does}" for name, does in zip(self.names, sides.words, strict=True))
-
-
-def palette_of(sides: Sides) -> Palette:
-    """Blue and red say what a part does for the answer. An edit that raises it may well remove a red part."""
-    if sides.is_of_parts:
-        return Palette((BLUE, RED), ("blue", "red"))
-    return Palette((GREEN, PINK), ("green", "pink"))
+        names = ("blue", "red") if self.sides.is_of_parts else ("green", "pink")
+        return joint.join(f"{name} {does}" for name, does in zip(names, self.sides.words, strict=True))
 
 
 def _is_users(setting: Any) -> bool:
@@ -233,6 +232,11 @@ def about_zero(values: ArrayLike, sign: int = 1) -> dict[str, Any]:
     """A colour scale that is white at 0, blue on the side of `sign`, and red on the other."""
     extent = float(np.abs(np.nan_to_num(np.asarray(values))).max()) or 1.0
     return {"cmap": "RdBu" if sign > 0 else "RdBu_r", "vmin": -extent, "vmax": extent}
+
+
+def faces(values: Array, is_pale: Array, colors: tuple[str, str] = (BLUE, RED)) -> Array:
+    """The colour of each value's mark: the first, or below 0 the second."""
+    return to_rgba_array(np.where(values >= 0, *colors), np.where(is_pale, PALE, 1))
 
 
 def pale_note(is_pale: Array) -> str:

@@ -7,12 +7,12 @@ import numpy as np
 import xarray as xr
 
 from ...analysis.catalog import kind_of, restated
-from ...analysis.reporting.cells import Cells, Sides, cells_of, driver_rows, is_unsure, sides_of
+from ...analysis.reporting.cells import Cells, Sides, cells_of, driver_rows, is_unsure
 from ...analysis.reporting.finding import Finding, metric_of
 from ...results.schema import Array, Result
 from ..circuits import most_edges
 from ..graph import drawing_of
-from ..style import palette_of
+from ..style import Palette
 from .explorer import EXACT, numbers, shown_texts
 
 MOST_IN_A_GRID = 4096
@@ -32,8 +32,8 @@ def chooser_data(result: Result, cited: Iterable[Finding] = ()) -> dict[str, Any
     most = most_edges(result) if "edge" in result.dims else MOST_IN_A_GRID if is_narrow else MOST_LISTED
     if (cells := cells_of(result, most)) is None:
         return None
-    sides = sides_of(result)
-    palette = palette_of(sides)
+    palette = Palette(result)
+    sides = palette.sides
     names = [mean.subject for mean in cells.means]
     means = np.array([mean.value for mean in cells.means])
     drivers = [_drivers(values, mean) for values, mean in zip(cells.values.T, means, strict=True)]
@@ -46,7 +46,7 @@ def chooser_data(result: Result, cited: Iterable[Finding] = ()) -> dict[str, Any
         "first": next((cell for cell, own in enumerate(cells.confirmed) if own), 0),
         "extent": f"the largest {len(names)} of {cells.n_all:,}" if len(names) < cells.n_all else "largest first",
         "legend": f"Choose any {cells.noun} to see its shift of {metric_of(result)}, and its prompts. "
-        f"In all drawings, {palette.legend(sides, ', and ')}.",
+        f"In all drawings, {palette.legend(', and ')}.",
         "colors": palette.colors,
         "leans": numbers(sides.sign * means / (abs(means[0]) or 1)),
         "doubtful": [int(is_unsure(mean, result)) for mean in cells.means],
