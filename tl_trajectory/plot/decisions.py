@@ -48,8 +48,7 @@ def trajectory(
         first = layer[-settled.attrs["tail"]]
         ax.axvspan(first - 0.4, layer[-1] + 0.4, color=style.GREEN, alpha=0.1, linewidth=0, label="tail")
     if not np.isnan(commitment := settled["commitment_layer"].item()):
-        name = None if "commitment" in ax.get_legend_handles_labels()[1] else "commitment"
-        ax.axvline(commitment, color=series["color"], linestyle=":", linewidth=1, label=name)
+        ax.axvline(commitment, color=series["color"], linestyle=":", linewidth=1, label=style.once(ax, "commitment"))
     ax.set_title(literal(run["prompt"].item()) + (f": {label(regime)}" if is_first else ""))
     return finish(ax, in_margin_units("Margin", run), zero=True)
 

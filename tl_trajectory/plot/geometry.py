@@ -202,8 +202,8 @@ def rotation(
             is_inside = np.ravel(windows[window])
             ax.plot(x[is_inside], angles[is_inside], color=series["color"], **marker)
     for window, marker in markers.items():
-        if f"{window} window" not in ax.get_legend_handles_labels()[1]:
-            ax.plot([], [], color=style.GREY, label=f"{window} window", **marker)
+        if text := style.once(ax, f"{window} window"):
+            ax.plot([], [], color=style.GREY, label=text, **marker)
     return finish(ax, f"{label(variable).capitalize()} (degrees)", x_label)
 
 
@@ -261,11 +261,12 @@ def layer_gap(
     result = require(result, kind="similarity")
     ax = style.axes(ax)
     name = _estimate("layer_gap", [result], corrected, "similarity")
-    pen = Pen.on(ax, **look)
-    band(ax, result["layer"], bounds(result, name), **pen(label(name.removeprefix("layer_"))))
+    series = Pen.on(ax, **look)(label(name.removeprefix("layer_")))
+    band(ax, result["layer"], bounds(result, name), **series)
     significant = result[name].where(result["layer_p_value"] < 0.05)
-    text = None if "Holm p < 0.05" in ax.get_legend_handles_labels()[1] else "Holm p < 0.05"
-    ax.plot(result["layer"], significant, "o", color=pen(None)["color"], markersize=4, label=text)
+    ax.plot(
+        result["layer"], significant, "o", color=series["color"], markersize=4, label=style.once(ax, "Holm p < 0.05")
+    )
     return finish(ax, "Within − between (cosine)", zero=True)
 
 

@@ -117,8 +117,7 @@ def margin_shift(comparison: xr.Dataset, *, ax: Axes | None = None, **look: Unpa
     series = Pen.on(ax, **look)(None)
     band(ax, comparison["layer"], bounds(comparison, "mean_margin_shift"), **series)
     if not np.isnan(parting := float(comparison.get("parting_layer", np.nan))):
-        name = None if "parting layer" in ax.get_legend_handles_labels()[1] else "parting layer"
-        ax.axvline(parting, color=series["color"], linestyle=":", linewidth=1, label=name)
+        ax.axvline(parting, color=series["color"], linestyle=":", linewidth=1, label=style.once(ax, "parting layer"))
     return finish(ax, in_margin_units("Shift of the margin", comparison), zero=True)
 
 

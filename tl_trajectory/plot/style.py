@@ -185,6 +185,11 @@ def _add_legend(ax: Any) -> None:
         ax.legend(loc="upper center", bbox_to_anchor=(0.45, 0), bbox_transform=below, ncols=columns, **compact)
 
 
+def once(ax: Axes, text: str) -> str | None:
+    """The label of a mark that several series share: none, if the legend has it already."""
+    return None if text in ax.get_legend_handles_labels()[1] else text
+
+
 def thinned_ticks(axis: Axis, labels: Sequence[str], most: int, **text: Any) -> None:
     """Label the places 0, 1, 2, …: all of them, or at most so many at equal steps."""
     step = math.ceil(len(labels) / most)
