@@ -104,7 +104,7 @@ def faithfulness(found: xr.Dataset, *, ax: Axes | None = None, **look: Unpack[Lo
         "random_faithfulness": "random edges",
     }
     ax = style.axes(ax)
-    pen = Pen.on(ax, len(curves), **look)
+    pen = Pen(ax, len(curves), **look)
     sizes = found["size"].values
     for index, (name, text) in enumerate(curves.items()):
         style.band(ax, sizes, style.bounds(found, name), **pen(text, index, marker="o", markersize=3))

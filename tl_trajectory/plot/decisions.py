@@ -41,7 +41,7 @@ def trajectory(
     ax = style.axes(ax)
     is_first = not ax.has_data()
     regime = settled["regime"].item()
-    series = Pen.on(ax, **look)("margin", name=regime)
+    series = Pen(ax, **look)("margin", name=regime)
     ax.plot(layer, run["margin"].values[0], marker="o", markersize=3.5, **series)
     if is_first:
         ax.axhspan(-floor, floor, color=style.GREY, alpha=0.25, linewidth=0, label=f"within {floor:g} of a flip")
@@ -92,7 +92,7 @@ def margins(
     run = with_margins(run)
     groups = Groups.to_pool(run, by)
     ax = style.axes(ax)
-    pen = Pen.on(ax, len(groups.names), **look)
+    pen = Pen(ax, len(groups.names), **look)
     titles = group_titles(groups)
     for index, rows in enumerate(groups.members()):
         quartiles = np.quantile(run[variable].values[rows], [0.5, 0.25, 0.75], axis=0)

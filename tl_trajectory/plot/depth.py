@@ -23,7 +23,7 @@ def lens_fit(lens: Any, *, ax: Axes | None = None, **look: Unpack[Look]) -> Axes
     """
     fit = require(getattr(lens, "fit", lens), kind="lens_fit")
     ax = style.axes(ax)
-    pen = Pen.on(ax, 2, **look)
+    pen = Pen(ax, 2, **look)
     band(ax, fit["layer"], bounds(fit, "kl"), **pen("fitted lens"))
     band(ax, fit["layer"], bounds(fit, "plain_kl"), **pen("plain lens", 1))
     return finish(ax, "KL from the last layer (nats)", zero=True)
@@ -38,7 +38,7 @@ def early_exit(exits: xr.Dataset, *, ax: Axes | None = None, **look: Unpack[Look
     """
     exits = current(exits, kind="early_exit")
     ax = style.axes(ax)
-    pen = Pen.on(ax, 2, **look)
+    pen = Pen(ax, 2, **look)
     for i, (name, text) in enumerate({"accuracy": "correct", "agreement": "as the last layer"}.items()):
         if exits[name].notnull().any():
             band(ax, exits["layer"], 100 * bounds(exits, name), **pen(text, i))

@@ -28,7 +28,7 @@ def direction(found: xr.Dataset, *, ax: Axes | None = None, **look: Unpack[Look]
     """
     found = require(found, "auc", kind="direction")
     ax = style.axes(ax)
-    style.band(ax, found["layer"].values, style.bounds(found, "auc"), **Pen.on(ax, **look)(None))
+    style.band(ax, found["layer"].values, style.bounds(found, "auc"), **Pen(ax, **look)(None))
     ax.axhline(0.5, color=style.GREY, linewidth=0.8, linestyle="--")
     ax.set_ylim(0, 1.02)
     return style.finish(ax, "Held-out AUC (0.5 = chance)")

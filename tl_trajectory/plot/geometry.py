@@ -55,7 +55,7 @@ def _curves(geometries: Geometries, ax: Axes, look: Look) -> tuple[list[tuple[Ar
     parts = [part for geometry in listed for part in _groups(current(geometry, kind="geometry"))]
     is_relative = len({part.attrs["n_layers"] for part in parts}) > 1
     has_models = len({part.attrs["model"] for part in parts}) > 1
-    pen = Pen.on(ax, len(parts), **look)
+    pen = Pen(ax, len(parts), **look)
     curves = []
     for index, part in enumerate(parts):
         name = part["group"].item()
@@ -261,7 +261,7 @@ def layer_gap(
     result = require(result, kind="similarity")
     ax = style.axes(ax)
     name = _estimate("layer_gap", [result], corrected, "similarity")
-    series = Pen.on(ax, **look)(label(name.removeprefix("layer_")))
+    series = Pen(ax, **look)(label(name.removeprefix("layer_")))
     band(ax, result["layer"], bounds(result, name), **series)
     significant = result[name].where(result["layer_p_value"] < 0.05)
     ax.plot(

@@ -37,9 +37,9 @@ def skip_sweep(sweep: xr.Dataset, *, ax: Axes | None = None, **look: Unpack[Look
     width = sweep.attrs["width"]
     x_label = f"First of {width} skipped blocks" if width > 1 else "Skipped block"
     if sweep.attrs["metric"] != "margin":
-        band(ax, starts, bounds(sweep, "mean_shift"), **Pen.on(ax, **look)(None, marker="o", markersize=4))
+        band(ax, starts, bounds(sweep, "mean_shift"), **Pen(ax, **look)(None, marker="o", markersize=4))
         return finish(ax, in_margin_units("Mean shift", sweep), x_label, zero=True)
-    pen = Pen.on(ax, 2, **look)
+    pen = Pen(ax, 2, **look)
     is_first = not ax.has_data()
     shares = {"flip_share": ("all prompts", "o"), "borderline_flip_share": ("borderline fifth", "s")}
     for index, (name, (text, marker)) in enumerate(shares.items()):
@@ -97,7 +97,7 @@ def replay(result: xr.Dataset, *, ax: Axes | None = None, **look: Unpack[Look]) 
     """
     result = require(result, kind="replay")
     ax = style.axes(ax)
-    pen = Pen.on(ax, 2, **look)
+    pen = Pen(ax, 2, **look)
     ax.plot(result["layer"], result["margin"], **pen("recorded"))
     ax.plot(result["layer"], result["replayed_margin"], **pen("replayed", 1, linestyle="--"))
     action = "Removing" if result.attrs["pairing"] == "removal" else "Substituting"
@@ -114,7 +114,7 @@ def margin_shift(comparison: xr.Dataset, *, ax: Axes | None = None, **look: Unpa
     """
     comparison = current(comparison, "mean_margin_shift", kind="comparison")
     ax = style.axes(ax)
-    series = Pen.on(ax, **look)(None)
+    series = Pen(ax, **look)(None)
     band(ax, comparison["layer"], bounds(comparison, "mean_margin_shift"), **series)
     if not np.isnan(parting := float(comparison.get("parting_layer", np.nan))):
         ax.axvline(parting, color=series["color"], linestyle=":", linewidth=1, label=style.once(ax, "parting layer"))

@@ -3,7 +3,6 @@
 import functools
 import inspect
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from typing import Any, Concatenate, ParamSpec, TypedDict, TypeVar, Unpack
 
 import matplotlib as mpl
@@ -33,21 +32,16 @@ class Look(TypedDict, total=False):
     color: ColorType | None
 
 
-@dataclass(frozen=True)
 class Pen:
     """Styles the series of one call. Colours go on from those that the axes have already."""
 
-    n_series: int
-    n_earlier: int
-    label: str | None = None
-    color: ColorType | None = None
-
-    @classmethod
-    def on(cls, ax: Axes, n_series: int = 1, **look: Unpack[Look]) -> "Pen":
-        """A pen for so many series."""
+    def __init__(self, ax: Axes, n_series: int = 1, **look: Unpack[Look]) -> None:
         if unknown := look.keys() - Look.__annotations__.keys():
             raise TypeError(f"This figure takes no argument {listing(sorted(unknown))}.")
-        return cls(n_series, max(len(ax.get_legend_handles_labels()[0]), len(ax.collections)), **look)
+        self.n_series = n_series
+        self.n_earlier = max(len(ax.get_legend_handles_labels()[0]), len(ax.collections))
+        self.label = look.get("label")
+        self.color = look.get("color")
 
     def __call__(self, text: str | None, index: int = 0, name: object = None, **overrides: Any) -> dict[str, Any]:
         """The keywords of one series. A `name` that has a colour of its own, as a regime's does, gets that."""
