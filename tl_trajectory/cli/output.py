@@ -64,7 +64,7 @@ def _main_columns(table: "pd.DataFrame") -> "pd.DataFrame":
 def files_of(result: "xr.Dataset", tables: "dict[str, pd.DataFrame]") -> dict[str, bytes]:
     """A result's tables and figures, by their paths within its folder."""
     from ..analysis.reporting.tables import IntervalTable
-    from ..plot.gallery import figures, picture, plots_of
+    from ..plot.gallery import picture, plots_of
     from ..results.storage import circuit_json
     from ..results.storage.outputs import as_csv
 
@@ -78,7 +78,8 @@ def files_of(result: "xr.Dataset", tables: "dict[str, pd.DataFrame]") -> dict[st
     }
     context = click.get_current_context(silent=True)
     suffixes = (context and context.meta.get(FORMATS)) or ["png"]
-    for name, figure in figures(plots_of(result)):
+    for name, view in plots_of(result).items():
+        figure = view.figure()
         files |= {f"figures/{name}.{suffix}": picture(figure, suffix) for suffix in suffixes}
     return files
 

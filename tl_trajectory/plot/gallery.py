@@ -78,6 +78,10 @@ class View:
         """Draw it, and return its axes."""
         return self.plot(self.drawn, **self.options)
 
+    def figure(self) -> Figure:
+        """Draw it, and return its figure."""
+        return cast(Figure, np.ravel(self())[0].figure)
+
 
 def _span_map(kind: str, title: str = "", caption: str = "") -> View:
     return View(span_map, title, caption, f"span_{kind}", f"span_{kind}", options={"kind": kind})
@@ -310,19 +314,12 @@ def overview(result: Result | Mapping[Any, Result], *, by: By = None) -> dict[st
     plots = plots_of_conditions(conditions, by) if conditions else plots_of(cast(Result, result), by)
     if not plots:
         raise TrajectoryError("This result has no figure. tlt.summary gives its table.")
-    return {name: np.ravel(plot())[0].figure for name, plot in plots.items()}
-
-
-def figures(plots: dict[str, View]) -> Iterator[tuple[str, Figure]]:
-    """Each figure by name. They are closed, so a notebook does not show them."""
-    for name, plot in plots.items():
-        figure = np.ravel(plot())[0].figure
-        plt.close(figure)
-        yield name, figure
+    return {name: plot.figure() for name, plot in plots.items()}
 
 
 def picture(figure: Figure, suffix: str = "png", dpi: int = 160) -> bytes:
     """A figure as a file's content. A PDF embeds TrueType fonts, since publishers refuse Type 3."""
+    plt.close(figure)  # so that a notebook does not show it
     buffer = io.BytesIO()
     with plt.rc_context({"pdf.fonttype": 42}):
         figure.savefig(buffer, format=suffix, dpi=dpi)

@@ -17,7 +17,7 @@ from ...results.kind import Text
 from ...results.schema import Result
 from ...results.selection import with_prompt_dimension
 from ...stats.groups import By, Groups
-from ..gallery import MOST_PANELS, View, figures, picture, plots_of, plots_of_conditions
+from ..gallery import MOST_PANELS, View, picture, plots_of, plots_of_conditions
 from .changes import changes_of
 from .choosers import chooser_data
 from .terms import terms_of
@@ -68,7 +68,6 @@ def section_of(named: dict[Any, Any], by: By = None) -> Section:
     if is_run:
         caveats += attributed({name: cautions(named[name], row_of(whole, row)) for row, name in enumerate(named)})
     plots = plots_of(first, by) if list(drawn) == [""] else plots_of_conditions(drawn, by)
-    captioned = {name: view for name, view in plots.items() if view.caption}
     cited = {name: account.findings for name, account in accounts}
     choosers = {str(name): chooser_data(result, cited.get(str(name), ())) for name, result in drawn.items()}
     shown, extent = _main_rows(table, bool(kind.ranked_by))
@@ -83,12 +82,14 @@ def section_of(named: dict[Any, Any], by: By = None) -> Section:
         changes=changes_of(named),
         rows=list(zip(*_cells(shown), strict=True)) if is_run else _cells(shown),
         extent=extent,
-        figures=[
-            (plots[name], base64.b64encode(picture(figure, "png", 130)).decode(), figure.get_figwidth())
-            for name, figure in figures(captioned)
-        ],
+        figures=[_pictured(view) for view in plots.values() if view.caption],
         terms=terms_of(named.values()),
     )
+
+
+def _pictured(view: View) -> tuple[View, str, float]:
+    figure = view.figure()
+    return view, base64.b64encode(picture(figure, "png", 130)).decode(), figure.get_figwidth()
 
 
 def _text(text: Text, result: Result) -> str:
