@@ -4,6 +4,7 @@ import html
 import json
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from importlib import resources
 from pathlib import Path
 from typing import Any, cast
@@ -23,7 +24,7 @@ from ...stats.groups import By
 from .explorer import explorer_data, require_own_effects, sampled
 from .privacy import without_paths
 from .sections import Section, section_of
-from .terms import Glossary
+from .terms import explained
 
 MOST_PROMPTS = 3000
 
@@ -91,7 +92,7 @@ def report(
     models = ", ".join(dict.fromkeys(result.attrs["model"] for result in conditions.values() or [first]))
     content |= {"models": models, "sections": sections, "cell_data": _json(choosers), "asset": _asset}
     pages = jinja2.Environment(autoescape=True)
-    pages.filters["explained"] = Glossary()
+    pages.filters["explained"] = partial(explained, set())
     page = pages.from_string(_asset("report.html")).render(
         attrs=first.attrs, record=Record, version=FORMAT_VERSION, **content
     )

@@ -1,8 +1,7 @@
 """The terms of a report, each of which is explained where it first appears."""
 
 import re
-from collections.abc import Collection, Iterable
-from dataclasses import dataclass, field
+from collections.abc import Collection
 
 from markupsafe import Markup
 
@@ -100,21 +99,13 @@ def terms_of(results: Collection[Result]) -> dict[str, tuple[str, str]]:
     } | TERMS
 
 
-@dataclass
-class Glossary:
-    """Follows a page from its top, and knows what has been explained so far."""
-
-    explained: set[tuple[str, str]] = field(default_factory=set)
-
-    def __call__(self, block: str, terms: dict[str, tuple[str, str]], is_folded: bool = False) -> Markup:
-        """A block of the page, and the terms that are new in it. What is folded away may never be read."""
-        text = re.sub(r"<[^>]*>", " ", block)
-        new = [own for pattern, own in terms.items() if own not in self.explained and re.search(pattern, text)]
-        if not is_folded:
-            self.explained.update(new)
-        return Markup(block) + _listed(new)
-
-
-def _listed(terms: Iterable[tuple[str, str]]) -> Markup:
-    items = Markup("").join(Markup("<li><dfn>{}</dfn>: {}</li>").format(*term) for term in terms)
-    return items and Markup('<ul class="note terms">{}</ul>').format(items)
+def explained(
+    known: set[tuple[str, str]], block: str, terms: dict[str, tuple[str, str]], is_folded: bool = False
+) -> Markup:
+    """A block of the page, and the terms that are new in it. They become `known`, unless it is folded away."""
+    text = re.sub(r"<[^>]*>", " ", block)
+    new = [own for pattern, own in terms.items() if own not in known and re.search(pattern, text)]
+    if not is_folded:
+        known.update(new)
+    items = Markup("").join(Markup("<li><dfn>{}</dfn>: {}</li>").format(*term) for term in new)
+    return Markup(block) + (Markup('<ul class="note terms">{}</ul>').format(items) if new else "")
