@@ -54,22 +54,15 @@ def _thin_columns(sweep: xr.Dataset) -> dict[int, int]:
 
 
 def _column_labels(sweep: xr.Dataset, dim: str) -> list[str]:
-    labels = _column_names(sweep, dim)
+    """A position shows the first prompt's token, with a star where the others' differ. A thin column has its count."""
+    labels = [literal(column, 24) for column in sweep[dim].values]
+    if dim == "position" and "token" in sweep:
+        for column, tokens in enumerate(sweep["token"].transpose("position", "prompt").values):
+            present = [token for token in tokens if token] or [""]
+            star = "*" if len(set(present)) > 1 else ""
+            labels[column] = f"{literal(present[0].strip(' ') or '␣', 14)}{star} {labels[column]}"
     for column, count in _thin_columns(sweep).items():
         labels[column] += f" (n={count})"
-    return labels
-
-
-def _column_names(sweep: xr.Dataset, dim: str) -> list[str]:
-    """A position shows the first prompt's token, with a star where the others' differ."""
-    columns = sweep[dim].values
-    if dim != "position" or "token" not in sweep:
-        return [literal(column, 24) for column in columns]
-    labels = []
-    for position, tokens in zip(columns, sweep["token"].transpose("position", "prompt").values, strict=True):
-        present = [token for token in tokens if token] or [""]
-        star = "*" if len(set(present)) > 1 else ""
-        labels.append(f"{literal(present[0].strip(' ') or '␣', 14)}{star} {position}")
     return labels
 
 
