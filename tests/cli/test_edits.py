@@ -75,6 +75,11 @@ def test_a_slip_is_named(call, flags, message):
     assert refused.exit_code and message in refused.output
 
 
+def test_a_direction_that_is_not_there_is_named(call):
+    refused = call("steering-sweep", "--direction absent.npy")
+    assert refused.exit_code and "absent.npy is no array of numbers" in refused.output
+
+
 def test_every_flag_is_explained_and_the_released_ones_stay():
     released = json.loads((Path(__file__).parents[1] / "fixtures" / "release_3" / "flags.json").read_text())
     for name, command in main.commands.items():

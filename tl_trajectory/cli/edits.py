@@ -81,7 +81,7 @@ def flagged_source(flags: Flags, prompts: "Sources | None") -> "AnySource | None
         return tlt.Source(prompts, **place) if place else prompts
     if place or flags.get("sources"):
         raise click.UsageError("--source-array is written as it is. Leave out the other flags for sources.")
-    return cast("AnySource", numbers_in(flags["source_array"]))
+    return cast("AnySource", array(flags["source_array"]))
 
 
 def edits_of(flags: Flags, prompts: "list[tlt.Prompt]", seed: int, is_map: bool) -> "Iterator[tuple[str, Edit]]":
@@ -97,7 +97,7 @@ def edits_of(flags: Flags, prompts: "list[tlt.Prompt]", seed: int, is_map: bool)
         yield f"noise {flags['noise']}", tlt.Noise(flags.pop("noise"), seed=seed)
     align = flags.pop("edit_align", None)
     of_source = take(flags, [*ELSEWHERE, "source_array"])
-    along = numbers_in(flags.pop("along")) if "along" in flags else None
+    along = array(flags.pop("along")) if "along" in flags else None
     if of_source and not (is_map or flags["substitute"]):
         raise click.UsageError("The --source flags are for --substitute and patch-sweep.")
     if along is not None and not (is_map or flags["substitute"] or flags["ablate"] or flags["mean_ablate"]):
@@ -112,7 +112,7 @@ def edits_of(flags: Flags, prompts: "list[tlt.Prompt]", seed: int, is_map: bool)
             if (name, what) == ("steer", "experts"):
                 yield f"steer {text}", _raising_experts(**where)
                 continue
-            first = numbers_in(what) if name in ("project_out", "steer") else what
+            first = array(what) if name in ("project_out", "steer") else what
             yield f"{name.replace('_', '-')} {text}", make(first, **arguments, **where)
 
     yield from placed("ablate", tlt.Ablate, along=along)
@@ -131,7 +131,7 @@ def _raising_experts(layers: list[int] | dict[int, list[int]], **where: Any) -> 
     return tlt.Steer(dict.fromkeys(experts, 1), layer, component="experts", **where)
 
 
-def numbers_in(path: str) -> "ArrayLike":
+def array(path: str) -> "ArrayLike":
     """A .npy file's array, or a stored result."""
     import numpy as np
 

@@ -9,7 +9,7 @@ import tl_trajectory as tlt
 
 from . import flags
 from .declared import parameters, purpose
-from .edits import ELSEWHERE, by_layer, editing, edits_of, flagged_source, numbers_in
+from .edits import ELSEWHERE, array, by_layer, editing, edits_of, flagged_source
 from .flags import Decorator, Flags
 from .output import publish, save_and_publish
 
@@ -85,7 +85,7 @@ def _patching(arguments: Flags, typed: Flags) -> None:
         with_sources(arguments, typed)
     arguments["sources"] = flagged_source(typed, arguments.get("sources"))
     if typed["along"]:
-        arguments["along"] = numbers_in(typed["along"])
+        arguments["along"] = array(typed["along"])
     if typed["over"] in ("layer", "None"):
         arguments["over"] = None
     if receivers := arguments.pop("receivers"):
@@ -110,13 +110,6 @@ def numbers(text: str) -> list[float]:
 def texts(path: str) -> "list[tlt.Prompt]":
     """Those of a file."""
     return tlt.read_prompts(path)
-
-
-def direction(path: str) -> object:
-    """A stored result, or an array."""
-    import numpy as np
-
-    return np.load(path) if path.endswith(".npy") else tlt.load(path)
 
 
 def windows(text: str) -> str | list[int]:
@@ -183,7 +176,7 @@ COMMANDS = (
         "steering_sweep",
         click.option("--doses", type=numbers, help="Such as -2,-1,1,2, in units of the direction."),
         click.option("--texts", type=texts, help="A file of ordinary text, on which the cost is measured."),
-        click.option("--direction", required=True, type=direction, help="From find-direction, or a .npy of vectors."),
+        click.option("--direction", required=True, type=array, help="From find-direction, or a .npy of vectors."),
         without="doses texts direction",
     ),
     experiment("find_direction", without="others", is_stored=False),
