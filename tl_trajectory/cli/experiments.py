@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -123,14 +124,13 @@ def windows(text: str) -> str | list[int]:
 @click.option("--out", required=True, type=Path, help="The folder of the lens, for --lens.")
 @click.option("--overwrite", is_flag=True, help="Replace a lens that is there.")
 @flags.of("Settings", only="stack bos eos chat system chat_template_kwargs chat_date max_tokens too_long")
-def fit_lens(**typed: object) -> None:
+def fit_lens(**typed: Any) -> None:
     from ..lenses.tuned import refuse_occupied
 
-    given: Flags = dict(typed)
-    refuse_occupied(given["out"], given["overwrite"])
-    model, texts, arguments = flags.work_of(given)
+    refuse_occupied(typed["out"], typed["overwrite"])
+    model, texts, arguments = flags.work_of(typed)
     saving = flags.take(arguments, ["out", "overwrite"])
-    lens = tlt.fit_lens(model, texts, seed=given["seed"] or 0, **arguments)
+    lens = tlt.fit_lens(model, texts, seed=typed["seed"] or 0, **arguments)
     publish(lens.fit, lens.save(saving["out"], overwrite=saving["overwrite"]))
 
 

@@ -1,5 +1,6 @@
 """Commands that make, join and show runs."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -80,25 +81,23 @@ def summary(
     loaded = [tlt.load(path, partial=partial) for path in results]
     unnamed = loaded if len(loaded) > 1 else loaded[0]
     settling_rule = flags.take(settling)  # the findings are those of the usual rule
-    headline = tlt.summary(_named(loaded, names) or unnamed, by=by or None, **settling_rule)
+    headline = tlt.summary(_named(loaded, results, names) if names else unnamed, by=by or None, **settling_rule)
     if table:
         echo(getattr(headline, table)(), nl=False)
     elif full or settling_rule:
         show(headline)
     else:
-        tell(_named(loaded, names or (_last_names(list(results)) if len(loaded) > 1 else ("",))), headline, bool(by))
+        tell(_named(loaded, results, names) if names or len(loaded) > 1 else {"": loaded[0]}, headline, bool(by))
 
 
-def _last_names(paths: list[Path]) -> tuple[str, ...]:
-    """A page names its conditions without their folders, so equal names get numbers."""
-    names = [path.resolve().name for path in paths]
-    return tuple(f"{name} [{number}]" if names.count(name) > 1 else name for number, name in enumerate(names))
-
-
-def _named(results: list[Any], names: tuple[str, ...]) -> dict[str, Any]:
-    if names and not len(set(names)) == len(names) == len(results):
+def _named(results: list[Any], paths: Sequence[Path], names: Sequence[str]) -> dict[str, Any]:
+    """By the --name flags, or else by their paths' last names. A page hides folders, so equal ones get numbers."""
+    if not names:
+        last = [path.resolve().name for path in paths]
+        names = [f"{name} [{number}]" if last.count(name) > 1 else name for number, name in enumerate(last)]
+    if not len(set(names)) == len(names) == len(results):
         raise click.UsageError(f"There are {len(results)} results, so give as many different --name flags.")
-    return dict(zip(names, results, strict=False))
+    return dict(zip(names, results, strict=True))
 
 
 @click.command()
@@ -126,9 +125,9 @@ def report(
     """Write one self-contained HTML page for a result, or for several of one kind side by side."""
     paths = [run, *others]
     loaded = [tlt.load(path, partial=partial) for path in paths]
-    conditions = _named(loaded, names or (_last_names(paths) if others else ()))
+    shown = _named(loaded, paths, names) if names or others else loaded[0]
     arguments |= {"effects": tlt.load(effects) if effects else None, "results": map(tlt.load, results)}
-    tlt.report(conditions or loaded[0], out, by=by or None, **arguments)
+    tlt.report(shown, out, by=by or None, **arguments)
     echo(f"Wrote {out}")
 
 
