@@ -5,6 +5,7 @@ import warnings
 import matplotlib.pyplot as plt
 import numpy as np
 import pytest
+import xarray as xr
 from matplotlib.colors import to_rgb
 from matplotlib.text import Text
 from oracle import close
@@ -204,3 +205,25 @@ def test_one_call_draws_the_usual_figures_and_layers_run_upward(model, questions
     plt.close("all")
     both = tlt.plot.overview({"plain": run, "other": run})["margins"]
     assert {"plain", "other"} <= {text.get_text() for text in both.findobj(Text)}
+
+
+@pytest.mark.parametrize("place", [1, -1])
+def test_attention_keeps_a_token_without_text(model, place):
+    for trace in (tlt.trace, tlt.trace_tokens):
+        run = trace(model, "What is the sum", keep="patterns")
+        run["key_token"][:, place] = ""  # as SentencePiece decodes a lone space
+        np.testing.assert_allclose(tlt.plot.attention(run, {1: 0}).images[0].get_array().sum(1), 1, atol=1e-3)
+
+
+def test_attention_does_not_pool_runs_with_different_edits(model):
+    plain = tlt.trace(model, tlt.Prompt("What is the", id="a"), keep="patterns")
+    edited = tlt.trace(model, tlt.Prompt("What is the", id="b"), keep="patterns", edits=tlt.Ablate("mlp", [0]))
+    with pytest.raises(tlt.TrajectoryError, match="different models, edits or settings"):
+        tlt.plot.attention(xr.concat([plain, edited], "prompt", data_vars="minimal"))
+
+
+def test_a_figure_of_nothing_is_refused(arguments):
+    with pytest.raises(tlt.TrajectoryError, match="must give them by layer"):
+        tlt.plot.attention(*arguments["attention"][0], {})
+    with pytest.raises(tlt.TrajectoryError, match="n=-1"):
+        tlt.plot.units(*arguments["units"][0], -1)

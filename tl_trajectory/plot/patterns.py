@@ -10,6 +10,7 @@ from matplotlib.axes import Axes
 from ..errors import TrajectoryError, check_choice
 from ..results.schema import Array, as_integers
 from ..results.selection import require
+from ..results.setups import require_one_setup
 from . import style
 from .labels import literal, visible
 from .series import side_by_side
@@ -23,7 +24,7 @@ def _heads(patterns: xr.DataArray, heads: Mapping[int, int | Iterable[int]] | No
     if heads is None:
         idle = patterns.isel(key=0).mean("prompt").to_series().dropna()
         return sorted(idle.nsmallest(N_HEADS).index)
-    if not isinstance(heads, Mapping):
+    if not (isinstance(heads, Mapping) and heads):
         raise TrajectoryError(f"heads={heads!r} must give them by layer, such as {{9: [6, 9]}}.")
     chosen = [(layer, head) for layer, own in heads.items() for head in as_integers("heads", own)]
     for layer, head in chosen:
@@ -55,10 +56,13 @@ def attention(
         run = run.isel(prompt=run["parent"].values == (prompt or run["parent"].values[0]))
     elif prompt is not None:
         run = style.one_prompt(run, prompt)
+    require_one_setup(run)
     chosen = _heads(run["pattern"], heads)[: 1 if is_by_query and heads is None else None]
     patterns = np.stack([run["pattern"].sel(layer=layer, head=head).values for layer, head in chosen])
     rows = [f"{layer}.{head}" for layer, head in chosen]
-    n_keys = int((run["key_token"].values[-1] != "").sum())
+    # A token's text can be empty, as that of SentencePiece's lone space is.
+    is_key = (run["key_token"].values[-1] != "") | ~np.isnan(patterns[:, -1]).all(0)
+    n_keys = np.flatnonzero(is_key)[-1] + 1
     columns = [literal(visible(token), 14) for token in run["key_token"].values[-1, :n_keys]]
     names = {"xlabel": "Token attended to", "ylabel": "Head"}
     if is_by_query:

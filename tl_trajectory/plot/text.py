@@ -12,7 +12,7 @@ import xarray as xr
 from matplotlib.axes import Axes
 
 from ..analysis.causal.span_effects import best_effect
-from ..errors import check_choice
+from ..errors import check_choice, check_count
 from ..results.schema import Array
 from ..results.selection import require
 from . import style
@@ -135,6 +135,7 @@ def units(described: xr.Dataset, n: int = 4, *, ax: Axes | None = None) -> Axes:
     Example:
         >>> ax = tlt.plot.units(tlt.describe_units(model, ["What is the sum?", "Mary is John."], "mlp", {1: 3}))
     """
+    check_count("n", n)
     described = require(described, "token", kind="units")
     described = described if "unit" in described.dims else described.expand_dims("unit")
     described = described.isel(unit=slice(MOST_UNITS))
