@@ -38,14 +38,14 @@ def _groups(geometry: xr.Dataset) -> list[xr.Dataset]:
     return [geometry.isel(group=i) for i in range(geometry.sizes["group"])] if "group" in geometry.dims else [geometry]
 
 
-def _estimate(name: str, results: list[xr.Dataset], corrected: bool | None, kind: str = "geometry") -> str:
+def _estimate(name: str, results: list[xr.Dataset], corrected: bool | None) -> str:
     """The variable to draw. By default it is the corrected one, unless the result lacks that."""
     better = name.replace("gap", "corrected_gap") if "gap" in name else f"corrected_{name}"
     if corrected is None:
         is_stored = all(better in result for result in results)
         corrected = is_stored and any(result[better].notnull().any() for result in results)
     for result in results if corrected else ():
-        require(result, better, kind=kind)
+        require(result, better, kind=result.attrs["kind"])
     return better if corrected else name
 
 
@@ -222,7 +222,7 @@ def similarity(result: xr.Dataset, *, ax: Axes | None = None) -> Axes:
         ax.errorbar(
             x[0], y + shift, xerr=style.whiskers(x), fmt=marker, color=color, label=f"{name} groups", markersize=4.5
         )
-    gap = _estimate("gap", [result], None, "similarity")
+    gap = _estimate("gap", [result], None)
     rows = zip(result["metric"].values, result[gap].values, strict=True)
     ax.set_yticks(y, [f"{label(metric)}\n({label(gap)} {value:z.3f})" for metric, value in rows])
     ax.invert_yaxis()
@@ -260,7 +260,7 @@ def layer_gap(
     """
     result = require(result, kind="similarity")
     ax = style.axes(ax)
-    name = _estimate("layer_gap", [result], corrected, "similarity")
+    name = _estimate("layer_gap", [result], corrected)
     series = Pen(ax, **look)(label(name.removeprefix("layer_")))
     band(ax, result["layer"], bounds(result, name), **series)
     significant = result[name].where(result["layer_p_value"] < 0.05)
