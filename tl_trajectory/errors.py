@@ -78,9 +78,9 @@ def is_integer(value: object) -> bool:
     return isinstance(value, numbers.Integral) and not isinstance(value, bool)
 
 
-def check_count(name: str, value: int | None, least: int = 1) -> None:
-    """Refuse a count that is given but is no integer of at least `least`."""
-    if value is not None and not (is_integer(value) and value >= least):
+def check_count(name: str, value: int | None, least: int = 1, optional: bool = False) -> None:
+    """Refuse a count that is no integer of at least `least`. One that is `optional` may be None."""
+    if not (optional if value is None else is_integer(value) and value >= least):
         raise TrajectoryError(f"{name}={value!r} must be a whole number of at least {least}.")
 
 

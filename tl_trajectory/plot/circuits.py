@@ -42,7 +42,7 @@ def circuit(result: xr.Dataset, most: int | None = None, *, ax: Axes | None = No
     Example:
         >>> ax = tlt.plot.circuit(tlt.edge_sweep(model, prompts[:2], sources=prompts[2], align="end", audit=0), 20)
     """
-    check_count("most", most)
+    check_count("most", most, optional=True)
     if kind_of(result).name not in ("circuit", "edge_sweep"):
         raise TrajectoryError(f"Expected a result of find_circuit or edge_sweep, but got {result.attrs['kind']!r}.")
     edges = result[["mean_shift", "mean_shift_low", "mean_shift_high"]]

@@ -73,6 +73,7 @@ class HookPoint(Measure):
     def __init__(self, name: str, site: Site, net: Network, n_keys: int) -> None:
         self.name = name
         self.site = site
+        self.n_keys = n_keys
         config = net.model.cfg
         n_shared = getattr(config, "n_key_value_heads", None) or config.n_heads
         sizes = (config.d_model, getattr(config, "d_mlp", None), config.n_heads, n_shared, config.d_head, n_keys)
@@ -83,7 +84,7 @@ class HookPoint(Measure):
         values = decisions.captured.values[self.name][self.site.layer].float()
         likely = [DIMS.get(self.site.component, ()), *ANY_DIMS]
         if self.site.component in OVER_KEYS:
-            values = _over_keys(values, decisions.encoded, self.sizes["key"])
+            values = _over_keys(values, decisions.encoded, self.n_keys)
             likely = [("head", "key")]
         fitting = (dims for dims in likely if tuple(map(self.sizes.get, dims)) == values.shape[1:])
         dims = next(fitting, tuple(f"{self.name}:{axis}" for axis in range(values.ndim - 1)))

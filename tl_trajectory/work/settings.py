@@ -94,7 +94,7 @@ class Settings:
         check_choice("layout", self.layout, ("auto", "plain"))
         check_flags(**{name: getattr(self, name) for name in "bos eos chat transfer overwrite progress".split()})
         for name in ("max_tokens", "batch_size", "batch_tokens", "workers"):
-            check_count(name, getattr(self, name))
+            check_count(name, getattr(self, name), optional=True)
         self._check_chat()
         if not isinstance(self.option_tokens, Mapping | None) and str(self.option_tokens) != "first":
             raise TrajectoryError('option_tokens= takes "first", or a dictionary from each option to its token ids.')

@@ -71,7 +71,7 @@ def count_flips(margin: Array) -> Array:
 
 def checked_tail(n_layers: int, tail: int | None, floor: float) -> int:
     """The tail to use, once both settings are known to be in range."""
-    check_count("tail", tail)
+    check_count("tail", tail, optional=True)
     check_number("floor", floor)
     tail = default_tail(n_layers) if tail is None else tail
     if tail > n_layers or floor < 0:

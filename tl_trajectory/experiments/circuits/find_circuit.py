@@ -90,8 +90,9 @@ def find_circuit(
     check_seed(seed)
     check_choice("method", method, ("learned", "ranked"))
     check_flags(control=control)
-    for name, number in {"max_size": max_size, "steps": steps, "n_batches": n_batches}.items():
-        check_count(name, number)
+    check_count("max_size", max_size, optional=True)
+    check_count("steps", steps)
+    check_count("n_batches", n_batches)
     check_count("repeats", repeats, 0)
     sizes = _sizes(size, faithfulness, max_size)
     prompts = as_prompts(prompts)

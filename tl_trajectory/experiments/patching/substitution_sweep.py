@@ -177,7 +177,7 @@ def _papers_choice(
     prompts: Sequence[Prompt], ids: tuple[list[str], list[str]], n_targets: int | None, n_sources: int, seed: int
 ) -> list[list[Prompt]]:
     """Wrong prompts as targets, stable-correct ones as sources, and wrong ones as controls."""
-    check_count("n_targets", n_targets)
+    check_count("n_targets", n_targets, optional=True)
     check_count("n_sources", n_sources)
     by_id = {prompt.id: prompt for prompt in prompts}
     wrong_ids, settled_ids = ids

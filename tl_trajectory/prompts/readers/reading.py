@@ -134,8 +134,9 @@ def read_prompts(
     check_choice("bad_rows", bad_rows, ("error", "drop"))
     check_choice("answer_format", answer_format, (None, *FORMATS))
     check_choice("score_by", score_by, (None, "letters", "texts", "open"))
-    for name, count in (("first", first), ("limit", limit), ("shots", shots)):
-        check_count(name, count)
+    check_count("first", first, optional=True)
+    check_count("limit", limit, optional=True)
+    check_count("shots", shots)
     for name, listed in (("text", text), ("choices", choices), ("options", options), ("answer_key", answer_key)):
         if isinstance(listed, set | frozenset):
             raise TrajectoryError(f"{name}= is a set, whose order changes from one process to the next. Give a list.")
