@@ -94,6 +94,7 @@ def test_plots_draw_the_results_numbers(run, load, prompts):
     assert len({ax.images[0].get_clim() for ax in panels}) == 1
     ax = tlt.plot.coherence([tlt.aggregate(run), tlt.aggregate(tlt.trace(load("t5"), prompts, stack="encoder"))])
     assert ax.get_xlabel() == "Relative depth" and [line.get_xdata()[-1] for line in ax.lines] == [1, 1]
+    assert ax.lines[0].get_xdata()[0] == 1 / run.sizes["layer"]  # the share of the blocks that have run
 
 
 @pytest.mark.parametrize("name", PLOTS)
@@ -220,6 +221,19 @@ def test_attention_does_not_pool_runs_with_different_edits(model):
     edited = tlt.trace(model, tlt.Prompt("What is the", id="b"), keep="patterns", edits=tlt.Ablate("mlp", [0]))
     with pytest.raises(tlt.TrajectoryError, match="different models, edits or settings"):
         tlt.plot.attention(xr.concat([plain, edited], "prompt", data_vars="minimal"))
+
+
+def test_maps_of_routing_share_one_scale(arguments):
+    (routed,), _ = arguments["routing"]
+    idle = routed.assign(expert_weight=routed.expert_weight.where(routed.prompt == routed.prompt[0], 0))
+    panels = tlt.plot.routing({"all": routed, "nearly idle": idle})
+    busiest = 100 * float((routed.expert_weight != 0).mean("prompt").max())
+    assert [ax.collections[0].get_clim() for ax in panels.ravel()] == [(0, busiest)] * 2
+
+
+def test_a_figure_says_which_units_it_leaves_out(model):
+    described = tlt.describe_units(model, ["What is the sum?"], "mlp", {1: range(14)})
+    assert tlt.plot.units(described, 1).get_title() == "The first 12 of 14 units"
 
 
 def test_a_figure_of_nothing_is_refused(arguments):

@@ -62,7 +62,7 @@ def _curves(geometries: Geometries, ax: Axes, look: Look) -> tuple[list[tuple[Ar
         words = [model_name(part)] if has_models else []
         if not has_models or name != "all":
             words.append(label(name))
-        x = part["layer"].values / (part.attrs["n_layers"] - 1) if is_relative else part["layer"].values
+        x = (part["layer"].values + 1) / part.attrs["n_layers"] if is_relative else part["layer"].values
         curves.append((x, part, pen(", ".join(words), index, name)))
     return curves, "Relative depth" if is_relative else "Layer"
 

@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
-from matplotlib.collections import Collection, PolyCollection
+from matplotlib.collections import Collection, QuadMesh, PolyCollection
 from matplotlib.ticker import MultipleLocator
 from matplotlib.transforms import Affine2D
 from matplotlib.typing import ColorType
@@ -139,6 +139,7 @@ def side_by_side(plot: Callable[Concatenate[T, P], R]) -> Callable[Concatenate[T
 
 def _share_scales(panels: list[Any]) -> None:
     images = [image for panel in panels for image in panel.images]
+    images += [mesh for panel in panels for mesh in panel.collections if isinstance(mesh, QuadMesh) and mesh.colorbar]
     if images:
         limits = np.array([image.get_clim() for image in images])
         for image in images:

@@ -138,6 +138,7 @@ def units(described: xr.Dataset, n: int = 4, *, ax: Axes | None = None) -> Axes:
     check_count("n", n)
     described = require(described, "token", kind="units")
     described = described if "unit" in described.dims else described.expand_dims("unit")
+    n_units = described.sizes["unit"]
     described = described.isel(unit=slice(MOST_UNITS))
     n_lines = described.sizes["unit"] * (min(n, described.sizes["rank"]) + 1.5)
     ax = style.axes(ax, (8.0, 0.5 + 0.22 * n_lines))
@@ -159,6 +160,7 @@ def units(described: xr.Dataset, n: int = 4, *, ax: Axes | None = None) -> Axes:
             _write(ax, y, [(mpl.colormaps["Oranges"](0.7 * own[index]), text) for index, text in cells], size)
         y += 1.5
     ax.set(xlim=(0, UNIT_COLUMNS), ylim=(n_lines - 0.5, -0.7))
+    ax.set_title(f"The first {MOST_UNITS} of {n_units} units" if n_units > MOST_UNITS else "")
     ax.set_axis_off()
     return ax
 
