@@ -31,6 +31,9 @@ CALLS = {
     "size= is empty": lambda model, some: tlt.find_circuit(model, some, sources="zeros", size=[]),
     "is a share": lambda model, some: tlt.find_circuit(model, some, sources="zeros", faithfulness=90),
     "above max_size": lambda model, some: tlt.find_circuit(model, some, sources="zeros", size=9, max_size=8),
+    "n=None must be a whole number": lambda model, some: tlt.generate(model, some, n=None),
+    "need at least one value": lambda model, some: tlt.regime_sensitivity(tlt.trace(model, some), tails=[], floors=0.3),
+    "remove it: it is not skipped": lambda model, some: tlt.fit_lens(model, some, max_tokens=4, too_long="skip"),
     "no option seed": lambda model, some: tlt.order_control(model, some, seed=1),
 }
 

@@ -13,7 +13,7 @@ from ...results.doubts import keeps_doubts
 from ...results.kind import Kind
 from ...results.provenance import provenance
 from ...results.record import Record
-from ...results.schema import NOTICEABLE, Array, Result, Variables, over, with_variables
+from ...results.schema import NOTICEABLE, Array, Result, Variables, as_integers, over, with_variables
 from ...results.setups import with_setup
 from ...stats.groups import Groups
 from ...stats.independence import derived_from, groups_of, prompt_coords
@@ -166,8 +166,11 @@ def regime_sensitivity(
     n_layers = run.sizes["layer"]
     usual = default_tail(n_layers)
     tails = sorted({max(1, usual // 2), usual, min(n_layers, usual * 3 // 2)}) if tails is None else tails
+    settings = list(product(as_integers("tails", tails), floors if isinstance(floors, Iterable) else [floors]))
+    if not settings:
+        raise TrajectoryError("tails= and floors= each need at least one value.")
     counts = {}
-    for tail, floor in product(tails, floors):
+    for tail, floor in settings:
         regime = settle_run(run, tail, floor)["regime"]
         counts[tail, floor] = pd.Series(regime).value_counts()
     table = pd.DataFrame(counts).T.rename_axis(["tail", "floor"])

@@ -317,9 +317,10 @@ class Encoder:
         excess = max(0, length - self.limit) if self.limit and not whole else 0
         if excess:
             if not self.settings.too_long.startswith("cut"):
+                skip = '"skip" to leave it out' if self.settings.too_long == "error" else "remove it: it is not skipped"
                 raise TrajectoryError(
                     f"{prompt.name} has {length} tokens, but the limit is {self.limit}. "
-                    'Pass too_long="cut" to cut it from the left, or "skip" to leave it out.'
+                    f'Pass too_long="cut" to cut it from the left, or {skip}.'
                 )
             of_the_text = [i for i, (_, span) in enumerate(tokens) if span is not None]
             if excess >= len(of_the_text):
