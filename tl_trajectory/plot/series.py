@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
-from matplotlib.collections import Collection, QuadMesh, PolyCollection
+from matplotlib.collections import Collection, PolyCollection, QuadMesh
 from matplotlib.ticker import MultipleLocator
 from matplotlib.transforms import Affine2D
 from matplotlib.typing import ColorType

@@ -1,7 +1,7 @@
 """Attaching hooks for a while, and finding or pausing the user's own."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -129,56 +129,44 @@ def hooked_modules(modules: Iterable[nn.Module]) -> list[nn.Module]:
 @contextmanager
 def paused(modules: Iterable[nn.Module]) -> Iterator[None]:
     """Keep the user's hooks on these modules from firing."""
-    saved: list[tuple[dict[int, Any], int, Any]] = []
-    try:
+    with ExitStack() as undo:
         for module in modules:
             for id in _users(module):
                 hooks = module._forward_hooks if id in module._forward_hooks else module._forward_pre_hooks
-                saved.append((hooks, id, hooks[id]))
+                undo.callback(hooks.update, {id: hooks[id]})
                 hooks[id] = lambda *args: None
         yield
-    finally:
-        for hooks, id, hook in saved:
-            hooks[id] = hook
 
 
 @contextmanager
 def evaluating(modules: Iterable[nn.Module]) -> Iterator[None]:
     """Turn off dropout and gradients, and restore each module's mode afterwards."""
-    training = [module for module in modules if module.training]
-    try:
-        for module in training:
+    with ExitStack() as undo, torch.no_grad():
+        for module in [module for module in modules if module.training]:
+            undo.callback(setattr, module, "training", True)
             module.training = False
-        with torch.no_grad():
-            yield
-    finally:
-        for module in training:
-            module.training = True
+        yield
 
 
 @contextmanager
 def frozen(model: nn.Module) -> Iterator[None]:
     """Keep nothing for the weights' gradients."""
-    trainable = [weights for weights in model.parameters() if weights.requires_grad]
-    try:
-        for weights in trainable:
+    with ExitStack() as undo:
+        for weights in [weights for weights in model.parameters() if weights.requires_grad]:
+            undo.callback(weights.requires_grad_, True)
             weights.requires_grad_(False)
         yield
-    finally:
-        for weights in trainable:
-            weights.requires_grad_(True)
 
 
 @contextmanager
 def replaced_forwards(forwards: Mapping[nn.Module, Callable[..., Any]]) -> Iterator[None]:
     """Call other functions in place of some modules' `forward`."""
-    saved = {module: module.__dict__.get("forward") for module in forwards}
-    try:
+    with ExitStack() as undo:
         for module, function in forwards.items():
-            module.__dict__["forward"] = function
+            own = vars(module)
+            if "forward" in own:
+                undo.callback(own.update, forward=own["forward"])
+            else:
+                undo.callback(own.pop, "forward", None)
+            own["forward"] = function
         yield
-    finally:
-        for module, earlier in saved.items():
-            module.__dict__.pop("forward", None)
-            if earlier is not None:
-                module.__dict__["forward"] = earlier
