@@ -18,6 +18,7 @@ from ..models.wiring.graph import Graph
 from ..models.wiring.sites import Site
 from ..prompts.collection import Prompts
 from ..prompts.hashing import digest
+from ..results.record import Record
 from ..results.schema import Array
 from ..results.selection import require
 from ..results.storage import circuit_json
@@ -146,7 +147,7 @@ def _named(edges: object) -> tuple[list[str], Mapping[str, int]]:
     if isinstance(edges, xr.Dataset):
         found = require(edges, "kept", kind="circuit")
         kept: Array = found["edge"].values[found["kept"].values]
-        return kept.tolist(), circuit_json.shape_in(found)
+        return kept.tolist(), dict(Record(found).graph)
     if isinstance(edges, Mapping):
         return [f"a{layer}.h{head}" for layer, heads in Members.of("edges", edges).items() for head in heads], {}
     listed = edges.values if isinstance(edges, xr.DataArray) else edges

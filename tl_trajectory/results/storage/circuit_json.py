@@ -16,11 +16,6 @@ from ..record import Record
 SHARED = re.compile(r"(?P<layer>a\d+)\.kv(?P<head>\d+)(?P<input><[kv]>)")
 
 
-def shape_in(result: xr.Dataset) -> dict[str, int]:
-    """What a result records of its model's graph."""
-    return dict(Record(result).graph)
-
-
 def _query_heads(receivers: Sequence[str]) -> dict[str, list[str]]:
     """For each shared key or value, its names by query head."""
     n_queries = Counter(name.partition(".")[0] for name in receivers if name.endswith("<q>"))
@@ -64,7 +59,7 @@ def encode(found: xr.Dataset) -> bytes:
         edges |= {f"{sender}->{head}": {"score": score / len(heads), "in_graph": is_kept} for head in heads}
         if is_kept:
             nodes |= dict.fromkeys([sender, *(head.partition("<")[0] for head in heads)], True)
-    content = {"cfg": shape_in(found), "nodes": {name: {"in_graph": used} for name, used in nodes.items()}}
+    content = {"cfg": Record(found).graph, "nodes": {name: {"in_graph": used} for name, used in nodes.items()}}
     return json.dumps(content | {"edges": edges}).encode()
 
 
