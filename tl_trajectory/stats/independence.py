@@ -87,17 +87,13 @@ def require_field(prompts: Sequence[Prompt], groups: str | None) -> None:
 def linked(*columns: Array) -> Array:
     """A number for each row, which it shares with all that a chain of equal values leads to. A blank links nothing."""
     n = len(columns[0])
-    rows = []
-    firsts = []
+    links = []
     for values in columns:
-        texts = pd.Series(values, dtype=object).dropna().astype(str)
-        texts = texts[texts != ""]
-        given = texts.index.to_numpy()
-        _, first, codes = np.unique(pd.factorize(texts)[0], return_index=True, return_inverse=True)
-        rows.append(given)
-        firsts.append(given[first][codes])
-    ends = (np.concatenate(rows), np.concatenate(firsts))
-    _, component = connected_components(coo_array((np.ones(len(ends[0])), ends), (n, n)), directed=False)
+        first_rows: dict[str, int] = {}
+        texts = {row: str(values[row]) for row in np.flatnonzero(pd.notna(values)).tolist()}
+        links += [(row, first_rows.setdefault(text, row)) for row, text in texts.items() if text]
+    ends = np.array(links, int).reshape(-1, 2).T
+    _, component = connected_components(coo_array((np.ones(len(links)), tuple(ends)), (n, n)), directed=False)
     return np.asarray(pd.factorize(component)[0])
 
 
