@@ -14,19 +14,7 @@ from .pairing import SourcePairing
 from .plain_hooks import Reach
 from .plan import Plan, Scope
 from .positions import Align, Position, Positions, as_position
-from .sources import (
-    AnySource,
-    Given,
-    Mean,
-    Prompted,
-    Source,
-    SourceRule,
-    Zeros,
-    any_source_of,
-    described,
-    is_word,
-    source_of,
-)
+from .sources import AnySource, Given, Mean, Prompted, Source, SourceRule, Zeros, described, is_word, source_of
 from .subspaces import Along, Directions, require_whole
 from .units import COMPONENTS, OWNERS, ByLayer, Component, Members, Unit, footprint, members_of, units_of
 
@@ -190,7 +178,7 @@ class Substitute(_Overwrite):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        source = any_source_of(self.source, self.reference, argument="source")
+        source = source_of(self.source, self.reference, argument="source", anywhere=True)
         self._hold(source)
         if isinstance(source, Given):
             object.__setattr__(self, "source", source)

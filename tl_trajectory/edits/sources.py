@@ -267,20 +267,6 @@ class Given(SourceRule):
 AnySource = Sources | Source | Tensor | Array | xr.DataArray
 
 
-def any_source_of(
-    sources: AnySource | SourceRule,
-    reference: Prompts | None,
-    prompts: Sequence[Prompt] = (),
-    argument: str = "sources",
-) -> SourceRule:
-    """Like `source_of`, for those who can also write a `Source` from elsewhere, or an array."""
-    if isinstance(sources, Source) and sources.prompts is not None:
-        return replace(source_of(sources.prompts, reference, prompts, argument), place=replace(sources, prompts=None))
-    if isinstance(sources, Source):
-        return source_of(Own(place=sources), reference, prompts, argument)
-    return source_of(Given.of_array(argument, sources) if _is_array(sources) else sources, reference, prompts, argument)
-
-
 def _is_array(sources: object) -> TypeGuard[Tensor | Array | xr.DataArray]:
     return isinstance(sources, Tensor) or (
         isinstance(sources, np.ndarray | xr.DataArray) and sources.dtype.kind in "fiu"
@@ -292,10 +278,14 @@ def source_of(
     reference: Prompts | None,
     prompts: Sequence[Prompt] = (),
     argument: str = "sources",
+    anywhere: bool = False,
 ) -> SourceRule:
-    """Read any argument that gives a source. Where the prompts are known, the source describes them."""
-    if isinstance(sources, Source) and replace(sources, prompts=None) == HERE:
-        return any_source_of(sources, reference, prompts, argument)
+    """Read any argument that gives a source. Only `anywhere` may that be a `Source` from elsewhere, or an array."""
+    if isinstance(sources, Source) and (anywhere or replace(sources, prompts=None) == HERE):
+        rule = source_of(Own() if sources.prompts is None else sources.prompts, reference, prompts, argument)
+        return replace(rule, place=replace(sources, prompts=None))
+    if anywhere and _is_array(sources):
+        sources = Given.of_array(argument, sources)
     if isinstance(sources, Source | xr.Dataset) or _is_array(sources):
         raise _takes_no(argument, sources)
     if isinstance(sources, SourceRule) and reference is None:

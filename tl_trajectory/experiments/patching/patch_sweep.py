@@ -14,7 +14,7 @@ from ...edits.directions import Noise
 from ...edits.features import Features
 from ...edits.pairing import SourcePairing
 from ...edits.positions import Align, Position, Positions, as_position
-from ...edits.sources import HERE, AnySource, Prompted, SourceRule, any_source_of
+from ...edits.sources import HERE, AnySource, Prompted, SourceRule, source_of
 from ...edits.subspaces import Along, Directions, require_whole
 from ...edits.units import COMPONENTS, OWNERS, Component, Unit, members_of
 from ...engine.choosing import Needs
@@ -125,7 +125,7 @@ def patch_sweep(
     is_everywhere_by_default = positions is None
     positions = as_position("all" if positions is None else positions, "positions")
     layers = None if layers is None else as_integers("layers", layers)
-    source = any_source_of("zeros" if sources is None else sources, reference, prompts)
+    source = source_of("zeros" if sources is None else sources, reference, prompts, anywhere=True)
     directions = Along.of(along)
     require_whole(directions, component, over in MEMBERS)
     queries = Positions(positions) if component == "knockout" else None
