@@ -191,12 +191,13 @@ class Round:
         """
         rows: list[int] = []
         is_idle: list[bool] = []
-        pieces = []
+        pieces: list[Columns] = []
         for some in in_batches(changes, 2 * self.session.runner.budget.variants):
             rows += [change.row for change in some]
             is_idle += [change.text is None and not any(change.effects) for change in some]
-            pieces.append(self._run_changes(some, tick, [self.metric.read, *readers], also))
-        own, changed = pieces[0][0], _joined([columns for _, columns in pieces])
+            own, piece = self._run_changes(some, tick, [self.metric.read, *readers], also)
+            pieces.append(piece)
+        changed = {name: np.concatenate([piece[name] for piece in pieces]) for name in pieces[0]}
         self.own = self.own or own
         before = self.values(own)
         after = self.metric.values(changed["terms"], self.targets[rows])
@@ -249,10 +250,6 @@ def in_batches(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
     yield list(islice(rest, size))
     while some := list(islice(rest, size)):
         yield some
-
-
-def _joined(pieces: Sequence[Columns]) -> Columns:
-    return {name: np.concatenate([piece[name] for piece in pieces]) for name in pieces[0]}
 
 
 def measured_frame(session: Session, kind: Kind, metric: Metric, **settings: object) -> xr.Dataset:

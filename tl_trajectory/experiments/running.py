@@ -18,8 +18,8 @@ from ..work.execute import execute
 from ..work.phases import execute_phase, refuse_other_work
 from ..work.placement import WorkerNeeds
 from ..work.settings import Settings
-from ..work.tasks import Pool, Task
-from ..work.workers import ray_workers
+from ..work.tasks import Task
+from ..work.workers import Pool, ray_workers
 
 Prepared = TypeVar("Prepared")
 

@@ -1,8 +1,8 @@
 """Faster kernels for the same arithmetic. That for float32 matrix products on a CPU is chosen by measurement."""
 
-import time
 from collections.abc import Callable, Iterable
 from functools import cache, partial
+from timeit import timeit
 from typing import Any
 
 import torch
@@ -52,15 +52,10 @@ def onednn_is_faster(on_few_rows: bool) -> bool:
             return False
     except (AttributeError, RuntimeError):  # a build without it
         return False
-    rounds = [[_seconds(kernel, x, weight) for kernel in (linear, _Product.apply)] for _ in range(8)]
+    products = [partial(kernel, x, weight, None) for kernel in (linear, _Product.apply)]
+    rounds = [[timeit(product, number=1) for product in products] for _ in range(8)]
     usual, onednn = map(min, zip(*rounds, strict=True))
     return bool(usual > WORTHWHILE * onednn)
-
-
-def _seconds(kernel: Kernel, x: Tensor, weight: Tensor) -> float:
-    began = time.perf_counter()
-    kernel(x, weight, None)
-    return time.perf_counter() - began
 
 
 def fastest_linear(like: Tensor) -> Kernel:

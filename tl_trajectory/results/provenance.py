@@ -1,6 +1,7 @@
 """The attributes that say how a result was made."""
 
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from functools import cache
 from importlib import metadata
 from typing import Any
@@ -23,10 +24,8 @@ IN_WORDS = {
 def _versions() -> str:
     versions = [f"tl_trajectory {__version__}"]
     for name in ("transformer-lens", "transformers", "torch", "numpy", "scipy", "scikit-learn", "xarray"):
-        try:
+        with suppress(metadata.PackageNotFoundError):
             versions.append(f"{name} {metadata.version(name)}")
-        except metadata.PackageNotFoundError:
-            continue
     return ", ".join(versions)
 
 

@@ -14,7 +14,8 @@ from ..results.storage.folder import RunFolder, rows_of
 from ..results.storage.writer import WHOLE, claimed, rows_of_part
 from .resuming import begin_or_resume
 from .settings import Settings
-from .tasks import Chunks, Pool, progress_bar
+from .tasks import Chunks, progress_bar
+from .workers import Pool
 
 
 def execute(pool: Pool, options: Settings) -> xr.Dataset:

@@ -15,7 +15,7 @@ from ..results.storage.writer import refuse_foreign
 from .execute import execute
 from .resuming import ANOTHER_FOLDER
 from .settings import Settings
-from .tasks import Pool
+from .workers import Pool
 
 
 def phase_frame(frame: xr.Dataset, rows: Iterable[object], **settings: object) -> xr.Dataset:

@@ -18,7 +18,8 @@ from ..results.storage.atomic import write_bytes
 from ..results.storage.folder import OPEN_PARTLY, Shard, rows_of
 from ..results.storage.sameness import Evidence, mismatches
 from ..results.storage.writer import PartWriter, rows_of_part
-from .tasks import Chunks, Pool, ignore
+from .tasks import Chunks, ignore
+from .workers import Pool
 
 N_CHECKED = 4
 ANOTHER_FOLDER = "Use another folder, or pass overwrite=True to start again."

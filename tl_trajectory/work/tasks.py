@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
-from typing import Protocol, TypeVar
+from typing import TypeVar
 
 import numpy as np
 import xarray as xr
@@ -67,7 +67,7 @@ class Task:
         return (self.evidence if is_check and self.evidence else self.compute)(rows, tick)
 
     def results(self, chunks: "Chunks", tick: Tick) -> Iterator[tuple[Array, Variables]]:
-        """As a `Pool`, in this process."""
+        """Each chunk's rows and variables, computed in this process."""
         while (rows := chunks.take()) is not None:
             began = time.perf_counter()
             variables = self.run(rows, tick, chunks.is_check)
@@ -107,12 +107,3 @@ class Chunks:
         """Learn from a finished chunk. Growth is limited, since shared prefixes make the rate uneven."""
         if self.timed:
             self.budget = self.cost[rows].sum() * min(4.0, SECONDS / max(seconds, 1e-9))
-
-
-class Pool(Protocol):
-    """Whatever computes the chunks of one task."""
-
-    outline: Outline
-
-    def results(self, chunks: Chunks, tick: Tick) -> Iterator[tuple[Array, Variables]]:
-        """Each chunk's rows and variables, in any order."""

@@ -98,6 +98,9 @@ class RayPool:
             yield rows, variables
 
 
+Pool = Task | RayPool  # computes the chunks of one task
+
+
 @contextmanager
 def ray_workers(setup: Setup, needs: WorkerNeeds) -> Iterator[Callable[[Build], RayPool]]:
     """Pools for any tasks, on the same workers.

@@ -82,10 +82,6 @@ class Shard:
     rows: Array
     run: str
 
-    def read(self) -> xr.Dataset:
-        """Its small variables, and the shapes of its large ones."""
-        return netcdf.read(self.path, lambda name, shape: name in LARGE)
-
 
 def is_large(name: str, shape: tuple[int, ...]) -> bool:
     """Whether a variable over (prompt, ...) stays on disk until it is used."""

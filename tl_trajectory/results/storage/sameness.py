@@ -105,7 +105,8 @@ class Evidence:
 
     def stored(self, shards: Sequence[Shard], rows: Array) -> list[xr.Dataset]:
         """The evidence that each shard has on these rows."""
-        contents = [shard.read() for shard in shards if np.isin(shard.rows, rows).any()]
+        paths = [shard.path for shard in shards if np.isin(shard.rows, rows).any()]
+        contents = [netcdf.read(path, lambda name, shape: name not in (ROW, *self.names)) for path in paths]
         samples = [self.sample(content[ROW].values, variables_of(content)) for content in contents]
         return [sample.isel(prompt=np.isin(sample["prompt"].values, rows)) for sample in samples]
 
