@@ -8,8 +8,9 @@ from pathlib import Path
 import xarray as xr
 
 from ..errors import TrajectoryError, warn
-from ..results.doubts import doubts_in, with_doubts
+from ..results.doubts import with_doubts
 from ..results.kind import Kind
+from ..results.record import Record
 from ..results.schema import Result
 from ..results.selection import require, with_prompt_dimension
 from ..stats.independence import require_one_sample, with_group_count
@@ -50,7 +51,7 @@ def with_statistics(result: xr.Dataset) -> xr.Dataset:
 
 def warned(result: xr.Dataset) -> xr.Dataset:
     """The result, once a warning has been given of each of its doubts."""
-    for doubt in doubts_in(result.attrs):
+    for doubt in Record(result).doubts:
         warn(doubt)
     return result
 

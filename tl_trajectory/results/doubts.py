@@ -19,11 +19,6 @@ Arguments = ParamSpec("Arguments")
 Made = TypeVar("Made")
 
 
-def doubts_in(attrs: Mapping[str, Any]) -> list[str]:
-    """Those that the attributes list."""
-    return list(Record(attrs).doubts)
-
-
 def lasting_doubts(attrs: Mapping[str, Any]) -> list[str]:
     """With those of the result's lens, of what was carried over from other weights, and of a comparison's other run."""
     record = Record(attrs)
@@ -34,7 +29,7 @@ def lasting_doubts(attrs: Mapping[str, Any]) -> list[str]:
 
 def with_doubts(result: AnyResult, said: Iterable[str] = ()) -> AnyResult:
     """The result with all of its doubts listed. What was `said` and is not listed yet becomes lasting."""
-    listed = doubts_in(result.attrs)
+    listed = Record(result).doubts
     lasting = [*Record(result).lasting_doubts, *(doubt for doubt in said if doubt not in listed)]
     by_name = {"lasting_doubts": lasting, "doubts": [*listed, *lasting_doubts(result.attrs), *lasting]}
     texts = {name: json.dumps(list(dict.fromkeys(own)), ensure_ascii=False) for name, own in by_name.items() if own}

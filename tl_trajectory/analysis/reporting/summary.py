@@ -8,7 +8,7 @@ import pandas as pd
 import xarray as xr
 
 from ...errors import TrajectoryError, listing, warn
-from ...results.doubts import doubts_in, lasting_doubts
+from ...results.doubts import lasting_doubts
 from ...results.record import Record
 from ...results.schema import NOTICEABLE, Result
 from ...results.selection import conditions_of, require, with_prompt_dimension
@@ -107,7 +107,7 @@ def _side_by_side(conditions: Mapping[Any, xr.Dataset]) -> pd.DataFrame:
         columns[name] = result["completion"].to_series() + np.where(result["hit_limit"].values, "…", "")
         texts.append(result["text"].to_series())
     table = pd.concat([pd.concat(texts).groupby(level=0, sort=False).first(), pd.DataFrame(columns)], axis=1)
-    doubts = attributed({name: doubts_in(result.attrs) for name, result in conditions.items()})
+    doubts = attributed({name: Record(result).doubts for name, result in conditions.items()})
     table.attrs = {"warnings": doubts, "caveats": list(doubts)}
     return table
 
@@ -167,7 +167,7 @@ def _table(result: Result, by: By) -> pd.DataFrame:
         table = score_table(current) if is_scored else table_over(current, *rows)
         if "n_groups" in current.attrs and not is_scored and any(name.endswith("_low") for name in table):
             table["n_groups"] = current.attrs["n_groups"]
-        doubts = doubts_in(current.attrs)
+        doubts = list(Record(current).doubts)
         table.attrs |= {"warnings": doubts, "caveats": [note for note in (*doubts, kind.caveat(result)) if note]}
         return table.sort_values(kind.ranked_by, kind="stable") if kind.ranked_by else table
     if "prompt" not in result.coords or "group" in kind.rows:

@@ -24,7 +24,7 @@ from ...prompts.hashing import digest
 from ...prompts.prompt import without_answer
 from ...prompts.samples import sample_prompts
 from ...readout.metrics import Metric, MetricFunction, MetricName
-from ...results.doubts import doubts_in
+from ...results.record import Record
 from ...results.schema import Array, Layers, Variables, as_integers, objects, over, resolve_layers, with_variables
 from ...results.selection import require
 from ...stats.independence import count, group_numbers, groups_of_prompts, held_out
@@ -159,7 +159,7 @@ def _with_controls(direction: xr.Dataset) -> xr.Dataset:
     direction = require(direction, "direction", "control_direction", kind="direction")
     if not direction.sizes.get("control"):
         raise TrajectoryError("The direction has lost its dimension `control`. Pass it with all of its controls.")
-    for doubt in doubts_in(direction.attrs):
+    for doubt in Record(direction).doubts:
         warn(f"The direction: {doubt}")
     return direction
 

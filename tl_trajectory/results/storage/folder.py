@@ -19,7 +19,8 @@ import numpy as np
 import xarray as xr
 
 from ...errors import TrajectoryError
-from ..doubts import doubts_in, with_doubts
+from ..doubts import with_doubts
+from ..record import Record
 from ..schema import FORMAT_VERSION, Array, Variables, fill, with_variables
 from ..variables import LARGE, MAY_BE_LARGE
 from . import netcdf
@@ -169,7 +170,7 @@ class RunFolder:
             row_of[shard.rows] = np.arange(len(shard.rows))
             paths.append(shard.path)
             layouts.add(content.attrs["layout"])
-            doubts.append(doubts_in(content.attrs))
+            doubts.append(Record(content).doubts)
             variables = variables_of(content)
             shapes.add((shard.run, frozenset((name, values.shape[1:]) for name, (_, values) in variables.items())))
             lacking = partly_stored(shapes, self.path)

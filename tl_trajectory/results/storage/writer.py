@@ -12,7 +12,7 @@ import xarray as xr
 from filelock import FileLock, Timeout
 
 from ...errors import TrajectoryError, listing, notify
-from ..doubts import doubts_in
+from ..record import Record
 from ..schema import Array, Variables, with_variables
 from . import netcdf
 from .atomic import PARTIAL, write_bytes
@@ -118,7 +118,7 @@ class PartWriter:
                 continue
             if stays.any():
                 content = netcdf.read(shard.path).isel(prompt=stays)
-                self.add(shard.rows[stays], variables_of(content), content.attrs["layout"], doubts_in(content.attrs))
+                self.add(shard.rows[stays], variables_of(content), content.attrs["layout"], Record(content).doubts)
             shard.path.unlink()
 
     def store_result(self, result: xr.Dataset) -> None:
