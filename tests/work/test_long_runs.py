@@ -202,7 +202,7 @@ def test_experiments_resume_and_merge(model, prompts, tmp_path, name):
 
 
 def test_chunks_keep_to_their_time(run):
-    chunks = tasks.Chunks(tasks.Outline(run, np.arange(99), np.full(99, 100), 1), np.arange(99), True, 100)
+    chunks = tasks.Chunks(tasks.Outline(run, np.arange(99), np.full(99, 100), 1), np.arange(99), 100)
     chunks.most, seconds = 99, []
     while (rows := chunks.take()) is not None:
         seconds.append(len(rows) * 2.0)

@@ -18,7 +18,7 @@ from ..errors import TrajectoryError, check_choice
 from .loading.adapters import has_adapters
 from .loading.load_model import Model, has_hooked_transformer, require_working_version
 from .loading.origins import origin_of, published_generation_config
-from .wiring.hooks import StopPass, Tap, at_real_points, attached, hooked_modules, unwrapped
+from .wiring.hooks import StopPass, Tap, at_real_points, attached, unwrapped, users_hook_ids
 from .wiring.sites import INPUT, OUTPUT, hook_name
 from .wiring.splices import spliced
 
@@ -147,7 +147,8 @@ class Network:
 
     def user_hooks(self) -> list[str]:
         """Where the user has hooks of their own."""
-        return [str(getattr(module, "name", None) or type(module).__name__) for module in hooked_modules(self.modules)]
+        hooked = filter(users_hook_ids, self.modules)
+        return [str(getattr(module, "name", None) or type(module).__name__) for module in hooked]
 
     @cached_property
     def providers(self) -> list[int]:

@@ -55,7 +55,7 @@ def _into_folder(pool: Pool, folder: RunFolder, options: Settings) -> xr.Dataset
 
 
 def _work(pool: Pool, rows: Array, options: Settings) -> Iterator[tuple[Array, Variables]]:
-    chunks = Chunks(pool.outline, rows, bool(options.out or options.workers), options.batch_tokens or 512)
+    chunks = Chunks(pool.outline, rows, (options.batch_tokens or 512) if options.out or options.workers else np.inf)
     if options.progress and pool.outline.note:
         print(pool.outline.note, file=sys.stderr)
     with progress_bar(rows, pool.outline.unit, options.progress) as bar:

@@ -77,7 +77,7 @@ class _Check:
         return TrajectoryError(f"{self.folder.path} holds other work. What differs: {what}. {self.remedy}")
 
     def _compute(self, evidence: Evidence, rows: Array) -> xr.Dataset:
-        chunks = Chunks(self.pool.outline, rows, timed=False, first_cost=0, is_check=True)
+        chunks = Chunks(self.pool.outline, rows, is_check=True)
         samples = [evidence.sample(*chunk) for chunk in self.pool.results(chunks, ignore)]
         return xr.concat(samples, "prompt")
 

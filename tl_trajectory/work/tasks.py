@@ -82,16 +82,15 @@ def progress_bar(items: Collection[Item], unit: str, is_shown: bool) -> "tqdm[It
 
 
 class Chunks:
-    """Hands out rows in chunks that each take about `SECONDS`, judging by those before."""
+    """Hands out rows in chunks. Given a first `budget`, each takes about `SECONDS`, judging by those before."""
 
-    def __init__(self, outline: Outline, rows: Array, timed: bool, first_cost: float, is_check: bool = False) -> None:
+    def __init__(self, outline: Outline, rows: Array, budget: float = np.inf, is_check: bool = False) -> None:
         self.is_check = is_check
         self.rows = rows
         self.start = 0
-        self.timed = timed
         self.total_cost = np.r_[0, np.cumsum(outline.cost[rows])]
         self.cost = outline.cost
-        self.budget = first_cost if timed else np.inf
+        self.budget = budget
         self.most = int(np.clip(CHUNK_BYTES // outline.bytes_per_prompt, 1, CHUNK_PROMPTS))
 
     def take(self) -> Array | None:
@@ -105,5 +104,5 @@ class Chunks:
 
     def took(self, rows: Array, seconds: float) -> None:
         """Learn from a finished chunk. Growth is limited, since shared prefixes make the rate uneven."""
-        if self.timed:
+        if np.isfinite(self.budget):
             self.budget = self.cost[rows].sum() * min(4.0, SECONDS / max(seconds, 1e-9))

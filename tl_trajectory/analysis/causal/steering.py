@@ -255,11 +255,6 @@ def _tell(sweep: xr.Dataset, account: Account) -> Iterator[str]:
         yield f"That is no finding, since it does not exceed {controls}, by the factor {factor} that chance allows."
 
 
-def steering_finding(sweep: xr.Dataset) -> str:
-    """The verdict, which no reader of the table may miss."""
-    return " ".join(_tell(restated(sweep), Account()))
-
-
 def _tell_direction(found: xr.Dataset, account: Account) -> Iterator[str]:
     if "layer" in found.dims and "prompt" in found.dims:
         middle = found.isel(layer=found.sizes["layer"] // 2)  # the best layer would be favoured by luck
@@ -295,7 +290,7 @@ STEERING_SWEEP = Kind(
     ),
     statistics=steering_statistics,
     over={"layer": (*BY_CELL, *FOR_THE_VERDICT), "dose": BY_CELL},
-    caveat=steering_finding,
+    caveat=lambda sweep: " ".join(_tell(restated(sweep), Account())),  # no reader of the table may miss the verdict
     effects=("shift",),
     evidence=("shift",),
 )

@@ -112,18 +112,15 @@ def attached(points: dict[str, Any], taps: Sequence[Tap]) -> Iterator[None]:
             point.fwd_hooks = [handle for handle in handles if handle.hook.id in point._forward_hooks]
 
 
-def _users(module: nn.Module) -> set[int]:
+def users_hook_ids(module: nn.Module) -> set[int]:
     """The ids of the user's hooks on a module. The libraries keep some of their own."""
     hooks: dict[int, Any] = {**module._forward_hooks, **module._forward_pre_hooks}
-    if hooks:  # a hook point wraps each function, and only TransformerLens 4 says which it wrapped
-        hooks |= {handle.hook.id: getattr(handle, "user_hook", None) for handle in module.__dict__.get("fwd_hooks", ())}
+    if not hooks:
+        return set()
+    # A hook point wraps each function, and only TransformerLens 4 says which it wrapped.
+    hooks |= {handle.hook.id: getattr(handle, "user_hook", None) for handle in module.__dict__.get("fwd_hooks", ())}
     sources = {id: getattr(getattr(hook, "func", hook), "__module__", None) or "" for id, hook in hooks.items()}
     return {id for id, source in sources.items() if not source.startswith(LIBRARIES) or source.endswith(CACHING)}
-
-
-def hooked_modules(modules: Iterable[nn.Module]) -> list[nn.Module]:
-    """The modules on which the user has a forward hook."""
-    return [module for module in modules if (module._forward_hooks or module._forward_pre_hooks) and _users(module)]
 
 
 @contextmanager
@@ -131,7 +128,7 @@ def paused(modules: Iterable[nn.Module]) -> Iterator[None]:
     """Keep the user's hooks on these modules from firing."""
     with ExitStack() as undo:
         for module in modules:
-            for id in _users(module):
+            for id in users_hook_ids(module):
                 hooks = module._forward_hooks if id in module._forward_hooks else module._forward_pre_hooks
                 undo.callback(hooks.update, {id: hooks[id]})
                 hooks[id] = lambda *args: None
