@@ -19,9 +19,8 @@ from ..analysis.causal.steering import direction_at
 from ..engine.jobs import Action, Patch
 from ..errors import TrajectoryError, check_choice, check_number, is_integer, listing
 from ..lenses.belonging import model_differences
-from ..models.network import Network, tensor_bytes
+from ..models.network import Network, tensor_bytes, tensors
 from ..models.text.tokens import Encoded
-from ..models.unembedding import tensors
 from ..models.wiring.graph import working_dtype
 from ..models.wiring.hooks import unwrapped
 from ..prompts.hashing import prompt_rng

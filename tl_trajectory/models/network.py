@@ -38,9 +38,11 @@ def short_hash(*tensors: Tensor) -> str:
     return hashlib.sha256(b"".join(map(tensor_bytes, tensors))).hexdigest()[:16]
 
 
-def _fetched(module: nn.Module, name: str) -> Tensor:
+def tensors(module: Any, *names: str) -> list[Any]:
+    """A module's tensors by name, fetched if they are offloaded; None for those that it lacks."""
     with align_module_device(module):
-        return module.get_parameter(name).detach().flatten().cpu()
+        attributes = [getattr(module, name, None) for name in names]
+        return [tensor.detach() if isinstance(tensor, Tensor) else None for tensor in attributes]
 
 
 _turns: "weakref.WeakKeyDictionary[nn.Module, threading.RLock]" = weakref.WeakKeyDictionary()
@@ -251,14 +253,15 @@ class Network:
             if not weights.is_meta:
                 yield weights.detach()
             elif weights in offloaded and not self._is_tied_copy(*offloaded[weights]):
-                yield _fetched(*offloaded[weights])
+                yield from tensors(*offloaded[weights])
 
     def _is_tied_copy(self, module: nn.Module, name: str) -> bool:
         """Offloading gives an unembedding weights of its own, even where they are those of the embeddings."""
         inner = self.model.original_model
         if name != "weight" or module is not unwrapped(inner.get_output_embeddings()):
             return False
-        return torch.equal(_fetched(module, name), _fetched(unwrapped(inner.get_input_embeddings()), name))
+        embeddings = unwrapped(inner.get_input_embeddings())
+        return torch.equal(tensors(module, name)[0].cpu(), tensors(embeddings, name)[0].cpu())
 
     @cached_property
     def _samples(self) -> list[tuple[Tensor, Tensor]]:

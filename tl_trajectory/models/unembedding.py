@@ -6,14 +6,13 @@ from functools import cached_property
 from typing import Any
 
 import torch
-from accelerate.utils import align_module_device
 from jaxtyping import Float, Int
 from torch import Tensor
 from torch.nn.functional import linear
 from transformers.activations import ACT2FN
 
 from .kernels import fastest_linear
-from .network import Network
+from .network import Network, tensors
 from .wiring.hooks import paused, unwrapped
 
 CHUNK = 1 << 22  # numbers of the unembedding that are widened at a time
@@ -22,13 +21,6 @@ CHUNK = 1 << 22  # numbers of the unembedding that are widened at a time
 def wide_dtype(device: torch.device) -> torch.dtype:
     """The precision of readouts."""
     return torch.float32 if device.type == "mps" else torch.float64
-
-
-def tensors(module: Any, *names: str) -> list[Any]:
-    """A module's tensors by name, fetched if they are offloaded; None for those that it lacks."""
-    with align_module_device(module):
-        attributes = [getattr(module, name, None) for name in names]
-        return [tensor.detach() if isinstance(tensor, Tensor) else None for tensor in attributes]
 
 
 @dataclass(frozen=True)

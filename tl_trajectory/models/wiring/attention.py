@@ -9,8 +9,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import pad, scaled_dot_product_attention
 
-from ..network import WINDOW_FIELDS, Network
-from ..unembedding import tensors
+from ..network import WINDOW_FIELDS, Network, tensors
 from .hooks import Spliced, unwrapped
 from .sites import Site
 

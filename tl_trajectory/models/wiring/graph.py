@@ -14,8 +14,8 @@ from torch import Tensor
 
 from ...errors import TrajectoryError, listing
 from ...results.schema import Array, objects
-from ..network import Network
-from ..unembedding import Norm, Unembedding, tensors
+from ..network import Network, tensors
+from ..unembedding import Norm, Unembedding
 from .capabilities import CheckFailed, Wiring, distance, probe_ids
 from .examining import watch
 from .hooks import Point, evaluating, paused, unwrapped

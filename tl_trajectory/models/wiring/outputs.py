@@ -7,8 +7,8 @@ from einops import rearrange
 from jaxtyping import Float
 from torch import Tensor
 
-from ..network import Network
-from ..unembedding import Norm, Unembedding, tensors
+from ..network import Network, tensors
+from ..unembedding import Norm, Unembedding
 from .hooks import Spliced, unwrapped
 from .sites import Site, attention_modules
 
