@@ -29,6 +29,7 @@ def results(model, load, questions, studied):
         for edits in ((), tlt.SkipBlocks([1]))
     )
     routed = tlt.trace(load("olmoe"), few, keep="experts")
+    reviews = tlt.trace(model, tlt.sample_prompts("reviews"))
     return [
         *(result for name, result in studied.items() if name not in ("prompts", "sources")),
         tlt.from_table(pd.DataFrame(rows, columns=["prompt", "layer", "margin", "attention", "mlp"])),
@@ -42,6 +43,11 @@ def results(model, load, questions, studied):
         tlt.early_exit(studied["run"]),
         tlt.decompose(tlt.trace(model, few, keep="heads"), "heads"),
         *(tlt.decompose(routed, method) for method in ("experts", "routing")),
+        tlt.similarity(reviews, by="sentiment", permutations=20),
+        tlt.probe(reviews, "sentiment", k=[1, 2], seeds=[0]),
+        tlt.replay(studied["run"], "mlp", [1], targets=studied["run"].prompt),
+        tlt.substitution_sweep(model, "mlp", [1], targets=questions[:4], sources=questions[4:]),
+        tlt.fit_lens(model, few).fit,
         plain,
         tlt.compare(plain, skipped),
     ]

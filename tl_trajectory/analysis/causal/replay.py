@@ -1,7 +1,7 @@
 """The second paper's counterfactual bookkeeping, which runs no model."""
 
 import json
-from collections.abc import Iterable, Sized
+from collections.abc import Iterable, Iterator, Sized
 from typing import Literal, get_args
 
 import numpy as np
@@ -20,6 +20,7 @@ from ...stats.pairs import Pairs, all_differences
 from ..catalog import warned
 from ..decisions.decompose import BIASED, decompose, default_method
 from ..decisions.regimes import FLOOR, as_of_an_answer, regimes
+from ..reporting.finding import Account, Count
 
 Pairing = Literal["all", "first", "one_to_one"]
 PAIRINGS = get_args(Pairing)
@@ -163,9 +164,16 @@ def bias_of_terms(result: xr.Dataset) -> str:
     return BIASED if result.attrs["method"] == "step" else ""
 
 
+def _tell(result: xr.Dataset, account: Account) -> Iterator[str]:
+    n = int(result["n_pairs"])
+    text = "the final margin shifts by {mean_shift}. It rises in {positive_share:.0%} of them."
+    yield from account.told(text, result, Count(n, n, "prompts" if result.attrs["pairing"] == "removal" else "pairs"))
+
+
 REPLAY = Kind(
     "replay",
     method="A component's recorded terms are exchanged or removed. No model is run.",
+    tell=_tell,
     details=(("layer",),),
     caveat=bias_of_terms,
 )

@@ -1,6 +1,7 @@
 """The statistics of `substitution_sweep`."""
 
 import json
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +13,7 @@ from ...results.schema import Array, Variables, objects, with_variables
 from ...stats.independence import count, group_numbers
 from ...stats.intervals import Spread, by_group, jackknife_parts, ratio, with_bounds
 from ...stats.pairs import Pairs
+from ..reporting.finding import Account, Count
 from .replay import FEW_SOURCES, bias_of_terms, doubts_of_sources
 from .shifts import floor_of, is_clear
 
@@ -161,11 +163,21 @@ def _against_sources(cells: _PairCells, live: Array, weight: Array) -> Array:
     return np.r_[control.mean(), spread.around(difference)[:, 0]]
 
 
+def _tell(result: xr.Dataset, account: Account) -> Iterator[str]:
+    for pairs, words in {"same_answer": "pairs with the same answer", "all": "pairs"}.items():
+        if pairs in result.indexes.get("pairs", ()):
+            row = result.sel(pairs=pairs)
+            count = Count(int(row["n_pairs"]), int(row["n_pairs"]), words)
+            replayed = ", and the replayed one {mean_replay_shift}" * ("mean_replay_shift" in row)
+            yield from account.told(f"the live shift is {{mean_live_shift}}{replayed}.", row, count, pairs)
+
+
 SUBSTITUTION_SWEEP = Kind(
     "substitution_sweep",
     title="Substitution",
     method="Each target gets a source's outputs. The live shift is from running the model, and the replayed one from "
     "adding up recorded terms.",
+    tell=_tell,
     rows=("pairs",),
     details=(("prompt", "source"), ("contrast",)),
     variables=(

@@ -15,6 +15,7 @@ from ...stats.groups import By, Groups
 from ...stats.independence import Field, count, groups_across, identity_field, split_by, with_group_count
 from ...stats.intervals import ratio, with_bounds
 from ..limits import memory_limit, require_memory
+from ..reporting.finding import Account, Count
 from .aggregate import baseline_names
 from .halves import Splits, contrasts, cosines, holm
 from .separation import Reader, accuracy_interval, gap_interval, separation
@@ -251,9 +252,20 @@ def _by_metric(metrics: dict[str, _Likeness], groups: Groups, splits: Splits) ->
     }
 
 
+def _tell(result: xr.Dataset, account: Account) -> Iterator[str]:
+    if "update" in result.indexes.get("metric", ()):
+        n = int(result["n_prompts"].sum())
+        text = (
+            "the cosine of mean updates within groups, minus that between them, is {corrected_gap}. "
+            "{accuracy:.0%} of the prompts are nearest their own group's mean."
+        )
+        yield from account.told(text, result.sel(metric="update"), Count(n, result.attrs.get("n_groups", n)), "update")
+
+
 SIMILARITY = Kind(
     "similarity",
     method="The mean trajectories of two samples of prompts are compared by their cosine.",
+    tell=_tell,
     rows=("metric",),
     details=(("layer",), ("metric", "layer"), ("metric", "group", "other_group")),
 )

@@ -17,6 +17,7 @@ from ...stats.independence import group_numbers, shuffled, split_by, with_group_
 from ..geometry.aggregate import baseline_names
 from ..geometry.states import updates, with_states
 from ..limits import memory_limit
+from ..reporting.finding import Account, Count
 from .design import Design, require_room
 from .held_out import HeldOutScores, Label, Split, folds_of, held_out_labels
 
@@ -140,6 +141,7 @@ def probe(
     if positive is not None:
         settings["positive"] = str(positive)
     attrs = provenance("probe_sweep", runs[0], center=int(center), strength=strength, folds=len(splits), **settings)
+    attrs["n_tested"] = len(tested)
     variables = scores.variables(tested, is_cross_validated=test is None)
     return with_group_count(xr.Dataset(variables, {"features": objects(names[:-1]), "k": depths}, attrs), tested)
 
@@ -220,11 +222,24 @@ def _weight_sizes(probe: xr.Dataset) -> xr.Dataset:
     return probe.assign(weight_size=np.sqrt((probe["weight"] ** 2).sum("axis")))
 
 
+def _tell(result: xr.Dataset, account: Account) -> Iterator[str]:
+    n = result.attrs.get("n_tested", 0)
+    tested = Count(n, result.attrs.get("n_groups", n), "held-out prompts")
+    deepest = result.isel(k=-1) if "k" in result.dims else result  # the best depth would be favoured by luck
+    if "update" in result.indexes.get("features", ()):
+        text = (
+            f"the updates of {int(deepest['k'])} block(s) give an AUC of {{auc:.2f}}. "
+            "That minus the AUC of the plain state there is {gain_over_state}."
+        )
+        yield from account.told(text, deepest.sel(features="update"), tested, f"k = {int(deepest['k'])}")
+
+
 PROBE = Kind("probe", rows=("class", "layer"), details=(("class",),), statistics=_weight_sizes)
 PROBE_SWEEP = Kind(
     "probe_sweep",
     title="Probe",
     method="A linear classifier reads the label of held-out prompts from the first k blocks' changes of the logits.",
+    tell=_tell,
     rows=("features", "k"),
     details=(("k",),),
 )

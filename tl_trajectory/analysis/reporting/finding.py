@@ -1,5 +1,7 @@
 """A finding: the one value that a sentence, a table and a chooser show."""
 
+import re
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,6 +13,7 @@ from ...results.setups import READ_AT
 from ..decisions.contest import margin_unit
 
 ENDS = ("", "_low", "_high")
+CITATION = re.compile(r"\{(\w+):?([^}]*)\}")
 FEW = 32  # groups of prompts, below which intervals are not shown to cover
 SMALLEST = 0.005  # a change of the margin that would print as 0.00 is no finding
 METRICS = {
@@ -97,6 +100,12 @@ class Account:
         """Read a finding from a row of a table, or from a result at one row. See `Finding` for its `fields`."""
         estimate = tuple(float(row.get(quantity + end, np.nan)) for end in ENDS)
         return self.add(Finding(quantity, estimate, count, style, **fields))
+
+    def told(self, text: str, row: Any, count: Count, subject: str = "") -> Iterator[str]:
+        """A sentence that cites each ``{quantity:style}`` of a row; none if the row lacks one of them."""
+        if all(np.isfinite(float(row.get(quantity, np.nan))) for quantity, _ in CITATION.findall(text)):
+            cited = CITATION.sub(lambda match: str(self.cite(row, match[1], count, match[2], subject=subject)), text)
+            yield f"Over {count}, {cited}"
 
     def add(self, finding: Finding) -> Finding:
         """List a finding that a sentence is about to show."""
