@@ -1,5 +1,6 @@
 """The benchmarks run and their contestants agree. Nothing here is timed."""
 
+import gc
 import runpy
 import shutil
 from concurrent.futures import ThreadPoolExecutor
@@ -23,7 +24,9 @@ def call(monkeypatch, tmp_path):
         assert result.exit_code == 0, result.output
         return result.output
 
-    return call
+    gc.freeze()  # each timing starts with a collection, which need not go through all that other tests left
+    yield call
+    gc.unfreeze()
 
 
 def test_speed(call, folder):

@@ -40,6 +40,7 @@ def arguments(model, load):
     effects, by = tlt.span_effects(model, prompts[:4]), {"by": "g"}
     grid = tlt.patch_sweep(model, prompts[:4], "mlp", sources="zeros", over="span", method="gradient")
     routed = tlt.trace(load("olmoe"), prompts, keep="experts")
+    written = tlt.generate(model, prompts[:4], max_new_tokens=2)
     glad = tlt.find_direction(model, prompts[:8], prompts[8:16])
     found = tlt.find_circuit(model, prompts, sources="zeros", metric="kl", size=16, method="ranked", steps=1)
     return {
@@ -59,6 +60,7 @@ def arguments(model, load):
         "routing": ((routed,), by),
         "direction": ((glad,), {}),
         "steering": ((tlt.steering_sweep(model, prompts[:4], glad, doses=[-1, 1], n_examples=0),), {}),
+        "text_scores": ((tlt.score_texts(written, **{"$x^$": lambda text, prompt: len(text)}),), {}),
         "units": ((tlt.describe_units(model, prompts[:4], "mlp", {1: [2, 3]}),), {}),
         "probe": ((tlt.probe(run, "g", k=[1], seeds=[0]),), {}),
         "replay": ((tlt.replay(run, "mlp", [1], targets=run.prompt),), {}),

@@ -219,8 +219,8 @@ def test_storage_is_linear_in_the_compact_form(model):
 def test_the_vocabulary_is_never_held_for_all_of_an_answers_tokens(model, monkeypatch):
     sizes, slices = [], Unembedding.logit_slices
 
-    def watched(self, features, width):
-        for first, logits in slices(self, features, width):
+    def watched(self, *arguments):
+        for first, logits in slices(self, *arguments):
             sizes.append(len(logits))
             yield first, logits
 

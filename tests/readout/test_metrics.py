@@ -43,7 +43,7 @@ def test_the_other_sweeps(model, folder, questions, metric):
     unit = {"kl": "(KL, nats)", entropy: "(entropy)"}.get(metric, "(probability)")
     assert unit in tlt.plot.skip_sweep(skips).get_ylabel() and unit in tlt.plot.substitution(live).get_ylabel()
     assert unit in tlt.plot.span_effects(spans).get_xlabel() and "replay_shift" not in live
-    assert tlt.summary(skips).mean_shift_low.notna().all() and "Substitution sweep" in tlt.report(live).html
+    assert tlt.summary(skips).mean_shift_low.notna().all() and "the live shift is" in tlt.report(live).html
 
 
 @pytest.fixture(scope="module")
