@@ -170,7 +170,7 @@ class RunFolder:
             row_of[shard.rows] = np.arange(len(shard.rows))
             paths.append(shard.path)
             layouts.add(content.attrs["layout"])
-            doubts.append(Record(content).doubts)
+            doubts.append(tuple(Record(content).doubts))
             variables = variables_of(content)
             shapes.add((shard.run, frozenset((name, values.shape[1:]) for name, (_, values) in variables.items())))
             lacking = partly_stored(shapes, self.path)
