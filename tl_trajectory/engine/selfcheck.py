@@ -34,6 +34,13 @@ def checked(net: Network, with_variants: bool = True) -> Wiring:
     return wiring
 
 
+def rounding_step(net: Network, wiring: Wiring, n_tokens: int) -> Effects:
+    """Moves about a third of the inputs to their neighbours. Every later number then rounds anew."""
+    inputs = wiring.sites.of("embedding") or (wiring.sites.at("input", 0),)
+    share = torch.finfo(net.dtype).eps / 3
+    return Effects((Patch(inputs, range(net.n_positions(n_tokens)), share=share, key="a step"),))
+
+
 class _LayoutCheck:
     """Two short prompts that share their first half, in each layout."""
 
@@ -64,12 +71,18 @@ class _LayoutCheck:
         else:
             wiring.attempt("packed layout", lambda: self.packed(thin=False), needs=["block shortcuts"])
         wiring.attempt("attention shortcut", self.hollow, needs=["packed layout"])
+        # Short prompts may give equal bits in every layout, though longer ones do not.
+        moved = [replace(job, effects=rounding_step(self.net, wiring, len(job.ids))) for job in self.jobs]
+        self._count_as_noise(outputs(self.rows.plain(), moved))
 
     def same(self, runner: Runner, otherwise: str) -> None:
         together = outputs(runner, self.jobs)
         expect_equal(self.net, together, self.alone, otherwise)
+        self._count_as_noise(together)
+
+    def _count_as_noise(self, streams: Tensor) -> None:
         if self.wiring.supports("readout"):
-            self.wiring.noise = max(self.wiring.noise, _margin_noise(Unembedding.of(self.net), together, self.alone))
+            self.wiring.noise = max(self.wiring.noise, _margin_noise(Unembedding.of(self.net), streams, self.alone))
 
     def same_variants(self, runners: list[Runner], all_effects: list[Effects], otherwise: str) -> None:
         variants = [Variant.of(self.jobs, 0, effects) for effects in all_effects]

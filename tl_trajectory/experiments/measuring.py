@@ -8,14 +8,14 @@ from itertools import cycle, islice
 from typing import NamedTuple, TypeVar
 
 import numpy as np
-import torch
 import xarray as xr
 
 from ..analysis.decisions.contest import Contest, answer_places, final_margin
 from ..edits.plan import Plan, effects_of
-from ..engine.jobs import Effects, Job, Patch, Variant
+from ..engine.jobs import Effects, Job, Variant
 from ..engine.reading import NOTHING, Reading
 from ..engine.recording import Recording, record, run_recordings
+from ..engine.selfcheck import rounding_step
 from ..models.text.tokens import Encoded
 from ..readout.metrics import BoundMetric, Loss, Metric, Objective
 from ..readout.scorers import Part
@@ -31,10 +31,9 @@ Item = TypeVar("Item")
 
 # For the rounding floor:
 MOST_PROMPTS = 64  # on which rounding is measured
-# Where it is far below any effect, the decisions of a few prompts are enough, with a wide allowance.
+# Where it is far below any effect, a few prompts are enough, with a wide allowance.
 FEWEST_PROMPTS = 2
 ALLOWANCE = 10
-STEP = 1 / 3  # of the dtype's precision, which moves about a third of the numbers to their neighbours
 
 
 class Change(NamedTuple):
@@ -261,18 +260,15 @@ def measured_frame(session: Session, kind: Kind, metric: Metric, **settings: obj
 def rounding_floor(session: Session, metric: Metric) -> float:
     """The size of the mean move plus two standard errors, when some prompts' inputs are moved by a rounding step.
 
-    After that step every later number rounds anew, as it does in another batch or under a patch that cannot matter.
+    Where the noise is negligible, it stands for the floor of a margin or a log-probability, which it bounds.
     """
-    net = session.net
-    sites = session.scope.wiring.sites
-    is_precise = session.noise < NOTICEABLE and net.dtype.itemsize >= 4
+    wiring = session.scope.wiring
+    is_precise = wiring.noise < NOTICEABLE and session.net.dtype.itemsize >= 4
+    if is_precise and metric.name in ("margin", "log_probability"):
+        return session.noise
     rows = spaced(len(session.encoded), FEWEST_PROMPTS if is_precise else MOST_PROMPTS)
-    encoded = session.rows(rows)
-    inputs = sites.of("embedding") or (sites.at("input", 0),)
-    share = STEP * torch.finfo(net.dtype).eps
-    moved = [[own.position] if is_precise else range(net.n_positions(len(own.ids))) for own in encoded]
-    patches = [Patch(inputs, positions, share=share, key="a step") for positions in moved]
-    changes = [Change(row, [Effects((patch,))]) for row, patch in enumerate(patches)]
+    steps = [rounding_step(session.net, wiring, len(own.ids)) for own in session.rows(rows)]
+    changes = [Change(row, [step]) for row, step in enumerate(steps)]
     moves = Round.of(session, metric, rows).measure(changes).shift
     mean, spread = mean_spread(moves)
     error = abs(mean) if np.isnan(spread.error) else spread.error

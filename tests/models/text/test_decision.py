@@ -133,6 +133,18 @@ def test_a_cache_that_attended_to_its_padding_is_refused(load, questions, family
     same_numbers(tlt.from_cache(model, masked, questions, tokens=ids), tlt.trace(model, questions))
 
 
+def test_a_model_that_rounds_badly_in_float32_says_so(load):
+    """Its self-check's short prompts may give equal bits in every layout. Float64 is the truth."""
+    pairs, name = tlt.sample_prompts("name_pairs", limit=16), "EleutherAI/pythia-70m"
+    with warnings.catch_warnings(action="ignore"):
+        run = tlt.trace(load(name), pairs, keep=())
+        exact = tlt.trace(tlt.load_model(name, dtype="float64"), pairs, keep=())
+        tried = tlt.sweep(load(name), pairs, {"none": []})
+    errors = abs(run.margin - exact.margin)
+    assert 1e-3 < errors.median("prompt").max() < run.attrs["noise"] < 10 * errors.max()
+    assert 0 < tried.attrs["rounding_floor"] < errors.max()
+
+
 def test_the_noise_bounds_what_layouts_differ_by(prompts):
     model = tlt.load_model(SMOL, dtype="bfloat16")
     with pytest.warns(tlt.TrajectoryWarning, match="less than the noise of bfloat16"):
