@@ -80,7 +80,7 @@ def circuit(result: xr.Dataset, most: int | None = None, *, ax: Axes | None = No
     keys = [Line2D([], [], color=color, label=does) for color, does in zip(colors, sides.words, strict=True)]
     keys += [Line2D([], [], color=style.BLACK, linestyle=dashes, label=text) for text, dashes in INPUTS.values()]
     keys.append(Line2D([], [], color=style.GREY, linewidth=0.5 + WIDEST, label=f"a shift of {largest:.2g}"))
-    title = in_margin_units("The metric", result) + style.pale_note(is_pale)
+    title = in_margin_units("Shifts", result) + style.pale_note(is_pale)
     ax.legend(handles=keys, loc="upper center", bbox_to_anchor=(0.5, 0), ncols=3, title=title, handlelength=3)
     ax.set_title(f"{n_all:,} edges" if len(names) == n_all else f"The largest {len(names)} of {n_all:,} edges")
     ax.set(xlim=(-0.5, drawing.n_columns - 0.5), ylim=(drawing.bottom, drawing.top))

@@ -95,6 +95,12 @@ def test_compare_pairs_by_id(model, load, prompts, run):
         tlt.compare(run, tlt.trace(model, [replace(p, answer="A") for p in prompts]))
 
 
+def test_runs_part_where_they_split_and_not_where_they_jitter(run):
+    shift = np.random.default_rng(0).normal(0, 1.5, run.margin.shape) + 7 * (run.layer.values >= 2)
+    assert tlt.compare(run, run.assign(margin=run.margin + shift)).parting_layer == 2
+    assert tlt.compare(run, run).parting_layer.isnull()
+
+
 def test_compare_without_answers_follows_the_first_choice(model, prompts):
     bare = [replace(prompt, answer=None) for prompt in prompts]
     found = tlt.compare(tlt.trace(model, bare), tlt.trace(model, bare, edits=tlt.SkipBlocks([0])))

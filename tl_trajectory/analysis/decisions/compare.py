@@ -23,7 +23,7 @@ from .contest import Contest, has_target, margin_unit, predictions_of
 from .regimes import FLOOR, regime_names, skipped_in_tail, stability
 
 BORDERLINE = 0.2
-PARTED = 0.1  # of the largest mean distance between two runs' margins
+PARTED = 0.5  # of the largest mean distance between two runs' margins; another wording alone gives a fifth of it
 # The attributes whose differences a comparison names.
 TOLD = """model revision weights dtype weight_processing stack lens answers option_tokens template tokenization edits
 user_hooks""".split()
@@ -98,7 +98,7 @@ def compare(before: xr.Dataset, after: xr.Dataset, *, tail: int | None = None, f
     `borderline` (in the fifth nearest a flip), `choice_shift`, `correct_shift`, `final_shift`, its part beyond
     chance as `excess_shift`, both regimes and `commitment_shift`; and `margin_shift` by layer where the depths agree.
     Over prompts: their shares and means with paired intervals, `accuracy_shift`, and `regime_moves`. The
-    `parting_layer` is the first at which the mean size of the shift exceeds a tenth of its largest.
+    `parting_layer` is the first at which the mean size of the shift exceeds half of its largest.
     ``attrs["differences"]`` says what differs. See `stability` for `tail` and `floor`.
 
     Without an answer, both margins follow the first run's choice. Plain texts give flips alone. If ``"vocabulary"``

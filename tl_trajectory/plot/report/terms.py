@@ -38,7 +38,7 @@ TERMS = {
     r"\bterms?\b|net_": ("term", "the change of the margin across one part of a block. A net one has chance left in."),
     "parting|margins part": (
         "parting layer",
-        "the first at which the mean distance of two runs' margins exceeds a tenth of its largest.",
+        "the first at which the mean distance of two runs' margins exceeds half of its largest.",
     ),
     "recovery": ("recovery", "a shift as a share of the gap to the source: 0 is the prompt, and 1 the source."),
     r"\brank\b": ("rank", "the place by size, from 1."),
