@@ -23,6 +23,15 @@ def test_changed_texts_stand_together_and_stay_text(page, published, model):
         assert page.locator(".changes td").all_inner_texts() == ["Two", "<b>Sure</b>", "<i>No</i>", "refuses: 0 → 1"]
 
 
+def test_a_comparison_says_which_edit_it_is_of(model):
+    plain, skipped = (
+        tlt.score_texts(tlt.generate(model, "One", max_new_tokens=1, edits=edits), size=lambda text, prompt: len(text))
+        for edits in ((), tlt.SkipBlocks([1]))
+    )
+    opening = tlt.report(tlt.compare(plain, skipped)).html.partition('<section id="result1">')[0]
+    assert "What differs: edits" in opening and "SkipBlocks" in opening
+
+
 def test_sentences_are_shaded_by_their_effect(page, published, model):
     def make():
         prompt = tlt.Prompt("Is it?\nAnswer:", ["yes", "no"], "yes")

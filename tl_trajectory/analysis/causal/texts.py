@@ -168,6 +168,12 @@ def comparison_attrs(kind: str, before: xr.Dataset, after: xr.Dataset, names: li
     return provenance(kind, before, differences="; ".join(told), after=json.dumps(after.attrs, default=str))
 
 
+def how_compared(comparison: xr.Dataset) -> str:
+    """Its direction, and what differs between its two sides."""
+    differing = comparison.attrs["differences"] or "nothing that is recorded"
+    return f"Every change is the later minus the first. What differs: {differing}."
+
+
 def compare_texts(before: xr.Dataset, after: xr.Dataset) -> xr.Dataset:
     """Two sets of scored completions, prompt by prompt. They may have different numbers of samples."""
     prompts, earlier = _by_prompt(before)
@@ -238,7 +244,7 @@ COMPLETIONS = Kind(
 )
 TEXT_COMPARISON = Kind(
     "text_comparison",
-    method="The scores of two sets of texts are paired by prompt. Every change is the later minus the first.",
+    method=lambda change: f"The scores of two sets of texts are paired by prompt. {how_compared(change)}",
     tell=_tell_changes,
     details=(("prompt",), ("prompt", "sample")),
     statistics=_comparison_statistics,

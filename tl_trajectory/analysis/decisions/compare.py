@@ -16,7 +16,7 @@ from ...results.storage.upgrades import keeps_its_statistics, require_same_joins
 from ...stats.independence import among, derived_from, group_numbers, groups_of, require_one_sample
 from ...stats.intervals import mean_interval, nanmean, with_bounds
 from ...stats.shares import share_interval, shift_of_share
-from ..causal.texts import COMPLETIONS, compare_texts, comparison_attrs, pairing_order
+from ..causal.texts import COMPLETIONS, compare_texts, comparison_attrs, how_compared, pairing_order
 from ..reporting.finding import SMALLEST, Account, Count
 from .chance import Chance
 from .contest import Contest, has_target, margin_unit, predictions_of
@@ -266,7 +266,7 @@ def _tell(change: xr.Dataset, account: Account) -> Iterator[str]:
 
 COMPARISON = Kind(
     "comparison",
-    method="Two runs are paired prompt by prompt. Every change is the later minus the first.",
+    method=lambda change: f"Two runs are paired prompt by prompt. {how_compared(change)}",
     tell=_tell,
     details=(("prompt",), ("layer",), ("from_regime", "to_regime")),
     statistics=comparison_statistics,

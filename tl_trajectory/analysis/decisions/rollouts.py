@@ -67,7 +67,7 @@ def tell_rollouts(run: xr.Dataset, account: Account) -> Iterator[str]:
     n_chains = len(set(run["parent"].values))
     decisive = np.flatnonzero(run["is_decisive"].values)
     if n < FEWEST:
-        yield f"{n} rollouts a cut are too few to name a sentence, which takes {FEWEST}."
+        yield f"It takes {FEWEST} rollouts a cut to name a sentence, so {n} are too few to name one."
     elif not len(decisive):
         yield f"In {n} rollouts a cut, no sentence clearly changes where the reasoning leads."
     elif n_chains > 1:
