@@ -128,17 +128,17 @@ def test_sweeps_share_what_they_can(model, load, questions, work):
     tlt.check(model)
     seen = [work(model.blocks[i].mlp.out.original_component) for i in range(3)]
     tlt.skip_sweep(model, questions, 1)
-    *for_the_floor, tokens = seen[0]
-    assert [len(calls) - len(for_the_floor) for calls in seen] == [1, 2, 3] and sum(for_the_floor) < tokens / 2
+    (tokens,) = seen[0]
+    assert [len(calls) for calls in seen] == [1, 2, 3]
     for calls in seen:
         calls.clear()
     tlt.substitution_sweep(model, "mlp", [1], targets=questions, sources=questions)
     n_variants = 6 * 6 + 6  # each pair, and each target with the letter-free mean
-    assert [sum(calls) - sum(for_the_floor) for calls in seen[:2]] == [2 * tokens, 2 * tokens + n_variants]
+    assert [sum(calls) for calls in seen[:2]] == [2 * tokens, 2 * tokens + n_variants]
     tlt.check(load("t5"))
     encoder = work(load("t5").encoder_blocks[0].mlp.out.original_component)
     tlt.skip_sweep(load("t5"), questions[0], 1)
-    assert len(encoder) == 2  # one for the floor, and one for all windows
+    assert len(encoder) == 1  # for all windows
 
 
 @pytest.mark.parametrize("layout", ["auto", "plain"])
