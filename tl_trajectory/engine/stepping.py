@@ -35,6 +35,7 @@ from .writing import Placement, patch_taps, place_in_row, skip_taps
 
 PADDING = -1  # stands in a path where the mark of what is done to a token would
 COPIES_OF_THE_STREAM = 12  # as which a block's other activations count
+FEWEST_FED = 128  # tokens that a pass may take however long their patterns are, since each pass copies the cache
 PASS_OVERHEAD = 1 / 32  # what one more pass costs, as a share of a full one
 
 
@@ -243,7 +244,8 @@ def _pieces(runner: Runner, shared: Array, width: int) -> list[range]:
         n_repeated = n_fed - n_distinct[ends - 1].cumsum()
         fits = (n_fed <= tokens) & (n_repeated <= PASS_OVERHEAD * tokens)
         # Patterns may take as much as the activations of a full pass, so that memory is linear in the length.
-        fits &= PATTERN_COPIES * config.n_heads * n_fed * ends <= COPIES_OF_THE_STREAM * config.d_model * tokens
+        is_light = PATTERN_COPIES * config.n_heads * n_fed * ends <= COPIES_OF_THE_STREAM * config.d_model * tokens
+        fits &= is_light | (n_fed <= FEWEST_FED)
         pieces.append(range(start, start + max(1, int(fits.sum()))))
         start = pieces[-1].stop
     return pieces
