@@ -80,7 +80,7 @@ class Finding:
     @property
     def verdict(self) -> str:
         """What a test says of it, and under which correction."""
-        return "none" if self.is_clear is None else f"{'passes' if self.is_clear else 'fails'}, {self.correction}"
+        return {True: "passes, ", False: "fails, ", None: "none, "}[self.is_clear] + self.correction
 
     def __str__(self) -> str:
         value, low, high = self.estimate
