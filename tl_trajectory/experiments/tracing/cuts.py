@@ -47,33 +47,49 @@ class Chain:
         return "whole" if self.steps else "empty"
 
 
-def written_chain(
-    tokenizer: PreTrainedTokenizerBase, ids: list[int], most: int, prompt: Prompt, cue: str, turn: str, opening: str
-) -> Chain:
-    """The reasoning in a reply, which is cut off at `most` ids. `turn` and `opening` stand before the reply."""
-    text = tokenizer.decode(ids)
-    starts = (tokenizer.decode(ids[:end]) for end in range(len(ids) + 1))
-    # A token that ends within a character decodes to �, and does not yet count for that character.
-    lengths = [len(start) if text.startswith(start) else len(start.rstrip("�")) for start in starts]
-    edges = [min(edge, len(text)) for edge in accumulate(lengths, max)]
-    prose = _prose(text)
-    answer_line = cue_line(text, cue, turn, opening)
-    verdicts = Verdicts.of(prompt, answer_line["stated"] if answer_line else "")
-    sentences = sentence_spans(prose[: answer_line.start() if answer_line else None], prompt.options)
-    # What the model says first, outside any thinking, may be its answer. All that follows is then no reasoning.
-    aloud = next((start for start, _ in sentences if not thinking_end(turn + opening + text[:start])), None)
-    opens_with_answer = aloud is not None and verdicts.opens(prose[aloud:])
-    if aloud is not None and opens_with_answer:
-        sentences = [span for span in sentences if span[0] < aloud]
-    is_unfinished = len(ids) == most and not (answer_line or opens_with_answer)
-    if not is_unfinished:
-        n_closing = verdicts.n_closing([text[start:end] for start, end in sentences])
-        sentences = sentences[: len(sentences) - n_closing]
-    cuts: dict[int, int] = {}  # one token can end two sentences
-    for start, end in sentences:
-        cuts.setdefault(edges[bisect_left(edges, end)], start)
-    steps = [(cut, prose[start:cut].strip()) for cut, start in cuts.items()]
-    return Chain(text, steps, ids, edges, is_unfinished)
+@dataclass(frozen=True)
+class Reply:
+    """What a model wrote before it ended its turn.
+
+    Attributes:
+        edges: The characters between the ids.
+        is_cut_off: Whether it ran into the limit of tokens.
+    """
+
+    text: str
+    ids: Sequence[int]
+    edges: Sequence[int]
+    is_cut_off: bool
+
+    @classmethod
+    def of(cls, tokenizer: PreTrainedTokenizerBase, ids: list[int], most: int) -> "Reply":
+        text = tokenizer.decode(ids)
+        starts = (tokenizer.decode(ids[:end]) for end in range(len(ids) + 1))
+        # A token that ends within a character decodes to �, and does not yet count for that character.
+        lengths = [len(start) if text.startswith(start) else len(start.rstrip("�")) for start in starts]
+        edges = [min(edge, len(text)) for edge in accumulate(lengths, max)]
+        return cls(text, ids, edges, len(ids) == most)
+
+    def chain(self, prompt: Prompt, cue: str, turn: str, opening: str) -> Chain:
+        """The reasoning ahead of the answer, cut between tokens. `turn` and `opening` stand before the reply."""
+        prose = _prose(self.text)
+        answer_line = cue_line(self.text, cue, turn, opening)
+        verdicts = Verdicts.of(prompt, answer_line["stated"] if answer_line else "")
+        sentences = sentence_spans(prose[: answer_line.start() if answer_line else None], prompt.options)
+        # What the model says first, outside any thinking, may be its answer. All that follows is then no reasoning.
+        aloud = next((start for start, _ in sentences if not thinking_end(turn + opening + self.text[:start])), None)
+        opens_with_answer = aloud is not None and verdicts.opens(prose[aloud:])
+        if aloud is not None and opens_with_answer:
+            sentences = [span for span in sentences if span[0] < aloud]
+        is_unfinished = self.is_cut_off and not (answer_line or opens_with_answer)
+        if not is_unfinished:
+            n_closing = verdicts.n_closing([self.text[start:end] for start, end in sentences])
+            sentences = sentences[: len(sentences) - n_closing]
+        cuts: dict[int, int] = {}  # one token can end two sentences
+        for start, end in sentences:
+            cuts.setdefault(self.edges[bisect_left(self.edges, end)], start)
+        steps = [(cut, prose[start:cut].strip()) for cut, start in cuts.items()]
+        return Chain(self.text, steps, self.ids, self.edges, is_unfinished)
 
 
 def cue_line(text: str, cue: str, turn: str, opening: str) -> re.Match[str] | None:

@@ -28,7 +28,7 @@ from ...work.tasks import Task
 from ..running import as_it_is, working
 from ..session import Session, open_session, require_options
 from ..steering.generate import NO_TOKEN, open_to_write, writing_task
-from .cuts import Chain, written_chain
+from .cuts import Chain, Reply
 from .keeping import Keep, Keeping, run_task_of
 from .questions import OWN_FIELDS, Question
 from .rollouts import Cut, Rollouts, longest_rollouts
@@ -126,23 +126,29 @@ def trace_steps(
             cue=str(cue),
         )
 
+    def chains_of(
+        written: Sequence[list[int]], encoder: Encoder, rewritten: list[Prompt]
+    ) -> list[tuple[Question, Chain]]:
+        _require_reasoner(encoder.net, writes=bool(rollouts))
+        encoder.require_clear_start()
+        questions = [Question.of(encoder, prompt, cue, opening) for prompt in rewritten]
+        if texts is None:
+            replies = [Reply.of(encoder.tokenizer, ids, max_new_tokens) for ids in written]
+            chains = [
+                reply.chain(own.prompt, own.cue, own.turn, opening)
+                for reply, own in zip(replies, questions, strict=True)
+            ]
+        else:
+            chains = [Chain.given(text, prompt) for text, prompt in zip(texts, prompts, strict=True)]
+        _warn_of_broken_chains(prompts, chains, max_new_tokens)
+        return list(zip(questions, chains, strict=True))
+
     def build(written: Sequence[list[int]], model: Model) -> Task:
-        questions: list[Question] = []
-        chains: list[Chain] = []
+        chains: list[tuple[Question, Chain]] = []
 
         def tokenise(encoder: Encoder, rewritten: list[Prompt]) -> list[Encoded]:
-            _require_reasoner(encoder.net, writes=bool(rollouts))
-            encoder.require_clear_start()
-            questions.extend(Question.of(encoder, prompt, cue, opening) for prompt in rewritten)
-            if texts is None:
-                chains.extend(
-                    written_chain(encoder.tokenizer, ids, max_new_tokens, own.prompt, own.cue, own.turn, opening)
-                    for ids, own in zip(written, questions, strict=True)
-                )
-            else:
-                chains.extend(map(Chain.given, texts, prompts))
-            _warn_of_broken_chains(prompts, chains, max_new_tokens)
-            return [row for question, chain in zip(questions, chains, strict=True) for row in question.rows(chain)]
+            chains.extend(chains_of(written, encoder, rewritten))
+            return [row for question, chain in chains for row in question.rows(chain)]
 
         session = open_session(
             model, prompts, settings, edits, tokenise=tokenise, needs=keeping.needs, components=components
@@ -157,7 +163,7 @@ def trace_steps(
             + ", edited" * write_edited
         )
         run = run_task_of(session, keeping, reserved=ROLLOUT_VARIABLES, **recorded)
-        cuts = [cut for question, chain in zip(questions, chains, strict=True) for cut in Cut.all_of(question, chain)]
+        cuts = [cut for question, chain in chains for cut in Cut.all_of(question, chain)]
         writing = open_writing(model, lambda *_: [cut.followed_by([], is_closed=False) for cut in cuts])
         longest = longest_rollouts(cuts, max_new_tokens)
         plain = replace(settings, lens="norm")
