@@ -150,6 +150,12 @@ def open_to_write(
     return open_session(model, prompts, settings, edits, tokenise=with_room, components=components)
 
 
+def end_ids_of(session: Session) -> set[int]:
+    """The tokens with which a model ends its turn."""
+    of_the_tokenizer = session.scope.encoder.tokenizer.eos_token_id
+    return {*session.net.end_ids, of_the_tokenizer} - {None}
+
+
 def write(
     session: Session,
     encoded: Sequence[Encoded],
@@ -172,7 +178,7 @@ def write(
     ids = [own.prompt.id for own in encoded]
     numbered = zip(ids, samples or [[0]] * len(ids), strict=True)
     seeds = [[int(digest(id, int(number)), 16) for number in numbers] for id, numbers in numbered]
-    end_ids = Decoder(session).end_ids
+    end_ids = end_ids_of(session)
 
     def is_done(index: int, new: list[int]) -> bool:
         return new[-1] in end_ids or bool(is_enough and is_enough(ids[index % len(ids)], new))
@@ -185,7 +191,7 @@ class Decoder:
 
     def __init__(self, session: Session, stops: Sequence[str] = ()) -> None:
         self.tokenizer = session.scope.encoder.tokenizer
-        self.end_ids = {*session.net.end_ids, self.tokenizer.eos_token_id} - {None}  # with which a turn ends
+        self.end_ids = end_ids_of(session)
         self.stops = stops
         self.before = [] if session.net.single_step else self.tokenizer.encode("a", add_special_tokens=False)
         self.n_before = len(self.tokenizer.decode(self.before))
