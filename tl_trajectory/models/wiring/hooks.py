@@ -114,9 +114,9 @@ def attached(points: dict[str, Any], taps: Sequence[Tap]) -> Iterator[None]:
 
 def users_hook_ids(module: nn.Module) -> set[int]:
     """The ids of the user's hooks on a module. The libraries keep some of their own."""
-    hooks: dict[int, Any] = {**module._forward_hooks, **module._forward_pre_hooks}
-    if not hooks:
+    if not (module._forward_hooks or module._forward_pre_hooks):
         return set()
+    hooks: dict[int, Any] = {**module._forward_hooks, **module._forward_pre_hooks}
     # A hook point wraps each function, and only TransformerLens 4 says which it wrapped.
     hooks |= {handle.hook.id: getattr(handle, "user_hook", None) for handle in module.__dict__.get("fwd_hooks", ())}
     sources = {id: getattr(getattr(hook, "func", hook), "__module__", None) or "" for id, hook in hooks.items()}
