@@ -1,11 +1,11 @@
 """The core of every experiment: run some prompts, run them again under changes, and subtract."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import cycle, islice
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 import xarray as xr
@@ -21,14 +21,13 @@ from ..readout.metrics import BoundMetric, Loss, Metric, Objective
 from ..readout.scorers import Part
 from ..readout.sheets import Columns, Reader, Sheet
 from ..results.kind import Kind
-from ..results.schema import NOTICEABLE, Array, spaced
+from ..results.schema import NOTICEABLE, Array, Variables, over, spaced
 from ..stats.intervals import mean_spread
-from ..work.tasks import Tick, ignore, share_of
+from ..work.tasks import Each, Outline, Task, Tick, ignore, share_of
 from .frames import frame_of
 from .session import Session
 
-Item = TypeVar("Item")
-
+BYTES_A_CHANGE = 40  # about, in a result
 # For the rounding floor:
 MOST_PROMPTS = 64  # on which rounding is measured
 # Where it is far below any effect, a few prompts are enough, with a wide allowance.
@@ -75,6 +74,10 @@ class Measured:
         """Whether each change alters the model's choice, as in `compare`. It needs `BoundMetric.read_token`."""
         return np.asarray(self._choices(self.changed) != self._choices(self.own)[self.rows])
 
+    def by_prompt(self, dim: str, **by_change: Array) -> Variables:
+        """Values of the changes over (prompt, `dim`), where every prompt has as many."""
+        return over(("prompt", dim), **{name: own.reshape(len(self.before), -1) for name, own in by_change.items()})
+
     def _choices(self, columns: Columns) -> Array:
         """An option's place, or else a number below 0 for each token."""
         scores = columns["score"]
@@ -102,8 +105,8 @@ class Round:
     own: Columns | None = None
 
     @classmethod
-    def of(cls, session: Session, metric: Metric, rows: Iterable[int], plan: Plan | None = None) -> "Round":
-        """These prompts under the session's edits, or under another plan. The KL first runs them unedited."""
+    def of(cls, session: Session, metric: Metric, rows: Iterable[int]) -> "Round":
+        """These prompts under the session's edits. The KL first runs them unedited."""
         rows = list(rows)
         given = [session.scope.encoder.encode(session.prompts[row]) for row in rows if metric.name == "kl"]
         parts = session.parts(given, Plan())
@@ -111,7 +114,7 @@ class Round:
         recorded = zip(parts, record(session.runner, jobs, [session.scope.wiring.sites.last_output]), strict=True)
         unedited = {(part.encoded.prompt.id, part.number): stream[0] for part, (stream,) in recorded}
         bound = BoundMetric(metric, session.scorer, session.net.n_layers - 1, session.given, unedited)
-        return cls(session, bound, session.parts(session.rows(rows), plan))
+        return cls(session, bound, session.parts(session.rows(rows)))
 
     def only(self, rows: Array) -> "Round":
         """Some of its prompts, counted anew. They must have run."""
@@ -243,7 +246,28 @@ class Round:
         return [replace(own, key=None) for own in variants], Objective(self.metric, parts, targets, held, loss)
 
 
-def in_batches(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
+def sweep_task(
+    session: Session,
+    metric: Metric,
+    frame: xr.Dataset,
+    plans: Sequence[Plan],
+    variables_of: Callable[[Round, Measured], Variables],
+    readers_for: Callable[[BoundMetric], Sequence[Reader]] = lambda metric: (),
+    unit: str = "prompts",
+) -> Task:
+    """Work that tries each plan on its own on every prompt. A round's changes run over (prompt, plan)."""
+
+    def compute(rows: Array, tick: Tick) -> Variables:
+        prompts = Round.of(session, metric, rows)
+        readers = [prompts.metric.read_token, *readers_for(prompts.metric)]
+        measured = prompts.measure(prompts.changes_by(plans), share_of(tick, 1, len(plans)), readers)
+        return variables_of(prompts, measured)
+
+    outline = Outline(frame, session.order(), session.lengths() * len(plans), BYTES_A_CHANGE * len(plans), unit=unit)
+    return Task(outline, session.in_rounds(compute, n_changes=len(plans)))
+
+
+def in_batches(items: Iterable[Each], size: int) -> Iterator[list[Each]]:
     """Lists of so many items, of which there is at least one."""
     rest = iter(items)
     yield list(islice(rest, size))

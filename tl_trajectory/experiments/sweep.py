@@ -13,11 +13,11 @@ from ..errors import TrajectoryError, listing
 from ..models.loading.load_model import Model, ModelOrName
 from ..prompts.collection import Prompts, as_prompts
 from ..readout.metrics import Metric, MetricFunction, MetricName
-from ..results.schema import Array, Variables, objects, over
+from ..results.schema import Variables, objects, over
 from ..work.options import AllOptions
 from ..work.settings import Settings, takes_options
-from ..work.tasks import Outline, Task, Tick, share_of
-from .measuring import Round, choices_in, measured_frame
+from ..work.tasks import Task
+from .measuring import Measured, Round, choices_in, measured_frame, sweep_task
 from .running import run_task
 from .session import open_session
 
@@ -66,19 +66,13 @@ def sweep(
     def build(model: Model) -> Task:
         session = open_session(model, prompts, settings, alternatives=list(by_label.values()))
         frame = measured_frame(session, SWEEP, measure, edits=json.dumps(described))
-        frame = frame.assign_coords(edit=objects(by_label))
-
-        def compute(rows: Array, tick: Tick) -> Variables:
-            some = Round.of(session, measure, rows)
-            changes = some.changes_by(session.alternatives)
-            measured = some.measure(changes, share_of(tick, 1, len(by_label)), [some.metric.read_token])
-            scores = measured.changed["score"]
-            lead = final_margin(scores, choices_in(scores))
-            shift, flipped, lead = (own.reshape(len(rows), -1) for own in (measured.shift, measured.flipped, lead))
-            by_edit = over(("prompt", "edit"), shift=shift, flipped=flipped, choice_lead=lead)
-            return by_edit | over(("prompt",), final_metric=measured.before)
-
-        outline = Outline(frame, session.order(), session.lengths(), 17 * len(by_label) + 20)
-        return Task(outline, session.in_rounds(compute, n_changes=len(by_label)))
+        return sweep_task(session, measure, frame.assign_coords(edit=objects(by_label)), session.alternatives, _by_edit)
 
     return run_task(model, settings, build)
+
+
+def _by_edit(prompts: Round, measured: Measured) -> Variables:
+    scores = measured.changed["score"]
+    lead = final_margin(scores, choices_in(scores))
+    by_edit = measured.by_prompt("edit", shift=measured.shift, flipped=measured.flipped, choice_lead=lead)
+    return by_edit | over(("prompt",), final_metric=measured.before)

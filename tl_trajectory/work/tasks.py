@@ -15,7 +15,7 @@ SECONDS = 15.0  # the work that a chunk should take, and so about what a kill co
 CHUNK_BYTES = 1 << 26
 CHUNK_PROMPTS = 2048
 
-Item = TypeVar("Item")
+Each = TypeVar("Each")
 Tick = Callable[[float], object]
 # Gives the variables of some rows, and reports how many are done.
 Compute = Callable[[Array, Tick], Variables]
@@ -75,7 +75,7 @@ class Task:
             yield rows, variables
 
 
-def progress_bar(items: Collection[Item], unit: str, is_shown: bool) -> "tqdm[Item]":
+def progress_bar(items: Collection[Each], unit: str, is_shown: bool) -> "tqdm[Each]":
     """A bar over these that appears after two seconds; in a notebook, as its widget. Loop over it, or update it."""
     style = "{l_bar}{bar}| {n:.0f}/{total} " + unit + " [{elapsed}<{remaining}]"
     return tqdm(items, disable=not is_shown, delay=2, leave=False, bar_format=style)

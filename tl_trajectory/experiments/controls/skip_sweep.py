@@ -13,7 +13,7 @@ from ...analysis.causal.skip_sweep import SKIP_SWEEP
 from ...analysis.decisions.contest import answer_places, final_margin
 from ...analysis.geometry.aggregate import aggregate
 from ...edits.base import Edits, as_edits
-from ...engine.jobs import Effects
+from ...edits.plan import Plan
 from ...errors import TrajectoryError, check_choice, check_count, check_seed
 from ...lenses.lens import Streams
 from ...models.loading.load_model import Model, ModelOrName
@@ -22,14 +22,14 @@ from ...readout.metrics import BoundMetric, Metric, MetricFunction, MetricName
 from ...readout.scorers import Part
 from ...readout.sheets import Columns, Reader
 from ...readout.vocabulary import token_lead
-from ...results.schema import Array, Variables, as_integers, with_variables
+from ...results.schema import Array, Variables, as_integers, over, with_variables
 from ...work.options import AllOptions
 from ...work.settings import Settings, takes_options
-from ...work.tasks import Outline, Task, Tick, share_of
+from ...work.tasks import Task
 from ..baselines import require_own_run, traced_first
-from ..measuring import Change, Round, choices_in, measured_frame
+from ..measuring import Measured, Round, choices_in, measured_frame, sweep_task
 from ..running import as_it_is, working
-from ..session import Session, open_session
+from ..session import open_session
 
 
 @takes_options
@@ -113,9 +113,8 @@ def skip_sweep(
         frame = with_variables(frame, is_of_kind)
         if geometry is not None:
             frame = _with_windows_described(frame, geometry, width)
-        skips = [Effects(skipped=frozenset(range(start, start + width))) for start in starts]
-        outline = Outline(frame, session.order(), session.lengths() * len(starts), 33 * len(starts) + 20)
-        return Task(outline, session.in_rounds(partial(_skipping, session, measure, skips), n_changes=len(skips)))
+        skips = [Plan(skipped=frozenset(range(start, start + width))) for start in starts]
+        return sweep_task(session, measure, frame, skips, _by_window, _next_token_readers)
 
     with working(model, settings, as_it_is, SKIP_SWEEP.name) as work:
         if asked == "paper" and run is None:
@@ -148,7 +147,7 @@ def _marked_windows(geometry: xr.Dataset) -> dict[str, list[int]]:
     return {name: [int(geometry[name].values.argmax())] for name in ("fragile", "critical")}
 
 
-def _next_token_reader(metric: BoundMetric) -> Reader:
+def _next_token_readers(metric: BoundMetric) -> list[Reader]:
     """One of the `kl` from the unskipped pass's next token, and of the `lead` of that pass's top token."""
     unskipped: dict[str | None, Tensor] = {}  # a prompt's own pass always comes first
 
@@ -163,14 +162,10 @@ def _next_token_reader(metric: BoundMetric) -> Reader:
             values[:, firsts[some]] = torch.stack([(before.exp() * (before - after)).sum(-1), lead[:, 0]])
         return {"kl": values[0], "lead": values[1]}
 
-    return read
+    return [read]
 
 
-def _skipping(session: Session, metric: Metric, skips: Sequence[Effects], rows: Array, tick: Tick) -> Variables:
-    prompts = Round.of(session, metric, rows)
-    changes = [Change(row, [skip]) for row in range(len(rows)) for skip in skips]
-    readers = [prompts.metric.read_token, _next_token_reader(prompts.metric)]
-    measured = prompts.measure(changes, share_of(tick, 1, len(skips)), readers)
+def _by_window(prompts: Round, measured: Measured) -> Variables:
     choices = choices_in(measured.own["score"])
     answers = answer_places([own.prompt for own in prompts.encoded])
 
@@ -180,7 +175,7 @@ def _skipping(session: Session, metric: Metric, skips: Sequence[Effects], rows: 
         lead = np.where(np.isnan(scores[:, 0]), read["lead"], final_margin(scores, choices[owners]))
         return lead, np.where(answers[owners] >= 0, final_margin(scores, answers[owners]) > 0, np.nan)
 
-    lead, correct = lead_and_correct(measured.own, np.arange(len(rows)))
+    lead, correct = lead_and_correct(measured.own, np.arange(len(answers)))
     skipped_lead, skipped_correct = lead_and_correct(measured.changed, measured.rows)
     by_change = {
         "flipped": measured.flipped,
@@ -189,5 +184,4 @@ def _skipping(session: Session, metric: Metric, skips: Sequence[Effects], rows: 
         "kl": measured.changed["kl"],
         "shift": measured.shift,
     }
-    variables: Variables = {"choice_margin": (("prompt",), lead), "correct": (("prompt",), correct)}
-    return variables | {name: (("prompt", "window"), own.reshape(len(rows), -1)) for name, own in by_change.items()}
+    return over(("prompt",), choice_margin=lead, correct=correct) | measured.by_prompt("window", **by_change)

@@ -2,71 +2,85 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import lru_cache
 
 import numpy as np
 import torch
 import xarray as xr
 from torch import Tensor
+from torch.nn.functional import nll_loss
 
-from ...edits.units import Unit
-from ...engine.jobs import Effects, Job, Variant
-from ...engine.recording import record, record_variants
+from ...edits.base import plan_of
+from ...edits.directions import Steer
 from ...errors import TrajectoryError
+from ...lenses.lens import Streams
+from ...models.text.answers import Continuation
 from ...models.text.tokens import Encoded, Encoder
 from ...prompts.prompt import Prompt
+from ...readout.metrics import BoundMetric, Metric
+from ...readout.scorers import Part
+from ...readout.sheets import Reader
 from ...results.schema import Array, Variables, over
 from ...work.phases import phase_frame
 from ...work.settings import Settings
-from ...work.tasks import Outline, Task, Tick
-from ..session import Session
+from ...work.tasks import Task
+from ..measuring import Measured, Round, sweep_task
+from ..session import Session, open_session
 
 ROW_TOKENS = 64
 MOST_ROWS = 16
+STEERED = "all but the first token"  # as in text that the model writes
+KEPT = ("bos", "tokenizer", "layout", "batch_size", "batch_tokens")  # the options that apply to ordinary text too
 
 
-def cost_rows(session: Session, texts: Sequence[Prompt], seed: int) -> list[Encoded]:
-    """The rows of tokens on which the cost is measured."""
-    encoder = Encoder(session.net, Settings(bos=session.settings.bos, tokenizer=session.settings.tokenizer))
-    rows = [row for row in encoder.rows_of(texts, ROW_TOKENS) if len(row.ids) > 2]
-    if not rows:
-        raise TrajectoryError("texts= has no text of more than two tokens, so no cost can be measured.")
-    return [rows[number] for number in np.sort(np.random.default_rng(seed).permutation(len(rows))[:MOST_ROWS])]
+def open_prose(session: Session, texts: Sequence[Prompt], seed: int) -> Session:
+    """A session of some rows of these texts, each of which is read at all of its tokens."""
+
+    def tokenise(encoder: Encoder, _: object) -> list[Encoded]:
+        rows = [row for row in encoder.rows_of(texts, ROW_TOKENS) if len(row.ids) > 2]
+        if not rows:
+            raise TrajectoryError("texts= has no text of more than two tokens, so no cost can be measured.")
+        drawn = np.sort(np.random.default_rng(seed).permutation(len(rows))[:MOST_ROWS])
+        return [_read_throughout(rows[number]) for number in drawn]
+
+    settings = Settings(**{name: getattr(session.settings, name) for name in KEPT})
+    return open_session(session.net, texts, settings, tokenise=tokenise)
 
 
-def cost_task(
-    session: Session, frame: xr.Dataset, texts: Sequence[Encoded], steers: Sequence[tuple[int, Tensor]]
-) -> Task:
-    """For each token of a row of text: the plain `loss`, and under each steer `loss_rise` and KL(plain ‖ steered).
+def _read_throughout(row: Encoded) -> Encoded:
+    text = Continuation(row.ids, tuple(range(1, len(row.ids) - 1)), tuple(row.ids[2:].tolist()))
+    return replace(row, continuations=(text,), whole_spans={STEERED: range(1, len(row.ids))})
 
-    A steer is a layer and a vector. It acts at every position but the first, as it does on text that the model writes.
-    """
-    sites = session.scope.wiring.sites
-    unembedding = session.scorer.lens.unembedding
-    runner = replace(session.runner, to_the_end=False)
 
-    def log_probabilities(stream: Tensor) -> Tensor:
-        return unembedding.logits(unembedding.features(stream[0])).log_softmax(-1)
+def cost_task(prose: Session, frame: xr.Dataset, steers: Sequence[Steer]) -> Task:
+    """For each token of a row of text: the plain `loss`, and under each steer `loss_rise` and KL(plain ‖ steered)."""
+    plans = [plan_of([replace(steer, position=STEERED)], prose.scope) for steer in steers]
+    own_frame = phase_frame(frame, range(len(prose.encoded)))
+    return sweep_task(prose, Metric(), own_frame, plans, _by_cell, _cost_readers, "texts for the cost")
 
-    def costs_of(text: Encoded) -> Array:
-        job = Job(text.ids, range(1, len(text.ids) - 1), name=text.prompt.name)
-        units = {layer: Unit((sites.at("output", layer),)) for layer, _ in steers}
-        patches = [units[layer].patch(job.reads, vector[None, None], "add") for layer, vector in steers]
-        variants = [Variant.of([job], 0, Effects((patch,))) for patch in patches]
-        plain = log_probabilities(record(runner, [job], [sites.last_output])[0][0])
-        following = torch.as_tensor(text.ids[2:, None], dtype=torch.long, device=plain.device)
-        loss = -plain.gather(1, following).mean()
-        values = []
-        for (stream,) in record_variants(runner, [job], variants, [sites.last_output]):
-            lost = plain - log_probabilities(stream)
-            values.append(torch.stack([loss, lost.gather(1, following).mean(), (plain.exp() * lost).sum(-1).mean()]))
-        return torch.stack(values, 1).cpu().double().numpy()
 
-    def compute(rows: Array, tick: Tick) -> Variables:
-        loss, rise, kl = np.stack([costs_of(texts[row]) for row in rows], 1)
-        tick(len(rows))
-        return over(("prompt",), loss=loss[:, 0]) | over(("prompt", "cell"), loss_rise=rise, kl=kl)
+def _by_cell(rows: Round, measured: Measured) -> Variables:
+    loss = measured.own["loss"]
+    rise = measured.changed["loss"] - loss[measured.rows]
+    return over(("prompt",), loss=loss) | measured.by_prompt("cell", loss_rise=rise, kl=measured.changed["kl"])
 
-    numbers = np.arange(len(texts))
-    cost = np.full(len(texts), ROW_TOKENS * len(steers))
-    outline = Outline(phase_frame(frame, numbers), numbers, cost, 16 * len(steers), unit="texts for the cost")
-    return Task(outline, compute)
+
+def _cost_readers(metric: BoundMetric) -> list[Reader]:
+    plain_streams: dict[int, Streams] = {}  # a row's own pass always comes first
+
+    @lru_cache(1)
+    def plain(key: int) -> Tensor:
+        return metric.logits(plain_streams[key]).log_softmax(-1)
+
+    def costs_of(row: Encoded, streams: Streams) -> Tensor:
+        plain_streams.setdefault(id(row), streams)
+        before = plain(id(row))
+        after = metric.logits(streams).log_softmax(-1)
+        following = torch.as_tensor(row.continuations[0].targets, device=after.device)
+        return torch.stack([nll_loss(after, following), (before.exp() * (before - after)).sum(-1).mean()])
+
+    def read(parts: Sequence[Part], places: Sequence[Array], streams: Streams) -> dict[str, Tensor]:
+        costs = [costs_of(part.encoded, streams[own[1:]]) for part, own in zip(parts, places, strict=True)]
+        return dict(zip(("loss", "kl"), torch.stack(costs, 1), strict=True))
+
+    return [read]

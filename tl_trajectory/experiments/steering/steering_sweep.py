@@ -18,7 +18,6 @@ from ...edits.plan import Plan
 from ...edits.positions import Position, as_position
 from ...errors import TrajectoryError, check_count, check_number, check_seed, refuse_mapping, warn
 from ...models.loading.load_model import Model, ModelOrName
-from ...models.text.tokens import Encoded
 from ...prompts.collection import Prompts, as_prompts
 from ...prompts.hashing import digest
 from ...prompts.prompt import without_answer
@@ -32,12 +31,12 @@ from ...stats.intervals import mean_interval, with_bounds
 from ...work.options import PoolingOptions
 from ...work.phases import phase_frame
 from ...work.settings import Settings, takes_options
-from ...work.tasks import Outline, Task, Tick, share_of
+from ...work.tasks import Outline, Task, Tick
 from ..frames import frame_of
-from ..measuring import Round
+from ..measuring import Measured, Round, sweep_task
 from ..running import working
 from ..session import Session, open_session
-from .costs import cost_rows, cost_task
+from .costs import cost_task, open_prose
 from .generate import Decoder, open_to_write, write
 
 DEPTHS = (0.3, 0.5, 0.7)
@@ -145,11 +144,10 @@ def steering_sweep(
         if found is not None:
             chooses = held_out(group_numbers(frame), 0.5, seed, [prompt.text for prompt in session.prompts])
             frame = with_variables(frame, verdict_variables(at_layers) | {"chooses": (("prompt",), chooses)})
-        added = [(layer, dose * torch.from_numpy(by_layer[0][layer])) for layer, dose in cells]
-        return _Steering(session, measure, frame, steers[: len(cells)], plans, added, cost_rows(session, prose, seed))
+        return _Steering(session, measure, frame, steers[: len(cells)], plans, open_prose(session, prose, seed))
 
     with working(model, settings, prepare, STEERING_SWEEP.name) as work:
-        costs = work.phase("costs", lambda own: cost_task(own.session, own.frame, own.prose, own.added))
+        costs = work.phase("costs", lambda own: cost_task(own.prose, own.frame, own.steers))
         written = work.phase("examples", _Steering.writing) if n_examples else None
         return work.result(lambda own: own.sweeping(costs, written))
 
@@ -208,7 +206,7 @@ class _Steering:
     """What the phases of a sweep share.
 
     Attributes:
-        steers, added: The direction in each cell, as an edit, and as a layer and a vector.
+        steers: The direction in each cell.
         plans: Those of the direction and then of each control, in each cell.
         prose: The rows of ordinary text.
     """
@@ -218,8 +216,7 @@ class _Steering:
     frame: xr.Dataset
     steers: Sequence[Steer]
     plans: Sequence[Plan]
-    added: Sequence[tuple[int, torch.Tensor]]
-    prose: Sequence[Encoded]
+    prose: Session
 
     def _by_cell(self, values: Array) -> Array:
         """Values over (..., cell), as (..., layer, dose)."""
@@ -247,8 +244,7 @@ class _Steering:
 
     def sweeping(self, costs: xr.Dataset, written: xr.Dataset | None) -> Task:
         """The prompts under every plan."""
-        session = self.session
-        groups = groups_of_prompts([row.prompt for row in self.prose])
+        groups = groups_of_prompts([row.prompt for row in self.prose.encoded])
         frame = self.frame.assign_attrs(n_texts=count(groups))
         known: Variables = {"plain_loss": ((), costs["loss"].values.mean()[...])}
         for name in ("loss_rise", "kl"):
@@ -257,15 +253,10 @@ class _Steering:
         if written is not None:
             known["completion"] = (("example", *CELLS), self._by_cell(written["completion"].values))
             frame = frame.assign_coords(example=frame["text"].values[: written.sizes["prompt"]])
-        n_plans = len(self.plans)
-        outline = Outline(with_variables(frame, known), session.order(), session.lengths() + n_plans, 9 * n_plans)
-        return Task(outline, session.in_rounds(self._shifts, n_changes=n_plans))
+        return sweep_task(self.session, self.metric, with_variables(frame, known), self.plans, self._shifts)
 
-    def _shifts(self, rows: Array, tick: Tick) -> Variables:
-        prompts = Round.of(self.session, self.metric, rows)
-        changes = prompts.changes_by(self.plans)
-        measured = prompts.measure(changes, share_of(tick, 1, len(self.plans)), [prompts.metric.read_token])
-        by_direction = (len(rows), -1, len(self.steers))
+    def _shifts(self, prompts: Round, measured: Measured) -> Variables:
+        by_direction = (len(prompts.encoded), -1, len(self.steers))
         is_steered = self.frame["dose"].values != 0
         shift = np.where(is_steered, self._by_cell(measured.shift.reshape(by_direction)), 0)
         flipped = is_steered & self._by_cell(measured.flipped.reshape(by_direction)[:, 0])
