@@ -96,3 +96,16 @@ def test_from_the_command_line(folder, glad, tmp_path, monkeypatch):
         assert result.exit_code == 0, result.output
     close(tlt.load("glad").direction, glad.direction)
     assert "Steer(" in tlt.load("texts").attrs["edits"] and (tmp_path / "sweep/figures/steering.png").exists()
+
+
+def test_a_vector_that_only_changes_the_rounding_is_not_said_to_raise_the_kl(folder):
+    model = tlt.load_model(folder("llama"), dtype="bfloat16")
+    asked = [tlt.Prompt(f"Is {number} odd? It", ["yes", "no"], "yes") for number in range(40)]
+    streams = tlt.trace(model, asked, keep="residual").residual.sel(layer=0)
+    vector = np.random.default_rng(0).normal(size=streams.sizes["hidden"]) * float(abs(streams).mean())
+    rounding = torch.finfo(torch.bfloat16).eps / 16
+    arguments = dict(layers=[0], doses=[rounding, 1], metric="kl", texts=PROSE, n_examples=0)
+    swept = tlt.steering_sweep(model, asked, vector, **arguments).isel(layer=0)
+    assert swept.mean_shift_low.sel(dose=rounding) > 0
+    assert "No cell moves the KL divergence by more than rounding" in repr(tlt.summary(swept.sel(dose=[0, rounding])))
+    assert swept.is_clear.values.tolist() == [False, False, True]

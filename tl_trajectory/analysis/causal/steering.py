@@ -16,6 +16,7 @@ from ...stats.shuffles import balanced_shuffle, folds, free_shuffles, mean_weigh
 from ..catalog import restated
 from ..reporting.finding import Account, Count, in_units, metric_of
 from ..reporting.largest import tell_largest
+from .shifts import SHIFT_VARIABLES, marked
 
 CELLS = ("layer", "dose")
 BY_CELL = ("shift", "control_shift", "flipped", *with_intervals(["loss_rise", "kl"]))
@@ -139,10 +140,11 @@ def steering_statistics(result: xr.Dataset) -> xr.Dataset:
     flipped = result["flipped"].transpose("prompt", *CELLS).values
     variables = with_bounds("mean_shift", CELLS, mean_interval(shift, groups))
     variables |= with_bounds("flip_share", CELLS, share_interval(flipped, groups))
+    result = marked(with_variables(result, variables))
     if "control_shift" not in result:
-        return with_variables(result, variables)
+        return result
     controls = result["control_shift"].transpose("prompt", "control", *CELLS).values
-    variables |= {"control_least": (CELLS, controls.mean(0).min(0)), "control_most": (CELLS, controls.mean(0).max(0))}
+    variables = {"control_least": (CELLS, controls.mean(0).min(0)), "control_most": (CELLS, controls.mean(0).max(0))}
     cost = _costs(result).ravel()
     is_candidate = cost <= max(result.attrs["max_cost"], cost.min())  # the cheapest, where none is within the limit
     chooses = result["chooses"].values.astype(bool)
@@ -286,7 +288,8 @@ STEERING_SWEEP = Kind(
         *"""dose control example shift control_shift flipped chooses completion plain_loss control_least
         control_most best_layer best_dose best_control_shift confirmed_control_shift is_finding""".split(),
         *FOR_THE_VERDICT,
-        *with_intervals(["mean_shift", "flip_share", "loss_rise", "kl", "best_shift", "confirmed_shift"]),
+        *SHIFT_VARIABLES,
+        *with_intervals(["flip_share", "loss_rise", "kl", "best_shift", "confirmed_shift"]),
     ),
     statistics=steering_statistics,
     over={"layer": (*BY_CELL, *FOR_THE_VERDICT), "dose": BY_CELL},

@@ -32,8 +32,7 @@ from ...work.options import PoolingOptions
 from ...work.phases import phase_frame
 from ...work.settings import Settings, takes_options
 from ...work.tasks import Outline, Task, Tick
-from ..frames import frame_of
-from ..measuring import Measured, Round, sweep_task
+from ..measuring import Measured, Round, measured_frame, sweep_task
 from ..running import working
 from ..session import Session, open_session
 from .costs import cost_task, open_prose
@@ -130,7 +129,6 @@ def steering_sweep(
         plans = [plan_of([steer], session.scope) for steer in steers]
         plans[0].validate(session.encoded)
         recorded = {
-            "metric": measure.name,
             "steers": digest(list(map(repr, steers))),
             "steered": f"{'a given vector' if found is None else _contrast(found)}, at position {position!r}",
             "texts": digest([own.text for own in prose]),
@@ -139,7 +137,7 @@ def steering_sweep(
             "n_examples": n_examples,
             "seed": seed,
         }
-        frame = frame_of(session, STEERING_SWEEP.name, STEERING_SWEEP.variables, **recorded)
+        frame = measured_frame(session, STEERING_SWEEP, measure, **recorded)
         frame = frame.assign_coords(layer=list(chosen), dose=all_doses)
         if found is not None:
             chooses = held_out(group_numbers(frame), 0.5, seed, [prompt.text for prompt in session.prompts])

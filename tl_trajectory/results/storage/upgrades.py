@@ -28,6 +28,7 @@ ADDED_LATER = (
 HASHED_IN_1 = """weights dtype stack lens competitor edits user_hooks width method component layers tail floor
 differences over positions receivers answers target normalize calibrate""".split()
 SWEEPS = ("patch_sweep", "skip_sweep", "substitution_sweep", "span_effects")
+WITH_FLOORS = (*SWEEPS, "edge_sweep", "circuit", "steering_sweep")
 WITHDRAWN = "It was stored as a finding, but its controls were too short to give a verdict."
 
 
@@ -86,7 +87,7 @@ def with_floor(result: xr.Dataset) -> xr.Dataset:
     """
     record = Record(result)
     power = {"margin": 1, "log_probability": 1, "kl": 2}.get(record.metric)
-    if record.kind not in (*SWEEPS, "edge_sweep", "circuit") or "rounding_floor" in result.attrs or power is None:
+    if record.kind not in WITH_FLOORS or "rounding_floor" in result.attrs or power is None:
         return result
     return result.assign_attrs(rounding_floor=record.noise**power)
 
