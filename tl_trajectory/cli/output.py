@@ -1,8 +1,6 @@
 """Printing tables, and writing a result's tables and figures to a folder."""
 
-import codecs
 import textwrap
-import warnings
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -116,31 +114,19 @@ def publish(result: "xr.Dataset", folder: Path | None, by: tuple[str, ...] = ())
 def guard_folder(out: Path, overwrite: bool) -> None:
     """Keep tables and figures from replacing those of something else, or from staying beside a new result."""
     from ..results.storage.folder import RunFolder
-    from ..results.storage.outputs import RECORD
+    from ..results.storage.outputs import RECORD, write_outputs
+    from ..results.storage.upgrades import unrecorded_outputs
 
     folder = RunFolder(out)
     present = [name for name in OUTPUTS if (out / name).exists()]
     if not present or (out / RECORD).exists():
         return
     if folder.is_started() or folder.result.exists():
-        _record_released_outputs(out)
+        with suppress(tlt.TrajectoryError):  # a damaged result says nothing of its files
+            kind = folder.manifest().kind if folder.is_started() else tlt.load(folder.result).attrs.get("kind", "")
+            write_outputs(out, unrecorded_outputs(out, kind))
     elif not overwrite:
         raise click.ClickException(f"{out} already holds {present[0]}. Choose another folder, or pass --overwrite.")
-
-
-def _record_released_outputs(out: Path) -> None:
-    """The first release kept no record of its files, so they are found by the names that their result gives."""
-    from ..analysis.reporting.summary import tables
-    from ..plot.gallery import plots_of
-    from ..results.storage.outputs import write_outputs
-
-    summary = out / "summary.csv"
-    if not (summary.is_file() and summary.read_bytes().startswith(codecs.BOM_UTF8)):
-        return  # the user wrote these, not the command line
-    with suppress(tlt.TrajectoryError), warnings.catch_warnings(action="ignore"):
-        earlier = tlt.load(out)
-        names = [*(f"{name}.csv" for name in tables(earlier)), *(f"figures/{name}.png" for name in plots_of(earlier))]
-        write_outputs(out, {name: (out / name).read_bytes() for name in names if (out / name).is_file()})
 
 
 def save_and_publish(result: "xr.Dataset", out: Path | None, overwrite: bool) -> None:

@@ -17,6 +17,7 @@ from ..results.storage import netcdf
 from ..results.storage.atomic import write_bytes
 from ..results.storage.folder import OPEN_PARTLY, Shard, rows_of
 from ..results.storage.sameness import Evidence, mismatches
+from ..results.storage.upgrades import unproven_rows
 from ..results.storage.writer import PartWriter, rows_of_part
 from .tasks import Chunks, ignore
 from .workers import Pool
@@ -97,9 +98,8 @@ class _Check:
         evidence = Evidence.of(kind_of(stored), stored, self.frame)
         rows = np.setdiff1d(rows_of(shards), redone)
         by_cost = rows[np.argsort(self.pool.outline.cost[rows], kind="stable")]
-        checked = by_cost[spaced(len(rows), N_CHECKED)]
-        if not self.folder.manifest().run:  # nothing ties these shards to their run, so each is checked
-            checked = np.union1d(checked, np.intersect1d(rows, [shard.rows[0] for shard in shards]))
+        unproven = unproven_rows(self.folder.manifest().run, (shard.rows for shard in shards))
+        checked = rows[np.isin(rows, [*by_cost[spaced(len(rows), N_CHECKED)], *unproven])]
         samples = evidence.stored(shards, checked)
         if self.folder.sentinels.exists() and (not len(rows) or self.writer.part[1] > 1):
             samples.append(netcdf.read(self.folder.sentinels))

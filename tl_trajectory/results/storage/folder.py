@@ -26,7 +26,7 @@ from ..variables import LARGE, MAY_BE_LARGE
 from . import netcdf
 from .atomic import write_bytes
 from .lazy import ShardedArray
-from .upgrades import partly_stored, with_floor
+from .upgrades import partly_stored, upgraded_manifest, with_floor
 
 ROW = "prompt_row"
 HASH_LENGTH = 24
@@ -41,8 +41,8 @@ class Manifest:
     """The contents of ``manifest.json``, which says that a folder is ours and which shards belong to it.
 
     Attributes:
-        run: A random name that every shard of this folder carries; "" until nameless shards are checked.
-        adopted: Shards with another name or none, which were checked when they were merged or resumed.
+        run: A random name that every shard of this folder carries.
+        adopted: Shards with another name, which were checked when they were merged or resumed.
     """
 
     kind: str
@@ -54,8 +54,8 @@ class Manifest:
     def read(cls, path: Path) -> "Manifest | None":
         """None if there is no such file, or if it is damaged or another program's."""
         try:
-            stored = json.loads(path.read_bytes())
-            manifest = cls(stored["kind"], stored["n_prompts"], stored.get("run", ""), tuple(stored.get("adopted", ())))
+            stored = upgraded_manifest(json.loads(path.read_bytes()))
+            manifest = cls(stored["kind"], stored["n_prompts"], stored["run"], tuple(stored["adopted"]))
             netcdf.check_version(stored["format_version"], path)
         except (OSError, ValueError, KeyError, TypeError):
             return None
@@ -64,10 +64,11 @@ class Manifest:
     def write(self, path: Path) -> None:
         write_bytes(path, json.dumps({"format_version": FORMAT_VERSION, **asdict(self)}, indent=1).encode())
 
-    def adopting(self, names: list[str]) -> "Manifest":
+    def adopting(self, shards: Sequence["Shard"]) -> "Manifest":
         """This manifest, with a name for its run, and with these shards as its own too."""
-        adopted = tuple(sorted({*self.adopted, *names}))
-        return Manifest(self.kind, self.n_prompts, self.run or uuid.uuid4().hex, adopted)
+        run = self.run or uuid.uuid4().hex
+        strangers = {shard.path.name for shard in shards if shard.run != run}
+        return Manifest(self.kind, self.n_prompts, run, tuple(sorted(strangers.union(self.adopted))))
 
 
 @dataclass(frozen=True)
@@ -76,7 +77,7 @@ class Shard:
 
     Attributes:
         rows: The rows of the folder's prompts that it holds.
-        run: The name of the run that wrote it; "" if it has none.
+        run: The name of the run that wrote it.
     """
 
     path: Path
@@ -145,7 +146,7 @@ class RunFolder:
             if not is_intact(path):
                 raise TrajectoryError(f"The shard {path} is damaged. Run the same command again to redo it.")
             content = netcdf.read(path, is_large)
-            shard = Shard(path, content[ROW].values, content.attrs.get("run", ""))
+            shard = Shard(path, content[ROW].values, content.attrs["run"])
             if (shard.run != manifest.run and path.name not in adopted) or shard.rows.max() >= manifest.n_prompts:
                 raise TrajectoryError(
                     f"The shard {path} is from another run. Remove it; to join the parts of one run, use merge."

@@ -4,9 +4,11 @@ Releases 0.1 and 0.2 wrote version 1 of the format, and 0.3 wrote version 2. A v
 stays absent, and so do the statistics that need it.
 """
 
+import codecs
 import json
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import xarray as xr
@@ -15,7 +17,7 @@ from ...errors import TrajectoryError
 from ...prompts.hashing import digest
 from ..provenance import differences
 from ..record import Record
-from ..schema import FORMAT_VERSION, INPUT, SETUP
+from ..schema import FORMAT_VERSION, INPUT, SETUP, Array
 from ..setups import OWN, with_setup
 from ..variables import FED_TEXT
 
@@ -29,6 +31,23 @@ HASHED_IN_1 = """weights dtype stack lens competitor edits user_hooks width meth
 differences over positions receivers answers target normalize calibrate""".split()
 SWEEPS = ("patch_sweep", "skip_sweep", "substitution_sweep", "span_effects")
 WITH_FLOORS = (*SWEEPS, "edge_sweep", "circuit", "steering_sweep")
+# By kind, the tables and figures that the command line of 0.1 wrote besides summary.csv. It kept no record of them.
+OUTPUTS_OF_1 = {
+    "run": """prompt.csv regime_sensitivity.csv heads.csv regimes margins state_motion contributions first_trajectory
+        heads first_top_tokens baselines rotation span_cosine""",
+    "geometry": "group_start_end.csv baselines rotation span_magnitude span_cosine span_mean",
+    "token_span_map": "span_token_mean span_token_variance",
+    "centroid_tokens": "group_layer.csv top_tokens_[0-9] top_tokens_[0-9][0-9]",
+    "similarity": "layer.csv metric_group_other_group.csv similarity similarity_matrix layer_gap",
+    "probe_sweep": "probe",
+    "probe_scores": "prompt.csv",
+    "comparison": "prompt.csv layer.csv from_regime_to_regime.csv margin_shift",
+    "replay": "layer.csv replay",
+    "skip_sweep": "prompt_window.csv skip_sweep",
+    "substitution_sweep": "prompt_source.csv substitution",
+    "span_effects": "prompt_span.csv effect_based.csv control.csv span_effects span_text",
+    "order_control": "prompt_rotation.csv layer_option.csv label_preference",
+}
 WITHDRAWN = "It was stored as a finding, but its controls were too short to give a verdict."
 
 
@@ -42,6 +61,8 @@ def upgraded(stored: xr.Dataset) -> xr.Dataset:
 
 def _from_version_1(stored: xr.Dataset) -> xr.Dataset:
     result = stored.copy()
+    if "prompt_row" in result:  # a shard
+        result.attrs.setdefault("run", "")
     if result.attrs.get("kind") in ("substitution_sweep", "replay"):
         result.attrs.setdefault("method", "step")  # where it is not recorded, there were no other terms
     if result.attrs.get("kind") in SWEEPS:
@@ -112,6 +133,26 @@ def keeps_its_statistics(comparison: xr.Dataset) -> bool:
     if not (is_whole and np.allclose(means, stored, equal_nan=True)):
         raise TrajectoryError("An earlier release made this comparison. Select from the runs, and compare them again.")
     return True
+
+
+def upgraded_manifest(stored: dict[str, Any]) -> dict[str, Any]:
+    """0.1 gave its runs no name. Such a folder gets one when it is next written to, and adopts its shards."""
+    return {"run": "", "adopted": (), **stored}
+
+
+def unproven_rows(run: str, by_shard: Iterable[Array]) -> list[int]:
+    """Nothing ties the shards of a run without a name to it, so resuming checks a row of each."""
+    return [] if run else [rows[0] for rows in by_shard]
+
+
+def unrecorded_outputs(folder: Path, kind: str) -> dict[str, bytes]:
+    """The files that 0.1 wrote beside a result of this kind, if it wrote any. Its tables open with a BOM."""
+    summary = folder / "summary.csv"
+    if not (summary.is_file() and summary.read_bytes().startswith(codecs.BOM_UTF8)):
+        return {}
+    patterns = [name if name.endswith(".csv") else f"figures/{name}.png" for name in OUTPUTS_OF_1.get(kind, "").split()]
+    paths = [summary, *(path for pattern in patterns for path in folder.glob(pattern))]
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
 
 
 def partly_stored(shapes: Collection[tuple[str, frozenset[tuple[str, tuple[int, ...]]]]], folder: Path) -> set[str]:

@@ -85,8 +85,7 @@ class PartWriter:
     def adopt(self, shards: list[Shard]) -> None:
         """Make checked shards this folder's own, and copy those that lie elsewhere."""
         manifest = self.folder.manifest()
-        strangers = [shard.path.name for shard in shards if not shard.run or shard.run != manifest.run]
-        if (adopting := manifest.adopting(strangers)) != manifest:
+        if (adopting := manifest.adopting(shards)) != manifest:
             adopting.write(self.folder.manifest_file)
         for shard in shards:
             if not (copy := self.folder.path / "shards" / shard.path.name).exists():
