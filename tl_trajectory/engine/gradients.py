@@ -25,7 +25,7 @@ from .runner import Runner, Trunks
 STARTING_SIZES = (16, 2**-2, 2**-8)
 
 # Makes a number from the last block's output in a batch of variants.
-Objective = Callable[[Captured], Tensor]
+Scalar = Callable[[Captured], Tensor]
 
 
 class Slope(NamedTuple):
@@ -41,7 +41,7 @@ def slopes(
     variants: Sequence[Variant],
     rows: Sequence[Array],
     sites: Sequence[Site],
-    objective: Objective,
+    objective: Scalar,
 ) -> dict[Site, Slope]:
     """Over (row, ...), beside each site's block while the budget allows.
 
@@ -78,7 +78,7 @@ def slopes(
 
 
 def backward(
-    runner: Runner, jobs: Sequence[Job], variants: Sequence[Variant], objective: Objective, by: Tensor, trunks: Trunks
+    runner: Runner, jobs: Sequence[Job], variants: Sequence[Variant], objective: Scalar, by: Tensor, trunks: Trunks
 ) -> None:
     """Add the objective's gradient to ``by.grad``, where the variants' effects depend on that tensor."""
     by_batch: dict[frozenset[int], Tensor] = {}
@@ -96,7 +96,7 @@ def backward(
 
 
 def _scaled_gradients(
-    objective: Objective, captured: Captured, inputs: Sequence[Tensor], by_member: bool
+    objective: Scalar, captured: Captured, inputs: Sequence[Tensor], by_member: bool
 ) -> tuple[Sequence[Tensor], Tensor]:
     """The objective's gradients by the inputs, and for each read the power of two by which they are too large.
 

@@ -19,7 +19,7 @@ from ..engine.selfcheck import rounding_step
 from ..models.text.tokens import Encoded
 from ..readout.metrics import BoundMetric, Loss, Metric, Objective
 from ..readout.scorers import Part
-from ..readout.sheets import Columns, Reader, Sheet
+from ..readout.sheets import Reader, Readings, Sheet
 from ..results.kind import Kind
 from ..results.schema import NOTICEABLE, Array, Variables, over, spaced
 from ..stats.intervals import mean_spread
@@ -65,8 +65,8 @@ class Measured:
     after: Array
     shift: Array
     rows: Array
-    own: Columns
-    changed: Columns
+    own: Readings
+    changed: Readings
     is_open: bool
 
     @property
@@ -78,7 +78,7 @@ class Measured:
         """Values of the changes over (prompt, `dim`), where every prompt has as many."""
         return over(("prompt", dim), **{name: own.reshape(len(self.before), -1) for name, own in by_change.items()})
 
-    def _choices(self, columns: Columns) -> Array:
+    def _choices(self, columns: Readings) -> Array:
         """An option's place, or else a number below 0 for each token."""
         scores = columns["score"]
         is_token = scores[:, 0] <= scores[:, 1] if self.is_open else np.isnan(scores[:, 0])
@@ -102,7 +102,7 @@ class Round:
     session: Session
     metric: BoundMetric
     parts: list[Part]
-    own: Columns | None = None
+    own: Readings | None = None
 
     @classmethod
     def of(cls, session: Session, metric: Metric, rows: Iterable[int]) -> "Round":
@@ -149,22 +149,22 @@ class Round:
         """Each prompt's metric."""
         return self.values(self.run())
 
-    def values(self, columns: Columns) -> Array:
+    def values(self, columns: Readings) -> Array:
         """The metric, from what was read of one text for each prompt."""
         return self.metric.values(columns["terms"], self.targets)
 
-    def margins(self, columns: Columns) -> Array:
+    def margins(self, columns: Readings) -> Array:
         """Likewise the margin."""
         return final_margin(columns["score"], self.targets)
 
-    def read(self, parts: Sequence[Part], recordings: Iterable[Recording] = ()) -> Columns:
+    def read(self, parts: Sequence[Part], recordings: Iterable[Recording] = ()) -> Readings:
         """Run any passes as they are. They share their batches with the recordings that are still to be made."""
         sheet = Sheet([self.metric.read], parts)
         reading = sheet.reading(self.session.scope.wiring.sites)
         run_recordings(self.session.runner, recordings, [part.job for part in parts], reading)
         return sheet.columns
 
-    def run(self, recordings: Sequence[Recording] = ()) -> Columns:
+    def run(self, recordings: Sequence[Recording] = ()) -> Readings:
         """What is read of the prompts' own passes, which run only once. The recordings are made too."""
         if self.own is None:
             self.own = self.read(self.parts, recordings)
@@ -193,7 +193,7 @@ class Round:
         """
         rows: list[int] = []
         is_idle: list[bool] = []
-        pieces: list[Columns] = []
+        pieces: list[Readings] = []
         for some in in_batches(changes, 2 * self.session.runner.budget.variants):
             rows += [change.row for change in some]
             is_idle += [change.text is None and not any(change.effects) for change in some]
@@ -208,7 +208,7 @@ class Round:
 
     def _run_changes(
         self, changes: Sequence[Change], tick: Tick, readers: Sequence[Reader], also: Reading
-    ) -> tuple[Columns, Columns]:
+    ) -> tuple[Readings, Readings]:
         """What is read of the prompts, and under these changes. Other texts run beside the prompts."""
         sites = self.session.scope.wiring.sites
         n_prompts = len(self.encoded)

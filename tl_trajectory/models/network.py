@@ -8,13 +8,14 @@ import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import cached_property, wraps
-from typing import Any, Literal, ParamSpec, TypeVar
+from typing import Any, Literal
 
 import torch
 from accelerate.utils import align_module_device, has_offloaded_params
 from torch import Tensor, nn
 
 from ..errors import TrajectoryError, check_choice
+from ..results.doubts import Arguments, Made
 from .loading.adapters import has_adapters
 from .loading.load_model import Model, has_hooked_transformer, require_working_version
 from .loading.origins import origin_of, published_generation_config
@@ -23,8 +24,6 @@ from .wiring.sites import INPUT, OUTPUT, hook_name
 from .wiring.splices import spliced
 
 Stack = Literal["decoder", "encoder"]
-Arguments = ParamSpec("Arguments")
-Returned = TypeVar("Returned")
 WINDOW_FIELDS = frozenset({"sliding_window", "attention_chunk_size", "layer_types"})
 
 
@@ -57,12 +56,12 @@ def turn_on(model: object) -> AbstractContextManager[object]:
         return _turns.setdefault(model, threading.RLock())
 
 
-def taking_turns(function: Callable[Arguments, Returned]) -> Callable[Arguments, Returned]:
+def taking_turns(function: Callable[Arguments, Made]) -> Callable[Arguments, Made]:
     """Make a function wait for its turn on its argument `model`."""
     signature = inspect.signature(function)
 
     @wraps(function)
-    def waiting(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Returned:
+    def waiting(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Made:
         with turn_on(signature.bind(*args, **kwargs).arguments["model"]):
             return function(*args, **kwargs)
 

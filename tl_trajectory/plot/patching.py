@@ -18,12 +18,12 @@ from .labels import in_margin_units, literal
 from .series import side_by_side
 from .style import bounds, finish
 
-Value = Literal["recovery", "mean_shift"]
+MapValue = Literal["recovery", "mean_shift"]
 MOST_COLUMNS = 400
 
 
-def _value(sweep: xr.Dataset, value: Value | None) -> str:
-    check_choice("value", value, (None, *get_args(Value)))
+def _value(sweep: xr.Dataset, value: MapValue | None) -> str:
+    check_choice("value", value, (None, *get_args(MapValue)))
     has_recovery = "recovery" in sweep and bool(sweep["recovery"].notnull().any())
     value = value or ("mean_shift" if "confirmed_shift" in sweep else None)
     if value == "recovery" and not has_recovery:
@@ -72,7 +72,7 @@ def _layer_labels(sweep: xr.Dataset) -> list[str]:
 
 
 @side_by_side
-def patch_map(sweep: xr.Dataset, value: Value | None = None, *, ax: Axes | None = None) -> Axes:
+def patch_map(sweep: xr.Dataset, value: MapValue | None = None, *, ax: Axes | None = None) -> Axes:
     """The map, blue where a part supports the answer. A dot marks a visible cell that chance or rounding explains.
 
     `value` is by default the recovery, where there is one. A column that at most half of the prompts have is hatched,
@@ -153,7 +153,7 @@ def _by_layer(sweep: xr.Dataset, name: str, ax: Axes) -> Axes:
 
 
 @side_by_side
-def top_cells(sweep: xr.Dataset, n: int = 10, value: Value | None = None, *, ax: Axes | None = None) -> Axes:
+def top_cells(sweep: xr.Dataset, n: int = 10, value: MapValue | None = None, *, ax: Axes | None = None) -> Axes:
     """The largest cells of a map, or edits of a `sweep`, with intervals of value and rank. Unclear ones are pale.
 
     Example:

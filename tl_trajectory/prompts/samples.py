@@ -12,10 +12,10 @@ COLUMNS: dict[str, dict[str, Any]] = {
     "name_pairs": {"text": "clean", "paired_with": "corrupt", "options": ["receiver", "giver"], "answer": "receiver"},
     "facts": {"text": "prompt", "answer": "attribute"},
 }
-Name = Literal["questions", "multilingual", "indirect_object", "name_pairs", "facts", "reviews", "prose"]
+SampleName = Literal["questions", "multilingual", "indirect_object", "name_pairs", "facts", "reviews", "prose"]
 
 
-def sample_prompts(name: Name = "questions", **options: Any) -> list[Prompt]:
+def sample_prompts(name: SampleName = "questions", **options: Any) -> list[Prompt]:
     """A small built-in dataset, model-written for this project.
 
     Args:
@@ -32,7 +32,7 @@ def sample_prompts(name: Name = "questions", **options: Any) -> list[Prompt]:
         >>> len(tlt.sample_prompts(limit=8, stratify="subject"))
         8
     """
-    check_choice("name", name, get_args(Name))
+    check_choice("name", name, get_args(SampleName))
     file = f"{name}.jsonl" if name == "indirect_object" else f"{name}.tsv"
     with resources.as_file(resources.files(__package__) / "data" / file) as path:
         if name == "indirect_object":

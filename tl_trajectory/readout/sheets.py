@@ -16,7 +16,7 @@ from .scorers import Part
 # (pass, ...), with NaN for what another pass of the same prompt gives.
 Reader = Callable[[Sequence[Part], Sequence[Array], Streams], dict[str, Tensor]]
 # By name, values over (row, ...).
-Columns = dict[str, Array]
+Readings = dict[str, Array]
 
 
 def merge_scores(whole: Array, rows: Sequence[int], part_scores: Array) -> None:
@@ -39,7 +39,7 @@ class Sheet:
         self.parts = parts
         self.tick = tick
         self.n_rows = max((part.row for part in parts), default=-1) + 1
-        self.columns: Columns = {}
+        self.columns: Readings = {}
 
     def reading(self, sites: Sites) -> Reading:
         return Reading({LAST: Read(sites.last_output)}, self._consume)

@@ -7,7 +7,7 @@ from typing import Any
 import xarray as xr
 
 Dims = tuple[str, ...]
-Text = str | Callable[[Any], str]  # the same for all results of a kind, or a function of the result
+Phrase = str | Callable[[Any], str]  # the same for all results of a kind, or a function of the result
 
 
 @dataclass(frozen=True)
@@ -38,8 +38,8 @@ class Kind:
     rows: Dims = ()
     ranked_by: str = ""
     details: tuple[Dims, ...] = ()
-    title: Text = ""
-    method: Text = ""
+    title: Phrase = ""
+    method: Phrase = ""
     tell: Callable[[Any, Any], Iterable[str]] = lambda result, account: ()
     variables: tuple[str, ...] = ()
     statistics: Callable[[Any], xr.Dataset] | None = None

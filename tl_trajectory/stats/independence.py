@@ -25,7 +25,7 @@ from .groups import field_values
 # An array holds no metadata, so it names each row's group in this coordinate.
 CARRIED = "group_hash"
 # What stands in the place of `item`: a field's name, a labelling over `prompt`, or "prompt" for nothing.
-Field = str | xr.DataArray | None
+Link = str | xr.DataArray | None
 
 
 def require_one_sample(result: Result) -> None:
@@ -40,7 +40,7 @@ def groups_of(result: Result) -> Array | None:
     return None if count(numbers) == len(numbers) else numbers
 
 
-def group_numbers(result: Result, groups: Field = None) -> Array:
+def group_numbers(result: Result, groups: Link = None) -> Array:
     """What `groups_of` gives, also where every row is alone. By default `groups` is what the result records."""
     held = _variables(result)
     if CARRIED in held and (isinstance(result, xr.DataArray) or "metadata" not in result.attrs):
@@ -48,7 +48,7 @@ def group_numbers(result: Result, groups: Field = None) -> Array:
     return groups_across([result], groups)
 
 
-def groups_across(results: Sequence[Result], groups: Field = None) -> Array:
+def groups_across(results: Sequence[Result], groups: Link = None) -> Array:
     """The group of each row of several results, one after the other. A group may reach across them."""
     if any("rows" in result.attrs and "parent" not in _variables(result) for result in results):
         raise TrajectoryError("These rows have lost their variable `parent`, which their intervals need. Keep it.")
@@ -166,7 +166,7 @@ def _inputs(result: Result) -> Array:
     return _column(result, "text" if text_is_all else "prompt_hash")
 
 
-def _items(result: Result, groups: Field) -> Array:
+def _items(result: Result, groups: Link) -> Array:
     groups = Record(result).groups if groups is None else groups
     if isinstance(groups, str) and groups == "prompt":
         return np.full(result["prompt"].size, None)

@@ -24,7 +24,7 @@ from ..reporting.finding import Account, Count
 
 Pairing = Literal["all", "first", "one_to_one"]
 PAIRINGS = get_args(Pairing)
-Terms = Literal["net", "step"]
+ReplayedTerms = Literal["net", "step"]
 FEW_SOURCES = 8
 Ids = str | Iterable[str | Prompt] | xr.DataArray
 
@@ -84,7 +84,7 @@ def replay(
     sources: Ids | None = None,
     pairing: Pairing = "all",
     seed: int = 0,
-    method: Terms | None = None,
+    method: ReplayedTerms | None = None,
 ) -> xr.Dataset:
     """Replay margins with a component's recorded terms removed, or replaced by those of sources.
 
@@ -112,7 +112,7 @@ def replay(
     check_choice("pairing", pairing, PAIRINGS)
     run = require(run)
     method = default_method(run) if method is None else method
-    check_choice("method", method, get_args(Terms))
+    check_choice("method", method, get_args(ReplayedTerms))
     require_one_sample(run)
     terms = decompose(run, method)
     check_choice("component", component, list(terms["component"].values))

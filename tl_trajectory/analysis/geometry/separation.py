@@ -14,10 +14,10 @@ from .halves import Splits
 from .states import Sums, squares
 
 # Gives the rows of some prompts, and their vectors over (prompt, column, axis), until all have been given.
-Reader = Callable[[], Iterator[tuple[slice, Array]]]
+Scan = Callable[[], Iterator[tuple[slice, Array]]]
 
 
-def separation(read: Reader, groups: Groups, splits: Splits, blocks: Sums, energy: Array) -> tuple[Array, Array]:
+def separation(read: Scan, groups: Groups, splits: Splits, blocks: Sums, energy: Array) -> tuple[Array, Array]:
     """`blocks` has the sums of the splits' blocks, and `energy` each group's sum of squared lengths.
 
     Returns:
@@ -37,7 +37,7 @@ def separation(read: Reader, groups: Groups, splits: Splits, blocks: Sums, energ
     return _without_blocks(read, splits.block % sizes.shape[1], by_block, sizes, weight)
 
 
-def _without_blocks(read: Reader, block: Array, sums: Array, sizes: Array, weight: Array) -> tuple[Array, Array]:
+def _without_blocks(read: Scan, block: Array, sums: Array, sizes: Array, weight: Array) -> tuple[Array, Array]:
     """`sums` is over (group, block, column, axis). Only products between different blocks are free of bias."""
     products = ratio(_across_blocks(sums), _across_blocks(sizes))
     lengths = root(np.diagonal(products, 0, -2, -1))
@@ -61,7 +61,7 @@ def _across_blocks(sums: Array) -> Array:
     return np.concatenate([whole, whole - with_others - with_others.mT])
 
 
-def _without_prompts(read: Reader, groups: Groups, total: Array, energy: Array, weight: Array) -> tuple[Array, Array]:
+def _without_prompts(read: Scan, groups: Groups, total: Array, energy: Array, weight: Array) -> tuple[Array, Array]:
     sizes = groups.sizes[:, None].astype(float)
     n_prompts = len(groups.index)
     n_pairs = len(total) * (len(total) - 1)

@@ -12,13 +12,13 @@ from ...results.kind import Kind
 from ...results.provenance import provenance
 from ...results.schema import Array, Variables, objects, with_variables
 from ...stats.groups import By, Groups
-from ...stats.independence import Field, count, groups_across, identity_field, split_by, with_group_count
+from ...stats.independence import Link, count, groups_across, identity_field, split_by, with_group_count
 from ...stats.intervals import ratio, with_bounds
 from ..limits import memory_limit, require_memory
 from ..reporting.finding import Account, Count
 from .aggregate import baseline_names
 from .halves import Splits, contrasts, cosines, holm
-from .separation import Reader, accuracy_interval, gap_interval, separation
+from .separation import Scan, accuracy_interval, gap_interval, separation
 from .states import Sums, from_layer_zero, squares, updates, with_states
 
 PERMUTATIONS = 5000
@@ -33,7 +33,7 @@ def similarity(
     other: xr.Dataset | None = None,
     *,
     by: By = None,
-    groups: Field = None,
+    groups: Link = None,
     center: bool = True,
     samples: int = 8,
     permutations: int = PERMUTATIONS,
@@ -150,13 +150,13 @@ class _Likeness(NamedTuple):
     distances: Array
 
 
-class _ByLayer(NamedTuple):
+class _LayerLikeness(NamedTuple):
     contrasts: Array
     p_values: Array
     gaps: Array
 
 
-def _reader(runs: list[xr.Dataset], center: bool, blocks: range | None = None, whole_path: bool = False) -> Reader:
+def _reader(runs: list[xr.Dataset], center: bool, blocks: range | None = None, whole_path: bool = False) -> Scan:
     def read() -> Iterator[tuple[slice, Array]]:
         for run, first in zip(runs, (0, runs[0].sizes["prompt"]), strict=False):
             for rows, update in updates(run, center, blocks):
@@ -166,7 +166,7 @@ def _reader(runs: list[xr.Dataset], center: bool, blocks: range | None = None, w
     return read
 
 
-def _measure(read: Reader, groups: Groups, splits: Splits) -> tuple[_Likeness, Array]:
+def _measure(read: Scan, groups: Groups, splits: Splits) -> tuple[_Likeness, Array]:
     """Two passes over the vectors. The second result is each group's centroid."""
     shape = next(read())[1].shape[1:]
     blocks = Sums(2 * splits.n_groups * splits.n_blocks, *shape)
@@ -197,7 +197,7 @@ def _slabs(runs: list[xr.Dataset], splits: Splits) -> list[range]:
 
 def _of_updates(
     runs: list[xr.Dataset], center: bool, groups: Groups, splits: Splits
-) -> tuple[_Likeness, _ByLayer, Array]:
+) -> tuple[_Likeness, _LayerLikeness, Array]:
     """The mean over the layers, each layer's own values, and the centroids."""
     slabs = _slabs(runs, splits)
     _, n_layers, n_axes = runs[0]["state"].shape
@@ -206,13 +206,13 @@ def _of_updates(
     by_slab = []
     for blocks in slabs:
         slab, centroid[:, blocks] = _measure(_reader(runs, center, blocks), groups, splits)
-        by_slab.append(_ByLayer(contrasts(slab.halves), splits.p_values(slab.samples), slab.gaps))
+        by_slab.append(_LayerLikeness(contrasts(slab.halves), splits.p_values(slab.samples), slab.gaps))
         halves = halves + np.nansum(slab.halves, 1, keepdims=True)
         n_halves = n_halves + (~np.isnan(slab.halves)).sum(1, keepdims=True)
         samples = samples + np.nansum(slab.samples, 0, keepdims=True)
         n_samples = n_samples + (~np.isnan(slab.samples)).sum(0, keepdims=True)
         distances = distances + slab.distances
-    layers = _ByLayer(*(np.concatenate(parts, -1) for parts in zip(*by_slab, strict=True)))
+    layers = _LayerLikeness(*(np.concatenate(parts, -1) for parts in zip(*by_slab, strict=True)))
     defined = layers.gaps[:, ~np.isnan(layers.gaps[0])]
     gaps = ratio(defined.sum(1, keepdims=True), np.array(defined.shape[1]))
     return _Likeness(ratio(halves, n_halves), ratio(samples, n_samples), gaps, distances), layers, centroid
@@ -221,7 +221,7 @@ def _of_updates(
 def _of_curves(curves: Array, groups: Groups, splits: Splits) -> tuple[_Likeness, Array]:
     """A curve over (prompt, layer) is one vector. Also gives the contrasts of its beginnings, from layer 1."""
 
-    def reader(vectors: Array) -> Reader:
+    def reader(vectors: Array) -> Scan:
         starts = range(0, len(vectors), 256)
         return lambda: ((slice(start, start + 256), vectors[start : start + 256]) for start in starts)
 

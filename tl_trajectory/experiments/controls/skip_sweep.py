@@ -20,7 +20,7 @@ from ...models.loading.load_model import Model, ModelOrName
 from ...prompts.collection import Prompts, as_prompts
 from ...readout.metrics import BoundMetric, Metric, MetricFunction, MetricName
 from ...readout.scorers import Part
-from ...readout.sheets import Columns, Reader
+from ...readout.sheets import Reader, Readings
 from ...readout.vocabulary import token_lead
 from ...results.schema import Array, Variables, as_integers, over, with_variables
 from ...work.options import AllOptions
@@ -169,7 +169,7 @@ def _by_window(prompts: Round, measured: Measured) -> Variables:
     choices = choices_in(measured.own["score"])
     answers = answer_places([own.prompt for own in prompts.encoded])
 
-    def lead_and_correct(read: Columns, owners: Array) -> tuple[Array, Array]:
+    def lead_and_correct(read: Readings, owners: Array) -> tuple[Array, Array]:
         """The lead of the unskipped choice, and whether the answer leads."""
         scores = read["score"]
         lead = np.where(np.isnan(scores[:, 0]), read["lead"], final_margin(scores, choices[owners]))

@@ -17,7 +17,7 @@ from ...models.text.tokens import Encoded
 from ...prompts.hashing import prompt_rng
 from ...readout.metrics import Metric
 from ...readout.scorers import Part
-from ...readout.sheets import Columns
+from ...readout.sheets import Readings
 from ...results.schema import Array, Variables
 from ...work.tasks import Tick, share_of
 from ..integrating import own_recordings
@@ -85,7 +85,7 @@ class Mapper:
         variables: Variables = {name: (dims, values if grid.dim else values[..., 0]) for name, values in maps.items()}
         return variables | {name: (("prompt",), values) for name, values in means.items()}
 
-    def _record(self, prompts: Round) -> Columns:
+    def _record(self, prompts: Round) -> Readings:
         """Record what is written, and read the sources; NaN unless they have a pass of their own."""
         pairing = self.grid.pairing
         scorer = self.grid.session.scorer
@@ -118,7 +118,7 @@ class Mapper:
         prompts: Round,
         columns: Sequence[ColumnAlignments],
         cells: Sequence[Sequence[int]],
-        of_sources: Columns,
+        of_sources: Readings,
         tick: Tick,
     ) -> dict[str, Array]:
         """Under one draw: the shift of each of these cells, and each prompt's own values and its source's."""

@@ -8,7 +8,7 @@ from typing import Any, Literal, Unpack, get_args
 import numpy as np
 import xarray as xr
 
-from ...analysis.causal.replay import PAIRINGS, Pairing, Terms, pair_up, require_some, wrong_and_settled
+from ...analysis.causal.replay import PAIRINGS, Pairing, ReplayedTerms, pair_up, require_some, wrong_and_settled
 from ...analysis.causal.substitution_sweep import SUBSTITUTION_SWEEP
 from ...analysis.decisions.regimes import FLOOR
 from ...analysis.limits import require_memory
@@ -52,7 +52,7 @@ def substitution_sweep(
     tail: int | None = None,
     floor: float = FLOOR,
     pairing: Pairing = "all",
-    method: Terms = "net",
+    method: ReplayedTerms = "net",
     metric: MetricName | MetricFunction = "margin",
     seed: int = 0,
     edits: Edits = (),
@@ -98,7 +98,7 @@ def substitution_sweep(
     check_seed(seed)
     check_choice("component", component, ("attention", "cross_attention", "mlp"))
     check_choice("pairing", pairing, PAIRINGS)
-    check_choice("method", method, get_args(Terms))
+    check_choice("method", method, get_args(ReplayedTerms))
     layers = as_integers("layers", layers)
     if not layers:
         raise TrajectoryError("substitution_sweep has no layers, so it would never fire.")

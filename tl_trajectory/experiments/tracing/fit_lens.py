@@ -40,7 +40,7 @@ HELD_OUT_SHARE = 0.1
 MOST_TESTED = 1024  # tokens, each of which costs the whole vocabulary at every layer
 TOKENS_PER_STEP = 256
 ENOUGH = 4  # tokens for each dimension of the stream
-Positions = Literal["all", "decision"]
+FittedAt = Literal["all", "decision"]
 
 
 @takes_options
@@ -49,7 +49,7 @@ def fit_lens(
     texts: Prompts,
     *,
     test: Prompts | None = None,
-    positions: Positions = "all",
+    positions: FittedAt = "all",
     steps: int = 0,
     row_tokens: int = 128,
     seed: int = 0,
@@ -155,7 +155,7 @@ def _split(rows: list[Encoded], groups: dict[bytes, int], rng: np.random.Generat
     return [[row for row in rows if (groups[row.ids.tobytes()] in held_out) == is_held] for is_held in (False, True)]
 
 
-def _jobs(net: Network, rows_by_use: list[list[Encoded]], positions: Positions) -> list[list[Job]]:
+def _jobs(net: Network, rows_by_use: list[list[Encoded]], positions: FittedAt) -> list[list[Job]]:
     """Jobs that read each distinct stream once, so that none which is tested was fitted on."""
     seen: list[Array] = []
     jobs: list[list[Job]] = [[], []]

@@ -25,7 +25,7 @@ from ...stats.groups import By, Groups
 from ...stats.intervals import ratio
 
 
-class _Vocabulary:
+class _VocabularyMap:
     """The way back from a result's compact coordinates, checked to be those of this model."""
 
     def __init__(self, model: ModelOrName, result: xr.Dataset, basis: str) -> None:
@@ -69,7 +69,7 @@ def centroid_tokens(
     result = require(result, "centroid", kind="similarity" if result.attrs.get("kind") == "similarity" else "geometry")
     centroid = result["centroid"] if "group" in result.dims else result["centroid"].expand_dims("group")
     centroid = centroid.drop_sel(layer=0, errors="ignore")
-    vocabulary = _Vocabulary(model, result, result.attrs["basis"])
+    vocabulary = _VocabularyMap(model, result, result.attrs["basis"])
     names = list(centroid["group"].values)
     vectors = centroid.values
     if contrast is not None:
@@ -108,7 +108,7 @@ def permutation_control(model: ModelOrName, geometry: xr.Dataset, *, seed: int =
     """
     check_seed(seed)
     geometry = require(geometry, "direction", kind="geometry")
-    vocabulary = _Vocabulary(model, geometry, geometry.attrs["basis"])
+    vocabulary = _VocabularyMap(model, geometry, geometry.attrs["basis"])
     order = np.random.default_rng(seed).permutation(len(vocabulary.ids))
     values = []
     for pair in zip(geometry["direction"].values, geometry["centroid"].values, strict=True):
@@ -137,7 +137,7 @@ def token_span_map(
         >>> maps = tlt.token_span_map(model, run, " A")
     """
     (run,) = with_states([run], center)
-    vocabulary = _Vocabulary(model, run, run["basis"].values[0])
+    vocabulary = _VocabularyMap(model, run, run["basis"].values[0])
     groups = Groups.to_pool(run, by)
     n = run.sizes["prompt"]
     refuse_mapping("token", token, "one token, or a list in the prompts' order")

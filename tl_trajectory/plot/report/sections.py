@@ -13,7 +13,7 @@ from ...analysis.reporting.finding import Account
 from ...analysis.reporting.runs import cautions
 from ...analysis.reporting.summary import summary
 from ...analysis.reporting.tables import attributed, readable
-from ...results.kind import Text
+from ...results.kind import Phrase
 from ...results.schema import Result
 from ...results.selection import with_prompt_dimension
 from ...stats.groups import By, Groups
@@ -92,7 +92,7 @@ def _pictured(view: View) -> tuple[View, str, float]:
     return view, base64.b64encode(picture(figure, "png", 130)).decode(), figure.get_figwidth()
 
 
-def _text(text: Text, result: Result) -> str:
+def _text(text: Phrase, result: Result) -> str:
     return text if isinstance(text, str) else text(result)
 
 

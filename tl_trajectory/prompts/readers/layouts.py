@@ -9,7 +9,7 @@ from .columns import ANSWER_KEY, TEXT, Columns
 from .fields import as_list, as_text, is_missing, parsed, value_of
 from .rows import Row, field_name, most
 
-Values = Mapping[str, Any]
+ByColumn = Mapping[str, Any]
 BOOLQ_ANSWERS = {"true": True, "1": True, "false": False, "0": False, "-1": None}
 BBH_OPTIONS = re.compile(r"\s*\nOptions:((?:\n\([A-Z]\) .+)+)\s*\Z")
 
@@ -30,7 +30,7 @@ class Layout:
     needs: str
     may_have: str
     columns: Columns
-    fits: Callable[[Values], object] = lambda values: True
+    fits: Callable[[ByColumn], object] = lambda values: True
     only_for: str | None = None
     in_harness: bool = True
 
@@ -50,29 +50,29 @@ def _wikihow(text: str) -> str:
     return unmarked.replace("  ", " ")
 
 
-def _hellaswag_context(row: Values) -> str:
+def _hellaswag_context(row: ByColumn) -> str:
     return _wikihow(f"{row['activity_label']}: {row['ctx_a']} {row['ctx_b'].capitalize()}")
 
 
-def _boolq_answer(row: Values) -> bool | None:
+def _boolq_answer(row: ByColumn) -> bool | None:
     label = row.get("label", row.get("answer"))
     return None if is_missing(label) else BOOLQ_ANSWERS[str(label).lower()]
 
 
-def _copa_context(row: Values) -> str:
+def _copa_context(row: ByColumn) -> str:
     return str(row["premise"].strip()[:-1] + {"cause": " because", "effect": " therefore"}[row["question"]])
 
 
-def _bbh_options(row: Values) -> re.Match[str] | None:
+def _bbh_options(row: ByColumn) -> re.Match[str] | None:
     return BBH_OPTIONS.search(row["input"]) if isinstance(row.get("input"), str) else None
 
 
-def _bbh_choices(row: Values) -> list[str]:
+def _bbh_choices(row: ByColumn) -> list[str]:
     listed = _bbh_options(row)
     return listed[1].split("\n")[1:] if listed else []
 
 
-def _counterfact_prompt(row: Values) -> str:
+def _counterfact_prompt(row: ByColumn) -> str:
     subject = as_text(value_of("requested_rewrite.subject", row), "subject")
     return as_text(value_of("requested_rewrite.prompt", row), "prompt").replace("{}", subject)
 

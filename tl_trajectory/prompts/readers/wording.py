@@ -14,7 +14,7 @@ from .faults import BadCall, BadRow
 from .fields import as_index
 from .items import Item
 
-Spans = dict[str, tuple[int, int]]
+SpanBounds = dict[str, tuple[int, int]]
 
 
 @dataclass(frozen=True)
@@ -142,7 +142,7 @@ def _before_ending(item: Item) -> tuple[str, list[str], str]:
     return shared, [choice.removeprefix(shared) for choice in item.choices], item.ending
 
 
-def _context(item: Item) -> tuple[str, Spans]:
+def _context(item: Item) -> tuple[str, SpanBounds]:
     """The text that is fed, and its spans. A question gets lm-eval's wording."""
     columns = item.columns
     if item.context is not None:
@@ -159,7 +159,7 @@ def _context(item: Item) -> tuple[str, Spans]:
     return passage + item.text, spans
 
 
-def _found_spans(item: Item, text: str) -> Spans:
+def _found_spans(item: Item, text: str) -> SpanBounds:
     """In a layout's own wording: the passage up to the question's line, that line, and a closing cue."""
     spans = {}
     cue_start = text.rfind("\n") + 1 if text.endswith(("\nAnswer:", "\nA:")) else len(text)
