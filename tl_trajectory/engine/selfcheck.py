@@ -58,7 +58,7 @@ class _LayoutCheck:
         return outputs(self.rows.plain(), self.jobs)
 
     def _job(self, ids: np.ndarray) -> Job:
-        return Job(ids, [0 if self.net.single_step else len(ids) - 1], name="The self-check's prompt")
+        return Job(ids, [self.net.n_positions(len(ids)) - 1], name="The self-check's prompt")
 
     def run(self) -> None:
         wiring = self.wiring
@@ -111,7 +111,7 @@ class _LayoutCheck:
         if self.wiring.returns_tuple:
             raise CheckFailed("its blocks hand on more than the stream, so a batch of variants starts in one block")
         sites = self.wiring.sites
-        position = 0 if self.net.single_step else len(self.jobs[0].ids) // 2
+        position = self.net.n_positions(len(self.jobs[0].ids)) // 2
         push = torch.linspace(-1, 1, sites.at("input", 0).shape[0], device="cpu")[None, None]
         layers = (0, self.net.n_layers // 2, self.net.n_layers - 1)
         pushes = [Effects((Patch((sites.at("input", layer),), [position], push, action="add"),)) for layer in layers]

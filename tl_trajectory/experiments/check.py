@@ -26,7 +26,7 @@ def check(model: ModelOrName, *, stack: Stack | None = None) -> pd.DataFrame:
     net = Network(load_model(model) if isinstance(model, str | Path) else model, stack)
     wiring = checked(net)
     check_edges(net, wiring)
-    if net.causal or net.single_step:
+    if net.stack == "decoder":
         check_cache(Runner(net, wiring))
     problems = {feature: reason for feature, reason in wiring.problems.items() if reason != NO_EXPERTS}
     reasons = list(problems.values())

@@ -76,6 +76,7 @@ class Network:
         stack: ``"decoder"`` or ``"encoder"``: whose blocks are traced.
         causal: Whether the prompt's tokens see only those before them.
         single_step: Whether the traced stack runs on one start token and not on the prompt.
+        side: What the components of the attention that reads the prompt begin with.
     """
 
     def __init__(self, model: Model, stack: str | None = None) -> None:
@@ -108,6 +109,7 @@ class Network:
         check_choice("stack", self.stack, stacks)
         self.causal = self.kind == "decoder"
         self.single_step = self.kind == "encoder_decoder" and self.stack == "decoder"
+        self.side = "cross_" if self.single_step else ""
         self.prefix = f"{self.stack}_" if self.kind == "encoder_decoder" else ""
         self.points: dict[str, Any] = dict(model.hook_dict)
         self.blocks: list[Any] = list(getattr(model, f"{self.prefix}blocks", ()))
@@ -123,9 +125,9 @@ class Network:
         if first.type != "meta" and model.cfg.n_devices == 1:  # `cfg.device` misses a plain `.to`
             self.device = first
 
-    def n_positions(self, n_tokens: int) -> int:
-        """How many positions the traced stack has for a prompt of this length."""
-        return 1 if self.single_step else n_tokens
+    def n_positions(self, n_tokens: int, steps: Sequence[int] = ()) -> int:
+        """How many positions the traced stack has for a prompt of this length. A decoder may be fed further `steps`."""
+        return 1 + len(steps) if self.single_step else n_tokens
 
     def hook(self, layer: int, suffix: str) -> str:
         """The full name of a hook point in a block of the traced stack."""

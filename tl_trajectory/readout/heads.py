@@ -37,12 +37,11 @@ class HeadSplit(Measure):
     """
 
     def __init__(self, net: Network, lens: Lens, stages: Stages, prompts: Sequence[Prompt], edited: bool) -> None:
-        side = "cross_" if net.single_step else ""
         sites = stages.wiring.sites
         self.stages = stages
         self.edited = edited
-        self.component = f"{side}attention"
-        self.sites = {part: sites.of(side + part) for part in ("heads", "pattern", "value", "gate")}
+        self.component = f"{net.side}attention"
+        self.sites = {part: sites.of(net.side + part) for part in ("heads", "pattern", "value", "gate")}
         self.maps = {site.layer: OutputMap.of(net, lens.unembedding, site) for site in self.sites["heads"]}
         self.n_heads = max(site.shape[0] for site in self.sites["heads"])
         self.spans = [*dict.fromkeys(name for prompt in prompts for name in prompt.spans), OUTSIDE]

@@ -72,8 +72,7 @@ class RowBatch:
         self.cells = ReadPlaces(rows, [np.asarray(job.reads) for job in jobs])
         self.placements = []
         for row, job in enumerate(self.passes):
-            length = 1 + len(job.steps) if layout.net.single_step else len(job.ids)
-            self.placements += place_in_row(job.effects, row, length)
+            self.placements += place_in_row(job.effects, row, layout.net.n_positions(len(job.ids), job.steps))
 
     def _on_device(self, values: Array) -> Tensor:
         return torch.as_tensor(values, dtype=torch.long, device=self.layout.net.device)

@@ -135,7 +135,7 @@ class Grid:
 
     def of_part(self, columns: ColumnAlignments, part: Part) -> list[Alignment]:
         """What each column gives one of a prompt's passes."""
-        length = 1 + len(part.job.steps) if self.session.net.single_step else len(part.job.ids)
+        length = self.session.net.n_positions(len(part.job.ids), part.job.steps)
         return [own[part.number % len(own)].within(length) if own else Alignment([], [], None) for own in columns]
 
     def states(self, columns: ColumnAlignments) -> Array:

@@ -78,7 +78,7 @@ class Paths:
 
     def _positions(self, job: Job, first: int) -> range:
         """The positions that a change at `first` can reach."""
-        if self.session.net.kind == "decoder" or self.session.net.single_step:
+        if self.session.net.stack == "decoder":
             return range(first, max(job.reads) + 1)
         return range(len(job.ids))
 

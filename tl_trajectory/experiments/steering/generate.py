@@ -135,7 +135,7 @@ def open_to_write(
 
     def with_room(encoder: Encoder, rewritten: list[Prompt]) -> list[Encoded]:
         net = encoder.net
-        if not (net.causal or net.single_step):
+        if net.stack != "decoder":
             raise TrajectoryError(f"{net.name} cannot continue a text. Use a decoder, or an encoder-decoder.")
         encoder.require_clear_start()
         encoded = tokenise(encoder, rewritten)

@@ -168,7 +168,7 @@ def _jobs(net: Network, rows_by_use: list[list[Encoded]], positions: FittedAt) -
             seen.insert(place, row.ids)
             n_shared = [shared_length(row.ids[:, None], other[:, None]) for other in neighbours]
             first = max([1, *n_shared]) if net.causal else 0
-            reads = [row.position] if positions == "decision" or net.single_step else range(first, len(row.ids))
+            reads = [row.position] if positions == "decision" else range(first, net.n_positions(len(row.ids)))
             if reads:
                 own_jobs.append(Job(row.ids, reads, name=row.prompt.name))
     if not all(jobs):

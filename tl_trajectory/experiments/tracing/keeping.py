@@ -130,7 +130,7 @@ def _measures(
     if "heads" in keeping.entries:
         measures.append(_head_split(session, stages))
     if "patterns" in keeping.entries:
-        sites = wiring.sites.of("cross_pattern" if session.net.single_step else "pattern")
+        sites = wiring.sites.of(f"{session.net.side}pattern")
         if not sites:
             raise TrajectoryError(f'{session.net.name} shows no attention patterns, so leave out keep="patterns".')
         measures.append(Patterns(sites, int(session.lengths().max())))

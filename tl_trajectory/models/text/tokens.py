@@ -362,7 +362,7 @@ class Encoder:
                 raise TrajectoryError(f"{prompt.name} has {len(masks)} mask tokens. Choose one with position=.")
             position = int(masks[0]) if len(masks) else 0
         else:
-            position = 0 if self.net.single_step else len(ids) - 1
+            position = self.net.n_positions(len(ids)) - 1
         return Encoded(prompt, ids, position, spans, n_cut)
 
 

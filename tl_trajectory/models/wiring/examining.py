@@ -138,8 +138,7 @@ class _Examiner:
         wiring.attempt("heads", self.head_split, needs=["direct attribution"])
         wiring.attempt("stream edits", lambda: self.take_effect("output"))
         wiring.attempt("branch edits", lambda: self.take_effect(*wiring.branches), needs=["decomposition"])
-        heads = "cross_heads" if self.net.single_step else "heads"
-        wiring.attempt("head edits", lambda: self.take_effect(heads), needs=["decomposition"])
+        wiring.attempt("head edits", lambda: self.take_effect(f"{self.net.side}heads"), needs=["decomposition"])
         wiring.attempt("neuron edits", lambda: self.take_effect("neurons"), needs=["decomposition"])
         wiring.attempt("expert edits", self.experts)
         wiring.attempt("expert terms", self.expert_terms, needs=["expert edits", "direct attribution"])
@@ -255,7 +254,7 @@ class _Examiner:
             raise CheckFailed("its logits are not linear in the parts of the stream, even at a fixed norm scale")
 
     def head_split(self) -> None:
-        side = "cross_" if self.net.single_step else ""
+        side = self.net.side
         all_heads = self.sites.of(f"{side}heads")
         if not all_heads:
             raise CheckFailed("it has no hook point for its heads")
