@@ -50,13 +50,14 @@ def tell(results: "dict[Any, Any]", table: "pd.DataFrame", is_grouped: bool) -> 
 
 def _main_columns(table: "pd.DataFrame") -> "pd.DataFrame":
     """Of the summary of runs, those that are read first, under plain names."""
+    from ..results.kind import with_intervals
+
     names = {"n": "prompts", "accuracy": "accuracy", "leading_commitment_layer": "median commitment layer, if leading"}
     for column in table.columns:
         if column.endswith("_share") and "stable" in column:
             names[column] = f"share that is {column.removesuffix('_share').replace('_', ' and ')}"
-    ends = ("", "_low", "_high")
-    columns = {old + end: new + end for old, new in names.items() for end in ends if old + end in table}
-    return table[list(columns)].rename(columns=columns)
+    columns = dict(zip(with_intervals(names), with_intervals(names.values()), strict=True))
+    return table.filter(list(columns)).rename(columns=columns)
 
 
 def files_of(result: "xr.Dataset", tables: "dict[str, pd.DataFrame]") -> dict[str, bytes]:

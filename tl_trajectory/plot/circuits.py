@@ -13,6 +13,7 @@ from ..analysis.causal.find_circuit import tested_on
 from ..analysis.causal.shifts import floor_of, is_doubtful
 from ..analysis.reporting.cells import ends_of
 from ..errors import TrajectoryError, check_count
+from ..stats.intervals import bounds
 from . import style
 from .graph import drawing_of
 from .labels import in_margin_units
@@ -58,7 +59,7 @@ def circuit(result: xr.Dataset, most: int | None = None, *, ax: Axes | None = No
     sides, colors = palette.sides, palette.colors
     shifts = edges["mean_shift"].values
     largest = abs(shifts[0]) or 1.0
-    is_pale = is_doubtful(style.bounds(edges, "mean_shift"), floor_of(result))
+    is_pale = is_doubtful(bounds(edges, "mean_shift"), floor_of(result))
     for name, route, shift, pale in reversed(list(zip(names, drawing.routes, shifts, is_pale, strict=True))):
         strength = (abs(shift) / largest) ** 0.5
         _, dashes = INPUTS.get(ends_of(name)[2], INPUTS[""])
@@ -107,7 +108,7 @@ def faithfulness(found: xr.Dataset, *, ax: Axes | None = None, **look: Unpack[Lo
     pen = Pen(ax, len(curves), **look)
     sizes = found["size"].values
     for index, (name, text) in enumerate(curves.items()):
-        style.band(ax, sizes, style.bounds(found, name), **pen(text, index, marker="o", markersize=3))
+        style.band(ax, sizes, bounds(found, name), **pen(text, index, marker="o", markersize=3))
     ax.axhline(1, color=style.GREY, linewidth=0.6)
     ax.axvline(found.attrs["chosen_size"], color=style.GREY, linewidth=0.6, linestyle=":")
     ax.set_xscale("log")

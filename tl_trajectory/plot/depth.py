@@ -8,10 +8,11 @@ from matplotlib.axes import Axes
 from ..analysis.catalog import current
 from ..errors import check_choice
 from ..results.selection import require
+from ..stats.intervals import bounds
 from . import style
 from .labels import label
 from .series import Look, Pen, overlaid, side_by_side
-from .style import band, bounds, finish, line
+from .style import band, finish, line
 
 
 @overlaid

@@ -14,6 +14,7 @@ from ..analysis.causal.steering import has_fair_controls, is_affordable
 from ..analysis.causal.texts import score_names, score_table
 from ..results.kind import with_intervals
 from ..results.selection import conditions_of, require
+from ..stats.intervals import bounds
 from . import style
 from .labels import in_margin_units, literal
 from .series import Look, Pen, condition_colors, overlaid, side_by_side
@@ -28,7 +29,7 @@ def direction(found: xr.Dataset, *, ax: Axes | None = None, **look: Unpack[Look]
     """
     found = require(found, "auc", kind="direction")
     ax = style.axes(ax)
-    style.band(ax, found["layer"].values, style.bounds(found, "auc"), **Pen(ax, **look)(None))
+    style.band(ax, found["layer"].values, bounds(found, "auc"), **Pen(ax, **look)(None))
     ax.axhline(0.5, color=style.GREY, linewidth=0.8, linestyle="--")
     ax.set_ylim(0, 1.02)
     return style.finish(ax, "Held-out AUC (0.5 = chance)")
@@ -56,7 +57,7 @@ def steering(sweep: xr.Dataset, *, ax: Axes | None = None) -> Axes:
     names = [f"layer {layer}" for layer in layers]
     for layer, name, color in zip(layers, names, condition_colors(names), strict=True):
         own = sweep.sel(layer=layer)
-        style.band(ax, doses, style.bounds(own, "mean_shift"), label=name, color=color)
+        style.band(ax, doses, bounds(own, "mean_shift"), label=name, color=color)
         faces = [color if cost <= limit else "white" for cost in own["loss_rise"].values]
         ax.scatter(doses, own["mean_shift"], 22, facecolors=faces, edgecolors=color, zorder=3)
     ax.scatter([], [], 22, "white", edgecolors=style.GREY, label=f"costs more than {limit:g}")

@@ -13,10 +13,11 @@ from ..analysis.geometry.aggregate import windows_of
 from ..errors import TrajectoryError, check_choice
 from ..results.schema import Array
 from ..results.selection import require
+from ..stats.intervals import bounds
 from . import style
 from .labels import label, model_name
 from .series import Look, Pen, overlaid, side_by_side
-from .style import Panels, band, bounds, finish, line
+from .style import Panels, band, finish, line
 
 Geometries = xr.Dataset | Iterable[xr.Dataset]
 MapKind = Literal["magnitude", "cosine", "mean", "token_mean", "token_variance"]

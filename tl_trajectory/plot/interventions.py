@@ -15,11 +15,11 @@ from ..errors import check_choice
 from ..results.selection import require
 from ..results.setups import require_one_setup
 from ..stats.independence import groups_of
-from ..stats.intervals import mean_interval
+from ..stats.intervals import bounds, mean_interval
 from . import style
 from .labels import in_margin_units, label, literal
 from .series import Look, Pen, overlaid, side_by_side
-from .style import band, bounds, finish, line
+from .style import band, finish, line
 
 MOST_ROLES = 20
 

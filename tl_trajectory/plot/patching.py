@@ -13,10 +13,11 @@ from ..analysis.causal.shifts import floor_of, is_doubtful
 from ..analysis.reporting.cells import cells_of, is_unsure, sides_of
 from ..errors import TrajectoryError, check_choice, check_count
 from ..results.schema import Array
+from ..stats.intervals import bounds
 from . import style
 from .labels import in_margin_units, literal
 from .series import side_by_side
-from .style import bounds, finish
+from .style import finish
 
 MapValue = Literal["recovery", "mean_shift"]
 MOST_COLUMNS = 400

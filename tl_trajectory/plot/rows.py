@@ -15,6 +15,7 @@ from ..results.schema import Array
 from ..results.selection import require
 from ..results.setups import require_one_setup
 from ..stats.independence import group_numbers
+from ..stats.intervals import bounds
 from ..stats.shares import share_interval
 from . import style
 from .labels import in_margin_units, literal, visible
@@ -133,7 +134,7 @@ def steps(run: xr.Dataset, parent: str | None = None, *, ax: Axes | None = None)
 
 def _rollouts(ax: Axes, run: xr.Dataset, rows: Array | None) -> None:
     """Of one chain, or the mean of some `rows` over (chain, share that is read)."""
-    estimate = style.bounds(run, "rollout_probability")
+    estimate = bounds(run, "rollout_probability")
     forced = run["forced_probability"].values
     if rows is not None:
         estimate = share_interval(estimate[0][rows], group_numbers(run)[rows[:, 0]])

@@ -202,11 +202,6 @@ def band(ax: Axes, x: ArrayLike, estimate: Sequence[Array] | Array, **style: Any
     ax.fill_between(x, estimate[1], estimate[2], color=style["color"], alpha=BAND, linewidth=0)
 
 
-def bounds(result: xr.Dataset, name: str) -> Array:
-    """A variable and its interval, as (value, low, high)."""
-    return np.stack([result[name + end].values for end in ("", "_low", "_high")])
-
-
 def whiskers(estimate: Array) -> Array:
     """(value, low, high) as matplotlib's error bars."""
     return np.nan_to_num([estimate[0] - estimate[1], estimate[2] - estimate[0]]).clip(0)

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import scipy
+import xarray as xr
 from numpy.typing import ArrayLike
 
 from ..results.kind import with_intervals
@@ -200,6 +201,11 @@ def ratio_interval(top: Array, bottom: Array, groups: Array | None = None) -> Ar
 def with_bounds(name: str, dims: tuple[str, ...], estimate: Array) -> Variables:
     """(value, low, high) as the variables `name`, `name_low` and `name_high`."""
     return {own: (dims, np.asarray(part)) for own, part in zip(with_intervals([name]), estimate, strict=True)}
+
+
+def bounds(result: xr.Dataset, name: str) -> Array:
+    """A variable and its interval, as (value, low, high)."""
+    return np.stack([result[own].values for own in with_intervals([name])])
 
 
 def as_cells(estimates: dict[str, Array]) -> dict[str, float]:

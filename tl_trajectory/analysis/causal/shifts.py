@@ -6,6 +6,7 @@ import xarray as xr
 from ...results.kind import with_intervals
 from ...results.record import Record
 from ...results.schema import Array
+from ...stats.intervals import bounds
 
 SHIFT_VARIABLES = (*with_intervals(["mean_shift"]), "is_clear")
 
@@ -32,5 +33,5 @@ def beyond(mean: Array, floor: float) -> Array:
 
 def marked(result: xr.Dataset) -> xr.Dataset:
     """A result with `is_clear` beside its `mean_shift`."""
-    estimate = np.stack([result[name].values for name in with_intervals(["mean_shift"])])
-    return result.assign(is_clear=(result["mean_shift"].dims, is_clear(estimate, floor_of(result))))
+    is_beyond = is_clear(bounds(result, "mean_shift"), floor_of(result))
+    return result.assign(is_clear=(result["mean_shift"].dims, is_beyond))

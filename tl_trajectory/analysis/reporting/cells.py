@@ -10,11 +10,11 @@ from ...results.record import Record
 from ...results.schema import Array
 from ...results.setups import READ_AT
 from ...stats.independence import group_numbers
-from ...stats.intervals import Spread, by_group, mean_spread, ratio, t_quantile
+from ...stats.intervals import Spread, bounds, by_group, mean_spread, ratio, t_quantile
 from ..catalog import kind_of
 from ..causal.find_circuit import tested_on
 from ..causal.shifts import beyond, floor_of, is_doubtful
-from .finding import ENDS, FEW, Count, Finding, is_from_prompts, metric_of
+from .finding import FEW, Count, Finding, is_from_prompts, metric_of
 
 N_NAMED = 3  # of each sign
 LEVEL = 0.001  # of Bonferroni's correction; at 1%, a tenth of the maps of skewed noise had a finding
@@ -153,7 +153,7 @@ def _findings(
     result: xr.Dataset, quantity: str, places: dict[str, Array], has_value: Array, rows: str, n_tests: int, noun: str
 ) -> list[Finding]:
     """The stored estimates of some cells. The largest of many is favoured by luck, hence Bonferroni's correction."""
-    estimates = np.stack([result[quantity + end].values[*places.values()] for end in ENDS]).astype(float)
+    estimates = bounds(result, quantity)[:, *places.values()].astype(float)
     groups = group_numbers(result)
     _, of_nothing = mean_spread(np.where(has_value, 0, np.nan), groups)
     p_values = _spread_of(estimates, of_nothing.degrees).p_value(beyond(estimates[0], floor_of(result)))

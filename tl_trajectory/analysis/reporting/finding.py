@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from ...results.kind import with_intervals
 from ...results.record import Record
 from ...results.schema import Array, Result
 from ...results.setups import READ_AT
 from ..decisions.contest import margin_unit
 
-ENDS = ("", "_low", "_high")
 CITATION = re.compile(r"\{(\w+):?([^}]*)\}")
 FEW = 32  # groups of prompts, below which intervals are not shown to cover
 SMALLEST = 0.005  # a change of the margin that would print as 0.00 is no finding
@@ -98,7 +98,7 @@ class Account:
 
     def cite(self, row: Any, quantity: str, count: Count, style: str = "", **fields: Any) -> Finding:
         """Read a finding from a row of a table, or from a result at one row. See `Finding` for its `fields`."""
-        estimate = tuple(float(row.get(quantity + end, np.nan)) for end in ENDS)
+        estimate = tuple(float(row.get(name, np.nan)) for name in with_intervals([quantity]))
         return self.add(Finding(quantity, estimate, count, style, **fields))
 
     def told(self, text: str, row: Any, count: Count, subject: str = "") -> Iterator[str]:

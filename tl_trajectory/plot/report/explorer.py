@@ -18,6 +18,7 @@ from ...results.record import Record
 from ...results.schema import Array
 from ...results.variables import FED_TEXT
 from ...stats.independence import row_name
+from ...stats.intervals import bounds
 from .. import style
 from ..labels import visible
 from ..series import condition_colors
@@ -78,7 +79,7 @@ def explorer_data(run: xr.Dataset, conditions: dict[Any, xr.Dataset], effects: x
             data |= {name: _texts(run[name]) for name in ("parent", "step", "sentence")}
             data["settles"] = _settling_steps(run)
         if has_rollouts(run):
-            data["sentence_effect"] = numbers(style.bounds(run, "sentence_effect").T)
+            data["sentence_effect"] = numbers(bounds(run, "sentence_effect").T)
             data["is_decisive"] = run["is_decisive"].values.astype(bool).tolist()
     data["conditions"] = _conditions(run, conditions)
     if "answer_rank" in run:
