@@ -34,6 +34,11 @@ CALLS = {
     "n=None must be a whole number": lambda model, some: tlt.generate(model, some, n=None),
     "need at least one value": lambda model, some: tlt.regime_sensitivity(tlt.trace(model, some), tails=[], floors=0.3),
     "remove it: it is not skipped": lambda model, some: tlt.fit_lens(model, some, max_tokens=4, too_long="skip"),
+    r"from_pretrained\('gpt2'\)": lambda model, some: tlt.trace(model, some, tokenizer="gpt2"),
+    "tokenizer= takes a tokenizer": lambda model, some: tlt.load_model("any", tokenizer=3),
+    "meta= a dictionary": lambda model, some: tlt.Prompt("Which?", meta=None),
+    "spans= and": lambda model, some: tlt.Prompt("Which?", spans=["Which"]),
+    "options= takes a list": lambda model, some: tlt.Prompt("Which?", None),
     "no option seed": lambda model, some: tlt.order_control(model, some, seed=1),
 }
 

@@ -103,6 +103,12 @@ def check_text(name: str, value: object) -> None:
         raise TrajectoryError(f"{name}={value!r} must be one name, as a text.")
 
 
+def check_tokenizer(tokenizer: object) -> None:
+    """Refuse anything but a loaded tokenizer or None."""
+    if tokenizer is not None and not hasattr(tokenizer, "convert_ids_to_tokens"):
+        raise TrajectoryError(f"tokenizer= takes a tokenizer. Pass AutoTokenizer.from_pretrained({str(tokenizer)!r}).")
+
+
 def check_flags(**flags: object) -> None:
     """Refuse anything but a truth value or None, since a text such as "false" would count as true."""
     for name, value in flags.items():

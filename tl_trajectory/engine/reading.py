@@ -123,7 +123,7 @@ class Reading:
         return Reading({**self.reads, **other.reads}, consume)
 
 
-NOTHING = Reading({}, lambda captured: None)
+NOTHING: Reading = Reading({}, lambda captured: None)
 
 
 class ReadPlaces:

@@ -92,6 +92,8 @@ class Prompt:
             self._set(id=str(self.id))
         if not isinstance(self.text, str):
             raise TrajectoryError(f"A prompt's text must be a string, not {type(self.text).__name__}.")
+        if self.options is None or not all(hasattr(own, "items") for own in (self.spans, self.meta)):
+            raise TrajectoryError("options= takes a list, and spans= and meta= a dictionary. For none, leave it out.")
         check_flags(first_token=self.first_token, is_chat=self.is_chat)
         self._set(choices=checked_choices(_name(self.id, self.text), self))
         has_empty_context = self.answer_kind == "whole" and not self.text

@@ -10,7 +10,7 @@ from functools import wraps
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, get_args
 
-from ..errors import TrajectoryError, check_choice, check_count, check_flags, is_integer, listing
+from ..errors import TrajectoryError, check_choice, check_count, check_flags, check_tokenizer, is_integer, listing
 from ..prompts.prompt import Prompt
 from ..results.doubts import Arguments, Made, keeps_doubts
 from ..results.storage.folder import RunFolder
@@ -95,6 +95,7 @@ class Settings:
         check_flags(**{name: getattr(self, name) for name in "bos eos chat transfer overwrite progress".split()})
         for name in ("max_tokens", "batch_size", "batch_tokens", "workers"):
             check_count(name, getattr(self, name), optional=True)
+        check_tokenizer(self.tokenizer)
         self._check_chat()
         if not isinstance(self.option_tokens, Mapping | None) and str(self.option_tokens) != "first":
             raise TrajectoryError('option_tokens= takes "first", or a dictionary from each option to its token ids.')

@@ -153,7 +153,7 @@ def _findings(
     result: xr.Dataset, quantity: str, places: dict[str, Array], has_value: Array, rows: str, n_tests: int, noun: str
 ) -> list[Finding]:
     """The stored estimates of some cells. The largest of many is favoured by luck, hence Bonferroni's correction."""
-    estimates = bounds(result, quantity)[:, *places.values()].astype(float)
+    estimates = np.stack([end[*places.values()] for end in bounds(result, quantity)], dtype=float)
     groups = group_numbers(result)
     _, of_nothing = mean_spread(np.where(has_value, 0, np.nan), groups)
     p_values = _spread_of(estimates, of_nothing.degrees).p_value(beyond(estimates[0], floor_of(result)))

@@ -10,7 +10,7 @@ from huggingface_hub import errors as hub_errors
 from huggingface_hub import get_token
 from transformers.utils import has_file
 
-from ...errors import TrajectoryError, check_choice, check_flags
+from ...errors import TrajectoryError, check_choice, check_flags, check_tokenizer
 from .adapters import base_of, has_adapters, private_copy, refuse_quantized, with_adapter
 from .guards import guarded, quietly
 from .origins import adopt_tokenizer, remember, unchanging_copy
@@ -90,8 +90,7 @@ def load_model(
     dtype_name = str(dtype or _default_dtype(hf_model)).removeprefix("torch.")
     check_choice("dtype", dtype_name, DTYPES)
     check_flags(trust_remote_code=trust_remote_code)
-    if isinstance(tokenizer := kwargs.get("tokenizer"), str | Path):
-        raise TrajectoryError(f"tokenizer= takes a tokenizer. Pass AutoTokenizer.from_pretrained({str(tokenizer)!r}).")
+    check_tokenizer(kwargs.get("tokenizer"))
     require_working_version()
     for_hugging_face = {} if quantization_config is None else {"quantization_config": quantization_config}
     to_load_again = {key: kwargs[key] for key in kwargs.keys() & REPEATABLE} | for_hugging_face | {"token": token}
