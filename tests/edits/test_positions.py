@@ -97,6 +97,13 @@ def test_a_sweep_averages_ten_draws_of_noise(model, method):
     assert averaged.attrs["draws"] == 10 and abs(alone[0]["shift"] - alone[1]["shift"]).max() > 1e-3
 
 
+def test_another_edit_acts_in_every_draw_of_noise(model):
+    prompts = [fact("12"), fact("345")]
+    by_draw = [[tlt.Noise("subject", seed=seed), tlt.Ablate("mlp", 2)] for seed in range(2)]
+    grid = tlt.patch_sweep(model, prompts, "mlp", sources=prompts, over=None, edits=by_draw[0], draws=2)
+    close(grid.final_margin, np.mean([final(model, prompts, edits) for edits in by_draw], 0))
+
+
 def test_rows_have_their_parents_noise(model, questions):
     noise = tlt.Noise("question")
     steps = tlt.trace_steps(model, questions[0], "It is so. It is not.", edits=noise)

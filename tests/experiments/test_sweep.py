@@ -5,7 +5,7 @@ import pytest
 import torch
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
-from oracle import close, same_numbers
+from oracle import close, oracle_of, same_numbers
 
 import tl_trajectory as tlt
 
@@ -58,7 +58,30 @@ def test_it_equals_separate_traces(load, data):
     together = st.lists(st.sampled_from(EDITS[:7] + EDITS[10:]), min_size=2, max_size=2)
     edits = dict(enumerate(data.draw(st.lists(st.sampled_from(EDITS + ALONE) | together, min_size=3, max_size=3))))
     layout = data.draw(st.sampled_from([{}, {"layout": "plain"}, {"batch_tokens": 7}]))
-    prompts = prompts_with(answers)
+    require_separate_traces(model, prompts_with(answers), edits, metric, **layout)
+
+
+@pytest.mark.parametrize("answers", ["token", "unanswered", "whole", "open"])
+def test_every_edit_in_one_sweep_also_on_a_shortened_text(model, answers):
+    """A few random draws miss some edits. A hook on whole rows would turn the fast layout off for all."""
+    deleting = tlt.DeleteSpan("start")
+    on_the_rest = [[deleting, EDITS[0]], [EDITS[3], deleting], [deleting, ALONE[1]]]
+    edits = dict(enumerate([*EDITS[:-1], *ALONE[:-1], *on_the_rest]))
+    require_separate_traces(model, prompts_with(answers), edits, "margin")
+
+
+def test_the_kl_of_a_deletion_is_from_the_whole_text(model, folder):
+    oracle = oracle_of(folder("llama"))
+    swept = tlt.sweep(model, prompts_with("none"), {"cut": tlt.DeleteSpan("start")}, metric="kl")
+    wanted = []
+    for prompt in prompts_with("none"):
+        texts = (prompt.text, prompt.text[prompt.spans["start"][1] :])
+        before, after = (oracle.run(oracle.ids(text), whole=True)["logits"][-1].log_softmax(-1) for text in texts)
+        wanted.append((before.exp() * (before - after)).sum())
+    close(swept["shift"][:, 0], wanted)
+
+
+def require_separate_traces(model, prompts, edits, metric, **layout):
     swept = tlt.sweep(model, prompts, edits, metric=metric, **layout)
     plain = tlt.trace(model, prompts, keep=())
     for label, own in edits.items():

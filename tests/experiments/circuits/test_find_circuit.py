@@ -137,3 +137,14 @@ def test_a_test_on_searched_prompts_is_called_so(model):
     found = tlt.find_circuit(model, PROMPTS[:8], size=4, steps=1, test=(PROMPTS[6:12], "paired"), **RANKED)
     caveats = " ".join(tlt.summary(found).attrs["caveats"])
     assert found.attrs["n_searched_too"] == 2 and "of searched prompts" in caveats and "held-out" not in caveats
+
+
+@pytest.mark.parametrize("test", [None, (PROMPTS[30:], "mean")])
+def test_the_mean_is_of_the_searched_prompts_also_in_the_test(model, test, tmp_path):
+    prompts = PROMPTS[:30] if test else PROMPTS
+    found = tlt.find_circuit(model, prompts, sources="mean", metric="kl", size=8, method="ranked", steps=1, test=test)
+    held = [prompt for prompt in PROMPTS if prompt.id in found.prompt.values]
+    searched = [prompt for prompt in PROMPTS if prompt not in held]
+    edit = tlt.Circuit(tlt.save(found, tmp_path / "found.nc"), "mean", reference=searched)
+    wanted = tlt.sweep(model, held, {"circuit": edit}, metric="kl")["shift"][:, 0]
+    close(found.circuit_metric.sel(size=8), wanted, 1e-3)

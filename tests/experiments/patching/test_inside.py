@@ -142,3 +142,16 @@ def test_words_are_pooled_by_the_word(model):
     )
     assert effects.role.values.tolist() == ["mary", "is", "not", "john", "it", "it's", "so"]
     close(effects.role_centered_mean.sel(role="not"), (with_it - without).mean())
+
+
+def test_the_gradient_of_a_pattern_is_its_slope_in_prompts_of_unequal_length(model):
+    prompts = [PROMPT, MANY[0]]
+    grid = tlt.patch_sweep(model, prompts, "pattern", sources="zeros", over="head", method="gradient", audit=0)
+
+    def margins(scale):
+        scales = torch.tensor([1, scale, 1, 1])[:, None, None]
+        hook = tlt.Hook("blocks.1.attn.hook_pattern", lambda pattern, hook: pattern * scales)
+        return tlt.trace(model, prompts, edits=hook).margin[:, -1]
+
+    assert len(set(grid.n_tokens.values)) == 2
+    close(grid["shift"].sel(layer=1, head=1), (margins(0.99) - margins(1.01)) / 0.02, 0.01)
