@@ -87,6 +87,14 @@ def test_a_users_own_tables_are_not_replaced(call, tmp_path):
     assert (tmp_path / "summary.csv").read_text() == "mine"
 
 
+def test_a_refused_folder_with_a_users_own_table_gains_no_file(call, tmp_path):
+    call("trace {work} --out out")
+    (tmp_path / "out/.outputs.json").unlink()
+    (tmp_path / "out/summary.csv").write_text("mine")
+    assert "holds other work" in call("skip-sweep {work} --width 2 --out out", 1)
+    assert not (tmp_path / "out/.outputs.json").exists()
+
+
 @pytest.mark.parametrize("has_record", [True, False])
 def test_overwriting_leaves_nothing_of_the_old_result(call, tmp_path, has_record):
     def outputs(name):

@@ -125,7 +125,8 @@ def guard_folder(out: Path, overwrite: bool) -> None:
     if folder.is_started() or folder.result.exists():
         with suppress(tlt.TrajectoryError):  # a damaged result says nothing of its files
             kind = folder.manifest().kind if folder.is_started() else tlt.load(folder.result).attrs.get("kind", "")
-            write_outputs(out, unrecorded_outputs(out, kind))
+            if unrecorded := unrecorded_outputs(out, kind):
+                write_outputs(out, unrecorded)
     elif not overwrite:
         raise click.ClickException(f"{out} already holds {present[0]}. Choose another folder, or pass --overwrite.")
 
