@@ -78,11 +78,11 @@ class Measured:
         """Values of the changes over (prompt, `dim`), where every prompt has as many."""
         return over(("prompt", dim), **{name: own.reshape(len(self.before), -1) for name, own in by_change.items()})
 
-    def _choices(self, columns: Readings) -> Array:
+    def _choices(self, readings: Readings) -> Array:
         """An option's place, or else a number below 0 for each token."""
-        scores = columns["score"]
+        scores = readings["score"]
         is_token = scores[:, 0] <= scores[:, 1] if self.is_open else np.isnan(scores[:, 0])
-        return np.where(is_token, -1 - columns.get("token", np.nan), choices_in(scores))
+        return np.where(is_token, -1 - readings.get("token", np.nan), choices_in(scores))
 
 
 def choices_in(scores: Array) -> Array:
@@ -149,13 +149,13 @@ class Round:
         """Each prompt's metric."""
         return self.values(self.run())
 
-    def values(self, columns: Readings) -> Array:
+    def values(self, readings: Readings) -> Array:
         """The metric, from what was read of one text for each prompt."""
-        return self.metric.values(columns["terms"], self.targets)
+        return self.metric.values(readings["terms"], self.targets)
 
-    def margins(self, columns: Readings) -> Array:
+    def margins(self, readings: Readings) -> Array:
         """Likewise the margin."""
-        return final_margin(columns["score"], self.targets)
+        return final_margin(readings["score"], self.targets)
 
     def read(self, parts: Sequence[Part], recordings: Iterable[Recording] = ()) -> Readings:
         """Run any passes as they are. They share their batches with the recordings that are still to be made."""
@@ -252,14 +252,16 @@ def sweep_task(
     frame: xr.Dataset,
     plans: Sequence[Plan],
     variables_of: Callable[[Round, Measured], Variables],
-    readers_for: Callable[[BoundMetric], Sequence[Reader]] = lambda metric: (),
+    further_reader: Callable[[BoundMetric], Reader] | None = None,
     unit: str = "prompts",
 ) -> Task:
     """Work that tries each plan on its own on every prompt. A round's changes run over (prompt, plan)."""
 
     def compute(rows: Array, tick: Tick) -> Variables:
         prompts = Round.of(session, metric, rows)
-        readers = [prompts.metric.read_token, *readers_for(prompts.metric)]
+        readers: list[Reader] = [prompts.metric.read_token]
+        if further_reader:
+            readers.append(further_reader(prompts.metric))
         measured = prompts.measure(prompts.changes_by(plans), share_of(tick, 1, len(plans)), readers)
         return variables_of(prompts, measured)
 

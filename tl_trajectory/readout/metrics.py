@@ -21,6 +21,7 @@ from ..prompts.prompt import Prompt
 from ..results.schema import Array
 from .scorers import Part, Scorer
 from .sheets import own_places
+from .vocabulary import kl_divergence
 
 MetricName = Literal["margin", "probability", "log_probability", "probability_difference", "kl"]
 MetricFunction = Callable[[Tensor, list[Prompt]], Tensor]
@@ -119,7 +120,7 @@ class _Divergence(_OfLogits):
             raise TrajectoryError(
                 "The source model's vocabulary has another size, so it has no KL. Use another metric."
             )
-        return (log_p.exp() * (log_p - logits.to(log_p).log_softmax(-1))).sum(-1)
+        return kl_divergence(log_p, logits.to(log_p).log_softmax(-1))
 
 
 class _Function(_OfLogits):

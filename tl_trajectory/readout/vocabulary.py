@@ -57,6 +57,11 @@ class Distributions(Measure):
         }
 
 
+def kl_divergence(log_p: Tensor, log_q: Tensor) -> Tensor:
+    """KL(p ‖ q) along the last axis, in nats."""
+    return (log_p.exp() * (log_p - log_q)).sum(-1)
+
+
 def token_lead(
     logits: Float[Tensor, "prompt layer vocabulary"], token: Int[Tensor, " prompt"]
 ) -> tuple[Tensor, Tensor]:

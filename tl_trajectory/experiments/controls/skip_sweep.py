@@ -21,7 +21,7 @@ from ...prompts.collection import Prompts, as_prompts
 from ...readout.metrics import BoundMetric, Metric, MetricFunction, MetricName
 from ...readout.scorers import Part
 from ...readout.sheets import Reader, Readings
-from ...readout.vocabulary import token_lead
+from ...readout.vocabulary import kl_divergence, token_lead
 from ...results.schema import Array, Variables, as_integers, over, with_variables
 from ...work.options import AllOptions
 from ...work.settings import Settings, takes_options
@@ -114,7 +114,7 @@ def skip_sweep(
         if geometry is not None:
             frame = _with_windows_described(frame, geometry, width)
         skips = [Plan(skipped=frozenset(range(start, start + width))) for start in starts]
-        return sweep_task(session, measure, frame, skips, _by_window, _next_token_readers)
+        return sweep_task(session, measure, frame, skips, _by_window, _next_token_reader)
 
     with working(model, settings, as_it_is, SKIP_SWEEP.name) as work:
         if asked == "paper" and run is None:
@@ -147,7 +147,7 @@ def _marked_windows(geometry: xr.Dataset) -> dict[str, list[int]]:
     return {name: [int(geometry[name].values.argmax())] for name in ("fragile", "critical")}
 
 
-def _next_token_readers(metric: BoundMetric) -> list[Reader]:
+def _next_token_reader(metric: BoundMetric) -> Reader:
     """One of the `kl` from the unskipped pass's next token, and of the `lead` of that pass's top token."""
     unskipped: dict[str | None, Tensor] = {}  # a prompt's own pass always comes first
 
@@ -159,10 +159,10 @@ def _next_token_readers(metric: BoundMetric) -> list[Reader]:
             changed = own.unbind()
             before, after = metric.log_probabilities([*map(unskipped.setdefault, keys, changed), *changed]).chunk(2)
             lead, _ = token_lead(after[:, None], before.argmax(-1))
-            values[:, firsts[some]] = torch.stack([(before.exp() * (before - after)).sum(-1), lead[:, 0]])
+            values[:, firsts[some]] = torch.stack([kl_divergence(before, after), lead[:, 0]])
         return {"kl": values[0], "lead": values[1]}
 
-    return [read]
+    return read
 
 
 def _by_window(prompts: Round, measured: Measured) -> Variables:

@@ -20,6 +20,7 @@ from ...prompts.prompt import Prompt
 from ...readout.metrics import BoundMetric, Metric
 from ...readout.scorers import Part
 from ...readout.sheets import Reader
+from ...readout.vocabulary import kl_divergence
 from ...results.schema import Array, Variables, over
 from ...work.phases import phase_frame
 from ...work.settings import Settings
@@ -56,7 +57,7 @@ def cost_task(prose: Session, frame: xr.Dataset, steers: Sequence[Steer]) -> Tas
     """For each token of a row of text: the plain `loss`, and under each steer `loss_rise` and KL(plain ‖ steered)."""
     plans = [plan_of([replace(steer, position=STEERED)], prose.scope) for steer in steers]
     own_frame = phase_frame(frame, range(len(prose.encoded)))
-    return sweep_task(prose, Metric(), own_frame, plans, _by_cell, _cost_readers, "texts for the cost")
+    return sweep_task(prose, Metric(), own_frame, plans, _by_cell, _cost_reader, "texts for the cost")
 
 
 def _by_cell(rows: Round, measured: Measured) -> Variables:
@@ -65,22 +66,25 @@ def _by_cell(rows: Round, measured: Measured) -> Variables:
     return over(("prompt",), loss=loss) | measured.by_prompt("cell", loss_rise=rise, kl=measured.changed["kl"])
 
 
-def _cost_readers(metric: BoundMetric) -> list[Reader]:
+def _cost_reader(metric: BoundMetric) -> Reader:
+    """One of each pass's mean `loss`, and of its mean `kl` from the plain pass of its row."""
     plain_streams: dict[int, Streams] = {}  # a row's own pass always comes first
 
     @lru_cache(1)
-    def plain(key: int) -> Tensor:
+    def plain_log_probabilities(key: int) -> Tensor:
         return metric.logits(plain_streams[key]).log_softmax(-1)
 
-    def costs_of(row: Encoded, streams: Streams) -> Tensor:
-        plain_streams.setdefault(id(row), streams)
-        before = plain(id(row))
-        after = metric.logits(streams).log_softmax(-1)
-        following = torch.as_tensor(row.continuations[0].targets, device=after.device)
-        return torch.stack([nll_loss(after, following), (before.exp() * (before - after)).sum(-1).mean()])
-
     def read(parts: Sequence[Part], places: Sequence[Array], streams: Streams) -> dict[str, Tensor]:
-        costs = [costs_of(part.encoded, streams[own[1:]]) for part, own in zip(parts, places, strict=True)]
-        return dict(zip(("loss", "kl"), torch.stack(costs, 1), strict=True))
+        losses = []
+        divergences = []
+        for part, own_places in zip(parts, places, strict=True):
+            predicting = streams[own_places[1:]]
+            key = id(part.encoded)
+            plain_streams.setdefault(key, predicting)
+            log_p = metric.logits(predicting).log_softmax(-1)
+            following = torch.as_tensor(part.encoded.continuations[0].targets, device=log_p.device)
+            losses.append(nll_loss(log_p, following))
+            divergences.append(kl_divergence(plain_log_probabilities(key), log_p).mean())
+        return {"loss": torch.stack(losses), "kl": torch.stack(divergences)}
 
-    return [read]
+    return read
