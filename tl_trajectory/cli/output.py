@@ -35,7 +35,7 @@ def show(table: "pd.DataFrame") -> None:
 
 def tell(results: "dict[Any, Any]", table: "pd.DataFrame", is_grouped: bool) -> None:
     """Print the findings of named results, and then the main rows of their summary."""
-    from ..analysis.reporting.conclusions import conclusions
+    from ..analysis.reporting.conclusions import conclusions, untold_caveats
 
     is_of_runs = next(iter(results.values())).attrs["kind"] == "run"
     told = conclusions(results, tlt.summary(results) if is_of_runs and is_grouped else table)
@@ -43,8 +43,7 @@ def tell(results: "dict[Any, Any]", table: "pd.DataFrame", is_grouped: bool) -> 
         if account.sentences:
             echo(textwrap.fill((f"{name}: " if name else "") + " ".join(account.sentences), 100) + "\n")
     shown = _main_columns(table) if is_of_runs else table.copy()
-    said = tuple(sentence for _, account in told for sentence in account.sentences)
-    shown.attrs = {"caveats": [note for note in table.attrs.get("caveats", ()) if not note.endswith(said)]}
+    shown.attrs = {"caveats": untold_caveats(table, told)}
     show(shown)
 
 

@@ -10,7 +10,7 @@ from ..lenses.lens import Lens
 from ..models.network import Network
 from ..models.wiring.capabilities import Wiring
 from ..models.wiring.hooks import paused
-from ..results.schema import NOTICEABLE, spaced
+from ..results.schema import spaced
 from ..work.settings import Settings
 from .choosing import NO_NEEDS, runner_for
 from .jobs import Effects, Job, Patch
@@ -36,7 +36,7 @@ def noise_on(
 
     In 16 bits a near tie of a router can go either way. A few prompts may show none, so their experts are exchanged.
     """
-    if wiring.noise < NOTICEABLE and net.dtype.itemsize >= 4:
+    if wiring.is_precise(net):
         return wiring.noise
     by_length = sorted(jobs, key=lambda job: len(job.ids))
     sample = [by_length[place] for place in spaced(len(jobs), N_PROMPTS)]

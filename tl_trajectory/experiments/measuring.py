@@ -21,7 +21,7 @@ from ..readout.metrics import BoundMetric, Loss, Metric, Objective
 from ..readout.scorers import Part
 from ..readout.sheets import Reader, Readings, Sheet
 from ..results.kind import Kind
-from ..results.schema import NOTICEABLE, Array, Variables, over, spaced
+from ..results.schema import Array, Variables, over, spaced
 from ..stats.intervals import mean_spread
 from ..work.tasks import Each, Outline, Task, Tick, ignore, share_of
 from .frames import frame_of
@@ -289,7 +289,7 @@ def rounding_floor(session: Session, metric: Metric) -> float:
     Where the noise is negligible, it stands for the floor of a margin or a log-probability, which it bounds.
     """
     wiring = session.scope.wiring
-    is_precise = wiring.noise < NOTICEABLE and session.net.dtype.itemsize >= 4
+    is_precise = wiring.is_precise(session.net)
     if is_precise and metric.name in ("margin", "log_probability"):
         return session.noise
     rows = spaced(len(session.encoded), FEWEST_PROMPTS if is_precise else MOST_PROMPTS)

@@ -40,6 +40,12 @@ def _contrast(first: xr.Dataset, other: xr.Dataset) -> Account:
     return account_of(change)
 
 
+def untold_caveats(table: pd.DataFrame, accounts: list[tuple[str, Account]]) -> list[str]:
+    """Those of a summary that these accounts have not said already."""
+    said = tuple(sentence for _, account in accounts for sentence in account.sentences)
+    return [note for note in table.attrs.get("caveats", ()) if not note.endswith(said)]
+
+
 def conclusions(results: Mapping[Any, Any], table: pd.DataFrame) -> list[tuple[str, Account]]:
     """Each result's account under its name, after any contrasts. For runs, `table` is their summary with no groups."""
     if next(iter(results.values())).attrs["kind"] == "run":

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ...errors import TrajectoryError
+from ...results.schema import NOTICEABLE
 from ..network import Network
 from .masking import Masking
 from .sites import BRANCHES, Sites
@@ -57,6 +58,10 @@ class Wiring:
     def branches(self) -> list[str]:
         """The components that write to the stream, in order."""
         return [name for name in BRANCHES if self.block and self.sites.has(name)]
+
+    def is_precise(self, net: Network) -> bool:
+        """Whether rounding is so small that it need not be measured on the user's own prompts."""
+        return self.noise < NOTICEABLE and net.dtype.itemsize >= 4
 
     def supports(self, feature: Feature) -> bool:
         return self.problems[feature] == ""

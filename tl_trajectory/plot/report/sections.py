@@ -8,7 +8,7 @@ import pandas as pd
 
 from ...analysis.catalog import kind_of
 from ...analysis.reporting.cells import edge_name
-from ...analysis.reporting.conclusions import conclusions, row_of
+from ...analysis.reporting.conclusions import conclusions, row_of, untold_caveats
 from ...analysis.reporting.finding import Account
 from ...analysis.reporting.runs import cautions
 from ...analysis.reporting.summary import summary
@@ -63,8 +63,7 @@ def section_of(named: dict[Any, Any], by: By = None) -> Section:
     parts = named if by is None or is_run else _by_group(named, by)
     drawn = parts if len(parts) <= MOST_PANELS else named
     accounts = conclusions(parts, whole)
-    said = tuple(sentence for _, account in accounts for sentence in account.sentences)
-    caveats = [note for note in whole.attrs.get("caveats", ()) if not note.endswith(said)]
+    caveats = untold_caveats(whole, accounts)
     if is_run:
         caveats += attributed({name: cautions(named[name], row_of(whole, row)) for row, name in enumerate(named)})
     plots = plots_of(first, by) if list(drawn) == [""] else plots_of_conditions(drawn, by)
