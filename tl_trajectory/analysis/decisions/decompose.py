@@ -1,5 +1,6 @@
 """What moved the margin: attention, the MLP, or a change of competitor."""
 
+from dataclasses import replace
 from functools import partial
 from typing import Literal, get_args
 
@@ -241,13 +242,11 @@ HEAD_TERMS = Kind(
     ranked_by="rank",
     statistics=_mean_terms,
 )
-EXPERT_TERMS = Kind(
-    "expert_terms",
+EXPERT_TERMS = replace(
+    HEAD_TERMS,
+    name="expert_terms",
     method="The margin is split into what each routed expert writes.",
-    tell=tell_peak("mean_term", "The largest mean term"),
     rows=("layer", "expert"),
-    ranked_by="rank",
-    statistics=_mean_terms,
 )
 ROUTING = Kind(
     "routing",
