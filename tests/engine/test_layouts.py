@@ -199,7 +199,7 @@ def test_batches_halve_when_the_readout_runs_out_of_memory(model, questions, mon
     monkeypatch.setattr(TokenScorer, "score", limited)
     name = "score" if work == "trace" else "effect"
     close(call()[name], wanted[name])
-    assert 6 in sizes
+    assert sizes[0] == 6
 
 
 def test_the_other_kernel_gives_the_same_and_leaves_the_model_as_it_was(folder, prompts, monkeypatch):

@@ -15,7 +15,7 @@ import tl_trajectory as tlt
 
 DECODER = "distilbert/distilgpt2"
 T5 = "google-t5/t5-small"  # not flan-T5, whose own unembedding the harness overwrites with its embeddings
-N = 25
+N = 50
 # In float32, the harness's own softmax is off by more than the tolerance on long answers, on some processors.
 harness_of = cache(lambda name: HFLM(name, device="cpu", dtype="float32", softmax_dtype="float64", batch_size=8))
 
